@@ -1,0 +1,32 @@
+"""FedeKD: energy-gated federated distillation on Flower.
+
+The names in `__all__`, and those in `fedekd_app.distill`, are the public Python interface.
+They load on first use, so that the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedekd_app.errors import FedeKDError
+    from fedekd_app.federation.plugin import respond
+    from fedekd_app.federation.strategy import FedeKD
+    from fedekd_app.site.export import load_model
+    from fedekd_app.site.prediction import predict
+
+__version__ = "0.1.0"
+__all__ = ["FedeKD", "FedeKDError", "load_model", "predict", "respond"]
+
+_HOMES = {
+    "FedeKD": "federation.strategy",
+    "FedeKDError": "errors",
+    "load_model": "site.export",
+    "predict": "site.prediction",
+    "respond": "federation.plugin",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Commands, progress, launching Flower, and provisioning."""

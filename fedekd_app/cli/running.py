@@ -1,0 +1,162 @@
+"""`fedekd run` and `fedekd study`."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from fedekd_app.cli import launch
+from fedekd_app.config.defaults import merge
+from fedekd_app.config.loading import cache_dir, data_dir, load_settings, normalise, parse_overrides, validate
+from fedekd_app.config.settings import DEFAULT_SITES, Settings, first_difference
+from fedekd_app.config.study import load_study
+from fedekd_app.data.downloads import benchmark_files
+from fedekd_app.errors import DataError, FederationError, SettingsError
+from fedekd_app.reporting.results import RunFolder
+
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, by its dotted key.")
+]
+
+
+def run(
+    config: Annotated[str | None, typer.Argument(help="A settings file, or a preset's name.")] = None,
+    assignments: Overrides = None,
+    out: Annotated[Path | None, typer.Option(help="Where results go. By default, a new folder under results/.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the interrupted experiment in --out.")] = False,
+    rewind: Annotated[
+        bool, typer.Option("--rewind", help="With --resume, go on from the checkpoint before the newest.")
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a result that is already in --out.")] = False,
+    superlink: Annotated[
+        str | None, typer.Option(help="Run on this Flower connection. --out is then on the coordinator.")
+    ] = None,
+) -> None:
+    """Run one experiment, and tell each site whether joining helped."""
+    if resume and (out is None or overwrite):
+        raise SettingsError("--resume needs --out, the interrupted experiment's folder, and excludes --overwrite")
+    if rewind and not resume:
+        raise SettingsError("--rewind goes with --resume")
+    overrides = parse_overrides(assignments or [])
+    switches = {"resume": resume, "rewind": rewind, "overwrite": overwrite}
+    if superlink:
+        settings = load_settings(config, overrides)
+        with _progress() as show:
+            launch.submit(
+                {"settings": settings.model_dump(mode="json"), "out": out and str(out), **switches}, superlink, show
+            )
+        return
+
+    if resume and out:
+        settings = _settings_to_resume(RunFolder(out), config, overrides)
+    else:
+        settings = load_settings(config, overrides).with_sites(DEFAULT_SITES)
+    launch.resources(settings.runtime, 1)
+    if out and not (resume or overwrite):
+        RunFolder(out).check_unused()
+    _find_data([settings])
+    folder = RunFolder(out.absolute()) if out else RunFolder.new(settings)
+    job = {"settings": settings.model_dump(mode="json"), "out": str(folder.path), **switches}
+    with folder.claimed():
+        logged = {log: log.stat().st_size for log in folder.path.glob("sites/*/site.log")} if resume else {}
+    try:
+        _simulate(job, settings, len(settings.site_names), folder.path)
+    except FederationError as error:
+        raise FederationError("\n".join([str(error), *_causes(folder.path, logged)])) from None
+
+
+def study(
+    file: Annotated[str, typer.Argument(help="A study file, or a preset's name.")],
+    assignments: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Where results go. By default, results/ and the study's name.")
+    ] = None,
+    cells: Annotated[Path | None, typer.Option(help="A folder of cells to share with other studies.")] = None,
+) -> None:
+    """Run a grid of data sets, α, methods and seeds. Run again, it skips the cells that are finished."""
+    from fedekd_app.reporting.study_report import write_study_report
+
+    out = (out or Path("results", Path(file).stem)).absolute()
+    manifest = load_study(file, parse_overrides(assignments or []), out, cells)
+    todo = [cell.settings for cell in manifest.cells if not RunFolder(manifest.cells_dir(out) / cell.key).completed]
+    _find_data(todo)
+    with RunFolder(out).claimed():
+        if (out / "result.json").exists():
+            raise SettingsError(f"{out} holds a single run's result: choose another --out")
+        manifest.write(out)
+        try:
+            if todo:
+                _simulate({"study": str(out)}, todo[0], max(len(settings.site_names) for settings in todo), out)
+        finally:
+            typer.echo(write_study_report(out))
+            typer.echo(f"tables and report.html are in {out}")
+
+
+def _settings_to_resume(folder: RunFolder, config: str | None, overrides: dict[str, Any]) -> Settings:
+    if not (folder.path / "settings.json").exists():
+        raise SettingsError(f"{folder.path} holds no experiment to resume")
+    before = validate(Settings, folder.settings())
+    if config:
+        settings = load_settings(config, overrides).with_sites(len(before.site_names))
+    else:
+        settings = validate(Settings, merge(folder.settings(), normalise(overrides, Path.cwd())))
+    if difference := first_difference(before.identity(), settings.identity()):
+        raise SettingsError(f"cannot resume with changed settings: {difference}")
+    return settings
+
+
+def _find_data(experiments: Iterable[Settings]) -> None:
+    """Fetch or miss the files now, rather than once for each site after Flower has started."""
+    for settings in experiments:
+        if settings.data.name:
+            benchmark_files(settings.data.name, settings.data.dir or data_dir())
+            continue
+        for name, site in settings.sites.items():
+            if site.data is None:
+                raise SettingsError(f"sites.{name}.data: say where this site's files are")
+            if not site.data.exists():
+                raise DataError(f"sites.{name}.data: {site.data} does not exist")
+
+
+def _simulate(job: dict[str, Any], settings: Settings, nodes: int, out: Path) -> None:
+    # On a cluster, the one folder known to be shared is the results'.
+    cache = out / "cache" if "RAY_ADDRESS" in os.environ and "FEDEKD_CACHE_DIR" not in os.environ else cache_dir()
+    with _progress() as show:
+        show("starting Flower's simulation")
+        launch.simulate(job | {"cache": str(cache)}, settings.runtime, nodes, out / "flower.log", show)
+
+
+def _causes(out: Path, logged: dict[Path, int]) -> Iterator[str]:
+    """Simulated sites are on this machine, so the causes that they withheld from the server can be shown."""
+    seen = set()
+    for log in sorted(out.glob("sites/*/site.log")):
+        errors = re.findall(
+            r"^\S+ \S+ ERROR (.*)", log.read_bytes()[logged.get(log, 0) :].decode(errors="replace"), re.MULTILINE
+        )
+        if errors and errors[-1] not in seen:
+            seen.add(errors[-1])
+            yield f"{log.parent.name}: {errors[-1]}"
+
+
+@contextmanager
+def _progress() -> Iterator[launch.Show]:
+    """Prints every notice, and on a terminal keeps a bar under them."""
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def show(notice: str) -> None:
+            console.print(notice)
+            if step := re.match(r"(round|cell) (\d+)/(\d+)", notice):
+                bar.update(task, description=f"{step[1]}s", completed=int(step[2]), total=int(step[3]))
+
+        yield show

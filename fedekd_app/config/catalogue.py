@@ -1,0 +1,81 @@
+"""Everything that a setting can name: methods, energies, models and benchmarks.
+
+Entries are references rather than imports, so that settings are checked without loading torch.
+"""
+
+import runpy
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+METHODS = {
+    "fedekd": "fedekd_app.methods.fedekd:FedeKD",
+    "fedekd-plus": "fedekd_app.methods.fedekd:FedeKD",  # the same steps, with the [plus] settings on
+    "local": "fedekd_app.methods.local:Local",
+    "fedavg": "fedekd_app.methods.fedavg:FedAvg",
+    "fedavg-ft": "fedekd_app.methods.fedavg_ft:FineTunedFedAvg",
+    "fedprox": "fedekd_app.methods.fedprox:FedProx",
+    "feddyn": "fedekd_app.methods.feddyn:FedDyn",
+    "fml": "fedekd_app.methods.fml:MutualLearning",
+    "fedtype": "fedekd_app.methods.fedtype:FedType",
+    "pooled": "fedekd_app.methods.pooled:Pooled",
+}
+ONE_ARCHITECTURE_METHODS = ("fedavg", "fedavg-ft", "fedprox", "feddyn", "pooled")
+
+ENERGIES = {
+    "kl": "fedekd_app.distill.energies:disagreement",
+    "entropy": "fedekd_app.distill.energies:entropy",
+    "margin": "fedekd_app.distill.energies:margin",
+    "feature": "fedekd_app.distill.energies:feature_distance",
+}
+CLASSIFICATION_ENERGIES = ("entropy", "margin")
+
+TABLE_MODELS = ("linear", "mlp-small", "mlp", "mlp-large")
+IMAGE_MODELS = ("cnn-small", "cnn-medium", "cnn", "cnn-large", "resnet18", "resnet34", "resnet50")
+
+MEDMNIST = (
+    "bloodmnist", "breastmnist", "dermamnist", "octmnist", "organamnist", "organcmnist",
+    "organsmnist", "pathmnist", "pneumoniamnist", "retinamnist", "tissuemnist",
+)  # fmt: skip
+
+_FASHION = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
+_CIFAR = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+_DIABETES = ["age", "sex", "bmi", "bp", "s1", "s2", "s3", "s4", "s5", "s6"]
+_GRADES = {"kind": "regression", "target": "grade", "scale": {"grade": [1.5, 1.0]}}
+_NO_FLIP = {"train": {"flip": False}, "proxy": {"flip": False}}
+
+_BENCHMARKS: dict[str, dict[str, Any]] = {
+    "digits": {"task": {"classes": list("0123456789"), "image": [1, 8, 8]}, **_NO_FLIP},
+    "diabetes": {
+        "task": {
+            "kind": "regression",
+            "target": "progression",
+            "numeric": _DIABETES,
+            "scale": {"progression": [150.0, 75.0]},
+        }
+    },
+    "fashion-mnist": {"task": {"classes": _FASHION, "image": [1, 28, 28]}},
+    "cifar-10": {"task": {"classes": _CIFAR, "image": [3, 32, 32]}},
+    "diabetic-retinopathy": {"task": {**_GRADES, "image": [3, 64, 64]}},
+}
+BENCHMARKS = (*_BENCHMARKS, *MEDMNIST)
+
+
+@cache
+def medmnist_info() -> dict[str, Any]:
+    """medmnist's table of files and labels, read without importing the package, which takes seconds."""
+    spec = find_spec("medmnist")
+    assert spec and spec.origin, "medmnist is a dependency"
+    info: dict[str, Any] = runpy.run_path(str(Path(spec.origin).with_name("info.py")))["INFO"]
+    return info
+
+
+def benchmark_settings(name: str) -> dict[str, Any]:
+    """The settings that a benchmark's name brings with it."""
+    if name in _BENCHMARKS:
+        return _BENCHMARKS[name]
+    info = medmnist_info()[name]
+    outputs = _GRADES if name == "retinamnist" else {"classes": list(info["label"].values())}
+    # The organ sets tell a left kidney from a right one.
+    return {"task": {**outputs, "image": [info["n_channels"], 28, 28]}, **(_NO_FLIP if "organ" in name else {})}

@@ -1,0 +1,56 @@
+"""Defaults that depend on the kind of input, the kind of task and the method."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedekd_app.config import catalogue
+
+Tree = dict[str, Any]
+
+_PAPER: Tree = {"proxy": {"lr": 1e-3, "schedule": "constant"}}
+_TABLES: Tree = {"model": {"private": "mlp", "proxy": "mlp-small"}, "train": {"lr": 1e-3}}
+_PLUS: Tree = {
+    "proxy": {"optimizer": "sgd", "lr": 0.03, "schedule": "cosine", "clip": 5.0},
+    "plus": {
+        "prior": True,
+        "label-weight": 0.75,
+        "equal-steps": True,
+        "server-momentum": 0.6,
+        "update-limit": 2.0,
+        "blend": True,
+    },
+}
+_PLUS_REGRESSION: Tree = {"proxy": {"lr": 0.01}}
+
+
+def merge(*layers: Mapping[str, Any]) -> Tree:
+    """Lay nested tables over one another; later ones win."""
+    merged: Tree = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            merged[key] = merge(below, value) if isinstance(below, Mapping) and isinstance(value, Mapping) else value
+    return merged
+
+
+def _table(tree: Tree, key: str) -> Tree:
+    """A malformed table counts as empty here; validation then names it."""
+    return tree[key] if isinstance(tree.get(key), dict) else {}
+
+
+def with_benchmark(given: Tree) -> Tree:
+    """Add what the benchmark's name brings. With no task and no sites, the benchmark is digits."""
+    if "task" not in given and "sites" not in given:
+        given = merge({"data": {"name": "digits"}}, given)
+    name = _table(given, "data").get("name")
+    if name in catalogue.BENCHMARKS:
+        given = merge(catalogue.benchmark_settings(name), given)
+    task = _table(given, "task")
+    return merge(_TABLES, given) if task.get("numeric") or task.get("categorical") else given
+
+
+def with_method(given: Tree) -> Tree:
+    if given.get("method") != "fedekd-plus":
+        return merge(_PAPER, given)
+    regression = _table(given, "task").get("kind") == "regression"
+    return merge(_PLUS, _PLUS_REGRESSION if regression else {}, given)

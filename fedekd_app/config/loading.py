@@ -1,0 +1,143 @@
+"""From a file, a preset and `--set` overrides to validated settings."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import platformdirs
+from pydantic import BaseModel, ValidationError
+
+from fedekd_app.config.defaults import Tree, merge
+from fedekd_app.config.sections import DeployedSite, suggest
+from fedekd_app.config.settings import Settings
+from fedekd_app.errors import SettingsError
+
+MAX_FILE_BYTES = 4_000_000
+MAX_KEY_DEPTH = 8
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries conf/ inside the package; a checkout and a Flower bundle have it alongside.
+PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "conf"
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("FEDEKD_CACHE_DIR") or platformdirs.user_cache_dir("fedekd")).absolute()
+
+
+def data_dir() -> Path:
+    return Path(os.environ.get("FEDEKD_DATA_DIR") or cache_dir() / "downloads").expanduser().absolute()
+
+
+def locate(source: str | Path, beside: Path = Path(), prefix: str = "") -> Path:
+    """Find a settings file, or the preset of that name in conf/ under `prefix`."""
+    name = str(source).removeprefix("conf/").removeprefix(prefix).removesuffix(".toml")
+    presets = {path.stem: path for path in sorted((PRESETS / prefix).glob("*.toml"))}
+    path = beside / Path(source).expanduser()
+    if path.is_file():
+        return path.absolute()
+    if name in presets:
+        return presets[name]
+    raise SettingsError(f"{source} is neither a file nor a preset; {suggest(name, presets)}")
+
+
+def read_toml(path: Path) -> Tree:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise SettingsError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes for settings")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise SettingsError(f"{path}: {error}") from None
+
+
+def expand(dotted: Mapping[str, Any]) -> Tree:
+    """Turn `{"a.b": 1}` into `{"a": {"b": 1}}`."""
+    layers = []
+    for key, value in dotted.items():
+        if key.count(".") >= MAX_KEY_DEPTH:
+            raise SettingsError(f"{key[:60]}: no setting is nested that deeply")
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        layers.append(value)
+    return merge(*layers)
+
+
+def parse_overrides(assignments: Iterable[str]) -> Tree:
+    dotted = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not key or not equals:
+            raise SettingsError(f"--set {assignment}: write it as key=value")
+        try:
+            dotted[key] = tomllib.loads(f"value = {text}")["value"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            dotted[key] = text
+    return expand(dotted)
+
+
+def normalise(tree: Tree, folder: Path) -> Tree:
+    """Spell keys with hyphens, and make paths absolute against the folder that they were written in."""
+
+    def table(entries: Any, *paths: str) -> Any:
+        if not isinstance(entries, dict):
+            return entries
+        entries = {key.replace("_", "-"): value for key, value in entries.items()}
+        return entries | {
+            key: str(folder.absolute() / Path(entries[key]).expanduser())
+            for key in paths
+            if isinstance(entries.get(key), str)
+        }
+
+    paths = {"data": ("dir",), "model": ("code-dir",)}
+    result = {key: value if key == "sites" else table(value, *paths.get(key, ())) for key, value in tree.items()}
+    if isinstance(sites := tree.get("sites"), dict):
+        result["sites"] = {name: table(site, "data", "unlabelled", "code-dir") for name, site in sites.items()}
+    return result
+
+
+def validate(model: type[Model], tree: Mapping[str, Any]) -> Model:
+    try:
+        return model.model_validate(tree)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        location = [str(part) for part in error["loc"] if part != "[key]"]
+        if error["type"] == "extra_forbidden":
+            problem = f"no such setting; {suggest(location[-1], _keys_under(model, location[:-1]))}"
+        elif error["type"] in ("value_error", "missing"):
+            problem = error["msg"].removeprefix("Value error, ")
+        elif error["type"] in ("model_type", "dict_type"):
+            problem = f"this is a table of settings, not the value {error['input']!r}"
+        else:
+            problem = f"{error['msg'].replace('Input s', 's')}, not {error['input']!r}"
+        raise SettingsError(": ".join(filter(None, [".".join(location), problem]))) from None
+
+
+def _keys_under(model: Any, location: list[str]) -> list[str]:
+    for part in location:
+        fields = getattr(model, "model_fields", None)
+        model = fields[part.replace("-", "_")].annotation if fields else get_args(model)[-1]
+    return [name.replace("_", "-") for name in model.model_fields]
+
+
+def read_tree(source: str | Path | None, beside: Path = Path()) -> Tree:
+    """A file's or preset's settings, before defaults and validation."""
+    path = locate(source, beside) if source else None
+    own_file = path is not None and not path.is_relative_to(PRESETS)
+    where: Tree = {
+        "data": {"dir": str(data_dir())},
+        "model": {"code-dir": str(path.parent if path and own_file else Path.cwd())},
+    }
+    return merge(where, normalise(read_toml(path), path.parent) if path else {})
+
+
+def load_settings(source: str | Path | None = None, overrides: Tree | None = None) -> Settings:
+    return validate(Settings, merge(read_tree(source), normalise(overrides or {}, Path.cwd())))
+
+
+def load_site(path: Path) -> DeployedSite:
+    site = validate(DeployedSite, {"code-dir": "."} | {key.replace("_", "-"): v for key, v in read_toml(path).items()})
+    paths = {key: value for key, value in site if isinstance(value, Path)}
+    return site.model_copy(update={key: path.absolute().parent / value.expanduser() for key, value in paths.items()})

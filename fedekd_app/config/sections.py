@@ -1,0 +1,259 @@
+"""The tables of a settings file. `docs/settings.md` describes each key."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from fedekd_app.config import catalogue
+
+MAX_SIDE = 4096
+MAX_SITES = 10_000
+_REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    options = list(options)
+    close = difflib.get_close_matches(word.lower(), options, 1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(options)}"
+
+
+def one_of(options: Iterable[str], *, or_reference: bool = False) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in options and not (or_reference and _REFERENCE.fullmatch(name)):
+            raise ValueError(f"{name!r} is unknown; {suggest(name, options)}")
+        return name
+
+    return AfterValidator(check)
+
+
+def _model_name(name: str) -> str:
+    zoo = catalogue.IMAGE_MODELS + catalogue.TABLE_MODELS
+    if name in zoo or name.startswith(("timm/", "timm-pretrained/")) or _REFERENCE.fullmatch(name):
+        return name
+    raise ValueError(f"{name!r} is not a zoo model, timm/NAME or module:factory; {suggest(name, zoo)}")
+
+
+def _site_name(name: str) -> str:
+    if not re.fullmatch(r"[^\W_][\w.-]{0,63}", name):
+        raise ValueError(f"{name!r} cannot name a site: use up to 64 letters, digits, '.', '_' and '-'")
+    return name
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def refuse_repeats(names: Iterable[str], what: str) -> None:
+    repeated = [name for name, count in Counter(name.strip().casefold() for name in names).items() if count > 1]
+    if repeated:
+        raise ValueError(f"{what} lists {repeated[0]!r} twice (letter case does not count)")
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Real = Annotated[float, BeforeValidator(_not_boolean)]
+Count = Annotated[Whole, Field(ge=1)]
+Positive = Annotated[Real, Field(gt=0)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Share = Annotated[Real, Field(ge=0, le=1)]
+Momentum = Annotated[Real, Field(ge=0, lt=1)]
+Side = Annotated[Whole, Field(ge=1, le=MAX_SIDE)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+ModelName = Annotated[str, AfterValidator(_model_name)]
+SiteName = Annotated[str, AfterValidator(_site_name)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        alias_generator=lambda name: name.replace("_", "-"),
+        validate_by_name=True,
+        serialize_by_alias=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+
+class Task(Section):
+    """What all sites agree on."""
+
+    kind: Literal["classification", "regression"] = "classification"
+    classes: Names = ()
+    image: tuple[Literal[1, 3], Side, Side] | None = None
+    target: str | None = None
+    numeric: Names = ()
+    categorical: dict[str, Names] = {}
+    scale: dict[str, tuple[Real, Positive]] = {}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        refuse_repeats(self.classes, "classes")
+        refuse_repeats([*self.columns, *filter(None, [self.target])], "the task")
+        for column, categories in self.categorical.items():
+            refuse_repeats(categories, f"column {column!r}")
+        if self.image and self.columns:
+            raise ValueError("give either image, or numeric and categorical columns")
+        if self.regression and self.classes:
+            raise ValueError("a regression task has no classes")
+        scalable = [*self.numeric, *([self.target_name] if self.regression else [])]
+        for column in self.scale:
+            if column not in scalable:
+                raise ValueError(f"scale names {column!r}, which is neither a numeric column nor a regression target")
+        return self
+
+    @property
+    def regression(self) -> bool:
+        return self.kind == "regression"
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.numeric, *self.categorical)
+
+    @property
+    def target_name(self) -> str:
+        return self.target or "label"
+
+    @property
+    def outputs(self) -> int:
+        return 1 if self.regression else len(self.classes)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """A table's row holds each number, a missing flag for each, and each category or missing, one-hot."""
+        return self.image or (2 * len(self.numeric) + sum(len(names) + 1 for names in self.categorical.values()),)
+
+
+class Data(Section):
+    """A benchmark, and how it is dealt out to the sites."""
+
+    name: Annotated[str, one_of(catalogue.BENCHMARKS)] | None = None
+    dir: Path | None = None
+    sites: Annotated[Count, Field(le=MAX_SITES)] | None = None
+    partition: Literal["label", "covariate", "iid"] = "label"
+    alpha: Positive = 0.5
+    samples: Count | None = None
+    min_samples: Annotated[Whole, Field(ge=5)] = 20
+    unlabelled: Annotated[Whole, Field(ge=0)] = 0
+    test: Literal["split", "official", "validation"] = "split"
+
+
+class Models(Section):
+    private: Annotated[tuple[ModelName, ...], BeforeValidator(_listed), Field(min_length=1)] = ("cnn",)
+    proxy: ModelName = "cnn-small"
+    code_dir: Path | None = None
+
+
+class Training(Section):
+    """How one model is trained."""
+
+    epochs: Count = 2
+    batch_size: Count = 16
+    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
+    lr: Positive = 3e-3
+    momentum: Momentum = 0.9
+    weight_decay: NonNegative = 0.0
+    schedule: Literal["cosine", "constant"] = "cosine"
+    clip: NonNegative = 0.0
+    shift: Annotated[Real, Field(ge=0, le=0.5)] = 0.075
+    flip: bool = True
+
+
+class Gate(Section):
+    beta: NonNegative = 1.0
+    lambda_kd: NonNegative = 1.0
+    temperature: Positive = 1.0
+    energy: Annotated[str, one_of(catalogue.ENERGIES, or_reference=True)] = "kl"
+    constant: Share | None = None
+
+
+class Plus(Section):
+    """What fedekd-plus adds. These defaults are all off, which is the paper's method."""
+
+    prior: bool = False
+    label_weight: Share = 0.0
+    equal_steps: bool = False
+    server_momentum: Momentum = 0.0
+    update_limit: NonNegative = 0.0
+    blend: bool = False
+    share: bool = True
+
+
+class Baseline(Section):
+    lr: Positive | None = None
+    mu: NonNegative = 0.01
+    dyn_alpha: Positive = 0.01
+    ft_epochs: Annotated[Whole, Field(ge=0)] = 5
+    ft_lr: Positive = 1e-3
+    fml_private: Share = 0.5
+    fml_proxy: Share = 0.5
+    type_epsilon: Annotated[Real, Field(gt=0, lt=1)] = 0.1
+    type_kappa: Count = 5
+    type_lambda: Share = 0.5
+
+
+class Federation(Section):
+    fraction: Annotated[Real, Field(gt=0, le=1)] = 1.0
+    min_sites: Count | None = None
+    aggregation: Literal["mean", "uniform", "median", "trimmed-mean"] = "mean"
+    trim: Annotated[Real, Field(ge=0, lt=0.5)] = 0.2
+    start_timeout: Positive = 600.0
+    round_timeout: Positive = 3600.0
+
+
+class Runtime(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    threads: Count = 1
+    workers: Count | None = None
+    sites_per_gpu: Count = 4
+    compile: bool = False
+    tensorboard: bool = False
+
+
+class Stress(Section):
+    """Simulated sites that misbehave."""
+
+    shuffled_labels: Names = ()
+    noise_proxy: Names = ()
+
+
+class Site(Section):
+    """What a site decides for itself."""
+
+    data: Path | None = None
+    unlabelled: Path | None = None
+    model: ModelName | None = None
+    code_dir: Path | None = None
+    patient: str | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str = "utf-8-sig"
+    window: tuple[Real, Real] | None = None
+    skip_unreadable: bool = False
+    share_class_counts: bool = False
+
+    @model_validator(mode="after")
+    def _window_rises(self) -> Self:
+        if self.window and self.window[0] >= self.window[1]:
+            raise ValueError("window is [black, white], and black must be the smaller")
+        return self
+
+
+class DeployedSite(Site):
+    """The file that a site keeps on its own machine."""
+
+    name: SiteName
+    state: Path
+    device: Literal["auto", "cpu", "cuda"] | None = None
+    threads: Count | None = None

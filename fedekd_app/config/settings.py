@@ -1,0 +1,203 @@
+"""An experiment's settings as a whole."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from fedekd_app.config import catalogue, defaults
+from fedekd_app.config.sections import (
+    Baseline,
+    Count,
+    Data,
+    Federation,
+    Gate,
+    Models,
+    Plus,
+    Runtime,
+    Section,
+    Site,
+    SiteName,
+    Stress,
+    Task,
+    Training,
+    Whole,
+    one_of,
+    refuse_repeats,
+)
+
+DEFAULT_SITES = 6
+
+# These say where and how patiently an experiment runs, so a resume may change them.
+_OPERATIONAL = (
+    "data.dir",
+    "model.code-dir",
+    "federation.min-sites",
+    "federation.start-timeout",
+    "federation.round-timeout",
+    "runtime.device",
+    "runtime.workers",
+    "runtime.sites-per-gpu",
+    "runtime.tensorboard",
+    "sites.",
+)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def first_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """Name a setting that changed. One that `before` lacks was added by a later release, and is no change."""
+    for key, value in before.items():
+        if now.get(key) != value:
+            return f"{key} was {json.dumps(value)} and is now {json.dumps(now.get(key))}"
+    return None
+
+
+class Plan(Section):
+    """What the server tells the sites to do, whoever supplies their data and models."""
+
+    method: Annotated[str, one_of(catalogue.METHODS, or_reference=True)] = "fedekd"
+    rounds: Count = 15
+    seed: Annotated[Whole, Field(ge=0)] = 0
+    twin: bool = True
+    task: Task = Task()
+    train: Training = Training()
+    proxy: Training = Training()
+    gate: Gate = Gate()
+    plus: Plus = Plus()
+    baseline: Baseline = Baseline()
+    federation: Federation = Federation()
+    runtime: Runtime = Runtime()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _method_defaults(cls, given: Any) -> Any:
+        return defaults.with_method(given) if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _energy_fits_task(self) -> Self:
+        if self.task.regression and self.gate.energy in catalogue.CLASSIFICATION_ENERGIES:
+            raise ValueError(f"gate.energy: {self.gate.energy!r} is defined for classification only")
+        return self
+
+    @property
+    def code_dir(self) -> Path | None:
+        """Where a `module:name` reference is sought before the installed packages."""
+        return None
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide the result, by dotted key."""
+        flat = flatten(self.model_dump(mode="json"))
+        decisive = {key: value for key, value in flat if not key.startswith(_OPERATIONAL)}
+        return decisive | {"task.categorical": list(self.task.categorical), "task.scale": sorted(self.task.scale)}
+
+
+class Settings(Plan):
+    """A plan, with the data and models to carry it out."""
+
+    data: Data = Data()
+    model: Models = Models()
+    sites: dict[SiteName, Site] = {}
+    stress: Stress = Stress()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _benchmark_defaults(cls, given: Any) -> Any:
+        return defaults.with_benchmark(given) if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not self.task.image and not self.task.columns:
+            raise ValueError(
+                "task: give image = [channels, height, width], or a table's numeric or categorical columns"
+            )
+        if self.task.columns and not self.task.target:
+            raise ValueError("task.target: name the column to predict")
+        if not self.task.regression and len(self.task.classes) < 2:
+            raise ValueError('task.classes: list at least two, or set kind = "regression"')
+        if self.data.name:
+            self._check_benchmark(self.data.name)
+        else:
+            self._check_own_data()
+        return self
+
+    def _check_benchmark(self, name: str) -> None:
+        if any(site.data for site in self.sites.values()):
+            raise ValueError("data.name: give either a benchmark or the sites' own data, not both")
+        if self.sites and self.data.sites not in (None, len(self.sites)):
+            raise ValueError(f"data.sites is {self.data.sites}, but {len(self.sites)} sites are named")
+        brought = Task.model_validate(catalogue.benchmark_settings(name)["task"])
+        fixed = ("kind", "classes", "numeric", "categorical", *(() if name == "diabetic-retinopathy" else ("image",)))
+        for key in fixed:
+            if getattr(self.task, key) != getattr(brought, key):
+                raise ValueError(f"task.{key}: the benchmark {name!r} decides this")
+
+    def _check_own_data(self) -> None:
+        if not self.sites:
+            raise ValueError("sites: add a [sites.NAME] table for each site, or name a benchmark in data.name")
+        for key in ("sites", "partition", "alpha", "samples", "min_samples", "unlabelled"):
+            if getattr(self.data, key) != getattr(Data(), key):
+                raise ValueError(f"data.{key.replace('_', '-')} applies to a benchmark, not to the sites' own data")
+        if self.data.test == "official":
+            raise ValueError("data.test: only a benchmark has an official test set")
+
+    @model_validator(mode="after")
+    def _workable(self) -> Self:
+        refuse_repeats(self.sites, "sites")
+        private = {self.private_model(name) for name in self.site_names}
+        for name in (*private, self.model.proxy):
+            if self.task.columns and (name in catalogue.IMAGE_MODELS or name.startswith(("timm/", "timm-"))):
+                raise ValueError(f"model: {name!r} needs images, and the task is a table")
+        if self.method in catalogue.ONE_ARCHITECTURE_METHODS and len(private) > 1:
+            raise ValueError(f"method: {self.method} needs one architecture at every site, not {sorted(private)}")
+        if self.method == "pooled" and self.federation.fraction < 1:
+            raise ValueError("federation.fraction: pooled trains on every site's data in every round")
+        if (self.federation.min_sites or 0) > len(self.site_names) and self.sized:
+            raise ValueError(f"federation.min-sites: there are only {len(self.site_names)} sites")
+        for name in (*self.stress.shuffled_labels, *self.stress.noise_proxy):
+            if name not in self.site_names:
+                raise ValueError(f"stress: there is no site {name!r}")
+        return self
+
+    @property
+    def code_dir(self) -> Path | None:
+        return self.model.code_dir
+
+    @property
+    def sized(self) -> bool:
+        return bool(self.sites or self.data.sites)
+
+    @property
+    def site_names(self) -> list[str]:
+        if self.sites:
+            return sorted(self.sites)
+        count = self.data.sites or DEFAULT_SITES
+        return [f"site-{index:0{len(str(count - 1))}}" for index in range(count)]
+
+    def with_sites(self, count: int) -> "Settings":
+        """Fix the number of sites, unless the settings already do."""
+        if self.sized:
+            return self
+        return Settings.model_validate(defaults.merge(self.model_dump(), {"data": {"sites": count}}))
+
+    def private_model(self, name: str) -> str:
+        if name in self.sites and (own := self.sites[name].model):
+            return own
+        return self.model.private[self.site_names.index(name) % len(self.model.private)]
+
+    def identity(self) -> dict[str, Any]:
+        models = {f"sites.{name}.model": site.model for name, site in self.sites.items()}
+        return super().identity() | {"sites": self.site_names} | models

@@ -1,0 +1,135 @@
+"""A study: a grid of data sets, α, methods, settings and seeds."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from fedekd_app.config.defaults import Tree, merge
+from fedekd_app.config.loading import expand, locate, normalise, read_toml, read_tree, validate
+from fedekd_app.config.sections import Names, Positive, Section, Whole, suggest
+from fedekd_app.config.settings import DEFAULT_SITES, Settings, digest, flatten
+from fedekd_app.errors import SettingsError
+from fedekd_app.files import read_versioned, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "study.json"
+MAX_CELLS = 20_000
+
+
+class Dataset(Section):
+    #: A settings file or preset.
+    base: str | None = None
+    settings: Tree = {}
+    #: In place of the study's own. An empty list leaves α to `base`.
+    alphas: tuple[Positive, ...] | None = None
+    #: By method or variant: settings for it on this data set, such as tuned ones.
+    tuned: dict[str, Tree] = {}
+    skip: Names = ()
+
+
+class Study(Section):
+    title: str = "FedeKD study"
+    seeds: Annotated[tuple[Whole, ...], Field(min_length=1)] = (0,)
+    alphas: tuple[Positive, ...] = ()
+    methods: Names = ()
+    #: By label: settings that differ from the data set's.
+    variants: dict[str, Tree] = {}
+    #: Each is a table of settings in which a list stands for each of its values in turn.
+    sweeps: tuple[Tree, ...] = ()
+    #: The method or variant that the paired differences are taken against.
+    reference: str | None = None
+    settings: Tree = {}
+    datasets: Annotated[dict[str, Dataset], Field(min_length=1)]
+
+    def arms(self) -> dict[str, Tree]:
+        arms: dict[str, Tree] = {method: {"method": method} for method in self.methods} | self.variants
+        for sweep in self.sweeps:
+            flat = dict(flatten(sweep))
+            varied = {key: values for key, values in flat.items() if isinstance(values, list)}
+            if math.prod(map(len, varied.values())) > MAX_CELLS:
+                raise SettingsError(f"sweeps: over the limit of {MAX_CELLS:,} cells")
+            for values in itertools.product(*varied.values()):
+                chosen = dict(zip(varied, values, strict=True))
+                label = " ".join(
+                    [str(flat.get("method", "fedekd")), *(f"{key}={value}" for key, value in chosen.items())]
+                )
+                arms[label] = expand(flat | chosen)
+        return arms
+
+
+class Cell(Section):
+    dataset: str
+    alpha: float | None
+    arm: str
+    settings: Settings
+    #: The cell's folder. It depends on the settings alone, so no other cell's result can be mistaken for this one's.
+    key: str
+
+    @property
+    def label(self) -> str:
+        return ", ".join(
+            [self.dataset, *([f"α {self.alpha:g}"] if self.alpha else []), self.arm, f"seed {self.settings.seed}"]
+        )
+
+
+class Manifest(Section):
+    """A study, spelled out. It is stored as study.json in the study's folder."""
+
+    format_version: int = Field(FORMAT_VERSION, alias="format_version")
+    title: str
+    reference: str | None
+    folder: str = "cells"
+    cells: tuple[Cell, ...]
+
+    def cells_dir(self, study: Path) -> Path:
+        return (study / self.folder).resolve()
+
+    def write(self, study: Path) -> None:
+        write_json(study / MANIFEST, self.model_dump(mode="json"))
+
+
+def read_manifest(study: Path) -> Manifest:
+    return validate(Manifest, read_versioned(study / MANIFEST, FORMAT_VERSION))
+
+
+def load_study(source: str, overrides: Tree, out: Path, cells_dir: Path | None = None) -> Manifest:
+    """`overrides` apply to the study's own keys, such as `seeds` or `settings.rounds`."""
+    path = locate(source, prefix="studies/")
+    study = validate(Study, merge(read_toml(path), overrides))
+    arms = study.arms()
+    if not arms:
+        raise SettingsError("methods: list at least one method, variant or sweep")
+    for label in (*filter(None, [study.reference]), *(arm for data in study.datasets.values() for arm in data.skip)):
+        if label not in arms:
+            raise SettingsError(f"{label!r} is not a method or variant of this study; {suggest(label, arms)}")
+    if len(arms) * len(study.seeds) * len(study.datasets) * (len(study.alphas) or 1) > MAX_CELLS:
+        raise SettingsError(f"{source} is over the limit of {MAX_CELLS:,} cells")
+    folder = os.path.relpath(cells_dir, out) if cells_dir else "cells"
+    return Manifest(
+        title=study.title, reference=study.reference, folder=folder, cells=tuple(_cells(study, arms, path.parent))
+    )
+
+
+def _cells(study: Study, arms: dict[str, Tree], beside: Path) -> Iterator[Cell]:
+    for seed, (name, dataset) in itertools.product(dict.fromkeys(study.seeds), study.datasets.items()):
+        base = read_tree(dataset.base, beside)
+        alphas: tuple[float | None, ...] = study.alphas if dataset.alphas is None else dataset.alphas
+        for alpha, (arm, own) in itertools.product(alphas or (None,), arms.items()):
+            if arm in dataset.skip:
+                continue
+            method = own.get("method", "fedekd")
+            layers = (dataset.settings, study.settings, dataset.tuned.get(method, {}), own, dataset.tuned.get(arm, {}))
+            fixed: dict[str, Any] = {"seed": seed} | ({"data": {"alpha": alpha}} if alpha else {})
+            tree = merge(base, *(normalise(expand(dict(flatten(layer))), beside) for layer in layers), fixed)
+            try:
+                settings = validate(Settings, tree).with_sites(DEFAULT_SITES)
+            except SettingsError as error:
+                raise SettingsError(f"{name}, {arm}: {error}") from None
+            files = [site.model_dump(mode="json") for site in settings.sites.values()]
+            key = f"{settings.data.name or 'own'}-{settings.method.rpartition(':')[2]}-{seed}-{digest([settings.identity(), files])[:10]}"
+            yield Cell(dataset=name, alpha=alpha, arm=arm, settings=settings, key=key)

@@ -1,0 +1,1 @@
+"""Readers, benchmarks and partitions."""

@@ -1,0 +1,92 @@
+"""Dealing samples out to sites, and cutting a site's share into splits. A patient is never divided."""
+
+import numpy as np
+
+from fedekd_app.errors import DataError
+
+_DRAWS = 200
+_TARGET_BINS = 5
+_CLUSTERS = 10
+_CLUSTERING_SAMPLE = 5000
+
+
+def unit_of(count: int, patients: np.ndarray | None) -> np.ndarray:
+    """Number the things that must stay whole: patients, or else samples."""
+    return np.arange(count) if patients is None else np.unique(patients, return_inverse=True)[1]
+
+
+def label_strata(targets: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """Classes and grades as they are, and continuous targets by the quantiles of `reference`."""
+    if np.issubdtype(targets.dtype, np.integer):
+        return targets
+    grades = np.unique(reference)
+    edges = (
+        grades[1:]
+        if len(grades) <= 2 * _TARGET_BINS
+        else np.quantile(reference, np.linspace(0, 1, _TARGET_BINS + 1)[1:-1])
+    )
+    return np.searchsorted(edges, targets, side="right")
+
+
+def cluster_strata(arrays: list[np.ndarray], seed: int) -> list[np.ndarray]:
+    """k-means clusters of the inputs, fitted on the first array, for covariate shift."""
+    from sklearn.cluster import KMeans
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+    from threadpoolctl import threadpool_limits
+
+    def flat(part: np.ndarray) -> np.ndarray:
+        return np.asarray(part, dtype=np.float32).reshape(len(part), -1)
+
+    sample = flat(arrays[0][:: max(1, len(arrays[0]) // _CLUSTERING_SAMPLE)])
+    clusters = KMeans(min(_CLUSTERS, len(sample)), n_init=1, random_state=seed % 2**32)
+    model = make_pipeline(StandardScaler(with_std=arrays[0].ndim == 2), clusters)
+    # Every site must find the same clusters, and sums over several threads are not reproducible.
+    with threadpool_limits(1):
+        model.fit(sample)
+        step = _CLUSTERING_SAMPLE
+        return [
+            np.concatenate([model.predict(flat(a[at : at + step])) for at in range(0, len(a), step)]) for a in arrays
+        ]
+
+
+def deal(
+    strata: np.ndarray, sites: int, alpha: float | None, minimum: int, rng: np.random.Generator
+) -> tuple[np.ndarray, int]:
+    """Give each unit a site: each stratum in Dirichlet(α) shares, or all evenly when α is None.
+
+    If a bounded number of draws leaves some site short of `minimum`, units are moved to it from the
+    largest. Returns each unit's site and the number moved.
+    """
+    if len(strata) < sites * minimum:
+        raise DataError(
+            f"{len(strata)} samples (or patients) cannot give {sites} sites {minimum} each: "
+            "lower data.sites or data.min-samples, or raise data.samples"
+        )
+    if alpha is None:
+        return rng.permutation(len(strata)) % sites, 0
+    members = [rng.permutation(np.flatnonzero(strata == stratum)) for stratum in np.unique(strata)]
+    for _ in range(_DRAWS):
+        counts = np.array([rng.multinomial(len(units), rng.dirichlet([alpha] * sites)) for units in members])
+        if counts.sum(0).min() >= minimum:
+            break
+    moved = int(np.maximum(minimum - counts.sum(0), 0).sum())
+    sizes = counts.sum(0)
+    for _ in range(moved):
+        poor, rich = sizes.argmin(), sizes.argmax()
+        counts[counts[:, rich].argmax(), [rich, poor]] += [-1, 1]
+        sizes[[rich, poor]] += [-1, 1]
+    owner = np.empty(len(strata), dtype=np.int64)
+    for units, shares in zip(members, counts, strict=True):
+        owner[units] = np.repeat(np.arange(sites), shares)
+    return owner, moved
+
+
+def cut(strata: np.ndarray, patients: np.ndarray | None, pattern: list[int], rng: np.random.Generator) -> np.ndarray:
+    """Give each sample a split by repeating `pattern` along the units, shuffled within each stratum."""
+    _, first, unit = np.unique(unit_of(len(strata), patients), return_index=True, return_inverse=True)
+    order = rng.permutation(len(first))
+    order = order[np.argsort(strata[first][order], kind="stable")]
+    splits = np.empty(len(first), dtype=np.int64)
+    splits[order] = np.resize(pattern, len(first))
+    return splits[unit]

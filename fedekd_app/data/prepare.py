@@ -1,0 +1,156 @@
+"""From settings to one site's data: its share of a benchmark, or its own files."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from fedekd_app.config.loading import data_dir
+from fedekd_app.config.sections import Data, Site, Task
+from fedekd_app.config.settings import Settings
+from fedekd_app.data import partition
+from fedekd_app.data.benchmarks import load_benchmark
+from fedekd_app.data.pool import SPLITS, Pool
+from fedekd_app.data.sitedata import Selection, SiteData
+from fedekd_app.errors import DataError
+from fedekd_app.seeds import derive
+
+TRAIN, VALIDATION, TEST = range(3)
+_SIXTY_TWENTY_TWENTY = [TRAIN, TEST, TRAIN, VALIDATION, TRAIN]
+_MOST_SPARE_FOR_TUNING = 3000
+
+
+def prepare(settings: Settings, name: str, site: Site, cache: Path) -> SiteData:
+    rng = np.random.default_rng(derive(settings.seed, name, "splits"))
+    if settings.data.name:
+        selections, moved = _benchmark_share(settings, name, cache, rng)
+    else:
+        selections, moved = _own_data(settings, name, site, cache, rng), 0
+    if name in settings.stress.shuffled_labels:
+        for split in ("train", "validation"):
+            pool, rows, weights = selections[split]
+            targets = pool.targets.copy()
+            targets[rows] = rng.permutation(targets[rows])
+            selections[split] = (replace(pool, targets=targets), rows, weights)
+    return SiteData.assemble(name, settings.task, selections, moved)
+
+
+def _split(pool: Pool, rows: np.ndarray, pattern: list[int], rng: np.random.Generator) -> np.ndarray:
+    targets = pool.targets[rows]
+    patients = None if pool.patients is None else pool.patients[rows]
+    return partition.cut(partition.label_strata(targets, targets), patients, pattern, rng)
+
+
+def _select(
+    pool: Pool, rows: np.ndarray, splits: np.ndarray, data: Data, rng: np.random.Generator
+) -> dict[str, Selection]:
+    if data.test == "validation" and (splits == TEST).any():
+        # Tuning: set the test samples aside unseen, and cut the rest afresh.
+        rows = rows[splits != TEST]
+        splits = _split(pool, rows, _SIXTY_TWENTY_TWENTY, rng)
+    return {name: (pool, rows[splits == index], None) for index, name in enumerate(SPLITS)}
+
+
+def _own_data(settings: Settings, name: str, site: Site, cache: Path, rng: np.random.Generator) -> dict[str, Selection]:
+    from fedekd_app.data.sources import read_labelled, read_unlabelled
+
+    if site.data is None:
+        raise DataError(f"sites.{name}.data: say where this site's files are")
+    pool = read_labelled(site.data, settings.task, site, cache)
+    rows = np.arange(len(pool))
+    splits = _split(pool, rows, _SIXTY_TWENTY_TWENTY, rng) if pool.splits is None else _complete(pool, pool.splits, rng)
+    selections = _select(pool, rows, splits, settings.data, rng)
+    if site.unlabelled:
+        extra = read_unlabelled(site.unlabelled, settings.task, site, cache)
+        selections["unlabelled"] = (extra, np.arange(len(extra)), None)
+    return selections
+
+
+def _complete(pool: Pool, declared: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Keep the source's own splits, and cut any that it lacks from its training samples."""
+    if pool.patients is not None:
+        split_of: dict[str, int] = {}
+        divided = sorted(
+            {str(p) for p, split in zip(pool.patients, declared, strict=True) if split_of.setdefault(p, split) != split}
+        )
+        if divided:
+            raise DataError(
+                f"{len(divided)} patient(s) appear in more than one split, such as {', '.join(divided[:5])}"
+            )
+    lacking = [split for split in (VALIDATION, TEST) if split not in declared]
+    splits, training = declared.copy(), np.flatnonzero(declared == TRAIN)
+    if lacking and len(training):
+        splits[training] = _split(pool, training, [TRAIN, *lacking, TRAIN, TRAIN], rng)
+    return splits
+
+
+@dataclass(frozen=True)
+class _Dealt:
+    """A benchmark dealt out. Every site works this out alike, from the seed."""
+
+    pools: dict[str, Pool]
+    strata: dict[str, np.ndarray]
+    #: Each training sample's site, or -1 where data.samples leaves it spare.
+    owner: np.ndarray
+    moved: int
+
+
+@lru_cache(maxsize=2)
+def _deal(data: Data, task_json: str, sites: int, seed: int, cache: Path) -> _Dealt:
+    assert data.name
+    pools = load_benchmark(data.name, Task.model_validate_json(task_json), data.dir or data_dir(), cache)
+    train = pools["train"]
+    if data.partition == "covariate":
+        clusters = partition.cluster_strata([pool.inputs for pool in pools.values()], derive(seed, "clusters"))
+        strata = dict(zip(pools, clusters, strict=True))
+    else:
+        strata = {split: partition.label_strata(pool.targets, train.targets) for split, pool in pools.items()}
+    rng = np.random.default_rng(derive(seed, "partition"))
+    _, first, unit, sizes = np.unique(partition.unit_of(len(train), train.patients), True, True, True)
+    chosen = rng.permutation(len(first))
+    chosen = chosen[sizes[chosen].cumsum() <= (data.samples or len(train))]
+    owner = np.full(len(first), -1)
+    alpha = None if data.partition == "iid" else data.alpha
+    owner[chosen], moved = partition.deal(strata["train"][first[chosen]], sites, alpha, data.min_samples, rng)
+    return _Dealt(pools, strata, owner[unit], moved)
+
+
+def _benchmark_share(
+    settings: Settings, name: str, cache: Path, rng: np.random.Generator
+) -> tuple[dict[str, Selection], int]:
+    data, names = settings.data, settings.site_names
+    dealt = _deal(data, settings.task.model_dump_json(), len(names), settings.seed, cache)
+    pool, index = dealt.pools["train"], names.index(name)
+    rows = np.flatnonzero(dealt.owner == index)
+    spare = np.random.default_rng(derive(settings.seed, "spare")).permutation(np.flatnonzero(dealt.owner < 0))
+    mix = np.bincount(dealt.strata["train"][rows], minlength=max(map(np.max, dealt.strata.values())) + 1) / len(rows)
+
+    def weighted(split: str, candidates: np.ndarray) -> Selection:
+        """Samples that all sites share, weighted to this site's mix."""
+        strata = dealt.strata[split][candidates]
+        weights = mix[strata] / np.bincount(strata)[strata]
+        return dealt.pools[split], candidates[weights > 0], weights[weights > 0]
+
+    shared: Selection | None = None
+    if data.test == "official":
+        if "test" not in dealt.pools:
+            raise DataError(f'data.test: {data.name} has no official test set; use "split"')
+        shared = weighted("test", np.arange(len(dealt.pools["test"])))
+    elif data.test == "validation" and "validation" in dealt.pools:
+        shared = weighted("validation", np.arange(len(dealt.pools["validation"])))
+    elif data.test == "validation" and "test" in dealt.pools and len(spare) >= _MOST_SPARE_FOR_TUNING:
+        shared, spare = weighted("train", np.sort(spare[-_MOST_SPARE_FOR_TUNING:])), spare[:-_MOST_SPARE_FOR_TUNING]
+
+    pattern = [TRAIN, VALIDATION, TRAIN, TRAIN] if shared else _SIXTY_TWENTY_TWENTY
+    selections = _select(pool, rows, _split(pool, rows, pattern, rng), data, rng)
+    if shared:
+        selections["test"] = shared
+    if data.unlabelled:
+        own = spare[index :: len(names)]
+        likelihood = mix[dealt.strata["train"][own]]
+        if np.count_nonzero(likelihood) < data.unlabelled:
+            raise DataError(f"data.unlabelled: too few spare samples for {name}; lower it, or lower data.samples")
+        drawn = rng.choice(own, data.unlabelled, replace=False, p=likelihood / likelihood.sum())
+        selections["unlabelled"] = (pool, np.sort(drawn), None)
+    return selections, dealt.moved

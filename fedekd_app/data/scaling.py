@@ -1,0 +1,40 @@
+"""How a table's columns and a regression target become numbers that a model can learn from."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedekd_app.config.sections import Task
+
+#: Centre and scale, by column name.
+Scaling = Mapping[str, tuple[float, float]]
+
+_LARGEST_SCORE = 1e4  # keeps a wild cell from overflowing the model
+
+
+def fit_scaling(task: Task, inputs: np.ndarray | None, targets: np.ndarray) -> dict[str, tuple[float, float]]:
+    """What the task declares, and otherwise the mean and deviation of these training rows."""
+    columns = {} if inputs is None else dict(zip(task.numeric, inputs.T, strict=False))
+    if task.regression:
+        columns[task.target_name] = targets
+    scaling = {}
+    for name, values in columns.items():
+        known = values[~np.isnan(values)].astype(np.float64)
+        spread = float(known.std()) if len(known) and known.min() < known.max() else 1.0
+        scaling[name] = task.scale.get(name, (float(known.mean()) if len(known) else 0.0, spread))
+    return scaling
+
+
+def encode_rows(task: Task, scaling: Scaling, rows: np.ndarray) -> np.ndarray:
+    """Scaled numbers with the missing at the centre, a flag for each missing one, then one-hot categories."""
+    numbers, codes = np.split(rows, [len(task.numeric)], axis=1)
+    centres, scales = np.array([scaling[name] for name in task.numeric]).reshape(-1, 2).T
+    scaled = np.nan_to_num((numbers - centres) / scales).clip(-_LARGEST_SCORE, _LARGEST_SCORE)
+    parts = [scaled, np.isnan(numbers)]
+    for names, column in zip(task.categorical.values(), codes.T, strict=True):
+        parts.append(np.nan_to_num(column, nan=len(names))[:, None] == np.arange(len(names) + 1))
+    return np.concatenate(parts, axis=1, dtype=np.float32)
+
+
+def target_scale(task: Task, scaling: Scaling) -> tuple[float, float]:
+    return scaling.get(task.target_name, (0.0, 1.0))

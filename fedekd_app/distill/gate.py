@@ -1,0 +1,31 @@
+"""The energy gate and the backward loss (Nguyen, Wang and Ku, 2026)."""
+
+import torch
+from torch import Tensor
+
+from fedekd_app.distill.tasks import CLASSIFICATION, EPSILON, Objective
+
+
+def gate_weights(energy: Tensor, beta: float = 1.0) -> Tensor:
+    """w = sigmoid(−β · (E − mean E) / (std E + ε)) over the batch, detached from the graph."""
+    energy = energy.detach().float()
+    # Equal energies must centre to exactly zero, which subtracting their rounded mean does not promise.
+    energy = energy - energy.min()
+    return torch.sigmoid(-beta * (energy - energy.mean()) / (energy.std(correction=0) + EPSILON))
+
+
+def gated_loss(
+    private: Tensor,
+    proxy: Tensor,
+    targets: Tensor,
+    *,
+    task: Objective = CLASSIFICATION,
+    beta: float = 1.0,
+    lambda_kd: float = 1.0,
+    temperature: float = 1.0,
+) -> Tensor:
+    """mean ℓ(private, targets) + λ_kd · mean w · d(proxy, private), from the two models' outputs."""
+    weights = gate_weights(task.energy(private.detach(), proxy.detach()), beta)
+    return (
+        task.loss(private, targets).mean() + lambda_kd * (weights * task.distance(proxy, private, temperature)).mean()
+    )

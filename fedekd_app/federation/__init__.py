@@ -1,0 +1,1 @@
+"""All Flower code: the strategy, the sites' handlers, the wire format and both apps."""

@@ -1,0 +1,54 @@
+"""Running a study's cells inside one Flower run, so that Ray starts once."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from flwr.serverapp import Grid
+
+from fedekd_app.config.study import Cell, read_manifest
+from fedekd_app.errors import FederationError
+from fedekd_app.federation import notices
+from fedekd_app.federation.experiment import Experiment
+from fedekd_app.reporting.results import RunFolder
+
+# A cell's workers idle while its largest site finishes, so other cells fill the gaps.
+_CELLS_AT_ONCE = 3
+
+
+def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None:
+    manifest = read_manifest(study)
+    home = manifest.cells_dir(study)
+    cells = {cell.key: cell for cell in manifest.cells}
+    todo = [cell for cell in cells.values() if not RunFolder(home / cell.key).completed]
+    notices.say(f"{len(cells)} cells, of which {len(cells) - len(todo)} are already finished")
+
+    def run(cell: Cell) -> str | None:
+        folder = RunFolder(home / cell.key)
+        experiment = Experiment(cell.settings, folder, workers, cache, twins=home / "twins", say=lambda _: None)
+        try:
+            experiment.run(grid, resume=bool(folder.rounds()), overwrite=True)
+        except Exception as error:  # one cell's failure must not cost the rest
+            return str(error)
+        for spent in ("sites", "checkpoints"):
+            shutil.rmtree(folder.path / spent)
+        folder.proxy.unlink(missing_ok=True)
+        return None
+
+    def outcomes() -> Iterator[tuple[Cell, str | None]]:
+        # Local goes first: its models are every other cell's twins.
+        for local in (True, False):
+            with ThreadPoolExecutor(_CELLS_AT_ONCE) as pool:
+                running = {pool.submit(run, cell): cell for cell in todo if (cell.settings.method == "local") == local}
+                yield from ((running[future], future.result()) for future in as_completed(running))
+
+    started, failed = time.monotonic(), 0
+    for done, (cell, error) in enumerate(outcomes(), 1):
+        failed += error is not None
+        minutes = (time.monotonic() - started) / done * (len(todo) - done) / 60
+        outcome = f"FAILED, {error}" if error else "done"
+        notices.say(f"cell {done}/{len(todo)}  {cell.label}: {outcome}; about {minutes:.0f} min left")
+    if failed:
+        raise FederationError(f"{failed} of {len(cells)} cells failed; running the study again retries only those")

@@ -1,0 +1,63 @@
+"""A Grid that calls the ClientApp in this process, for tests and debugging."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from flwr.app import Context, Message, RecordDict
+from flwr.proto.node_pb2 import NodeInfo
+from flwr.serverapp import Grid
+from flwr.supercore.task_identity import TaskIdentity
+
+Handler = Callable[[Message, Context], Message | None]
+
+
+class DirectGrid(Grid):
+    """`nodes` maps node ids to their node configs. A handler that returns None has lost its reply."""
+
+    def __init__(
+        self, handler: Handler, nodes: Mapping[int, dict[str, Any]], names: Mapping[int, str] | None = None
+    ) -> None:
+        # Outside a Flower runtime a Message cannot be made without these.
+        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+        self.handler, self.nodes, self.names = handler, dict(nodes), dict(names or {})
+        self._replies: dict[str, Message] = {}
+        self._ids = itertools.count()
+
+    @classmethod
+    def simulating(cls, handler: Handler, count: int) -> "DirectGrid":
+        return cls(handler, {100 + index: {"partition-id": index, "num-partitions": count} for index in range(count)})
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self.nodes)
+
+    def get_nodes(self) -> Iterable[NodeInfo]:
+        return [NodeInfo(node_id=node, name=self.names.get(node, "")) for node in self.get_node_ids()]
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        ids = []
+        for message in messages:
+            node = message.metadata.dst_node_id
+            ids.append(str(next(self._ids)))
+            vars(message.metadata)["_message_id"] = ids[-1]
+            if reply := self.handler(message, Context(1, node, self.nodes[node], RecordDict(), {})):
+                self._replies[ids[-1]] = reply
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [self._replies.pop(key) for key in message_ids if key in self._replies]
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+    def set_run(self, run: Any) -> None:
+        raise NotImplementedError("a DirectGrid belongs to no Flower run")
+
+    @property
+    def run(self) -> Any:
+        raise NotImplementedError("a DirectGrid belongs to no Flower run")
+
+    def create_message(
+        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)

@@ -1,0 +1,128 @@
+"""One experiment from handshake to result, with a checkpoint after every round."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ConfigRecord
+from flwr.serverapp import Grid
+from safetensors.torch import save_file
+
+from fedekd_app.config.loading import cache_dir
+from fedekd_app.config.settings import Settings
+from fedekd_app.errors import FedeKDError, FederationError
+from fedekd_app.federation import notices
+from fedekd_app.federation.checkpoints import Checkpoints
+from fedekd_app.federation.exchanging import exchange
+from fedekd_app.federation.rounds import Progress, Quorum, Rounds
+from fedekd_app.federation.wire import to_record, to_tensors
+from fedekd_app.files import replacing
+from fedekd_app.reporting.results import RunFolder, build_result, describe_round
+from fedekd_app.site.configured import shared_architecture
+from fedekd_app.tensorfile import Tensors
+
+_DEFAULT_FEWEST_REPLIES = 2
+
+
+@dataclass
+class Experiment:
+    settings: Settings
+    folder: RunFolder
+    #: How many simulated sites run at once, or None where the sites are elsewhere.
+    workers: int | None = None
+    cache: Path = field(default_factory=cache_dir)
+    twins: Path | None = None
+    say: Callable[[str], None] = notices.say
+
+    def run(self, grid: Grid, *, resume: bool = False, rewind: bool = False, overwrite: bool = False) -> dict[str, Any]:
+        """Returns the result. One that failed is written too, before the error is raised."""
+        checkpoints = Checkpoints(self.folder.path / "checkpoints", self.settings, durable=self.workers is None)
+        with self.folder.claimed():
+            if resume:
+                weights, progress = checkpoints.load(rewind=rewind)
+                self.folder.forget_rounds_after(progress.round)
+                self.say(f"resuming after round {progress.round}")
+            else:
+                weights, progress = self._initial_weights(), Progress()
+                self.folder.start_afresh(overwrite=overwrite)
+                checkpoints.save(weights, progress)
+            self.folder.write_settings(self.settings)
+            timing: dict[str, float] = {}
+            try:
+                self._federate(grid, weights, progress, checkpoints, timing)
+            except Exception as error:
+                cause = str(error) if isinstance(error, FedeKDError) else f"{type(error).__name__}: {error}"
+                self._write_result(progress, timing, cause)
+                raise
+            return self._write_result(progress, timing, None)
+
+    def _initial_weights(self) -> Tensors:
+        shared = shared_architecture(self.settings)
+        return dict(shared[0].build(self.settings.task, shared[1], pretrained=True).state_dict()) if shared else {}
+
+    def _strategy(self, progress: Progress) -> Rounds:
+        names, least = self.settings.site_names, self.settings.federation.min_sites
+        fewest = least or min(_DEFAULT_FEWEST_REPLIES, len(names))
+        places = {
+            "sites": str(self.folder.path / "sites"),
+            "cache": str(self.cache),
+            "twins": self.twins and str(self.twins),
+        }
+        return Rounds(self.settings, Quorum(names, least or len(names), fewest, fewest), progress, json.dumps(places))
+
+    def _federate(
+        self, grid: Grid, weights: Tensors, progress: Progress, checkpoints: Checkpoints, timing: dict[str, float]
+    ) -> None:
+        settings, strategy, arrays = self.settings, self._strategy(progress), to_record(weights)
+        timeout, started = settings.federation.round_timeout, time.perf_counter()
+        if len(progress.closed) == len(settings.site_names):
+            return
+        if progress.closed:
+            self._await_the_rest(grid, strategy)
+        else:
+            self.say(f"{settings.method}: waiting for {len(settings.site_names)} site(s) to read their data")
+            self.say(f"starting with {', '.join(strategy.begin(grid))}")
+        timing["startup_seconds"] = time.perf_counter() - started
+
+        for round in range(progress.round + 1, settings.rounds + 1):
+            started = time.perf_counter()
+            messages = list(strategy.configure_train(round, arrays, ConfigRecord(), grid))
+            combined, _ = strategy.aggregate_train(round, exchange(grid, messages, timeout, workers=self.workers))
+            arrays = combined or arrays
+            turn = strategy.exchange
+            row = {"round": round, "seconds": time.perf_counter() - started, "bytes_up": turn.bytes_up}
+            row |= {"bytes_down": turn.bytes_down, "finished_at": time.time()}
+            self.folder.log_round(line := row | {"sites": turn.figures, "left_out": turn.left_out})
+            checkpoints.save(to_tensors(arrays), progress)
+            self.say(describe_round(line, settings))
+
+        started = time.perf_counter()
+        messages = list(strategy.configure_evaluate(settings.rounds, arrays, ConfigRecord(), grid))
+        strategy.aggregate_evaluate(settings.rounds, exchange(grid, messages, timeout, workers=self.workers))
+        checkpoints.save(to_tensors(arrays), progress)
+        timing["closing_seconds"] = time.perf_counter() - started
+        if arrays:
+            with replacing(self.folder.proxy) as scratch:
+                about = {"format_version": "1", "method": settings.method, "round": str(settings.rounds)}
+                save_file(to_tensors(arrays) | progress.counters, scratch, about)
+        if absent := [name for name in settings.site_names if name not in progress.closed]:
+            causes = "; ".join(f"{name} {strategy.exchange.left_out.get(name, 'is offline')}" for name in absent)
+            text = f"not every site has its final model: {causes}. --resume lets them collect it"
+            if len(progress.closed) < strategy.quorum.to_start:
+                raise FederationError(text)
+            notices.warn(text)
+
+    def _await_the_rest(self, grid: Grid, strategy: Rounds) -> None:
+        """Only the sites that missed the closing exchange need be online for it."""
+        rest = [name for name in self.settings.site_names if name not in strategy.progress.closed]
+        self.say(f"waiting for {', '.join(rest)} to collect a final model")
+        strategy.handshake(grid, among=rest, wanted=len(rest), needed=1)
+
+    def _write_result(self, progress: Progress, timing: dict[str, float], error: str | None) -> dict[str, Any]:
+        result = build_result(
+            self.settings, progress.experiment, progress.facts, progress.closed, self.folder.rounds(), error
+        )
+        return self.folder.write_result(result, timing)

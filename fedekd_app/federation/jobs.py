@@ -1,0 +1,91 @@
+"""What a Flower run has been asked to do: by `fedekd run`, by `fedekd study`, or by a bare `flwr run`."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fedekd_app.config.loading import cache_dir, expand, load_settings, validate
+from fedekd_app.config.settings import Settings
+from fedekd_app.errors import FederationError, SettingsError
+from fedekd_app.federation import notices
+from fedekd_app.federation.exchanging import exchange
+from fedekd_app.federation.experiment import Experiment
+from fedekd_app.federation.outbound import CONFIG, METRICS
+from fedekd_app.federation.wire import CENSUS
+from fedekd_app.reporting.results import RunFolder, describe_result
+
+_SWITCHES = ("resume", "rewind", "overwrite")
+_LAUNCH_KEYS = ("config", "out", "job", *_SWITCHES)
+
+
+def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
+    # The server's sums are small, and must not depend on the machine's cores.
+    torch.set_num_threads(1)
+    job = json.loads(run_config["job"]) if run_config.get("job") else _bare_job(run_config)
+    simulated = type(grid).__name__ == "InMemoryGrid"
+    workers = (job.get("workers") or os.cpu_count()) if simulated else None
+    cache = Path(job.get("cache") or cache_dir())
+    if "study" in job:
+        from fedekd_app.federation.cells import run_cells
+
+        run_cells(grid, Path(job["study"]), workers, cache)
+        return
+    settings = validate(Settings, job["settings"])
+    if not settings.sized:
+        settings = settings.with_sites(_count_nodes(grid, settings.federation.start_timeout))
+    folder = RunFolder(Path(job["out"]).absolute()) if job["out"] else RunFolder.new(settings)
+    notices.say(f"results go to {folder.path}")
+    try:
+        result = Experiment(settings, folder, workers, cache).run(grid, **{key: job[key] for key in _SWITCHES})
+    except FederationError:
+        _report(folder)
+        raise
+    notices.say(describe_result(result))
+    _report(folder)
+    notices.say(f"results are in {folder.path}; open report.html")
+
+
+def _report(folder: RunFolder) -> None:
+    from fedekd_app.reporting.run_report import write_run_report
+
+    write_run_report(folder.path)
+
+
+def _bare_job(run_config: Mapping[str, Any]) -> dict[str, Any]:
+    """In pyproject.toml every setting is "", which leaves it to the `config` file and the defaults."""
+    overrides = {key: value for key, value in run_config.items() if key not in _LAUNCH_KEYS and value != ""}
+    switches = {key: run_config.get(key, False) for key in _SWITCHES}
+    for key, value in switches.items():
+        if not isinstance(value, bool):
+            raise SettingsError(f"{key}: should be true or false, not {value!r}")
+    if switches["resume"] and not run_config.get("out"):
+        raise SettingsError("resume: name the interrupted experiment's folder in out")
+    settings = load_settings(run_config.get("config") or None, expand(overrides))
+    return {"settings": settings.model_dump(mode="json"), "out": run_config.get("out"), **switches}
+
+
+def _count_nodes(grid: Grid, timeout: float) -> int:
+    """Nodes appear one by one, so ask the first how many there will be."""
+    deadline = time.monotonic() + timeout
+    while not (nodes := list(grid.get_node_ids())) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    question = [
+        Message(RecordDict({CONFIG: ConfigRecord({CENSUS: True})}), node, MessageType.QUERY) for node in nodes[:1]
+    ]
+    for reply in exchange(grid, question, timeout):
+        if (
+            reply.has_content()
+            and isinstance(count := reply.content.metric_records[METRICS]["num-nodes"], int)
+            and count
+        ):
+            return count
+    raise FederationError(
+        "no node could say how many sites there are: set data.sites, or add a [sites.NAME] table for each"
+    )

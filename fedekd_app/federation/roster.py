@@ -1,0 +1,124 @@
+"""The handshake: which node is which site. Node ids change; names don't."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedekd_app.errors import FederationError
+from fedekd_app.federation import notices
+from fedekd_app.federation.outbound import ALLOWED_WORDS, METRICS, REFUSAL, SITE
+from fedekd_app.federation.wire import BadReplyError, Refusal, read_metrics, refusal_in
+
+_POLL_SECONDS = 0.02
+_NODE_POLL_SECONDS = 0.5
+_RETRY_SECONDS = 5.0
+_MOST_CLASSES = 100_000
+
+
+@dataclass
+class Roster:
+    #: The sites that belong. With None, any may join.
+    expected: Sequence[str] | None
+    nodes: dict[str, int] = field(default_factory=dict)
+    #: What each site said of itself.
+    facts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: When to greet a node next: never again once it has answered.
+    _next_greeting: dict[int, float] = field(default_factory=dict)
+    #: Greetings not yet answered, by message id.
+    _pending: dict[str, int] = field(default_factory=dict)
+    _started: bool = False
+
+    def assemble(
+        self,
+        grid: Grid,
+        greeting: Callable[[int], Message],
+        timeout: float,
+        *,
+        wanted: int,
+        needed: int,
+        among: Sequence[str] | None = None,
+    ) -> list[str]:
+        """Greet new nodes until `wanted` sites are online, or settle for `needed` at the time limit. Returns their names."""
+        among = among or self.expected
+        deadline, looked = time.monotonic() + timeout, float("-inf")
+        pending = self._pending
+        while True:
+            now = time.monotonic()
+            if now - looked >= _NODE_POLL_SECONDS or not pending:
+                # A node registered under a name can answer to that name only.
+                online, looked = {node.node_id: node.name for node in grid.get_nodes()}, now
+                if due := [node for node in online if self._next_greeting.get(node, 0) <= now]:
+                    pending |= zip(grid.push_messages([greeting(node) for node in due]), due, strict=False)
+                    self._next_greeting |= dict.fromkeys(due, float("inf"))
+            for reply in grid.pull_messages(list(pending)) if pending else ():
+                self._hear(pending.pop(reply.metadata.reply_to_message_id), reply, online)
+            present = sorted(
+                name for name, node in self.nodes.items() if node in online and (among is None or name in among)
+            )
+            if not self._started and self.expected is None:
+                # A simulation's nodes appear one by one, and each knows how many there will be.
+                wanted = max([wanted, *(facts.get("num-nodes", 0) for facts in self.facts.values())])
+            # Once under way, no round waits for a newcomer: its greeting is collected before a later one.
+            settled = self._started or not pending or (among is not None and len(present) == len(among))
+            if (len(present) >= wanted and settled) or now > deadline:
+                break
+            time.sleep(_POLL_SECONDS if pending else min(_NODE_POLL_SECONDS, timeout / 10))
+        absent = ", ".join(name for name in among or self.nodes if name not in present)
+        if len(present) < needed:
+            raise FederationError(
+                f"after {timeout:g} s only {len(present)} of the {needed} sites needed had joined"
+                + (absent and f"; absent: {absent}")
+            )
+        if absent and not self._started:
+            notices.warn(f"starting without {absent}")
+        self._started = True
+        return present
+
+    def _hear(self, node: int, reply: Message, online: dict[int, str]) -> None:
+        refusal = refusal_in(reply) if reply.has_error() else None
+        try:
+            facts = {} if refusal else _facts(reply)
+        except BadReplyError as error:
+            facts, refusal = {}, Refusal("error", _claimed_name(reply), str(error))
+        name = refusal.name if refusal else _claimed_name(reply)
+        who = f"site {name or online.get(node)}" if name or online.get(node) else f"node {node}"
+        if refusal and refusal.code == "outsider":
+            return
+        if name and (objection := self._objection(node, name, online)):
+            notices.warn(f"node {node} calls itself {name}, but {objection}; it is left out")
+        elif refusal and refusal.code and not self._started:
+            raise FederationError(f"{who} {refusal.text}; its own log has the cause")
+        elif refusal or not name:
+            notices.warn(f"{who} {refusal.text if refusal else 'gave no valid name'}")
+            self._next_greeting[node] = time.monotonic() + _RETRY_SECONDS
+        else:
+            self.nodes[name], self.facts[name] = node, facts
+
+    def _objection(self, node: int, name: str, online: dict[int, str]) -> str | None:
+        if any(online.values()) and online.get(node) != name:
+            return f"it is registered as {online.get(node) or 'no site'}"
+        if self.expected is not None and name not in self.expected:
+            return "no such site is in this experiment"
+        if self.nodes.get(name, node) != node and self.nodes[name] in online:
+            self._next_greeting[node] = time.monotonic() + _RETRY_SECONDS  # it may be that node, restarted
+            return "another node that is online has that name"
+        return None
+
+
+def _claimed_name(reply: Message) -> str | None:
+    site = reply.content.config_records.get(SITE)
+    name = site.get("name") if site else None
+    return name if isinstance(name, str) and REFUSAL.fullmatch(f"fedekd:name:{name}") else None
+
+
+def _facts(reply: Message) -> dict[str, Any]:
+    facts, site = read_metrics(reply), reply.content.config_records[SITE]
+    facts |= {key: site[key] for key, words in ALLOWED_WORDS.items() if site.get(key) in words}
+    counts = reply.content.metric_records[METRICS].get("class-counts")
+    if isinstance(counts, list) and len(counts) <= _MOST_CLASSES and all(isinstance(n, int) and n >= 0 for n in counts):
+        facts["class-counts"] = counts
+    return facts

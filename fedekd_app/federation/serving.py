@@ -1,0 +1,118 @@
+"""From a message and a node's own config to a site's answer."""
+
+import json
+import logging
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import Message, MessageType
+
+from fedekd_app.config.defaults import merge
+from fedekd_app.config.loading import load_site, validate
+from fedekd_app.config.sections import Site
+from fedekd_app.config.settings import Settings
+from fedekd_app.errors import OutsiderError, SettingsError
+from fedekd_app.federation.outbound import CONFIG, Answer, Outbox
+from fedekd_app.federation.wire import CENSUS, Request
+from fedekd_app.models.build import Architecture
+from fedekd_app.site.configured import ConfiguredSite
+from fedekd_app.site.kit import Outcome
+from fedekd_app.site.participant import Participant
+from fedekd_app.site.store import locked
+
+log = logging.getLogger("fedekd.site")
+
+
+def serve(outbox: Outbox, node: Mapping[str, Any]) -> Answer:
+    message = outbox.request
+    if CENSUS in message.content.config_records[CONFIG]:
+        return Answer({"num-nodes": int(node.get("num-partitions", 0))})
+    site = _deployed(outbox, Path(node["site"])) if "site" in node else _simulated(outbox, int(node["partition-id"]))
+    torch.set_num_threads(site.settings.runtime.threads)
+    with outbox.logging(), locked(site.home / "state"):
+        if message.metadata.message_type == MessageType.QUERY:
+            site.join(Request.of(message).accepted_from(site.name))
+            return _introduction(site)
+        return take_turn(site.participant(lambda outcome: _publish(site, outcome)), message)
+
+
+def take_turn(participant: Participant, message: Message) -> Answer:
+    request = Request.of(message)
+    accepted = request.accepted_from(participant.name)
+    weights, metrics = participant.take_turn(request.round, accepted, request.weights(message), request.mean_samples)
+    log.info(
+        "round %d, from round %d: %s", request.round, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items())
+    )
+    arrays = {key: value.detach().cpu().contiguous().numpy() for key, value in weights.items()}
+    return Answer({**metrics, "num-examples": len(participant.kit.samples["train"])}, arrays)
+
+
+@lru_cache(maxsize=8)
+def _settings(plan: str) -> Settings:
+    return validate(Settings, json.loads(plan))
+
+
+def _simulated(outbox: Outbox, partition: int) -> ConfiguredSite:
+    request = Request.of(outbox.request)
+    settings, places = _settings(request.plan), json.loads(request.simulation)
+    if partition >= len(settings.site_names):
+        raise OutsiderError
+    name = outbox.name = settings.site_names[partition]
+    home = outbox.home = Path(places["sites"]) / name
+    # A benchmark is public, so its class counts are no secret.
+    own = settings.sites.get(name, Site(share_class_counts=True))
+    twins = Path(places["twins"]) if places.get("twins") else None
+    return ConfiguredSite(name, request.experiment, settings, own, home, Path(places["cache"]), twins=twins)
+
+
+def _deployed(outbox: Outbox, file: Path) -> ConfiguredSite:
+    """The run's settings choose nothing on this machine: no path, and no code outside the site's own folder."""
+    own = load_site(file)
+    outbox.name = own.name
+    request = Request.of(outbox.request)
+    plan = json.loads(request.plan)
+    runtime = {key: value for key in ("device", "threads") if (value := getattr(own, key))}
+    local = {
+        "data": {"dir": own.data if plan["data"]["name"] else None},
+        "model": {"code-dir": own.code_dir},
+        "runtime": runtime,
+    }
+    local["sites"] = {name: {"code-dir": None} for name in plan["sites"]}
+    settings = validate(Settings, merge(plan, local))
+    if own.name not in settings.site_names:
+        raise OutsiderError(f"site {own.name} is not in this experiment")
+    home = outbox.home = own.state / request.experiment
+    if not own.model and Architecture(settings.private_model(own.name)).own:
+        raise SettingsError(
+            f"the run suggests the model {settings.private_model(own.name)!r}: to use it, name it in {file}"
+        )
+    return ConfiguredSite(own.name, request.experiment, settings, own, home, own.state / "cache", deployed=True)
+
+
+def _introduction(site: ConfiguredSite) -> Answer:
+    task, splits = site.settings.task, site.data.splits
+    sizes = {
+        "num-examples": len(splits["train"]),
+        "num-validation": len(splits["validation"]),
+        "num-moved": site.data.moved,
+    }
+    shares = site.own.share_class_counts and not task.regression
+    return Answer(
+        {**sizes, "threads": site.settings.runtime.threads},
+        words={"precision": site.engine.precision, "device": site.engine.device.type},
+        class_counts=np.bincount(splits["train"].targets, minlength=task.outputs).tolist() if shares else None,
+    )
+
+
+def _publish(site: ConfiguredSite, outcome: Outcome) -> None:
+    """A study's cells, which share twins, keep their scores only."""
+    if site.twins is None:
+        from fedekd_app.reporting.site_report import write_site_report
+        from fedekd_app.site.export import export_site
+
+        export_site(site, outcome)
+        write_site_report(site.home)

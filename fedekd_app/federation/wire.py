@@ -1,0 +1,133 @@
+"""What the server sends, and how it reads what comes back without trusting it."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+from flwr.app import Array, ArrayRecord, Message
+from pydantic import Field
+
+from fedekd_app.config.loading import validate
+from fedekd_app.config.sections import Section
+from fedekd_app.errors import SettingsError
+from fedekd_app.federation.outbound import (
+    ALLOWED_METRICS,
+    ARRAYS,
+    CONFIG,
+    METRICS,
+    REFUSAL,
+    REFUSALS,
+    SITE,
+    WIRE_VERSION,
+)
+from fedekd_app.tensorfile import Tensors
+
+#: A query with this key asks only how many nodes a simulation has.
+CENSUS = "fedekd-census"
+MAX_SAMPLES = 100_000_000
+MAX_WEIGHT = 1e12
+_ARRAY_HEADER_BYTES = 1024
+
+
+class Request(Section):
+    """Our part of a message's config, where each key has the prefix `fedekd-`."""
+
+    version: int = WIRE_VERSION
+    #: It names a folder at each site.
+    experiment: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,79}$")]
+    #: The settings, as JSON.
+    plan: str
+    #: Where simulated sites keep their files, as JSON. A deployed site ignores it.
+    simulation: str = "{}"
+    #: By site, as JSON: the last round whose reply the server counted.
+    accepted: str = "{}"
+    round: int = 0
+    mean_samples: float = 0.0
+    #: Integer buffers as JSON. They stay out of the arrays, which Flower's wrappers clip and add noise to.
+    counters: str = "{}"
+
+    def config(self) -> dict[str, Any]:
+        return {f"fedekd-{key}": value for key, value in self.model_dump().items()}
+
+    @classmethod
+    def of(cls, message: Message) -> "Request":
+        config: Mapping[str, Any] = message.content.config_records.get(CONFIG, {})
+        if config.get("fedekd-version") != WIRE_VERSION:
+            raise SettingsError("this message is not from a FedeKD strategy of the same release")
+        return validate(
+            cls, {key.removeprefix("fedekd-"): value for key, value in config.items() if key.startswith("fedekd-")}
+        )
+
+    def accepted_from(self, site: str) -> int:
+        return int(json.loads(self.accepted).get(site, 0))
+
+    def weights(self, message: Message) -> Tensors:
+        counters = {key: torch.tensor(value) for key, value in json.loads(self.counters).items()}
+        return to_tensors(message.content.array_records[ARRAYS]) | counters
+
+
+def to_tensors(record: ArrayRecord) -> Tensors:
+    return {key: torch.from_numpy(array.numpy()) for key, array in record.items()}
+
+
+def to_record(tensors: Mapping[str, torch.Tensor]) -> ArrayRecord:
+    return ArrayRecord({key: Array(tensor.contiguous().numpy()) for key, tensor in tensors.items()})
+
+
+class BadReplyError(Exception):
+    """Completes the sentence "the site …". It never repeats text from the reply."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    code: str | None
+    name: str | None
+    text: str
+
+
+def refusal_in(reply: Message) -> Refusal:
+    match = REFUSAL.fullmatch(reply.error.reason or "")
+    if match and match[1] in REFUSALS:
+        return Refusal(match[1], match[2] or None, REFUSALS[match[1]])
+    if "OutOfMemory" in (reply.error.reason or ""):
+        return Refusal("memory", None, REFUSALS["memory"])
+    return Refusal(None, None, f"was lost or did not answer in time (Flower's error code {reply.error.code})")
+
+
+def read_metrics(reply: Message, name: str | None = None) -> dict[str, Any]:
+    """The reply's figures that are on the closed list; a Flower mod may have added others."""
+    if reply.has_error():
+        raise BadReplyError(refusal_in(reply).text)
+    if METRICS not in reply.content.metric_records or SITE not in reply.content.config_records:
+        raise BadReplyError("sent a reply that is not FedeKD's")
+    if name and reply.content.config_records[SITE].get("name") != name:
+        raise BadReplyError("replied under another site's name")
+    metrics = {key: value for key, value in reply.content.metric_records[METRICS].items() if key in ALLOWED_METRICS}
+    if not all(isinstance(value, int | float) and math.isfinite(value) for value in metrics.values()):
+        raise BadReplyError("sent a figure that is not a finite number")
+    count = metrics.get("num-examples")
+    if not (isinstance(count, int) and 0 < count <= MAX_SAMPLES):
+        raise BadReplyError(f"reported {count} training samples")
+    return metrics
+
+
+def read_weights(reply: Message, sent: Tensors, counters: Tensors) -> tuple[Tensors, Tensors]:
+    arrays: Mapping[str, Array] = reply.content.array_records.get(ARRAYS, {})
+    if set(arrays) != set(sent):
+        raise BadReplyError("sent weights under the wrong keys")
+    if any(len(arrays[key].data) > tensor.numel() * 8 + _ARRAY_HEADER_BYTES for key, tensor in sent.items()):
+        raise BadReplyError("sent far more bytes than the weights take")
+    try:
+        weights = {key: torch.from_numpy(arrays[key].numpy()) for key in sent}
+        reported = json.loads(str(reply.content.config_records[SITE].get("counters", "{}")))
+        counted = {key: torch.tensor(reported[key], dtype=tensor.dtype) for key, tensor in counters.items()}
+    except Exception:  # whatever the decoders raise on these bytes
+        raise BadReplyError("sent weights that cannot be decoded") from None
+    if [t.shape for t in (weights | counted).values()] != [t.shape for t in (sent | counters).values()]:
+        raise BadReplyError("sent weights of the wrong shape")
+    if not all(tensor.is_floating_point() and bool((tensor.abs() <= MAX_WEIGHT).all()) for tensor in weights.values()):
+        raise BadReplyError("sent weights that are not finite numbers of a plausible size")
+    return {key: weights[key].to(tensor.dtype) for key, tensor in sent.items()}, counted

@@ -1,0 +1,1 @@
+"""The model zoo, and models that users bring."""

@@ -1,0 +1,70 @@
+"""From a model's name to a checked module."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from fedekd_app.config.sections import Task
+from fedekd_app.errors import ModelError
+from fedekd_app.models.zoo import ZOO
+from fedekd_app.references import resolve
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A zoo name, `timm/NAME`, `timm-pretrained/NAME`, or `module:factory` with the folder to look in."""
+
+    name: str
+    folder: Path | None = None
+
+    @property
+    def own(self) -> bool:
+        return ":" in self.name and not self.name.startswith(("timm/", "timm-pretrained/"))
+
+    def build(self, task: Task, seed: int = 0, *, pretrained: bool = False) -> nn.Module:
+        """`pretrained` is for a first build only: later ones are about to load stored weights."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            if self.name in ZOO:
+                return ZOO[self.name](task.input_shape, task.outputs)
+            factory = resolve(self.name, self.folder) if self.own else None
+            try:
+                model = factory(task.input_shape, task.outputs) if factory else self._timm(task, pretrained)
+            except ModelError:
+                raise
+            except Exception as error:
+                raise ModelError(f"building {self.name!r} raised {type(error).__name__}: {error}") from error
+            if not isinstance(model, nn.Module):
+                raise ModelError(f"{self.name!r} returned {type(model).__name__}, not a torch.nn.Module")
+            # The trial also gives lazy layers their weights, while the seed still holds.
+            check_outputs(model, repr(self.name), torch.zeros(2, *task.input_shape), task.outputs)
+            return model
+
+    def _timm(self, task: Task, pretrained: bool) -> nn.Module:
+        try:
+            import timm
+        except ImportError:
+            raise ModelError(f"{self.name!r} needs the timm extra: install fedekd[timm]") from None
+        kind, _, name = self.name.partition("/")
+        pretrained = pretrained and kind == "timm-pretrained"
+        return timm.create_model(name, pretrained=pretrained, in_chans=task.input_shape[0], num_classes=task.outputs)
+
+
+def check_outputs(model: nn.Module, name: str, inputs: Tensor, outputs: int | None) -> int:
+    """Try the model, and return how many outputs it has."""
+    try:
+        with torch.no_grad():
+            result = model.eval()(inputs)
+    except Exception as error:
+        raise ModelError(f"{name} fails on inputs of shape {tuple(inputs.shape)}: {error}") from error
+    if not isinstance(result, Tensor):
+        raise ModelError(f"{name} returns {type(result).__name__}, not a tensor")
+    shape = tuple(result.shape) + (1,) * (result.dim() == 1)
+    if shape != (len(inputs), outputs or shape[-1]):
+        wanted = f"({len(inputs)}, {outputs or 'outputs'})"
+        raise ModelError(f"{name} gives outputs of shape {tuple(result.shape)} where the task needs {wanted}")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ModelError(f"{name} has no parameters to train")
+    return shape[1]

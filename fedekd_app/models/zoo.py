@@ -1,0 +1,76 @@
+"""Built-in architectures. Each is a `build(input_shape, outputs)`, as a user's own factory is.
+
+Stored weights are keyed by these layers' names and shapes, so an entry never changes: add a new one.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+Shape = tuple[int, ...]
+Factory = Callable[[Shape, int], nn.Module]
+
+_LARGEST_GRID = 8
+
+
+class Halve(nn.MaxPool2d):
+    """2×2 max-pooling that skips recording where each maximum lay when no gradient will need it."""
+
+    def __init__(self) -> None:
+        super().__init__(2)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return super().forward(images)
+        height, width = images.shape[2] // 2 * 2, images.shape[3] // 2 * 2
+        rows = torch.maximum(images[:, :, 0:height:2], images[:, :, 1:height:2])
+        return torch.maximum(rows[..., 0:width:2], rows[..., 1:width:2])
+
+
+def cnn(widths: Shape, hidden: int, shape: Shape, outputs: int) -> nn.Module:
+    channels, height, width = shape
+    layers: list[nn.Module] = []
+    for out in widths:
+        # Pooling before the ReLU gives the same values for a quarter of its work.
+        halve = min(height, width) >= 4
+        layers += [nn.Conv2d(channels, out, 3, padding=1), Halve() if halve else nn.Identity(), nn.ReLU()]
+        channels, height, width = (out, height // 2, width // 2) if halve else (out, height, width)
+    window = (math.ceil(height / _LARGEST_GRID), math.ceil(width / _LARGEST_GRID))
+    layers.append(nn.AvgPool2d(window) if window != (1, 1) else nn.Identity())
+    features = channels * (height // window[0]) * (width // window[1])
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+
+
+def mlp(widths: Shape, shape: Shape, outputs: int) -> nn.Module:
+    sizes = [math.prod(shape), *widths]
+    hidden = [layer for size, out in zip(sizes, widths, strict=False) for layer in (nn.Linear(size, out), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(sizes[-1], outputs))
+
+
+def resnet(name: str, shape: Shape, outputs: int) -> nn.Module:
+    """torchvision's ResNet. Up to 64 pixels it gets a 3×3 stem, since the usual one discards most of a small image."""
+    from torchvision.models import get_model
+
+    model: nn.Module = get_model(name, num_classes=outputs)
+    if max(shape[1:]) <= 64:
+        model.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
+    else:
+        model.conv1 = nn.Conv2d(shape[0], 64, 7, stride=2, padding=3, bias=False)
+    return model
+
+
+ZOO: dict[str, Factory] = {
+    "cnn-small": partial(cnn, (16, 32), 32),
+    "cnn-medium": partial(cnn, (16, 32, 32), 64),
+    "cnn": partial(cnn, (16, 32, 64), 128),
+    "cnn-large": partial(cnn, (32, 64, 128), 128),
+    "linear": partial(mlp, ()),
+    "mlp-small": partial(mlp, (32,)),
+    "mlp": partial(mlp, (128, 64)),
+    "mlp-large": partial(mlp, (512, 256)),
+    **{name: partial(resnet, name) for name in ("resnet18", "resnet34", "resnet50")},
+}

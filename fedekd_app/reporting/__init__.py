@@ -1,0 +1,1 @@
+"""Result files, statistics over sites and seeds, tables, figures and HTML."""

@@ -1,0 +1,49 @@
+"""What a site brings to the federation, whether from settings and files or from a user's own app."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedekd_app.models.wrappers import Blend
+from fedekd_app.site.scores import Answers
+from fedekd_app.training.loop import Learner
+from fedekd_app.training.samples import Samples
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Everything that a site knows at the end. None of it leaves, except what is copied into `metrics`."""
+
+    predictor: Blend
+    metrics: dict[str, float]
+    #: The site's figures in each round that it took part in.
+    history: list[dict[str, float]]
+    answers: Answers | None = None
+    #: Test outputs of the "final" predictor, and of the "twin" and the global "proxy" where there is one.
+    outputs: dict[str, np.ndarray] = field(default_factory=dict)
+    scores: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Kit:
+    #: The private model and its optimiser. It is passed True for the initial weights, False before a load.
+    new_private: Callable[[bool], Learner]
+    new_proxy: Callable[[], nn.Module]
+    #: "train", and any of "validation", "test" and "unlabelled". Regression targets are scaled.
+    samples: Mapping[str, Samples]
+    #: Stores the final model, before the closing reply is sent.
+    publish: Callable[[Outcome], None]
+    label_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+    #: The centre and scale that turn a regression output into the target's units.
+    units: tuple[float, float] = (0.0, 1.0)
+    #: A split's labels in their own units, where the loader's are not enough.
+    answers: Mapping[str, Answers] = field(default_factory=dict)
+    shared_twin: Path | None = None
+    pooled: Callable[[], tuple[Samples, bool]] | None = None
+    sends_noise: bool = False
+    #: Whether `publish` wants the global proxy's test outputs too.
+    compares_proxy: bool = False

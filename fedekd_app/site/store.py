@@ -1,0 +1,70 @@
+"""A site's durable state: one file a round, of which it keeps the last accepted and the newest."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from fedekd_app import tensorfile
+from fedekd_app.config.settings import first_difference
+from fedekd_app.errors import DamagedStateError, ForeignStateError
+from fedekd_app.tensorfile import Tensors
+
+log = logging.getLogger("fedekd.site")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder: a straggler may still be at work when its next message arrives."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire()
+    except OSError as error:
+        raise tensorfile.unwritable(folder, error) from error
+    with lock:
+        for leftover in folder.glob(".*"):  # of a process that was killed while it wrote
+            if leftover.name != ".lock":
+                leftover.unlink()
+        yield
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    #: The experiment, the site and every setting that decides the result. State with another stamp is foreign.
+    stamp: Mapping[str, Any]
+    durable: bool = True
+
+    def path(self, round: int) -> Path:
+        return self.folder / f"round-{round}.safetensors"
+
+    def rounds(self) -> list[int]:
+        return sorted(int(path.stem.removeprefix("round-")) for path in self.folder.glob("round-*.safetensors"))
+
+    def load(self, round: int) -> tuple[Tensors, dict[str, Any]]:
+        tensors, note = tensorfile.load(self.path(round))
+        if difference := first_difference(note["stamp"] | {"round": note["round"]}, {**self.stamp, "round": round}):
+            raise ForeignStateError(f"{self.path(round)} is not this experiment's state: {difference}")
+        return tensors, note
+
+    def answered(self, round: int, request: str) -> tuple[Tensors, dict[str, Any]] | None:
+        """The state that an earlier answer to this very request left, if there is one."""
+        if not self.path(round).exists():
+            return None
+        try:
+            tensors, note = self.load(round)
+        except DamagedStateError as error:
+            log.warning("%s; doing round %d again from the state before it", error, round)
+            return None
+        return (tensors, note) if note["request"] == request else None
+
+    def save(self, round: int, tensors: Tensors, note: Mapping[str, Any], *, accepted: int) -> None:
+        tensorfile.save(self.path(round), tensors, {**note, "stamp": self.stamp, "round": round}, durable=self.durable)
+        # Only earlier rounds go: a stale message must not cost the site a later round's work.
+        for earlier in self.rounds():
+            if earlier < round and earlier != accepted:
+                self.path(earlier).unlink()

@@ -1,0 +1,119 @@
+"""The training loop that every method shares."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedekd_app.config.sections import Training
+from fedekd_app.errors import DivergedError
+from fedekd_app.seeds import derive
+from fedekd_app.tensorfile import Tensors, group, nest
+from fedekd_app.training.engine import Engine
+from fedekd_app.training.optimizers import Fused, Optimizer
+from fedekd_app.training.samples import Batch, Samples, Teacher
+
+Loss = Callable[[Batch], Tensor]
+
+
+@dataclass
+class Learner:
+    """A model with its optimiser."""
+
+    model: nn.Module
+    recipe: Training
+    engine: Engine
+    optimizer: Optimizer
+
+    @classmethod
+    def fresh(cls, model: nn.Module, recipe: Training, engine: Engine) -> "Learner":
+        return cls(model, recipe, engine, Fused(model, recipe))
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if len(inputs) > 1:
+            return self.engine.run(self._forward, inputs)
+        # One sample has no batch statistics, so it is normalised by the running ones.
+        norms = nn.ModuleList(
+            layer for layer in self.model.modules() if isinstance(layer, _BatchNorm) and layer.training
+        )
+        norms.eval()
+        outputs = self.engine.run(self.model, inputs)
+        norms.train()
+        return outputs
+
+    @cached_property
+    def _forward(self) -> Callable[[Tensor], Tensor]:
+        if not self.engine.compiled:
+            return self.model
+        return torch.compile(self.model, mode="reduce-overhead" if self.engine.device.type == "cuda" else None)
+
+    def copy(self) -> "Learner":
+        model, optimizer = copy.deepcopy((self.model, self.optimizer))
+        return Learner(model, self.recipe, self.engine, optimizer)
+
+    def frozen(self) -> Teacher:
+        return self.engine.frozen(self.model)
+
+    def state(self) -> Tensors:
+        return nest({"model": self.model.state_dict(), "optimizer": self.optimizer.state()})
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        self.model.load_state_dict(group(state, "model"))
+        self.optimizer.load(group(state, "optimizer"))
+
+
+@dataclass(frozen=True)
+class Spell:
+    """One stretch of training: its randomness, and which of the schedule's `count` equal parts it covers."""
+
+    seed: int
+    index: int
+    count: int
+    epochs: int
+    first_epoch: int = 0
+
+    def epoch(self, number: int) -> "Spell":
+        """One of this spell's epochs, with the same batches and learning rates."""
+        return Spell(self.seed, self.index * self.epochs + number, self.count * self.epochs, 1, number)
+
+    def seeds(self) -> Iterator[int]:
+        return (derive(self.seed, epoch) for epoch in itertools.count(self.first_epoch))
+
+    def rate(self, schedule: str, progress: float) -> float:
+        return 1.0 if schedule == "constant" else 0.5 * (1 + math.cos(math.pi * (self.index + progress) / self.count))
+
+
+def fit(
+    learners: Sequence[Learner],
+    samples: Samples,
+    loss: Loss,
+    spell: Spell,
+    *,
+    teacher: Teacher | None = None,
+    steps: int | None = None,
+) -> float:
+    """Minimise `loss` for the spell's epochs, or for `steps`, on the first learner's batches. Returns the mean loss."""
+    recipe, engine = learners[0].recipe, learners[0].engine
+    steps = steps or spell.epochs * samples.steps(recipe)
+    total, seen = torch.zeros((), device=engine.device), 0
+    for learner in learners:
+        learner.model.train()
+    with engine.seeded(next(spell.seeds())):
+        for step, batch in zip(range(steps), samples.epochs(recipe, spell.seeds(), teacher), strict=False):
+            value = loss(batch)
+            value.backward()  # type: ignore[no-untyped-call]
+            for learner in learners:
+                learner.optimizer.step(spell.rate(learner.recipe.schedule, step / steps))
+            total.add_(value.detach(), alpha=len(batch.inputs))
+            seen += len(batch.inputs)
+    # Checked once, at the end, because reading a value makes a GPU wait.
+    sums = [parameter.detach().sum() for learner in learners for parameter in learner.model.parameters()]
+    if not torch.stack([total, *sums]).isfinite().all():
+        raise DivergedError("training reached a loss or a weight that is not finite; lower the learning rate")
+    return float(total) / seen
