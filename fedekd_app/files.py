@@ -1,14 +1,19 @@
 """Writing files so that a reader sees the old content or the new, never a part."""
 
+import csv
 import json
 import os
+import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fedekd_app.errors import FedeKDError
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?\d*\.?\d*")
 
 
 @contextmanager
@@ -37,7 +42,7 @@ def _sync(path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -59,3 +64,14 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 def check_version(path: Path, found: int, known: int) -> None:
     if found > known:
         raise FedeKDError(f"{path} has format version {found} and this release reads up to {known}: upgrade fedekd")
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(cell: Any) -> Any:
+        runs = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+        return f"'{cell}" if runs else cell
+
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        csv.writer(file).writerows(map(inert, row) for row in rows)

@@ -90,3 +90,9 @@ def cut(strata: np.ndarray, patients: np.ndarray | None, pattern: list[int], rng
     splits = np.empty(len(first), dtype=np.int64)
     splits[order] = np.resize(pattern, len(first))
     return splits[unit]
+
+
+def divided_patients(patients: np.ndarray | None, splits: np.ndarray) -> list[str]:
+    first: dict[str, int] = {}
+    pairs = () if patients is None else zip(patients, splits, strict=True)
+    return sorted({str(patient) for patient, split in pairs if first.setdefault(patient, split) != split})

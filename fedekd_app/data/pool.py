@@ -1,6 +1,6 @@
 """Samples as they were read, before any are dealt out or split."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +18,14 @@ class Pool:
     patients: np.ndarray | None = None
     #: Each sample's index into SPLITS, where the source says.
     splits: np.ndarray | None = None
-    #: What the reader left out because the site allows it to.
-    skipped: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    def aligned(self, kept: list[int]) -> "Pool":
+        """Drop the labels of the images that `inputs` lacks because they were skipped."""
+        patients, splits = (None if column is None else column[kept] for column in (self.patients, self.splits))
+        return Pool(self.inputs, self.targets[kept], self.ids and [self.ids[row] for row in kept], patients, splits)
 
 
 def mapped(path: Path) -> np.ndarray:

@@ -69,15 +69,8 @@ def _own_data(settings: Settings, name: str, site: Site, cache: Path, rng: np.ra
 
 def _complete(pool: Pool, declared: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Keep the source's own splits, and cut any that it lacks from its training samples."""
-    if pool.patients is not None:
-        split_of: dict[str, int] = {}
-        divided = sorted(
-            {str(p) for p, split in zip(pool.patients, declared, strict=True) if split_of.setdefault(p, split) != split}
-        )
-        if divided:
-            raise DataError(
-                f"{len(divided)} patient(s) appear in more than one split, such as {', '.join(divided[:5])}"
-            )
+    if divided := partition.divided_patients(pool.patients, declared):
+        raise DataError(f"{len(divided)} patient(s) appear in more than one split, such as {', '.join(divided[:5])}")
     lacking = [split for split in (VALIDATION, TEST) if split not in declared]
     splits, training = declared.copy(), np.flatnonzero(declared == TRAIN)
     if lacking and len(training):

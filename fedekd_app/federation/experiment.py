@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from safetensors.torch import save_file
 
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.settings import Settings
-from fedekd_app.errors import FedeKDError, FederationError
+from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.checkpoints import Checkpoints
 from fedekd_app.federation.exchanging import exchange
@@ -39,6 +40,8 @@ class Experiment:
 
     def run(self, grid: Grid, *, resume: bool = False, rewind: bool = False, overwrite: bool = False) -> dict[str, Any]:
         """Returns the result. One that failed is written too, before the error is raised."""
+        if self.settings.runtime.tensorboard and not find_spec("tensorboard"):
+            raise SettingsError("runtime.tensorboard needs the tensorboard extra: install fedekd[tensorboard]")
         checkpoints = Checkpoints(self.folder.path / "checkpoints", self.settings, durable=self.workers is None)
         with self.folder.claimed():
             if resume:
@@ -97,6 +100,10 @@ class Experiment:
             row |= {"bytes_down": turn.bytes_down, "finished_at": time.time()}
             self.folder.log_round(line := row | {"sites": turn.figures, "left_out": turn.left_out})
             checkpoints.save(to_tensors(arrays), progress)
+            if settings.runtime.tensorboard:
+                from fedekd_app.reporting.board import log_round
+
+                log_round(self.folder.path / "tensorboard", line)
             self.say(describe_round(line, settings))
 
         started = time.perf_counter()

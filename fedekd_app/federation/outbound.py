@@ -22,7 +22,7 @@ ARRAYS, METRICS, SITE, CONFIG = "arrays", "metrics", "site", "config"
 ALLOWED_METRICS = frozenset({
     "num-examples", "num-validation", "num-test", "num-moved", "num-nodes", "threads",
     "train-loss", "proxy-loss", "gate-mean", "gate-low", "gate-high", "val-score", "val-local-score",
-    "seconds", "twin-seconds",
+    "seconds", "cpu-seconds", "twin-seconds",
     "score", "local-score", "private-score", "delta-low", "delta-high",
     "balanced-accuracy", "local-balanced-accuracy", "auroc", "local-auroc", "mae", "local-mae",
     "blend-private", "blend-proxy", "blend-twin",

@@ -112,7 +112,10 @@ def _publish(site: ConfiguredSite, outcome: Outcome) -> None:
     """A study's cells, which share twins, keep their scores only."""
     if site.twins is None:
         from fedekd_app.reporting.site_report import write_site_report
-        from fedekd_app.site.export import export_site
+        from fedekd_app.site.export import export
+        from fedekd_app.site.verdict import write_verdict
 
-        export_site(site, outcome)
+        architectures = {"private": site.private, "proxy": site.proxy}
+        export(site.home / "model", site.name, site.settings, outcome, architectures, site.data.scaling, site.own)
+        write_verdict(site.home, site.name, site.settings, site.data.splits, outcome)
         write_site_report(site.home)

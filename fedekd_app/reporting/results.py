@@ -128,11 +128,11 @@ class RunFolder:
 
 
 def _line(row: Mapping[str, Any]) -> str:
-    figures = {name: _underscored(site) for name, site in row["sites"].items()}
+    figures = {name: underscored(site) for name, site in row["sites"].items()}
     return json.dumps({"format_version": FORMAT_VERSION, **row, "sites": figures}) + "\n"
 
 
-def _underscored(figures: Mapping[str, Any]) -> Json:
+def underscored(figures: Mapping[str, Any]) -> Json:
     return {key.replace("-", "_"): value for key, value in figures.items()}
 
 
@@ -147,7 +147,8 @@ def build_result(
     metric = Metric("rmse" if settings.task.regression else "accuracy")
     misbehaving = {*settings.stress.shuffled_labels, *settings.stress.noise_proxy}
     sites = {
-        name: _site(metric, _underscored(facts[name]), _underscored(closed[name])) | {"honest": name not in misbehaving}
+        name: site_result(metric, underscored(facts[name]), underscored(closed[name]))
+        | {"honest": name not in misbehaving}
         for name in sorted(closed)
     }
     packages = {name: version(name) for name in ("flwr", "torch", "numpy")}
@@ -166,7 +167,7 @@ def build_result(
     }
 
 
-def _site(metric: Metric, facts: Json, figures: Json) -> Json:
+def site_result(metric: Metric, facts: Json, figures: Json) -> Json:
     score, local = figures.get("score"), figures.get("local_score")
     interval = [figures["delta_low"], figures["delta_high"]] if {"delta_low", "delta_high"} <= figures.keys() else None
     others = ["mae"] if metric.name == "rmse" else ["balanced_accuracy", "auroc"]
@@ -181,6 +182,7 @@ def _site(metric: Metric, facts: Json, figures: Json) -> Json:
         "verdict": None if local is None else metric.verdict(interval),
         **{prefix + name: figures.get(prefix + name) for name in others for prefix in ("", "local_")},
         "closing_seconds": figures.get("seconds"),
+        "closing_cpu_seconds": figures.get("cpu_seconds"),
         "closing_twin_seconds": figures.get("twin_seconds"),
         "closing_validation": [figures.get("val_score"), figures.get("val_local_score")],
         **{key: facts.get(key) for key in ("precision", "device", "threads", "class_counts")},
@@ -222,7 +224,10 @@ def describe_result(result: Json) -> str:
         metric.score(summary["mean_local_score"]),
         metric.delta(summary["avg_delta"]),
     ]
-    rows.append(["site mean", "", *means, "", ""])
+    return aligned([*rows, ["site mean", "", *means, "", ""]])
+
+
+def aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows

@@ -13,7 +13,7 @@ HELPED, HARMED, UNCLEAR = "helped", "harmed", "can't tell"
 
 @dataclass(frozen=True)
 class Metric:
-    """ "accuracy", a fraction that is shown in percent and points; or "rmse", where lower is better."""
+    """Either "accuracy", a fraction that is shown in percent and points; or "rmse", where lower is better."""
 
     name: str
 
@@ -43,6 +43,10 @@ class Metric:
     def score(self, value: float | None) -> str:
         return self.number(value) + "%" * (value is not None and self.name == "accuracy")
 
+    def other(self, name: str, value: float | None) -> str:
+        """Any score, by its name: AUROC is not a percentage."""
+        return f"{value:.3f}" if name == "auroc" and value is not None else self.score(value)
+
     def delta(self, value: float | None) -> str:
         return self.number(value, "+z")
 
@@ -52,6 +56,10 @@ class Metric:
     def verdict(self, interval: Sequence[float] | None) -> str:
         gains = [self.sign * end for end in interval or [0.0]]
         return HELPED if min(gains) > 0 else HARMED if max(gains) < 0 else UNCLEAR
+
+
+def describe_blend(weights: Mapping[str, float]) -> str:
+    return ", ".join(f"{weights[role]:.0%} {role}" for role in ("private", "proxy", "twin") if role in weights)
 
 
 def summarise(metric: Metric, sites: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -56,10 +56,10 @@ class Participant:
         state, note = self.store.load(accepted)
         method, twin = self._restore(round, received, mean_samples, state, note)
         turn = method.turn
-        with _timed(turn.metrics, "twin-seconds"):
+        with _timed(turn.metrics, twin=not self._alone):
             if twin:
                 twin.advance(turn, lambda model: self._validate(model, turn.private.engine))
-        with _timed(turn.metrics, "seconds"):
+        with _timed(turn.metrics):
             method.learn()
             local = twin.curve[-1] if twin else None
             score = local if self._alone else self._validate(Blend(method.predictor()), turn.private.engine)
@@ -134,7 +134,7 @@ class Participant:
     def _close(self, method: Method, twin: Twin | None, history: list[dict[str, Any]]) -> None:
         """Choose the final predictor, score the test split once, and export."""
         metrics = method.turn.metrics
-        with _timed(metrics, "seconds"):
+        with _timed(metrics):
             members = method.finish(twin.learner.model if twin else None)
         if len(members) > 1:
             metrics |= {f"blend-{role}": member.weight for role, member in members.items()}
@@ -199,7 +199,13 @@ def _noise_like(weights: Tensors, seed: int) -> Tensors:
 
 
 @contextmanager
-def _timed(metrics: Metrics, name: str) -> Iterator[None]:
-    started = time.perf_counter()
+def _timed(metrics: Metrics, *, twin: bool = False) -> Iterator[None]:
+    clocks = (
+        {"twin-seconds": time.perf_counter}
+        if twin
+        else {"seconds": time.perf_counter, "cpu-seconds": time.process_time}
+    )
+    started = {name: clock() for name, clock in clocks.items()}
     yield
-    metrics[name] = metrics.get(name, 0.0) + time.perf_counter() - started
+    for name, clock in clocks.items():
+        metrics[name] = metrics.get(name, 0.0) + clock() - started[name]

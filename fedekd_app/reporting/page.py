@@ -1,0 +1,130 @@
+"""The frame, style and shared parts of every report. Templates live here because a Flower bundle packs no HTML."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import DictLoader, Environment, StrictUndefined
+
+from fedekd_app import __version__
+from fedekd_app.files import write_text
+from fedekd_app.reporting.verdicts import HARMED, HELPED
+
+_STYLE = """
+:root { --ink: #1c2530; --soft: #566270; --line: #dde2e8; --wash: #f5f7f9;
+        --helped: #0b7a5b; --harmed: #b8401a; --unclear: #66717e; }
+* { box-sizing: border-box; }
+body { margin: 0 auto; max-width: 62rem; padding: 2rem 1.25rem 3rem; color: var(--ink); background: #fff;
+       font: 16px/1.5 system-ui, -apple-system, "Segoe UI", Roboto, sans-serif; }
+h1 { margin: .2rem 0 .6rem; font-size: clamp(1.4rem, 4vw, 2rem); line-height: 1.2; }
+h1, h2, h3, p, figcaption, .name { overflow-wrap: anywhere; }
+h2 { margin: 2.6rem 0 .4rem; padding-top: 1.2rem; border-top: 1px solid var(--line); font-size: 1.2rem; }
+h3 { margin: 1.6rem 0 .4rem; font-size: 1rem; }
+p { margin: .4rem 0 .9rem; max-width: 48rem; }
+.kicker, .note, figcaption, footer { color: var(--soft); font-size: .875rem; }
+footer { margin-top: 3rem; }
+.alert { padding: .7rem 1rem; border-left: 4px solid var(--harmed); background: #fbf1ed; max-width: none; }
+.helped { color: var(--helped); } .harmed { color: var(--harmed); } .unclear { color: var(--unclear); }
+.answers { margin: 1.2rem 0; font-variant-numeric: tabular-nums; }
+.answer { display: grid; grid-template-columns: 9rem 6.5rem 11rem 1fr 10.5rem; gap: .1rem 1rem; align-items: center;
+          padding: .55rem 0; border-bottom: 1px solid var(--line); }
+.answer.head { color: var(--soft); font-size: .8rem; }
+.answer small { display: block; color: var(--soft); font-weight: 400; }
+.answer .name, .answer .word { font-weight: 600; }
+.answer .ends { display: flex; justify-content: space-between; }
+.track { position: relative; height: 2rem; }
+.track i { position: absolute; top: 50%; transform: translateY(-50%); background: currentColor; }
+.track .zero { left: 50%; width: 1px; height: 3.1rem; background: #9aa4af; }
+.track .range { height: 4px; border-radius: 2px; opacity: .55; }
+.track .dot { width: 12px; height: 12px; margin-left: -6px; border-radius: 50%; }
+.scroll { overflow-x: auto; margin: .6rem 0 1rem; }
+table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; }
+th, td { padding: .35rem .7rem; border-bottom: 1px solid var(--line); text-align: right; white-space: nowrap; }
+th { color: var(--soft); font-weight: 600; white-space: normal; vertical-align: bottom; }
+th:first-child, td:first-child, .words td { text-align: left; }
+th:first-child, td:first-child { padding-left: 0; }
+.heat td { min-width: 2.6rem; text-align: center; border: 1px solid #fff; } .heat th { text-align: center; }
+.heat td:first-child, .heat th:first-child { text-align: left; }
+.grid { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(min(100%, 17rem), 1fr)); }
+.grid.wide { grid-template-columns: repeat(auto-fill, minmax(min(100%, 24rem), 1fr)); }
+figure { margin: 0; } figure img { width: 100%; }
+.cases { display: grid; gap: .8rem; grid-template-columns: repeat(auto-fill, minmax(9.5rem, 1fr)); font-size: .85rem; }
+.cases div { padding: .6rem; background: var(--wash); border-radius: 6px; overflow-wrap: anywhere; }
+.cases img { display: block; width: 100%; margin-bottom: .4rem; image-rendering: pixelated; }
+.cases span { color: var(--soft); }
+summary { cursor: pointer; color: var(--soft); }
+@media (max-width: 50rem) {
+  .answer { grid-template-columns: 1fr 1fr; }
+  .answer > :nth-child(2), .answer > :nth-child(5) { text-align: right; }
+  .answer > :nth-child(4) { grid-column: 1 / -1; order: 1; }
+  .answer.head > :not(.ends) { display: none; }
+  .track .zero { height: 2rem; }
+}
+"""
+
+_FRAME = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{{ title }}</title><style>{{ style | safe }}</style></head>
+<body><main>{% block body %}{% endblock %}</main><footer>FedeKD {{ version }}</footer></body></html>
+"""
+
+_PARTS = """
+{% macro table(rows, kind="") %}
+<div class="scroll"><table class="{{ kind }}">
+<tr>{% for cell in rows[0] %}<th scope="col">{{ cell }}</th>{% endfor %}</tr>
+{% for row in rows[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+</table></div>
+{% endmacro %}
+
+{% macro heat(corner, columns, rows) %}
+<div class="scroll"><table class="heat">
+<tr><th>{{ corner }}</th>{% for name in columns %}<th scope="col">{{ name }}</th>{% endfor %}</tr>
+{% for name, counts in rows %}<tr><td>{{ name }}</td>{% set total = counts | sum or 1 %}
+{% for count in counts %}<td style="background: rgba(52,120,190,{{ '%.2f' % (0.6 * (count / total) ** 0.5) }})">
+{{- count or "·" }}</td>{% endfor %}</tr>{% endfor %}
+</table></div>
+{% endmacro %}
+
+{% macro gallery(figures, kind="") %}
+<div class="grid {{ kind }}">{% for figure in figures %}
+<figure><figcaption>{{ figure.caption }}</figcaption><img alt="{{ figure.caption }}" src="{{ figure.source }}"></figure>
+{% endfor %}</div>
+{% endmacro %}
+
+{% macro answers(sites, metric) %}
+{% set place = placing(sites.values(), metric.sign) %}
+<div class="answers">
+<div class="answer head"><span>Site</span><span>Joining</span><span>{{ metric.delta_label }}, 95% interval</span>
+<span class="ends"><span>← worse</span><span>better →</span></span><span>Alone → joined, {{ metric.label }}</span></div>
+{% for name, site in sites.items() %}{% set tone = tones.get(site.verdict, "unclear") %}
+<div class="answer">
+<span class="name">{{ name }}<small>{{ "{:,}".format(site.n_train) }} training samples</small></span>
+<span class="word {{ tone }}">{{ site.verdict or "no twin" }}</span>
+<span>{{ metric.delta(site.delta) }}<small>{{ metric.interval(site.delta_interval) }}</small></span>
+<span class="track {{ tone }}" aria-hidden="true"><i class="zero"></i>
+{% if site.delta_interval %}{% set ends = [place(site.delta_interval[0]), place(site.delta_interval[1])] | sort %}
+<i class="range" style="left: {{ ends[0] }}%; right: {{ 100 - ends[1] }}%"></i>{% endif %}
+{% if site.delta is not none %}<i class="dot" style="left: {{ place(site.delta) }}%"></i>{% endif %}</span>
+<span>{{ metric.score(site.local_score) }} → {{ metric.score(site.score) }}</span>
+</div>{% endfor %}</div>
+<p class="note">“Alone” is the local twin: the same model, trained on the same batches without the federation.
+Both are scored once, after the last round, on test samples that neither has seen. “Helped” and “harmed” mean that the
+whole interval lies on one side of zero. The interval covers the choice of test samples, not the luck of training.</p>
+{% endmacro %}
+"""
+
+
+def _placing(sites: Iterable[Mapping[str, Any]], sign: int) -> Any:
+    """From a Δ to a percentage across a track whose middle is zero and whose right is better."""
+    reach = max((abs(x or 0) for site in sites for x in (site["delta"], *(site["delta_interval"] or ()))), default=0)
+    return lambda delta: round(50 + 47 * sign * delta / (reach or 1), 2)
+
+
+def write_page(path: Path, body: str, **values: Any) -> None:
+    environment = Environment(
+        loader=DictLoader({"frame": _FRAME, "parts": _PARTS}), autoescape=True, undefined=StrictUndefined
+    )
+    environment.globals |= {"placing": _placing, "tones": {HELPED: "helped", HARMED: "harmed"}}
+    source = '{% extends "frame" %}{% block body %}{% import "parts" as parts %}' + body + "{% endblock %}"
+    write_text(path, environment.from_string(source).render(style=_STYLE, version=__version__, **values))
