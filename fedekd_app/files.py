@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedekd_app.errors import FedeKDError
+from fedekd_app.errors import FedeKDError, StateError
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d*\.?\d*")
@@ -38,6 +38,11 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def unwritable(folder: Path, error: Exception) -> StateError:
+    user = f" as uid {os.getuid()}" if hasattr(os, "getuid") else ""
+    return StateError(f"cannot write to {folder}{user}: {getattr(error, 'strerror', None) or error}")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,7 +1,6 @@
 """The stored form of every checkpoint: safetensors with a JSON note, a version and a checksum."""
 
 import json
-import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fedekd_app.errors import DamagedStateError, MissingStateError, StateError
-from fedekd_app.files import check_version, replacing
+from fedekd_app.errors import DamagedStateError, MissingStateError
+from fedekd_app.files import check_version, replacing, unwritable
 
 FORMAT_VERSION = 1
 
@@ -57,11 +56,6 @@ def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
         crc = zlib.crc32(key.encode(), crc)
         crc = zlib.crc32(tensors[key].contiguous().flatten().view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"
-
-
-def unwritable(folder: Path, error: Exception) -> StateError:
-    user = f" as uid {os.getuid()}" if hasattr(os, "getuid") else ""
-    return StateError(f"cannot write to {folder}{user}: {getattr(error, 'strerror', None) or error}")
 
 
 def nest(groups: Mapping[str, Mapping[str, Tensor]]) -> Tensors:

@@ -17,11 +17,10 @@ import tomli_w
 
 import fedekd_app
 from fedekd_app.cli.processes import Family, free_port, quiet_environment, simulation_environment
+from fedekd_app.cli.terminal import Show
 from fedekd_app.config.sections import Runtime
 from fedekd_app.errors import DeviceError, FederationError, SettingsError
 from fedekd_app.federation import notices
-
-Show = Callable[[str], None]
 
 _SUPERLINK_START_SECONDS = 120
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -145,7 +144,8 @@ def _follow(
 ) -> None:
     stream = family.start(command, environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     assert stream.stdout
-    run_id, others = None, []
+    run_id = None
+    others: list[str] = []
     try:
         for raw in stream.stdout:
             keep(line := _COLOUR.sub("", raw))

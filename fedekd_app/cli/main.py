@@ -1,16 +1,33 @@
 """The `fedekd` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
-from fedekd_app.cli import running
+from fedekd_app import __version__
+from fedekd_app.cli import deploying, running, using
 from fedekd_app.cli.processes import exit_on_signals
 from fedekd_app.errors import FedeKDError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (running.run, running.study):
+for command in (running.run, running.study, using.report, using.check, using.predict, using.export):
     app.command()(command)
+for service in (deploying.provision, deploying.keygen, deploying.coordinator, deploying.site):
+    app.command(rich_help_panel="Across machines")(service)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fedekd {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def fedekd(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Federated distillation on Flower, where every site can see whether joining helped."""
 
 
 def main() -> None:

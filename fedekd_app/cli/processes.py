@@ -8,13 +8,18 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
+from filelock import FileLock, Timeout
+
+from fedekd_app.errors import FedeKDError
+from fedekd_app.files import unwritable
 
 QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -39,6 +44,7 @@ def simulation_environment(scratch: Path) -> dict[str, str]:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     caches = {"XDG_CACHE_HOME": str(Path.home() / ".cache"), "PYTHONUSERBASE": site.getuserbase()}
     environment = caches | quiet_environment() | {"HOME": str(scratch), "OPENBLAS_NUM_THREADS": "1"}
+    environment.pop("FEDEKD_SITE", None)
     if "RAY_ADDRESS" not in environment:
         # Despite its name, the second keeps Ray on 127.0.0.1 on Linux too.
         environment |= {"RAY_TMPDIR": str(scratch), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -49,6 +55,21 @@ def free_port() -> int:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return int(listener.getsockname()[1])
+
+
+@contextmanager
+def holding(state: Path) -> Iterator[None]:
+    """Prove that a service can write to its state folder, and that no second one is using it."""
+    try:
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=state).close()
+        lock = FileLock(state / ".service.lock", timeout=0).acquire()
+    except Timeout:
+        raise FedeKDError(f"another process is already serving from {state}") from None
+    except OSError as error:
+        raise unwritable(state, error) from None
+    with lock:
+        yield
 
 
 def exit_on_signals() -> None:
@@ -76,8 +97,8 @@ class Family:
             # Flower's and Ray's helpers each watch their parent, so this reaches them all should we be killed outright.
             prctl = ctypes.CDLL(None).prctl
             options["preexec_fn"] = lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-        options = {"stdin": subprocess.DEVNULL, "encoding": "utf-8", "errors": "replace"} | options
-        child: subprocess.Popen[str] = subprocess.Popen(command, env=environment, start_new_session=True, **options)
+        options |= {"stdin": subprocess.DEVNULL, "start_new_session": True}
+        child = subprocess.Popen(command, env=environment, encoding="utf-8", errors="replace", **options)
         self._children.append(child)
         return child
 

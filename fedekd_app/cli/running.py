@@ -3,15 +3,13 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fedekd_app.cli import launch
+from fedekd_app.cli.terminal import progress, site_messages
 from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import cache_dir, data_dir, load_settings, normalise, parse_overrides, validate
 from fedekd_app.config.settings import DEFAULT_SITES, Settings, first_difference
@@ -46,11 +44,14 @@ def run(
     overrides = parse_overrides(assignments or [])
     switches = {"resume": resume, "rewind": rewind, "overwrite": overwrite}
     if superlink:
-        settings = load_settings(config, overrides)
-        with _progress() as show:
-            launch.submit(
-                {"settings": settings.model_dump(mode="json"), "out": out and str(out), **switches}, superlink, show
-            )
+        # Without a file, a resume takes the settings that are stored on the coordinator.
+        given = (
+            {"overrides": overrides}
+            if resume and not config
+            else {"settings": load_settings(config, overrides).model_dump(mode="json")}
+        )
+        with progress() as show:
+            launch.submit({**given, "out": out and str(out), **switches}, superlink, show)
         return
 
     if resume and out:
@@ -60,9 +61,9 @@ def run(
     launch.resources(settings.runtime, 1)
     if out and not (resume or overwrite):
         RunFolder(out).check_unused()
-    _find_data([settings])
+    _find_data([settings], out)
     folder = RunFolder(out.absolute()) if out else RunFolder.new(settings)
-    job = {"settings": settings.model_dump(mode="json"), "out": str(folder.path), **switches}
+    job = {"settings": settings.model_dump(mode="json"), "out": str(folder.path), "cache": str(_cache(out)), **switches}
     with folder.claimed():
         logged = {log: log.stat().st_size for log in folder.path.glob("sites/*/site.log")} if resume else {}
     try:
@@ -85,22 +86,25 @@ def study(
     out = (out or Path("results", Path(file).stem)).absolute()
     manifest = load_study(file, parse_overrides(assignments or []), out, cells)
     todo = [cell.settings for cell in manifest.cells if not RunFolder(manifest.cells_dir(out) / cell.key).completed]
-    _find_data(todo)
+    _find_data(todo, out)
     with RunFolder(out).claimed():
         if (out / "result.json").exists():
             raise SettingsError(f"{out} holds a single run's result: choose another --out")
         manifest.write(out)
         try:
             if todo:
-                _simulate({"study": str(out)}, todo[0], max(len(settings.site_names) for settings in todo), out)
+                _simulate(
+                    {"study": str(out), "cache": str(_cache(out))},
+                    todo[0],
+                    max(len(settings.site_names) for settings in todo),
+                    out,
+                )
         finally:
             typer.echo(write_study_report(out))
             typer.echo(f"tables and report.html are in {out}")
 
 
 def _settings_to_resume(folder: RunFolder, config: str | None, overrides: dict[str, Any]) -> Settings:
-    if not (folder.path / "settings.json").exists():
-        raise SettingsError(f"{folder.path} holds no experiment to resume")
     before = validate(Settings, folder.settings())
     if config:
         settings = load_settings(config, overrides).with_sites(len(before.site_names))
@@ -111,25 +115,38 @@ def _settings_to_resume(folder: RunFolder, config: str | None, overrides: dict[s
     return settings
 
 
-def _find_data(experiments: Iterable[Settings]) -> None:
-    """Fetch or miss the files now, rather than once for each site after Flower has started."""
-    for settings in experiments:
-        if settings.data.name:
-            benchmark_files(settings.data.name, settings.data.dir or data_dir())
-            continue
-        for name, site in settings.sites.items():
-            if site.data is None:
-                raise SettingsError(f"sites.{name}.data: say where this site's files are")
-            if not site.data.exists():
-                raise DataError(f"sites.{name}.data: {site.data} does not exist")
+def _find_data(experiments: Iterable[Settings], out: Path | None) -> None:
+    """Fetch, decode or miss the files before Flower starts, where progress and causes can be shown."""
+    for settings in {(s.data.name, s.data.dir, repr(s.sites), repr(s.task)): s for s in experiments}.values():
+        with site_messages():
+            if settings.data.name == "diabetic-retinopathy":
+                from fedekd_app.data.retinopathy import read_retinopathy
+
+                read_retinopathy(settings.data.dir or data_dir(), settings.task, _cache(out))
+            elif settings.data.name:
+                benchmark_files(settings.data.name, settings.data.dir or data_dir())
+            else:
+                from fedekd_app.data.sources import read_labelled
+
+                for name, site in settings.sites.items():
+                    if site.data is None:
+                        raise SettingsError(f"sites.{name}.data: say where this site's files are")
+                    try:
+                        read_labelled(site.data, settings.task, site, _cache(out))
+                    except DataError as error:
+                        raise DataError(f"site {name}: {error}") from None
+
+
+def _cache(out: Path | None) -> Path:
+    """On a cluster, the one folder known to be shared is the results'."""
+    clustered = "RAY_ADDRESS" in os.environ and "FEDEKD_CACHE_DIR" not in os.environ
+    return (out or Path("results")).absolute() / "cache" if clustered else cache_dir()
 
 
 def _simulate(job: dict[str, Any], settings: Settings, nodes: int, out: Path) -> None:
-    # On a cluster, the one folder known to be shared is the results'.
-    cache = out / "cache" if "RAY_ADDRESS" in os.environ and "FEDEKD_CACHE_DIR" not in os.environ else cache_dir()
-    with _progress() as show:
+    with progress() as show:
         show("starting Flower's simulation")
-        launch.simulate(job | {"cache": str(cache)}, settings.runtime, nodes, out / "flower.log", show)
+        launch.simulate(job, settings.runtime, nodes, out / "flower.log", show)
 
 
 def _causes(out: Path, logged: dict[Path, int]) -> Iterator[str]:
@@ -142,21 +159,3 @@ def _causes(out: Path, logged: dict[Path, int]) -> Iterator[str]:
         if errors and errors[-1] not in seen:
             seen.add(errors[-1])
             yield f"{log.parent.name}: {errors[-1]}"
-
-
-@contextmanager
-def _progress() -> Iterator[launch.Show]:
-    """Prints every notice, and on a terminal keeps a bar under them."""
-    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2
-    ) as bar:
-        task = bar.add_task("starting", total=None)
-
-        def show(notice: str) -> None:
-            console.print(notice)
-            if step := re.match(r"(round|cell) (\d+)/(\d+)", notice):
-                bar.update(task, description=f"{step[1]}s", completed=int(step[2]), total=int(step[3]))
-
-        yield show

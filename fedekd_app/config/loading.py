@@ -10,9 +10,10 @@ import platformdirs
 from pydantic import BaseModel, ValidationError
 
 from fedekd_app.config.defaults import Tree, merge
-from fedekd_app.config.sections import DeployedSite, suggest
+from fedekd_app.config.deployment import DeployedSite
+from fedekd_app.config.sections import suggest
 from fedekd_app.config.settings import Settings
-from fedekd_app.errors import SettingsError
+from fedekd_app.errors import OutsiderError, SettingsError
 
 MAX_FILE_BYTES = 4_000_000
 MAX_KEY_DEPTH = 8
@@ -141,3 +142,17 @@ def load_site(path: Path) -> DeployedSite:
     site = validate(DeployedSite, {"code-dir": "."} | {key.replace("_", "-"): v for key, v in read_toml(path).items()})
     paths = {key: value for key, value in site if isinstance(value, Path)}
     return site.model_copy(update={key: path.absolute().parent / value.expanduser() for key, value in paths.items()})
+
+
+def settings_at(own: DeployedSite, plan: Tree) -> Settings:
+    """A run's settings as a deployed site applies them: they choose no path, and no code outside the site's folder."""
+    local = {
+        "data": {"dir": own.data if plan["data"]["name"] else None},
+        "model": {"code-dir": own.code_dir},
+        "runtime": {key: value for key in ("device", "threads") if (value := getattr(own, key))},
+        "sites": {name: {"code-dir": None} for name in plan["sites"]},
+    }
+    settings = validate(Settings, merge(plan, local))
+    if own.name not in settings.site_names:
+        raise OutsiderError(f"site {own.name} is not in this experiment")
+    return settings

@@ -248,12 +248,3 @@ class Site(Section):
         if self.window and self.window[0] >= self.window[1]:
             raise ValueError("window is [black, white], and black must be the smaller")
         return self
-
-
-class DeployedSite(Site):
-    """The file that a site keeps on its own machine."""
-
-    name: SiteName
-    state: Path
-    device: Literal["auto", "cpu", "cuda"] | None = None
-    threads: Count | None = None

@@ -25,7 +25,8 @@ class Dataset(Section):
     #: A settings file or preset.
     base: str | None = None
     settings: Tree = {}
-    #: In place of the study's own. An empty list leaves α to `base`.
+    #: These two replace the study's own. An empty list of α leaves it to `base`.
+    seeds: tuple[Whole, ...] | None = None
     alphas: tuple[Positive, ...] | None = None
     #: By method or variant: settings for it on this data set, such as tuned ones.
     tuned: dict[str, Tree] = {}
@@ -107,7 +108,10 @@ def load_study(source: str, overrides: Tree, out: Path, cells_dir: Path | None =
     for label in (*filter(None, [study.reference]), *(arm for data in study.datasets.values() for arm in data.skip)):
         if label not in arms:
             raise SettingsError(f"{label!r} is not a method or variant of this study; {suggest(label, arms)}")
-    if len(arms) * len(study.seeds) * len(study.datasets) * (len(study.alphas) or 1) > MAX_CELLS:
+    panels = sum(
+        len(data.seeds or study.seeds) * (len(data.alphas or study.alphas) or 1) for data in study.datasets.values()
+    )
+    if len(arms) * panels > MAX_CELLS:
         raise SettingsError(f"{source} is over the limit of {MAX_CELLS:,} cells")
     folder = os.path.relpath(cells_dir, out) if cells_dir else "cells"
     return Manifest(
@@ -116,7 +120,13 @@ def load_study(source: str, overrides: Tree, out: Path, cells_dir: Path | None =
 
 
 def _cells(study: Study, arms: dict[str, Tree], beside: Path) -> Iterator[Cell]:
-    for seed, (name, dataset) in itertools.product(dict.fromkeys(study.seeds), study.datasets.items()):
+    """Seed by seed, so that an interrupted study already compares every arm."""
+    seeds = {name: dataset.seeds or study.seeds for name, dataset in study.datasets.items()}
+    for seed, (name, dataset) in itertools.product(
+        dict.fromkeys(itertools.chain(*seeds.values())), study.datasets.items()
+    ):
+        if seed not in seeds[name]:
+            continue
         base = read_tree(dataset.base, beside)
         alphas: tuple[float | None, ...] = study.alphas if dataset.alphas is None else dataset.alphas
         for alpha, (arm, own) in itertools.product(alphas or (None,), arms.items()):
@@ -131,5 +141,6 @@ def _cells(study: Study, arms: dict[str, Tree], beside: Path) -> Iterator[Cell]:
             except SettingsError as error:
                 raise SettingsError(f"{name}, {arm}: {error}") from None
             files = [site.model_dump(mode="json") for site in settings.sites.values()]
-            key = f"{settings.data.name or 'own'}-{settings.method.rpartition(':')[2]}-{seed}-{digest([settings.identity(), files])[:10]}"
+            readable = f"{settings.data.name or 'own'}-{settings.method.rpartition(':')[2]}-{seed}"
+            key = f"{readable}-{digest([settings.identity(), files])[:10]}"
             yield Cell(dataset=name, alpha=alpha, arm=arm, settings=settings, key=key)

@@ -79,7 +79,7 @@ def _dicom(path: Path, window: Window) -> Image.Image:
     """Windowed by the site's setting, else by the file's own, else from its darkest to its brightest value."""
     try:
         import pydicom
-        from pydicom.pixels import apply_color_lut, apply_modality_lut
+        from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
     except ImportError:
         raise DataError(f"{path} is DICOM, which needs the dicom extra: install fedekd[dicom]") from None
     dataset = pydicom.dcmread(path, defer_size="1 MB")

@@ -36,8 +36,9 @@ def read_retinopathy(folder: Path, task: Task, cache: Path) -> Pool:
         graded = _by_label_file(root, labels)
     else:
         raise DataError(
-            "Diabetic Retinopathy cannot be downloaded for you. Unpack Kaggle's 2015 release (trainLabels.csv), APTOS 2019 "
-            f"(train.csv), IDRiD, or folders named by grade into {folder / 'diabetic-retinopathy'}, or name its folder in data.dir"
+            "Diabetic Retinopathy cannot be downloaded for you. Unpack Kaggle's 2015 release (trainLabels.csv), "
+            f"APTOS 2019 (train.csv), IDRiD, or folders named by grade into {folder / 'diabetic-retinopathy'}, "
+            "or name its folder in data.dir"
         )
     files = [file for file, _ in graded]
     pixels, _ = read_album(root, files, task.image, Site(), cache)

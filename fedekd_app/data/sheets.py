@@ -97,7 +97,8 @@ def read_sheet(path: Path, site: Site, needed: Wanted, optional: Wanted | None =
             return _read_rows(path, itertools.chain(top[start:], lines), start, delimiter, places)
     except (UnicodeError, LookupError) as error:
         raise DataError(
-            f'{path} is not {site.encoding} text ({error}): save it as UTF-8, or set the site\'s encoding, such as "cp1252" or "utf-16"'
+            f"{path} is not {site.encoding} text ({error}): save it as UTF-8, "
+            'or set the site\'s encoding, such as "cp1252" or "utf-16"'
         ) from None
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
@@ -141,7 +142,8 @@ def _places(path: Path, header: list[str], wanted: Wanted) -> dict[str, int]:
         found = [position for name in names for position in positions.get(column_key(name), [])]
         if len(found) > 1:
             raise DataError(f"{path}: columns {found[0] + 1} and {found[1] + 1} could both be {key!r}; rename one")
-        places |= {key: position for position in found}
+        if found:
+            places[key] = found[0]
     return places
 
 

@@ -44,5 +44,5 @@ class Checkpoints:
         if difference := first_difference(note["settings"], self.settings.identity()):
             raise SettingsError(f"cannot resume with changed settings: {difference}")
         weights = group(tensors, "weights")
-        progress = Progress(**note["progress"], **{key: group(tensors, key) for key in _TENSORS})
+        progress = Progress(**note["progress"] | {key: group(tensors, key) for key in _TENSORS})
         return {key: weights[key] for key in note["order"]}, progress

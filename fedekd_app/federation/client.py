@@ -1,5 +1,7 @@
 """The ClientApp. Its imports wait for a message, inside the guard that keeps their errors at home."""
 
+import os
+
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
@@ -12,7 +14,8 @@ app = ClientApp()
 @app.train()
 @app.evaluate()
 def handle(message: Message, context: Context) -> Message:
-    outbox = Outbox(message, console="site" in context.node_config)
+    file = str(context.node_config.get("site") or os.environ.get("FEDEKD_SITE", ""))
+    outbox = Outbox(message, console=bool(file))
 
     def work() -> Answer:
         from fedekd_app.federation.tuning import quick_imports
@@ -20,6 +23,6 @@ def handle(message: Message, context: Context) -> Message:
         with quick_imports():
             from fedekd_app.federation.serving import serve
 
-        return serve(outbox, context.node_config)
+        return serve(outbox, context.node_config, file)
 
     return outbox.reply(work)

@@ -26,7 +26,8 @@ class DirectGrid(Grid):
 
     @classmethod
     def simulating(cls, handler: Handler, count: int) -> "DirectGrid":
-        return cls(handler, {100 + index: {"partition-id": index, "num-partitions": count} for index in range(count)})
+        shared = {"num-partitions": count, "direct": True}
+        return cls(handler, {100 + index: {"partition-id": index, **shared} for index in range(count)})
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self.nodes)

@@ -11,7 +11,8 @@ import torch
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from fedekd_app.config.loading import cache_dir, expand, load_settings, validate
+from fedekd_app.config.defaults import merge
+from fedekd_app.config.loading import cache_dir, expand, load_settings, normalise, validate
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FederationError, SettingsError
 from fedekd_app.federation import notices
@@ -37,7 +38,10 @@ def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
 
         run_cells(grid, Path(job["study"]), workers, cache)
         return
-    settings = validate(Settings, job["settings"])
+    settings = validate(
+        Settings,
+        job.get("settings") or merge(RunFolder(Path(job["out"])).settings(), normalise(job["overrides"], Path.cwd())),
+    )
     if not settings.sized:
         settings = settings.with_sites(_count_nodes(grid, settings.federation.start_timeout))
     folder = RunFolder(Path(job["out"]).absolute()) if job["out"] else RunFolder.new(settings)
@@ -67,6 +71,8 @@ def _bare_job(run_config: Mapping[str, Any]) -> dict[str, Any]:
             raise SettingsError(f"{key}: should be true or false, not {value!r}")
     if switches["resume"] and not run_config.get("out"):
         raise SettingsError("resume: name the interrupted experiment's folder in out")
+    if switches["resume"] and not run_config.get("config"):
+        return {"overrides": expand(overrides), "out": run_config["out"], **switches}
     settings = load_settings(run_config.get("config") or None, expand(overrides))
     return {"settings": settings.model_dump(mode="json"), "out": run_config.get("out"), **switches}
 

@@ -13,8 +13,8 @@ from flwr.app import Context, Message, MessageType
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import validate
-from fedekd_app.config.sections import DeployedSite
 from fedekd_app.config.settings import Plan, digest
 from fedekd_app.errors import DataError, ModelError, SettingsError
 from fedekd_app.federation.outbound import Answer, Outbox

@@ -42,7 +42,7 @@ class Roster:
         needed: int,
         among: Sequence[str] | None = None,
     ) -> list[str]:
-        """Greet new nodes until `wanted` sites are online, or settle for `needed` at the time limit. Returns their names."""
+        """The sites online, after greeting new nodes until there are `wanted`, or `needed` at the time limit."""
         among = among or self.expected
         deadline, looked = time.monotonic() + timeout, float("-inf")
         pending = self._pending

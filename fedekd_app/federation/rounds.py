@@ -130,9 +130,8 @@ class Rounds(Strategy):
         if len(updates) < self.quorum.to_aggregate:
             away = {name: "is offline" for name in self.quorum.names or () if name not in self.roster.nodes}
             causes = "; ".join(f"{name} {why}" for name, why in (away | exchange.left_out).items())
-            raise FederationError(
-                f"round {server_round} has {len(updates)} of the {self.quorum.to_aggregate} replies that it needs: {causes}"
-            )
+            count = f"{len(updates)} of the {self.quorum.to_aggregate}"
+            raise FederationError(f"round {server_round} has {count} replies that it needs: {causes}")
         weights, counters = zip(*updates.values(), strict=True)
         sizes = [progress.facts[name]["num-examples"] for name in updates]
         sites = len(self.quorum.names or progress.facts)

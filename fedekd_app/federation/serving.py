@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -11,14 +12,12 @@ import numpy as np
 import torch
 from flwr.app import Message, MessageType
 
-from fedekd_app.config.defaults import merge
-from fedekd_app.config.loading import load_site, validate
+from fedekd_app.config.loading import load_site, settings_at, validate
 from fedekd_app.config.sections import Site
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import OutsiderError, SettingsError
 from fedekd_app.federation.outbound import CONFIG, Answer, Outbox
 from fedekd_app.federation.wire import CENSUS, Request
-from fedekd_app.models.build import Architecture
 from fedekd_app.site.configured import ConfiguredSite
 from fedekd_app.site.kit import Outcome
 from fedekd_app.site.participant import Participant
@@ -27,11 +26,14 @@ from fedekd_app.site.store import locked
 log = logging.getLogger("fedekd.site")
 
 
-def serve(outbox: Outbox, node: Mapping[str, Any]) -> Answer:
+def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None) -> Answer:
+    """`file` is a deployed site's site.toml."""
     message = outbox.request
+    if not file and ("ray" not in sys.modules or "partition-id" not in node) and not node.get("direct"):
+        raise SettingsError("this node has no site.toml: start it with `fedekd site`, or set FEDEKD_SITE")
     if CENSUS in message.content.config_records[CONFIG]:
         return Answer({"num-nodes": int(node.get("num-partitions", 0))})
-    site = _deployed(outbox, Path(node["site"])) if "site" in node else _simulated(outbox, int(node["partition-id"]))
+    site = _deployed(outbox, Path(file)) if file else _simulated(outbox, int(node["partition-id"]))
     torch.set_num_threads(site.settings.runtime.threads)
     with outbox.logging(), locked(site.home / "state"):
         if message.metadata.message_type == MessageType.QUERY:
@@ -70,26 +72,11 @@ def _simulated(outbox: Outbox, partition: int) -> ConfiguredSite:
 
 
 def _deployed(outbox: Outbox, file: Path) -> ConfiguredSite:
-    """The run's settings choose nothing on this machine: no path, and no code outside the site's own folder."""
     own = load_site(file)
     outbox.name = own.name
     request = Request.of(outbox.request)
-    plan = json.loads(request.plan)
-    runtime = {key: value for key in ("device", "threads") if (value := getattr(own, key))}
-    local = {
-        "data": {"dir": own.data if plan["data"]["name"] else None},
-        "model": {"code-dir": own.code_dir},
-        "runtime": runtime,
-    }
-    local["sites"] = {name: {"code-dir": None} for name in plan["sites"]}
-    settings = validate(Settings, merge(plan, local))
-    if own.name not in settings.site_names:
-        raise OutsiderError(f"site {own.name} is not in this experiment")
+    settings = settings_at(own, json.loads(request.plan))
     home = outbox.home = own.state / request.experiment
-    if not own.model and Architecture(settings.private_model(own.name)).own:
-        raise SettingsError(
-            f"the run suggests the model {settings.private_model(own.name)!r}: to use it, name it in {file}"
-        )
     return ConfiguredSite(own.name, request.experiment, settings, own, home, own.state / "cache", deployed=True)
 
 

@@ -1,7 +1,7 @@
 """FedeKD (Nguyen, Wang and Ku, 2026), and fedekd-plus, which is the same steps with the [plus] settings on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -76,7 +76,10 @@ class FedeKD(Method):
     def _teaching(self) -> Iterator[tuple[Teacher, list[Tensor]]]:
         """The frozen proxy, with its features beside its outputs if the energy uses them; and the private model's."""
         frozen = self.proxy.frozen()
-        record = recording_features if getattr(self.energy, "uses_features", False) else lambda _: nullcontext([])
+
+        def record(model: nn.Module) -> AbstractContextManager[list[Tensor]]:
+            return recording_features(model) if getattr(self.energy, "uses_features", False) else nullcontext([])
+
         with record(self.proxy.model) as proxy_features, record(self.turn.private.model) as private_features:
 
             def teacher(inputs: Tensor) -> Tensor:

@@ -16,15 +16,12 @@ Factory = Callable[[Shape, int], nn.Module]
 _LARGEST_GRID = 8
 
 
-class Halve(nn.MaxPool2d):
+class Halve(nn.Module):
     """2×2 max-pooling that skips recording where each maximum lay when no gradient will need it."""
-
-    def __init__(self) -> None:
-        super().__init__(2)
 
     def forward(self, images: Tensor) -> Tensor:
         if torch.is_grad_enabled():
-            return super().forward(images)
+            return torch.max_pool2d(images, 2)
         height, width = images.shape[2] // 2 * 2, images.shape[3] // 2 * 2
         rows = torch.maximum(images[:, :, 0:height:2], images[:, :, 1:height:2])
         return torch.maximum(rows[..., 0:width:2], rows[..., 1:width:2])

@@ -101,6 +101,8 @@ class RunFolder:
         )
 
     def settings(self) -> Json:
+        if not (self.path / "settings.json").exists():
+            raise FedeKDError(f"{self.path} holds no experiment to resume")
         config: Json = read_versioned(self.path / "settings.json", FORMAT_VERSION)["config"]
         return config
 

@@ -31,17 +31,19 @@ _BODY = """
 Over all test samples together, rather than by site, {{ metric.label }} is {{ metric.score(summary.pooled_score) }}.</p>
 {{ parts.table(models) }}{% endif %}
 {% if curves %}<h2>Learning</h2>
-<p class="note">The private model and its twin on each site's validation samples, which are few, so the lines are noisy.</p>
+<p class="note">The private model and its twin on each site's validation samples. Few samples make noisy lines.</p>
 {{ parts.gallery(curves) }}{% endif %}
 {% if mix %}<h2>Who holds what</h2><p class="note">Training samples by class, at the sites that share their counts.</p>
 {{ parts.heat("site", result.config.task.classes, mix) }}{% endif %}
 {% if result.rounds %}<h2>Gate, traffic and time</h2>
-<p>In {{ result.rounds | length }} round(s), which took {{ "%.1f" % (result.rounds | sum("seconds")) }} s, the sites sent
+<p>In {{ result.rounds | length }} round(s), which took
+{{ "%.1f" % (result.rounds | sum("seconds")) }} s, the sites sent
 {{ result.rounds | sum("bytes_up") | filesizeformat }} and received
 {{ result.rounds | sum("bytes_down") | filesizeformat }}.</p>
 {{ parts.gallery(costs) }}{% endif %}
 {% if left_out[1:] %}<h3>Replies left out</h3>{{ parts.table(left_out, "words") }}{% endif %}
-<h2>Settings</h2><details><summary>Every setting, and the versions</summary>{{ parts.table(settings, "words") }}</details>
+<h2>Settings</h2><details><summary>Every setting, and the versions</summary>
+{{ parts.table(settings, "words") }}</details>
 """
 
 

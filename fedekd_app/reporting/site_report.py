@@ -15,8 +15,9 @@ _BODY = """
 <div class="kicker">{{ title }}</div><h1>{{ headline }}</h1>
 <p class="note">This page shows this site's own samples. It was not sent to the coordinator.</p>
 {{ parts.answers({verdict.site: site}, metric) }}
-{% if blend %}<p>The final predictor blends {{ blend }}, as weighed on validation samples. The private model alone scores
-{{ metric.score(site.private_score) }}: a Δ of {{ metric.delta(site.private_delta) }}.</p>{% endif %}
+{% if blend %}<p>The final predictor blends {{ blend }}, as weighed on validation samples.
+The private model alone scores {{ metric.score(site.private_score) }}:
+a Δ of {{ metric.delta(site.private_delta) }}.</p>{% endif %}
 <h2>Scores on {{ "{:,}".format(verdict.sizes.test) }} test samples</h2>
 {% if verdict.weighted %}<p class="note">The samples are weighted to this site's own mix.</p>{% endif %}
 {{ parts.table(scores) }}

@@ -27,12 +27,14 @@ _BODY = """
 {% for label, cells in overview.items() %}<tr><td>{{ label }}</td>{% for delta, word in cells %}
 <td class="{{ tones.get(word, 'unclear') }}"><b>{{ delta }}</b><br><small>{{ word }}</small></td>{% endfor %}</tr>
 {% endfor %}</table></div>
-{% if by_alpha %}<h2>Δ by α</h2><p class="note">A smaller α makes the sites less alike. Bars are 95% intervals over seeds.</p>
+{% if by_alpha %}<h2>Δ by α</h2>
+<p class="note">A smaller α makes the sites less alike. Bars are 95% intervals over seeds.</p>
 {{ parts.gallery(by_alpha, "wide") }}{% endif %}
 {% if sweeps %}<h2>Sweeps</h2>{{ parts.gallery(sweeps, "wide") }}{% endif %}
 <h2>Comparison</h2>
-<p class="note">Means over seeds, ± half the 95% t interval. Differences between methods are paired by seed. A site counts as
-harmed when its Δ is on the wrong side of zero by any amount. Tail Δ is the 10th percentile from the worst.</p>
+<p class="note">Means over seeds, ± half the 95% t interval. Differences between methods are paired by seed.
+A site counts as harmed when its Δ is on the wrong side of zero by any amount.
+Tail Δ is the 10th percentile from the worst.</p>
 {% for heading, table in tables %}<h3>{{ heading }}</h3>{{ parts.table(table) }}{% endfor %}
 """
 

@@ -14,6 +14,7 @@ from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.sitedata import SiteData
 from fedekd_app.distill.tasks import OBJECTIVES
+from fedekd_app.files import unwritable
 from fedekd_app.site.configured import ConfiguredSite
 from fedekd_app.site.scores import FEWEST_FOR_INTERVAL
 from fedekd_app.training.loop import Spell, fit
@@ -58,7 +59,7 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
             tensorfile.save(Path(trial, "trial.safetensors"), learner.state(), {}, durable=True)
             tensorfile.load(Path(trial, "trial.safetensors"))
     except OSError as error:
-        raise tensorfile.unwritable(state, error) from None
+        raise unwritable(state, error) from None
     findings.notes.append(f"a checkpoint can be written under {state}")
     return findings
 
@@ -98,6 +99,6 @@ def _doubts(task: Task, data: SiteData) -> Iterator[str]:
         yield f"with fewer than {FEWEST_FOR_INTERVAL} test samples or patients, this site's Δ gets no interval"
     if task.image and all(train.array[row].max() < _DARK for row in train.rows):
         yield "every image is nearly black; for 12-bit data, set window = [0, 4095]"
-    flags = train.array[:, len(task.numeric) : 2 * len(task.numeric)].T if task.numeric else []
+    flags = list(train.array[:, len(task.numeric) : 2 * len(task.numeric)].T) if task.numeric else []
     if empty := [name for name, missing in zip(task.numeric, flags, strict=True) if missing.all()]:
         yield f"no training row has a value for {', '.join(empty)}"

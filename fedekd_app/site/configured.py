@@ -87,6 +87,8 @@ class ConfiguredSite:
             )
         if self.deployed and (self.settings.method == "pooled" or self.settings.stress != Stress()):
             raise SettingsError("pooled and [stress] are for simulation only")
+        if self.deployed and self.private.own and not self.own.model:
+            raise SettingsError(f"the run suggests the model {self.private.name!r}: to use it, name it in site.toml")
         if shared:
             shared[0].build(self.settings.task)
         self.data = prepare(self.settings, self.name, self.own, self.cache)

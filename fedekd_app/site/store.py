@@ -12,6 +12,7 @@ from filelock import FileLock
 from fedekd_app import tensorfile
 from fedekd_app.config.settings import first_difference
 from fedekd_app.errors import DamagedStateError, ForeignStateError
+from fedekd_app.files import unwritable
 from fedekd_app.tensorfile import Tensors
 
 log = logging.getLogger("fedekd.site")
@@ -24,7 +25,7 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock").acquire()
     except OSError as error:
-        raise tensorfile.unwritable(folder, error) from error
+        raise unwritable(folder, error) from error
     with lock:
         for leftover in folder.glob(".*"):  # of a process that was killed while it wrote
             if leftover.name != ".lock":

@@ -107,7 +107,7 @@ def fit(
     with engine.seeded(next(spell.seeds())):
         for step, batch in zip(range(steps), samples.epochs(recipe, spell.seeds(), teacher), strict=False):
             value = loss(batch)
-            value.backward()  # type: ignore[no-untyped-call]
+            value.backward()
             for learner in learners:
                 learner.optimizer.step(spell.rate(learner.recipe.schedule, step / steps))
             total.add_(value.detach(), alpha=len(batch.inputs))

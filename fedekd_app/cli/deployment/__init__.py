@@ -1,0 +1,1 @@
+"""Keys, folders and long-running processes for a federation across machines."""

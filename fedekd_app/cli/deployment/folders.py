@@ -1,0 +1,124 @@
+"""The folders that `fedekd provision` writes: the authority's, the coordinator's, and one for each site."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from fedekd_app.cli.deployment import keys
+from fedekd_app.config.deployment import CoordinatorFile, DeployedSite, split_address
+from fedekd_app.config.loading import read_toml, validate
+from fedekd_app.config.sections import refuse_repeats
+from fedekd_app.errors import SettingsError
+from fedekd_app.files import write_text
+
+CONNECTION = "fedekd"
+_CERTIFICATE_DAYS = 730
+
+_COORDINATOR = """\
+format-version = 1
+address = "{address}"  # what the sites dial; the server certificate names it
+listen = "{listen}"  # where the gateway listens
+control-port = {control_port}  # the SuperLink, on 127.0.0.1 only: whoever reaches it can start a run
+state = "state"  # Flower's database and the results
+"""
+
+_SITE = """\
+# This site's own settings. No run can override them. Paths are relative to this file.
+format-version = 1
+name = "{name}"
+coordinator = "{address}"
+data = "data"  # class folders, a CSV or an npz
+state = "state"  # the private model, its export, the log and the ledger
+# model = "my_models:build"
+"""
+
+_START = '#!/bin/sh\nexec fedekd {role} "$(dirname "$0")" "$@"\n'
+_RUN = f"""\
+#!/bin/sh
+# Submit an experiment to this coordinator, which must be running. Takes the arguments of `fedekd run`.
+FLWR_HOME="$(cd "$(dirname "$0")" && pwd)/state/flwr" exec fedekd run --superlink {CONNECTION} "$@"
+"""
+
+
+def provision(
+    out: Path,
+    address: str,
+    names: Sequence[str],
+    *,
+    own_keys: Mapping[str, Path],
+    remove: Sequence[str] = (),
+    listen: str | None = None,
+    control_port: int | None = None,
+    days: int | None = None,
+) -> Iterator[str]:
+    """Create what is missing and keep what is there. Yields a line for each change."""
+    hub, authority = out / "coordinator", keys.Authority(out / "authority")
+    file = hub / "coordinator.toml"
+    before = validate(CoordinatorFile, read_toml(file)) if file.exists() else None
+    chosen = {"address": address, "listen": listen, "control-port": control_port}
+    config = validate(CoordinatorFile, (before.model_dump() if before else {}) | {k: v for k, v in chosen.items() if v})
+    if before and config.address != before.address:
+        raise SettingsError(f"{out} was provisioned for {before.address}: give that address, or another --out")
+    public = {name: keys.read_public_key(path) for name, path in own_keys.items()}
+    names = [*names, *(name for name in public if name not in names)]
+    known = {path.stem: keys.read_public_key(path) for path in hub.glob("keys/*.pub")}
+    _check(out, names, remove, known, public)
+
+    if not before:
+        if not authority.certificate.exists():
+            authority.create()
+        hub.mkdir(mode=0o700, exist_ok=True)
+        (hub / "keys").mkdir(exist_ok=True)
+        shutil.copy(authority.certificate, hub)
+        _script(hub / "start.sh", _START.format(role="coordinator"))
+        _script(hub / "run.sh", _RUN)
+    if days or not before:
+        host = split_address(config.address)[0]
+        authority.issue(hub, [host, "localhost", "127.0.0.1"], days or _CERTIFICATE_DAYS)
+        yield f"{hub}: a certificate for {host}, valid until {keys.expiry(hub / 'server.crt'):%Y-%m-%d}"
+    if config != before:
+        text = _COORDINATOR.format(address=config.address, listen=config.gateway, control_port=config.control_port)
+        write_text(file, text.replace('"state"', f'"{config.state.as_posix()}"'))
+
+    for name in remove:
+        (hub / "keys" / f"{name}.pub").unlink()
+        yield f"{name}: removed"
+    for name in names:
+        if name in known and name not in remove and public.get(name, known[name]) == known[name]:
+            yield f"{name}: already provisioned"
+            continue
+        folder = _site_folder(out / "sites" / name, name, config.address, hub / "ca.crt")
+        (hub / "keys" / f"{name}.pub").write_bytes(public.get(name) or keys.new_node_key(folder / "node.key"))
+        yield f"{folder}: " + ("the site adds its own node.key" if name in public else "holds the site's private key")
+
+
+def _check(
+    out: Path, names: Sequence[str], remove: Sequence[str], known: Mapping[str, bytes], public: Mapping[str, bytes]
+) -> None:
+    for name in names:
+        validate(DeployedSite, {"name": name, "state": out})
+    if not names and not known:
+        raise SettingsError("name at least one site")
+    if unknown := [name for name in remove if name not in known]:
+        raise SettingsError(f"--remove: there is no site {unknown[0]!r} in {out}")
+    staying = {name: key for name, key in known.items() if name not in remove} | dict(public)
+    try:
+        refuse_repeats([*names, *(name for name in staying if name not in names)], "the federation")
+    except ValueError as error:
+        raise SettingsError(str(error)) from None
+    if len(set(staying.values())) < len(staying):
+        raise SettingsError("--key: two sites cannot share one key")
+
+
+def _site_folder(folder: Path, name: str, address: str, authority: Path) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    shutil.copy(authority, folder)
+    _script(folder / "start.sh", _START.format(role="site"))
+    if not (folder / "site.toml").exists():
+        write_text(folder / "site.toml", _SITE.format(name=name, address=address))
+    return folder
+
+
+def _script(path: Path, text: str) -> None:
+    write_text(path, text)
+    path.chmod(0o755)

@@ -1,0 +1,103 @@
+"""The coordinator's processes: a SuperLink on loopback, and the gateway in front of it."""
+
+import os
+import shutil
+import socket
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+import tomli_w
+
+from fedekd_app.cli.deployment import keys
+from fedekd_app.cli.deployment.folders import CONNECTION
+from fedekd_app.cli.deployment.gateway import nginx_configuration
+from fedekd_app.cli.launch import await_port, flwr_json
+from fedekd_app.cli.processes import Family, holding, quiet_environment
+from fedekd_app.cli.terminal import Show
+from fedekd_app.config.deployment import CoordinatorFile
+from fedekd_app.config.loading import read_toml, validate
+from fedekd_app.errors import FedeKDError, FederationError, SettingsError
+from fedekd_app.files import read_versioned, write_json, write_text
+
+_REGISTRY_VERSION = 1
+
+
+def serve(folder: Path, show: Show) -> None:
+    """Runs until it is stopped, or until one of the two processes ends."""
+    config = validate(CoordinatorFile, read_toml(folder / "coordinator.toml"))
+    state, port = folder / config.state, config.control_port
+    nginx = shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
+    if not nginx:
+        raise FedeKDError("the gateway needs nginx: on Debian or Ubuntu, apt-get install nginx-light")
+    if (expiry := keys.expiry(folder / "server.crt")) < datetime.now(UTC):
+        raise SettingsError(f"the server certificate expired on {expiry:%Y-%m-%d}: `fedekd provision --days` renews it")
+    with holding(state), Family(grace=5) as family:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                raise SettingsError(f"port {port} is in use: change control-port in {folder / 'coordinator.toml'}")
+        connection = {"address": f"127.0.0.1:{port}", "root-certificates": str(folder / "ca.crt")}
+        write_text(
+            state / "flwr/config.toml", tomli_w.dumps({"superlink": {"default": CONNECTION, CONNECTION: connection}})
+        )
+        write_text(state / "gateway/nginx.conf", nginx_configuration(folder, config))
+        environment = quiet_environment() | {"FLWR_HOME": str(state / "flwr")}
+        options = {
+            "--host": "127.0.0.1",
+            "--port": str(port),
+            "--database": str(state / "superlink.db"),
+            "--ssl-ca-certfile": str(folder / "ca.crt"),
+            "--ssl-certfile": str(folder / "server.crt"),
+            "--ssl-keyfile": str(folder / "server.key"),
+        }
+        command = ["flower-superlink", "--enable-supernode-auth", *(f"{key}={value}" for key, value in options.items())]
+        superlink = family.start(command, environment, cwd=state)
+        await_port(port, superlink, "its output is above")
+        registry = Registry(folder / "keys", state, environment, show)
+        registry.update()
+        gateway = family.start([nginx, "-e", "stderr", "-p", state / "gateway", "-c", "nginx.conf"], environment)
+        time.sleep(0.5)
+        if gateway.poll() is None:
+            show(f"ready: sites connect to {config.address}, and {folder / 'run.sh'} submits an experiment")
+        while superlink.poll() is None and gateway.poll() is None:
+            registry.update()
+            time.sleep(1)
+        raise FederationError(f"the {'SuperLink' if gateway.poll() is None else 'gateway'} ended; its output is above")
+
+
+class Registry:
+    """Keeps the SuperLink's registrations equal to the files in keys/, each under its file's name."""
+
+    def __init__(self, folder: Path, state: Path, environment: Mapping[str, str], show: Show) -> None:
+        self.folder, self.file, self.environment, self.show = folder, state / "registered.json", environment, show
+        self.seen: dict[Path, int] | None = None
+        remembered = read_versioned(self.file, _REGISTRY_VERSION)["sites"] if self.file.exists() else {}
+        listed = flwr_json(["supernode", "list", CONNECTION], environment)["nodes"]
+        live = {node["node-id"] for node in listed if node["status"] != "unregistered"}
+        self.sites: dict[str, dict[str, str]] = {
+            name: site for name, site in remembered.items() if site["node"] in live
+        }
+
+    def update(self) -> None:
+        files = {path: path.stat().st_mtime_ns for path in sorted(self.folder.glob("*.pub"))}
+        if files == self.seen:
+            return
+        self.seen = files
+        for name in sorted({*self.sites, *(path.stem for path in files)}):
+            try:
+                self._settle(name, self.folder / f"{name}.pub")
+            except FedeKDError as error:  # one site's bad key must not take the others offline
+                self.show(f"warning: site {name} is not registered: {error}")
+            write_json(self.file, {"format_version": _REGISTRY_VERSION, "sites": self.sites})
+
+    def _settle(self, name: str, path: Path) -> None:
+        key = keys.read_public_key(path).decode() if path.exists() else None
+        if name in self.sites and self.sites[name]["key"] != key:
+            flwr_json(["supernode", "unregister", self.sites[name]["node"], CONNECTION], self.environment)
+            del self.sites[name]
+            self.show(f"site {name} is unregistered")
+        if key and name not in self.sites:
+            node = flwr_json(["supernode", "register", str(path), CONNECTION, "--name", name], self.environment)
+            self.sites[name] = {"key": key, "node": str(node["node-id"])}
+            self.show(f"site {name} is registered")

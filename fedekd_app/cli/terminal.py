@@ -1,0 +1,41 @@
+"""Showing progress."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+Show = Callable[[str], None]
+
+
+@contextmanager
+def progress() -> Iterator[Show]:
+    """Prints every notice, and on a terminal keeps a bar under them."""
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def show(notice: str) -> None:
+            console.print(notice)
+            if step := re.match(r"(round|cell) (\d+)/(\d+)", notice):
+                bar.update(task, description=f"{step[1]}s", completed=int(step[2]), total=int(step[3]))
+
+        yield show
+
+
+@contextmanager
+def site_messages() -> Iterator[None]:
+    """Show what a site would write to its own log, such as how far decoding has come."""
+    log, handler = logging.getLogger("fedekd.site"), logging.StreamHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)

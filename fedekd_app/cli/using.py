@@ -1,0 +1,106 @@
+"""The commands that need no Flower: `check`, `predict`, `export` and `report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedekd_app.cli.running import Overrides
+from fedekd_app.cli.terminal import site_messages
+from fedekd_app.config.loading import cache_dir, load_settings, load_site, parse_overrides, settings_at
+from fedekd_app.config.sections import Site, suggest
+from fedekd_app.config.study import MANIFEST
+from fedekd_app.errors import FedeKDError, SettingsError
+from fedekd_app.reporting.results import aligned
+
+ModelDir = Annotated[Path, typer.Argument(help="A site's model folder.")]
+CodeDir = Annotated[Path | None, typer.Option(help="Where a module:factory model's code is, if it has moved.")]
+
+
+def check(
+    config: Annotated[str, typer.Argument(help="A settings file, or a preset's name.")],
+    site: Annotated[str | None, typer.Option(help="One site's name, or a deployed site's site.toml.")] = None,
+    assignments: Overrides = None,
+    out: Annotated[Path, typer.Option(help="Where a simulation will keep the sites' state.")] = Path("results"),
+) -> None:
+    """Read all of each site's data, try a training step and test the state folder, before anyone federates."""
+    settings = load_settings(config, parse_overrides(assignments or []))
+    deployed = site is not None and site not in settings.site_names and site.endswith(".toml")
+    if site and deployed:
+        own = load_site(Path(site))
+        settings, sites = settings_at(own, settings.model_dump(mode="json")), {own.name: own}
+        state, cache = own.state, own.state / "cache"
+    elif site and site not in settings.site_names:
+        raise SettingsError(f"--site: there is no site {site!r}; {suggest(site, settings.site_names)}")
+    else:
+        state, cache = out.absolute(), cache_dir()
+        sites = {name: settings.sites.get(name, Site()) for name in ([site] if site else settings.site_names)}  # type: ignore[misc]
+
+    from fedekd_app.site.check import check_site
+    from fedekd_app.site.configured import ConfiguredSite
+
+    failed = []
+    for name, entry in sites.items():
+        typer.secho(f"site {name}", bold=True)
+        try:
+            with site_messages():
+                findings = check_site(ConfiguredSite(name, "check", settings, entry, state, cache, deployed), state)
+        except FedeKDError as error:
+            failed.append(name)
+            typer.echo(f"error: {error}\n", err=True)
+            continue
+        lines = [*(f"ok: {note}" for note in findings.notes), *(f"warning: {text}" for text in findings.warnings)]
+        typer.echo("\n".join([aligned(findings.counts), *lines, ""]))
+    if failed:
+        raise FedeKDError(f"not ready: {', '.join(failed)}")
+    typer.echo(f"{len(sites)} site(s) ready")
+
+
+def predict(
+    model_dir: ModelDir,
+    inputs: Annotated[Path, typer.Argument(help="An image, a folder, a CSV that lists images, a table, or an .npy.")],
+    out: Annotated[Path, typer.Option(help="The CSV file to write: id, prediction, then p_CLASS.")],
+    code_dir: CodeDir = None,
+    decimal: Annotated[str | None, typer.Option(help='A table\'s decimal mark, "." or ",".')] = None,
+    encoding: Annotated[str | None, typer.Option(help="A table's encoding, if it is not the site's.")] = None,
+) -> None:
+    """Predict with a site's exported model."""
+    from fedekd_app.site import prediction
+
+    if out.is_file() and out.stat().st_size:
+        with out.open("rb") as existing:
+            if not existing.readline(100).startswith(b"id,prediction") or (inputs.exists() and out.samefile(inputs)):
+                raise FedeKDError(f"{out} exists and is not a file of earlier predictions: choose another --out")
+    with site_messages():
+        predictions = prediction.predict(model_dir, inputs, code_dir=code_dir, decimal=decimal, encoding=encoding)
+    predictions.to_csv(out)
+    typer.echo(f"{len(predictions.ids)} prediction(s) are in {out}")
+
+
+def export(
+    model_dir: ModelDir, out: Annotated[Path, typer.Option(help="The .onnx file to write.")], code_dir: CodeDir = None
+) -> None:
+    """Write a site's exported model as ONNX, checked against onnxruntime."""
+    from fedekd_app.site.onnx import write_onnx
+
+    if out.suffix.lower() != ".onnx":
+        raise SettingsError(f"--out: {out} should end in .onnx")
+    difference = write_onnx(model_dir, out, code_dir and code_dir.absolute())
+    typer.echo(f"{out} gives PyTorch's outputs to within {difference:.1e}")
+
+
+def report(folder: Annotated[Path, typer.Argument(help="A run's, a study's or a site's folder.")]) -> None:
+    """Rebuild report.html, and a study's tables, without training."""
+    from fedekd_app.reporting.run_report import write_run_report
+    from fedekd_app.reporting.site_report import write_site_report
+    from fedekd_app.reporting.study_report import write_study_report
+
+    if (folder / MANIFEST).exists():
+        typer.echo(write_study_report(folder))
+    elif (folder / "result.json").exists():
+        write_run_report(folder)
+    elif not (folder / "verdict.json").exists():
+        raise FedeKDError(f"{folder} has no result.json, {MANIFEST} or verdict.json")
+    for verdict in (*folder.glob("verdict.json"), *folder.glob("sites/*/verdict.json")):
+        write_site_report(verdict.parent)
+    typer.echo(f"wrote {folder / 'report.html'}")
