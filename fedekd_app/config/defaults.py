@@ -9,8 +9,9 @@ Tree = dict[str, Any]
 
 _PAPER: Tree = {"proxy": {"lr": 1e-3, "schedule": "constant"}}
 _TABLES: Tree = {"model": {"private": "mlp", "proxy": "mlp-small"}, "train": {"lr": 1e-3}}
+_REGRESSION: Tree = {"train": {"lr": 1e-3}}
 _PLUS: Tree = {
-    "proxy": {"optimizer": "sgd", "lr": 0.03, "schedule": "cosine", "clip": 5.0},
+    "proxy": {"optimizer": "sgd", "lr": 0.03, "schedule": "cosine", "clip": 5.0, "shift": 0.0},
     "plus": {
         "prior": True,
         "label-weight": 0.75,
@@ -50,7 +51,8 @@ def with_benchmark(given: Tree) -> Tree:
 
 
 def with_method(given: Tree) -> Tree:
+    regression = _table(given, "task").get("kind") == "regression"
+    given = merge(_REGRESSION, given) if regression else given
     if given.get("method") != "fedekd-plus":
         return merge(_PAPER, given)
-    regression = _table(given, "task").get("kind") == "regression"
     return merge(_PLUS, _PLUS_REGRESSION if regression else {}, given)

@@ -11,6 +11,8 @@ _DISPATCH_SECONDS = 0.11
 
 def exchange(grid: Grid, messages: list[Message], timeout: float, *, workers: int | None = None) -> list[Message]:
     """With `workers`, for a simulation, messages go out in growing waves so that they start in the order given."""
+    if getattr(grid, "synchronous", False):
+        return list(grid.send_and_receive(messages))
     started, pushed, next_wave = time.monotonic(), 0, 0.0
     waiting: set[str] = set()
     replies: list[Message] = []

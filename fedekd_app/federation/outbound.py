@@ -148,7 +148,7 @@ class Outbox:
             "format_version": 1,
             "time": when,
             "type": self.request.metadata.message_type,
-            "round": config.get("server-round", 0),
+            "round": config.get("fedekd-round", 0),
         }
         try:
             with (self.home / "ledger.jsonl").open("a", encoding="utf-8") as ledger:

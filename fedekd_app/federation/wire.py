@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import torch
 from flwr.app import Array, ArrayRecord, Message
+from flwr.common.constant import ErrorCode
 from pydantic import Field
 
 from fedekd_app.config.loading import validate
@@ -30,6 +31,11 @@ CENSUS = "fedekd-census"
 MAX_SAMPLES = 100_000_000
 MAX_WEIGHT = 1e12
 _ARRAY_HEADER_BYTES = 1024
+_APP_FAILED = (
+    ErrorCode.LOAD_CLIENT_APP_EXCEPTION,
+    ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
+    ErrorCode.MOD_FAILED_PRECONDITION,
+)
 
 
 class Request(Section):
@@ -94,6 +100,10 @@ def refusal_in(reply: Message) -> Refusal:
         return Refusal(match[1], match[2] or None, REFUSALS[match[1]])
     if "OutOfMemory" in (reply.error.reason or ""):
         return Refusal("memory", None, REFUSALS["memory"])
+    if reply.error.code in _APP_FAILED:
+        return Refusal(
+            "error", None, "failed outside FedeKD: in loading its ClientApp, in a mod, or for want of a handler"
+        )
     return Refusal(None, None, f"was lost or did not answer in time (Flower's error code {reply.error.code})")
 
 

@@ -1,4 +1,4 @@
-"""A site's durable state: one file a round, of which it keeps the last accepted and the newest."""
+"""A site's durable state: one file a round, of which it keeps the newest and the last two accepted."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -66,6 +66,7 @@ class Store:
     def save(self, round: int, tensors: Tensors, note: Mapping[str, Any], *, accepted: int) -> None:
         tensorfile.save(self.path(round), tensors, {**note, "stamp": self.stamp, "round": round}, durable=self.durable)
         # Only earlier rounds go: a stale message must not cost the site a later round's work.
+        kept = [earlier for earlier in self.rounds() if earlier <= accepted][-2:]
         for earlier in self.rounds():
-            if earlier < round and earlier != accepted:
+            if earlier < round and earlier not in kept:
                 self.path(earlier).unlink()

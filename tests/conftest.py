@@ -1,0 +1,17 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from fedekd_app.cli.processes import QUIET
+
+os.environ.update(QUIET)
+torch.set_num_threads(1)
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    os.environ["FEDEKD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

@@ -1,0 +1,138 @@
+"""Real Flower processes, for the tests that are marked `flower` or `drill`."""
+
+import os
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+from support import fedekd
+
+from fedekd_app.cli.processes import Family, free_port, quiet_environment, simulation_environment
+
+
+def until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return outcome
+
+
+def marked(mark):
+    """The live processes whose environment has FEDEKD_TEST_MARK=mark, whoever their parent now is."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("FEDEKD_TEST_MARK") == mark:
+                found.append(process)
+    return found
+
+
+def bare_flwr_run(app, *arguments):
+    """`flwr run --stream` as a user types it, with a daemon of its own that ends afterwards. Returns the log."""
+    with TemporaryDirectory(dir="/tmp") as home:
+        environment = simulation_environment(Path(home))
+        environment |= {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()), "FEDEKD_TEST_MARK": home}
+        try:
+            command = ["flwr", "run", ".", "--stream", *arguments]
+            done = subprocess.run(command, cwd=app, env=environment, capture_output=True, text=True, timeout=600)
+        finally:
+            for process in (left := marked(home)):
+                with suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(left, 5)
+    return done.stdout + done.stderr
+
+
+class Service:
+    """A long-running command, with its output in a file."""
+
+    def __init__(self, family, command, log, **environment):
+        self.log = log
+        with log.open("w") as file:
+            self.process = family.start(command, quiet_environment() | environment, stdout=file, stderr=file)
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def says(self, text):
+        until(lambda: text in self.output or self.process.poll() is not None)
+        assert text in self.output, self.output
+
+    def descendant(self, name):
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                if any(os.path.basename(word) == name for word in child.cmdline()[:2]):  # noqa: PTH119
+                    return child
+        return None
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(60)
+
+    def kill(self):
+        """As a power cut would."""
+        for process in [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children(recursive=True)]:
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+class Federation:
+    """A provisioned federation on loopback, started by its own scripts."""
+
+    def __init__(self, family, folder, sites, *options):
+        self.family, self.folder, self.root, self.started = family, folder, folder / "federation", 0
+        self.address, self.hub = f"127.0.0.1:{free_port()}", self.root / "coordinator"
+        self.provision(*sites, "--control-port", free_port(), *options)
+        for name in sites:
+            self.configure(name)
+
+    def provision(self, *arguments):
+        return fedekd("provision", self.address, *arguments, "--out", self.root)
+
+    def configure(self, name, extra=""):
+        file = self.root / "sites" / name / "site.toml"
+        file.write_text(file.read_text().replace('data = "data"', f'data = "{self.folder / name}.csv"') + extra)
+
+    def start(self, *command):
+        self.started += 1
+        return Service(self.family, list(map(str, command)), self.folder / f"output-{self.started}.log")
+
+    def coordinator(self):
+        service = self.start(self.hub / "start.sh")
+        service.says("ready: ")
+        return service
+
+    def site(self, name, *options):
+        return self.start(self.root / "sites" / name / "start.sh", *options)
+
+    def submit(self, *arguments):
+        return self.start(self.hub / "run.sh", *arguments)
+
+    def home(self, name):
+        """The site's folder for its newest experiment."""
+        return max((self.root / "sites" / name / "state").glob("2*"), default=self.folder / "none")
+
+    def final_weights(self, out, sites):
+        from safetensors.torch import load_file
+
+        from fedekd_app.tensorfile import checksum
+
+        files = [out / "proxy.safetensors", *(self.home(name) / "model" / "weights.safetensors" for name in sites)]
+        return [checksum(load_file(file)) for file in files]
+
+
+@contextmanager
+def federation(folder, sites, *options):
+    with Family() as family:
+        yield Federation(family, folder, sites, *options)
+
+
+def finished(service, status=0):
+    assert service.process.wait(600) == status, service.output
+    return service.output

@@ -1,0 +1,135 @@
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import class_folders
+
+from fedekd_app.config.loading import cache_dir
+from fedekd_app.config.sections import Site, Task
+from fedekd_app.data import albums
+from fedekd_app.data.pictures import read_picture
+from fedekd_app.data.sources import read_labelled
+from fedekd_app.errors import DataError
+
+TASK = Task(classes=("a", "b", "c"), image=(1, 8, 8))
+PICTURE = np.kron([[0, 80, 160], [240, 40, 120]], np.ones((8, 8))).astype(np.uint8)
+
+
+def read(path, task=TASK, **site):
+    return read_labelled(path, task, Site(**site), cache_dir())
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [("L", "png"), ("RGB", "png"), ("RGBA", "png"), ("LA", "png"), ("P", "png"), ("16", "png"), ("16", "tif"),
+     ("RGB", "TIFF"), ("CMYK", "jpg"), ("rotated", "JPEG")],
+)  # fmt: skip
+def test_every_kind_of_image_gives_the_same_pixels(mode, suffix, channels, tmp_path):
+    path, image, exif = tmp_path / f"x.{suffix}", Image.fromarray(PICTURE), Image.Exif()
+    if mode == "rotated":
+        exif[0x0112] = 6
+        image.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
+    else:
+        (Image.fromarray(PICTURE.astype(np.uint16) * 257) if mode == "16" else image.convert(mode)).save(path)
+    pixels = read_picture(path, (channels, 16, 24))
+    assert pixels.shape == (16, 24, channels)
+    assert np.abs(pixels.astype(int) - PICTURE[..., None]).max() <= 2
+
+
+def test_sixteen_bits_are_scaled_and_can_be_windowed(tmp_path):
+    Image.fromarray(np.array([[0, 256], [32768, 65535]], np.uint16)).save(tmp_path / "x.png")
+    assert read_picture(tmp_path / "x.png", (1, 2, 2)).ravel().tolist() == [0, 1, 128, 255]
+    assert read_picture(tmp_path / "x.png", (1, 2, 2), (0, 4095)).ravel().tolist() == [0, 16, 255, 255]
+
+
+def write_dicom(path, values, kind, **tags):
+    import pydicom
+
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID, dataset.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
+    dataset.set_pixel_data(values.astype(np.uint16), kind, 12, generate_instance_uid=False)
+    dataset.update(tags)
+    dataset.save_as(path, enforce_file_format=True)
+
+
+def test_dicom_ramps_match(tmp_path, monkeypatch):
+    ramp = np.arange(16).reshape(4, 4) * 273
+    write_dicom(tmp_path / "two.dcm", ramp, "MONOCHROME2")
+    write_dicom(tmp_path / "one.dcm", 4095 - ramp, "MONOCHROME1")
+    write_dicom(tmp_path / "IM0001", ramp // 3, "MONOCHROME2", RescaleSlope=3, RescaleIntercept=-1024)
+    for path in tmp_path.iterdir():
+        assert read_picture(path, (1, 4, 4)).ravel().tolist() == list(range(0, 256, 17))
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    with pytest.raises(DataError, match=r"fedekd\[dicom\]"):
+        read_picture(tmp_path / "two.dcm", (1, 4, 4))
+
+
+def test_an_image_past_the_limit_is_refused(tmp_path):
+    Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
+    with pytest.raises(DataError, match="over the limit of 80,000,000"):
+        read_picture(tmp_path / "huge.png", (1, 8, 8))
+
+
+def test_classes_match_by_name(tmp_path):
+    lacking = class_folders(tmp_path / "lacking", "ac", 2)
+    (lacking / "c").rename(lacking / "C")
+    untidy = class_folders(tmp_path / "untidy", "ac", 2)
+    for folder in ("b", ".ipynb_checkpoints"):
+        (untidy / folder).mkdir()
+    for stray in (".DS_Store", "a/Thumbs.db", "a/._a0.png", "README.txt"):
+        (untidy / stray).write_text("x")
+    assert read(lacking).targets.tolist() == read(untidy).targets.tolist() == [0, 0, 2, 2]
+    with pytest.raises(DataError, match="x is not one of the task's classes"):
+        read(class_folders(tmp_path / "extra", "ax", 2))
+
+
+def test_an_unreadable_image_stops_the_run_unless_skipping_is_on(tmp_path, caplog):
+    class_folders(tmp_path, "a", 10)
+    rows = [f"a\\a{index}.png;{'abc'[index % 3]}" for index in range(10)]
+    (tmp_path / "list.csv").write_text("\n".join(["Filename;Label", *rows]))
+    (tmp_path / "a/a1.png").unlink()
+    (tmp_path / "a/a4.png").write_bytes(b"")
+    (tmp_path / "a/a7.png").write_bytes((tmp_path / "a/a7.png").read_bytes()[:80])
+    with pytest.raises(DataError, match=r"a1\.png"):
+        read(tmp_path / "list.csv")
+    albums.log.addHandler(caplog.handler)
+    pool = read(tmp_path / "list.csv", skip_unreadable=True)
+    assert pool.targets.tolist() == [0, 2, 0, 2, 0, 2, 0] and len(pool.inputs) == 7
+    assert np.array_equal(pool.inputs[-1], read_picture(tmp_path / "a/a9.png", TASK.image))
+    assert "7 of 10 images are used" in caplog.text
+
+
+def test_images_are_decoded_once_until_a_file_changes(tmp_path, monkeypatch):
+    first = read(class_folders(tmp_path, "a", 3))
+    with monkeypatch.context() as patch:
+        patch.setattr(albums, "read_picture", None)
+        assert isinstance(read(tmp_path).inputs, np.memmap)
+    Image.new("L", (12, 12), 255).save(tmp_path / "a/a0.png")
+    assert read(tmp_path).inputs[0].min() == 255 > first.inputs[0].max()
+
+
+def npz(path, images, labels):
+    np.savez(path, train_images=images, train_labels=labels, test_images=images[:3], test_labels=labels[:3])
+    return path
+
+
+def test_an_npz_keeps_its_splits(tmp_path):
+    pool = read(npz(tmp_path / "x.npz", np.zeros((33, 28, 28, 3), np.uint8), np.ones((33, 1), np.uint8)))
+    assert pool.inputs.shape == (36, 8, 8, 1) and np.bincount(pool.splits).tolist() == [33, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "cause"),
+    [
+        (np.zeros((8, 8, 8), np.uint8), np.zeros((8, 14)), "multi-label"),
+        (np.zeros((8, 28, 28, 28), np.uint8), np.zeros(8), "3-D volumes"),
+        (np.zeros((8, 8, 8)), np.zeros(8), "not uint8"),
+        (np.zeros((8, 8, 8), np.uint8), np.full(8, 3), "label 3 is not an index"),
+        (np.zeros((8, 8, 8), np.uint8), np.full(8, None), "cannot read"),
+    ],
+)
+def test_an_unsuitable_npz_is_refused(images, labels, cause, tmp_path):
+    with pytest.raises(DataError, match=cause):
+        read(npz(tmp_path / "x.npz", images, labels))
