@@ -6,10 +6,11 @@ import ssl
 import subprocess
 
 import pytest
-from processes import federation, finished, until
+import yaml
+from processes import Service, federation, finished, until
 from support import MARKER, ROOT, fedekd, result_in, run, scores, table_experiment, weights_in
 
-from fedekd_app.cli.processes import quiet_environment
+from fedekd_app.cli.processes import Family, free_port, quiet_environment
 from fedekd_app.config.loading import load_settings
 
 pytestmark = pytest.mark.flower
@@ -104,3 +105,41 @@ def test_sites_join_and_leave_a_running_federation_and_bare_flwr_run_works(tmp_p
         ]
         assert "FedeKD: completed" in finished(fed.start(*command))
     assert list(result_in(tmp_path / "out")["sites"]) == ["east"]
+
+
+def compose(file):
+    return yaml.safe_load((ROOT / "docker" / file).read_text())["services"]
+
+
+def test_the_commands_in_the_compose_files(tmp_path):
+    demo, address = compose("demo.yaml"), f"127.0.0.1:{free_port()}"
+    assert 'ENTRYPOINT ["fedekd"]' in (ROOT / "docker/Dockerfile").read_text()
+    for service, file, folder in (
+        ("coordinator", "coordinator.yaml", "/coordinator"),
+        ("site-0", "site.yaml", "/sites/site-0"),
+    ):
+        (alone,) = compose(file).values()
+        assert [word.removesuffix(folder) for word in demo[service]["command"]] == alone["command"]
+
+    with Family() as family:
+
+        def container(name, *extra):
+            words = [
+                word.replace("/federation", str(tmp_path / "federation")).replace("coordinator:8443", address)
+                for word in demo[name]["command"]
+            ]
+            state = tmp_path / demo[name]["volumes"][-1].partition(":")[0]
+            volumes = {"FEDEKD_STATE_DIR": str(state), "FLWR_HOME": str(state / "flwr")}
+            return Service(family, ["fedekd", *words, *extra], tmp_path / f"{name}.log", **volumes)
+
+        finished(container("provision", "--control-port", str(free_port())))
+        provisioned = sorted((tmp_path / "federation").rglob("*"))
+        for name in ("coordinator", "site-0", "site-1"):
+            container(name)
+        until(
+            (tmp_path / "coordinator" / demo["coordinator"]["healthcheck"]["test"][-1].removeprefix("/state/")).exists
+        )
+        assert "round 1/1" in finished(container("experiment", "--set", "rounds=1"))
+    assert sorted((tmp_path / "federation").rglob("*")) == provisioned, "that folder is mounted read-only"
+    assert len(list(tmp_path.glob("site-*/*/model/model.json"))) == 2
+    assert result_in(next(tmp_path.glob("coordinator/results/*")))["summary"]["mean_score"] > 0.7

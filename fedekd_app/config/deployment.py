@@ -47,7 +47,6 @@ class CoordinatorFile(Section):
     address: Address
     listen: Address | None = None
     control_port: Annotated[Count, Field(lt=2**16)] = 8000
-    state: Path = Path("state")
 
     @property
     def gateway(self) -> str:

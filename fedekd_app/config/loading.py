@@ -33,6 +33,11 @@ def data_dir() -> Path:
     return Path(os.environ.get("FEDEKD_DATA_DIR") or cache_dir() / "downloads").expanduser().absolute()
 
 
+def state_dir() -> Path | None:
+    """Where a container keeps its state, whatever the provisioned folder says."""
+    return Path(folder).absolute() if (folder := os.environ.get("FEDEKD_STATE_DIR")) else None
+
+
 def locate(source: str | Path, beside: Path = Path(), prefix: str = "") -> Path:
     """Find a settings file, or the preset of that name in conf/ under `prefix`."""
     name = str(source).removeprefix("conf/").removeprefix(prefix).removesuffix(".toml")
@@ -140,7 +145,7 @@ def load_settings(source: str | Path | None = None, overrides: Tree | None = Non
 
 def load_site(path: Path) -> DeployedSite:
     site = validate(DeployedSite, {"code-dir": "."} | {key.replace("_", "-"): v for key, v in read_toml(path).items()})
-    paths = {key: value for key, value in site if isinstance(value, Path)}
+    paths = {key: value for key, value in site if isinstance(value, Path)} | {"state": state_dir() or site.state}
     return site.model_copy(update={key: path.absolute().parent / value.expanduser() for key, value in paths.items()})
 
 

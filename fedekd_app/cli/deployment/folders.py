@@ -19,7 +19,6 @@ format-version = 1
 address = "{address}"  # what the sites dial; the server certificate names it
 listen = "{listen}"  # where the gateway listens
 control-port = {control_port}  # the SuperLink, on 127.0.0.1 only: whoever reaches it can start a run
-state = "state"  # Flower's database and the results
 """
 
 _SITE = """\
@@ -36,7 +35,7 @@ _START = '#!/bin/sh\nexec fedekd {role} "$(dirname "$0")" "$@"\n'
 _RUN = f"""\
 #!/bin/sh
 # Submit an experiment to this coordinator, which must be running. Takes the arguments of `fedekd run`.
-FLWR_HOME="$(cd "$(dirname "$0")" && pwd)/state/flwr" exec fedekd run --superlink {CONNECTION} "$@"
+FLWR_HOME="${{FEDEKD_STATE_DIR:-$(cd "$(dirname "$0")" && pwd)/state}}/flwr" exec fedekd run --superlink {CONNECTION} "$@"
 """
 
 
@@ -78,7 +77,7 @@ def provision(
         yield f"{hub}: a certificate for {host}, valid until {keys.expiry(hub / 'server.crt'):%Y-%m-%d}"
     if config != before:
         text = _COORDINATOR.format(address=config.address, listen=config.gateway, control_port=config.control_port)
-        write_text(file, text.replace('"state"', f'"{config.state.as_posix()}"'))
+        write_text(file, text)
 
     for name in remove:
         (hub / "keys" / f"{name}.pub").unlink()
@@ -115,6 +114,7 @@ def _site_folder(folder: Path, name: str, address: str, authority: Path) -> Path
     shutil.copy(authority, folder)
     _script(folder / "start.sh", _START.format(role="site"))
     if not (folder / "site.toml").exists():
+        (folder / "data").mkdir(exist_ok=True)
         write_text(folder / "site.toml", _SITE.format(name=name, address=address))
     return folder
 

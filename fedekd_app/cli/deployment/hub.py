@@ -17,7 +17,7 @@ from fedekd_app.cli.launch import await_port, flwr_json
 from fedekd_app.cli.processes import Family, holding, quiet_environment
 from fedekd_app.cli.terminal import Show
 from fedekd_app.config.deployment import CoordinatorFile
-from fedekd_app.config.loading import read_toml, validate
+from fedekd_app.config.loading import read_toml, state_dir, validate
 from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.files import read_versioned, write_json, write_text
 
@@ -27,7 +27,7 @@ _REGISTRY_VERSION = 1
 def serve(folder: Path, show: Show) -> None:
     """Runs until it is stopped, or until one of the two processes ends."""
     config = validate(CoordinatorFile, read_toml(folder / "coordinator.toml"))
-    state, port = folder / config.state, config.control_port
+    state, port = state_dir() or folder / "state", config.control_port
     nginx = shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
     if not nginx:
         raise FedeKDError("the gateway needs nginx: on Debian or Ubuntu, apt-get install nginx-light")

@@ -28,7 +28,11 @@ def serve(folder: Path, patience: float, show: Show) -> None:
     if site.data and not site.data.exists():
         raise DataError(f"{site.data} does not exist: say where this site's files are, as data in {file}")
     with holding(site.state):
-        environment = quiet_environment() | {"FLWR_HOME": str(site.state / "flwr"), "FEDEKD_SITE": str(file)}
+        environment = quiet_environment() | {
+            "FLWR_HOME": str(site.state / "flwr"),
+            "FEDEKD_SITE": str(file),
+            "FEDEKD_STATE_DIR": str(site.state),
+        }
         refused_since = None
         while True:
             await_coordinator(site.coordinator, folder / "ca.crt", show)

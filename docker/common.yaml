@@ -1,0 +1,13 @@
+services:
+  fedekd:
+    image: fedekd:0.1.0
+    build: { context: .., dockerfile: docker/Dockerfile }
+    # The owner of the provisioned folder, whose keys nobody else can read.
+    user: ${FEDEKD_USER:-10001}
+    init: true
+    restart: unless-stopped
+    stop_grace_period: 30s
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    security_opt: [no-new-privileges:true]
