@@ -20,7 +20,11 @@ from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.methods.fedekd import FedeKD
 from fedekd_app.reporting.verdicts import Metric, summarise
 
-NORMED = "from torch import nn\ndef build(shape, n):\n    return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, n))\n"
+NORMED = """
+from torch import nn
+def build(shape, n):
+    return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, n))
+"""
 
 
 def tampering(change, site=1, round=1):

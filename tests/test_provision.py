@@ -1,7 +1,7 @@
 import socket
 import ssl
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 from support import cli
@@ -104,6 +104,6 @@ def test_only_the_right_certificate_connects(fault, cause, tmp_path):
     )
     with (
         server(None if fault == "plain" else tmp_path) as address,
-        pytest.raises(FedeKDError, match=cause) if fault else suppress(),
+        pytest.raises(FedeKDError, match=cause) if fault else nullcontext(),
     ):
         await_coordinator(address, ours.certificate, pytest.fail)

@@ -147,7 +147,8 @@ def test_a_simulation_joins_a_ray_cluster_of_two_nodes(tmp_path):
         "import pathlib, sys\nfrom fedekd_app.models.zoo import ZOO\n"
         "def build(shape, outputs):\n"
         "    if 'ray' in sys.modules:\n"
-        "        pathlib.Path(__file__).with_name('node-' + sys.modules['ray'].get_runtime_context().get_node_id()).touch()\n"
+        "        node = sys.modules['ray'].get_runtime_context().get_node_id()\n"
+        "        pathlib.Path(__file__).with_name('node-' + node).touch()\n"
         "    return ZOO['mlp-small'](shape, outputs)\n"
     )
     with TemporaryDirectory(dir="/tmp") as scratch, Family() as family:

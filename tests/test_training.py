@@ -1,5 +1,6 @@
 import copy
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -102,6 +103,14 @@ def test_pooling_is_the_same_with_and_without_gradients():
     images = torch.randn(2, 3, 7, 9)
     with torch.no_grad():
         assert torch.equal(Halve()(images), nn.MaxPool2d(2)(images))
+
+
+def test_initial_weights_depend_on_the_seed_alone_even_across_threads():
+    def initial(seed):
+        return Architecture("mlp-large").build(IMAGES, seed).state_dict()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(same, list(pool.map(initial, range(24))), map(initial, range(24))))
 
 
 def test_the_catalogue_lists_the_zoo():

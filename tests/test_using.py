@@ -20,7 +20,11 @@ model = { private = "cnn-small" }
 sites.north = { data = "north", model = "own_net:build", unlabelled = "south" }
 sites.south = { data = "south" }
 """
-OWN = "from torch import nn\ndef build(shape, n):\n    return nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(200, n))\n"
+OWN = """
+from torch import nn
+def build(shape, n):
+    return nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(200, n))
+"""
 
 
 def rows(path):

@@ -1,5 +1,6 @@
 """From a model's name to a checked module."""
 
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from fedekd_app.config.sections import Task
 from fedekd_app.errors import ModelError
 from fedekd_app.models.zoo import ZOO
 from fedekd_app.references import resolve
+
+# Initial weights come from torch's one global generator, and a study builds in several threads.
+_SEEDING = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Architecture:
 
     def build(self, task: Task, seed: int = 0, *, pretrained: bool = False) -> nn.Module:
         """`pretrained` is for a first build only: later ones are about to load stored weights."""
-        with torch.random.fork_rng(devices=[]):
+        with _SEEDING, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             if self.name in ZOO:
                 return ZOO[self.name](task.input_shape, task.outputs)

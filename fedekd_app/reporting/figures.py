@@ -63,14 +63,16 @@ class Charts:
             caption, f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue().encode()).decode()}"
         )
 
-    def over_rounds(self, name: str, caption: str, label: str, lines: Mapping[str, Line]) -> Chart:
+    def over_rounds(
+        self, name: str, caption: str, label: str, lines: Mapping[str, Line], *, from_zero: bool = True
+    ) -> Chart:
         """The first line is solid, and any second one is its grey, dashed reference."""
         with self._axes(name, caption, (3.6, 2.4)) as axes:
             for (key, line), colour, dashes in zip(lines.items(), (_BLUE, _GREY), ("-", "--"), strict=False):
                 axes.plot(line.x, line.y, dashes, color=colour, label=key, marker="o" if len(line.x) == 1 else "")
                 if line.band:
                     axes.fill_between(line.x, *line.band, color=colour, alpha=0.15, linewidth=0)
-            axes.set(xlabel="round", ylabel=label)
+            axes.set(xlabel="round", ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]) if from_zero else None)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             if len(lines) > 1:
                 axes.legend()
@@ -84,7 +86,7 @@ class Charts:
             return Line(list(points), list(points.values()))
 
         lines = {key: found for column, key in enumerate(("joined", "alone")) if (found := line(column)).x}
-        return self.over_rounds(name, caption, f"validation {metric.label}", lines)
+        return self.over_rounds(name, caption, f"validation {metric.label}", lines, from_zero=False)
 
     def comparing(self, name: str, caption: str, labels: tuple[str, str], lines: Mapping[str, Line]) -> Chart:
         """Several arms' Δ against a setting."""

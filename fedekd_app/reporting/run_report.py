@@ -22,7 +22,7 @@ _BODY = """
 {% if result.sites %}{% set summary = result.summary %}
 <p>The sites' mean {{ metric.label }} is <b>{{ metric.score(summary.mean_score) }}</b>
 {%- if summary.avg_delta is not none %}, against {{ metric.score(summary.mean_local_score) }} alone. Their average
-{{ metric.delta_label }} is <b>{{ metric.delta(summary.avg_delta) }}</b>, and the worst is
+Δ is <b>{{ metric.delta(summary.avg_delta) }}{{ " points" if metric.sign > 0 }}</b>, and the worst is
 {{ metric.delta(summary.worst_delta) }}{% endif %}.{% if metric.sign < 0 %} A lower RMSE is better.{% endif %}
 {% if misbehaving %}These figures leave out {{ misbehaving | join(" and ") }}, made to misbehave.{% endif %}</p>
 {{ parts.answers(result.sites, metric) }}

@@ -35,7 +35,8 @@ _START = '#!/bin/sh\nexec fedekd {role} "$(dirname "$0")" "$@"\n'
 _RUN = f"""\
 #!/bin/sh
 # Submit an experiment to this coordinator, which must be running. Takes the arguments of `fedekd run`.
-FLWR_HOME="${{FEDEKD_STATE_DIR:-$(cd "$(dirname "$0")" && pwd)/state}}/flwr" exec fedekd run --superlink {CONNECTION} "$@"
+here=$(cd "$(dirname "$0")" && pwd)
+FLWR_HOME="${{FEDEKD_STATE_DIR:-$here/state}}/flwr" exec fedekd run --superlink {CONNECTION} "$@"
 """
 
 

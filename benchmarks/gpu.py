@@ -1,4 +1,4 @@
-"""Check a device's results against the CPU's, and time it. Needs no Flower: python benchmarks/cuda.py"""
+"""Check a device's results against the CPU's, and time it. Needs no Flower: python benchmarks/gpu.py"""
 
 import argparse
 import sys
