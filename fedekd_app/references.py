@@ -12,8 +12,10 @@ from fedekd_app.errors import ModelError
 def resolve(reference: str, folder: Path | None = None) -> Any:
     """Import `module:name` from `folder` if it is there, and otherwise from what is installed."""
     module_name, _, name = reference.partition(":")
-    if folder is not None:
-        _prefer(folder, module_name.partition(".")[0])
+    package = module_name.partition(".")[0]
+    # The folder may be a checkout, and a second copy of this package would have its own classes.
+    if folder is not None and package != __package__:
+        _prefer(folder, package)
     try:
         module = importlib.import_module(module_name)
     except ImportError as error:
@@ -31,6 +33,6 @@ def _prefer(folder: Path, package: str) -> None:
     if wanted is None or wanted.origin is None:
         return
     if getattr(sys.modules.get(package), "__file__", None) != wanted.origin:
-        for loaded in [name for name in sys.modules if name.partition(".")[0] == package]:
+        for loaded in [name for name in list(sys.modules) if name.partition(".")[0] == package]:
             del sys.modules[loaded]
         sys.path.insert(0, str(folder))

@@ -17,6 +17,8 @@ from fedekd_app.errors import FederationError
 from fedekd_app.federation import outbound
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
+from fedekd_app.federation.jobs import _count_nodes
+from fedekd_app.methods.base import method_for
 from fedekd_app.methods.fedekd import FedeKD
 from fedekd_app.reporting.verdicts import Metric, summarise
 
@@ -214,6 +216,18 @@ def test_nodes_that_appear_late_are_in_round_one(tmp_path):
             return list(self.nodes)[: None if time.monotonic() > self.full_at else 1]
 
     assert len(run(tmp_path, tiny(), grid=Slow.simulating(app, 3))["rounds"][0]["sites"]) == 3
+
+
+def test_spare_nodes_are_counted_and_then_ignored(tmp_path):
+    grid = DirectGrid.simulating(app, 5)
+    assert _count_nodes(grid, 1) == 5
+    assert len(run(tmp_path, tiny(), grid=grid)["sites"]) == 3
+
+
+def test_a_checkout_in_the_code_folder_never_replaces_the_running_package(tmp_path):
+    (tmp_path / "fedekd_app").mkdir()
+    (tmp_path / "fedekd_app" / "__init__.py").write_text("raise ImportError")
+    assert method_for(tiny({"model.code-dir": str(tmp_path)})) is FedeKD
 
 
 def test_a_node_cannot_take_another_sites_name(tmp_path):

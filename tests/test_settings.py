@@ -58,6 +58,12 @@ def test_paths_are_relative_to_their_file(tmp_path):
     assert load_settings(tmp_path / "a.toml").sites["north"].data == tmp_path / "n"
 
 
+def test_an_empty_file_is_not_the_default_job(tmp_path):
+    (tmp_path / "a.toml").touch()
+    with pytest.raises(SettingsError, match="holds no settings"):
+        load_settings(tmp_path / "a.toml")
+
+
 def test_a_site_name_cannot_be_a_path():
     with pytest.raises(SettingsError, match="cannot name a site"):
         load_settings(None, {"data": {"name": "digits"}, "sites": {"../up": {}}})

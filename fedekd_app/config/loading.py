@@ -136,7 +136,10 @@ def read_tree(source: str | Path | None, beside: Path = Path()) -> Tree:
         "data": {"dir": str(data_dir())},
         "model": {"code-dir": str(path.parent if path and own_file else Path.cwd())},
     }
-    return merge(where, normalise(read_toml(path), path.parent) if path else {})
+    given = normalise(read_toml(path), path.parent) if path else {}
+    if path and not given:
+        raise SettingsError(f"{path} holds no settings")
+    return merge(where, given)
 
 
 def load_settings(source: str | Path | None = None, overrides: Tree | None = None) -> Settings:

@@ -167,7 +167,11 @@ def _code(error: BaseException) -> str:
 
 
 def size_of(content: RecordDict) -> int:
-    return sum(record.count_bytes() for record in content.values())
+    """Flower's own count fails on an empty string, so all but the arrays are counted as text."""
+    return sum(
+        record.count_bytes() if isinstance(record, ArrayRecord) else len(repr(dict(record)))
+        for record in content.values()
+    )
 
 
 def hash_of(content: RecordDict) -> str:

@@ -16,16 +16,16 @@ class FedAvg(Method):
         self.turn.private.model.load_state_dict(self.turn.received)
         # Nothing trains after the last average, so round 1 takes two of the R + 1 spells.
         if self.turn.round == 1:
-            self._train(0)
+            self.train(0)
 
     def share(self) -> Tensors:
-        self._train(self.turn.round)
+        self.train(self.turn.round)
         return self.turn.private.model.state_dict()
 
     def penalty(self) -> Tensor | float:
         return 0.0
 
-    def _train(self, spell: int) -> None:
+    def train(self, spell: int) -> None:
         turn, recipe = self.turn, self.plan.train
         recipe = recipe.model_copy(update={"lr": self.plan.baseline.lr or recipe.lr})
         learner = Learner.fresh(turn.private.model, recipe, turn.private.engine)

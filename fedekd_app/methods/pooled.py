@@ -3,13 +3,14 @@
 from fedekd_app.config.settings import Plan
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Round
-from fedekd_app.methods.base import Method, Turn
+from fedekd_app.methods.base import Turn
+from fedekd_app.methods.fedavg import FedAvg
 from fedekd_app.models.wrappers import Member
 from fedekd_app.tensorfile import Tensors
 
 
-class Pooled(Method):
-    shares = "model"
+class Pooled(FedAvg):
+    keeps_private = True
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
@@ -17,16 +18,7 @@ class Pooled(Method):
             raise SettingsError("pooled reads every site's data, so it runs in simulation only")
         self.everyone, self.trains = turn.pooled()
 
-    def learn(self) -> None:
-        self.turn.private.model.load_state_dict(self.turn.received)
-        if self.turn.round == 1:
-            self._train(0)
-
-    def share(self) -> Tensors:
-        self._train(self.turn.round)
-        return self.turn.private.model.state_dict()
-
-    def _train(self, spell: int) -> None:
+    def train(self, spell: int) -> None:
         turn = self.turn
         if self.trains:
             turn.metrics["train-loss"] = turn.fit_labels(turn.private, turn.spell(spell), self.everyone)
