@@ -20,14 +20,14 @@ SITES = ("north", "south")
 
 # A site's own model, which misbehaves in a round when a file beside it says so.
 FRAGILE = """
-import os, pathlib, signal, time
+import json, os, pathlib, signal, time
 from fedekd_app import tensorfile
 from fedekd_app.models.zoo import ZOO
 
 HERE, save = pathlib.Path(__file__).parent, tensorfile.save_file
 
 def saving(tensors, path, header):
-    round = header["note"].rpartition('"round": ')[2].rstrip("}")
+    round = json.loads(header["note"]).get("round")
     if (HERE / f"hold-{round}").exists():
         (HERE / "holding").touch()
         while (HERE / f"hold-{round}").exists():
