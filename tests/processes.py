@@ -12,6 +12,30 @@ from support import fedekd
 
 from fedekd_app.cli.processes import Family, free_port, quiet_environment, simulation_environment
 
+# A site's own model, which misbehaves in a round when a file beside it says so.
+FRAGILE = """
+import json, os, pathlib, signal, time
+from fedekd_app import tensorfile
+from fedekd_app.models.zoo import ZOO
+
+HERE, save = pathlib.Path(__file__).parent, tensorfile.save_file
+
+def saving(tensors, path, header):
+    round = json.loads(header["note"]).get("round")
+    if (HERE / f"hold-{round}").exists():
+        (HERE / "holding").touch()
+        while (HERE / f"hold-{round}").exists():
+            time.sleep(0.1)
+    save(tensors, path, header)
+    if (HERE / f"tear-{round}").exists():
+        (HERE / f"tear-{round}").unlink()
+        os.truncate(path, 1000)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+tensorfile.save_file = saving
+build = ZOO["mlp"]
+"""
+
 
 def until(condition, seconds=240):
     deadline = time.monotonic() + seconds
@@ -98,6 +122,11 @@ class Federation:
     def configure(self, name, extra=""):
         file = self.root / "sites" / name / "site.toml"
         file.write_text(file.read_text().replace('data = "data"', f'data = "{self.folder / name}.csv"') + extra)
+
+    def make_fragile(self, name):
+        self.configure(name, 'model = "fragile:build"\n')
+        (self.root / "sites" / name / "fragile.py").write_text(FRAGILE)
+        return self.root / "sites" / name
 
     def start(self, *command):
         self.started += 1

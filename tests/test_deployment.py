@@ -30,7 +30,7 @@ def test_a_federation_survives_a_kill_equals_its_simulation_and_leaks_nothing(tm
     simulated, out = run(tmp_path / "simulated", load_settings(file)), tmp_path / "deployed"
     with federation(tmp_path, SITES) as fed:
         # The coordinator's copy of the experiment never names north's real file.
-        own = fed.root / "sites/north/site.toml"
+        own = fed.make_fragile("north") / "site.toml"
         good = (tmp_path / "north.csv").rename(tmp_path / f"{MARKER}.csv").read_text()
         own.write_text(own.read_text().replace("north.csv", f"{MARKER}.csv"))
         (tmp_path / f"{MARKER}.csv").write_text(good.replace("east", MARKER, 1))
@@ -40,10 +40,12 @@ def test_a_federation_survives_a_kill_equals_its_simulation_and_leaks_nothing(tm
         assert MARKER in (fed.home("north") / "site.log").read_text()
         (tmp_path / f"{MARKER}.csv").write_text(good)
 
-        first = fed.submit(file, "--out", out, "--set", "federation.round-timeout=40")
-        first.says("round 1/2")
-        until(lambda: north.descendant("flwr-clientapp"))
+        own.with_name("hold-2").touch()
+        first = fed.submit(file, "--out", out, "--set", "federation.round-timeout=120")
+        until(own.with_name("holding").exists)
+        north.descendant("flwr-clientapp").kill()
         north.stop()
+        own.with_name("hold-2").unlink()
         assert "replies that it needs: north" in finished(first, 1)
         fed.site("north")
         assert "resuming after round 1" in finished(fed.submit("--resume", "--out", out))

@@ -18,36 +18,6 @@ pytestmark = pytest.mark.drill
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 SITES = ("north", "south")
 
-# A site's own model, which misbehaves in a round when a file beside it says so.
-FRAGILE = """
-import json, os, pathlib, signal, time
-from fedekd_app import tensorfile
-from fedekd_app.models.zoo import ZOO
-
-HERE, save = pathlib.Path(__file__).parent, tensorfile.save_file
-
-def saving(tensors, path, header):
-    round = json.loads(header["note"]).get("round")
-    if (HERE / f"hold-{round}").exists():
-        (HERE / "holding").touch()
-        while (HERE / f"hold-{round}").exists():
-            time.sleep(0.1)
-    save(tensors, path, header)
-    if (HERE / f"tear-{round}").exists():
-        (HERE / f"tear-{round}").unlink()
-        os.truncate(path, 1000)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-tensorfile.save_file = saving
-build = ZOO["mlp"]
-"""
-
-
-def fragile(fed, name):
-    fed.configure(name, 'model = "fragile:build"\n')
-    (fed.root / "sites" / name / "fragile.py").write_text(FRAGILE)
-    return fed.root / "sites" / name
-
 
 def experiment(folder, rounds, sites=SITES, timeout=40):
     return table_experiment(folder, sites, head=f"rounds = {rounds}\nfederation.round-timeout = {timeout}")
@@ -61,7 +31,7 @@ def unbroken(file):
 def test_a_site_killed_in_mid_round_and_while_writing_its_checkpoint(tmp_path):
     file, out = experiment(tmp_path, 3), tmp_path / "out"
     with federation(tmp_path, SITES) as fed:
-        folder = fragile(fed, "north")
+        folder = fed.make_fragile("north")
         (folder / "hold-2").touch()
         (folder / "tear-3").touch()
         fed.coordinator()
@@ -84,7 +54,7 @@ def test_a_site_killed_in_mid_round_and_while_writing_its_checkpoint(tmp_path):
 def test_the_server_app_killed_before_it_aggregates_and_the_superlink_restarted(tmp_path):
     file, out = experiment(tmp_path, 3, timeout=200), tmp_path / "out"
     with federation(tmp_path, SITES) as fed:
-        folder = fragile(fed, "north")
+        folder = fed.make_fragile("north")
         for round in (2, 3):
             (folder / f"hold-{round}").touch()
         coordinator = fed.coordinator()
@@ -111,7 +81,7 @@ def test_a_straggler_is_left_out_rejoins_and_collects_its_model_later(tmp_path):
     sites = ("east", *SITES)
     file, out = experiment(tmp_path, 2, sites), tmp_path / "out"
     with federation(tmp_path, sites) as fed:
-        folder = fragile(fed, "east")
+        folder = fed.make_fragile("east")
         for round in (1, 3):
             (folder / f"hold-{round}").touch()
         fed.coordinator()
@@ -178,7 +148,7 @@ def small_disk(folder):
 def test_a_read_only_and_then_a_full_state_folder(tmp_path):
     file, out = experiment(tmp_path, 2, ["north"]), tmp_path / "out"
     with federation(tmp_path, ["north"]) as fed, small_disk(state := fed.root / "sites/north/state"):
-        folder = fragile(fed, "north")
+        folder = fed.make_fragile("north")
         assert f"cannot write to {state} as uid 0" in finished(fed.site("north"), 1)
         subprocess.run(["mount", "-o", "remount,rw", state], check=True)
         (folder / "hold-2").touch()

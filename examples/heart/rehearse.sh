@@ -71,5 +71,6 @@ await "^round 1/" "$work/disturbed.log"
 ip -n "$net-coordinator" link set hungary down
 await "^round 2/" "$work/disturbed.log"
 ip -n "$net-coordinator" link set hungary up
-wait $run
+# Should Hungary be back too late for the closing exchange, a resume gives it its model.
+wait $run || federate disturbed --resume
 echo "== Completed"
