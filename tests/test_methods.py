@@ -105,13 +105,19 @@ def test_prediction_sets_cover_fresh_data():
 
 @pytest.mark.parametrize("task", [{}, REGRESSION], ids=["classification", "regression"])
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_learns_and_meets_the_same_twin(method, task, tmp_path, twins):
+def test_every_method_learns_and_meets_the_same_twin(method, task, tmp_path, twins, untrained_rmse):
     result = run(
         tmp_path, tiny({"method": method, "train.lr": 0.01, "train.epochs": 2} | task), twins=tmp_path / "twins"
     )
     assert scores(result, "local_score") == twins[bool(task)]
-    # Guessing scores an RMSE of 77, or an accuracy of 0.1.
-    assert result["summary"]["mean_score"] < 70 if task else result["summary"]["mean_score"] > 0.4
+    score = result["summary"]["mean_score"]
+    assert score < 0.95 * untrained_rmse if task else score > 0.4
+
+
+@pytest.fixture(scope="module")
+def untrained_rmse(tmp_path_factory):
+    settings = tiny(REGRESSION | {"method": "local", "train.lr": 1e-9, "rounds": 1})
+    return run(tmp_path_factory.mktemp("untrained"), settings)["summary"]["mean_score"]
 
 
 @pytest.fixture(scope="module")
@@ -164,9 +170,9 @@ def test_a_method_that_needs_one_architecture_says_so():
 
 
 def test_each_addition_is_a_setting_and_with_none_plus_is_fedekd(tmp_path):
-    small = {"proxy.batch-size": 4}
+    small = {"proxy.batch-size": 4, "data.alpha": 0.5}
     plain = tiny(small)
-    off = {"method": "fedekd-plus", "plus": plain.plus.model_dump()}
+    off = small | {"method": "fedekd-plus", "plus": plain.plus.model_dump()}
     off |= {f"proxy.{key}": value for key, value in plain.proxy.model_dump().items()}
     run(tmp_path / "plain", plain)
     run(tmp_path / "off", tiny(off))

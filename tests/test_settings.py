@@ -103,3 +103,11 @@ def test_a_result_is_never_overwritten_unasked(tmp_path):
     with pytest.raises(FedeKDError, match="already holds a result"):
         cli("run", "--out", tmp_path)
     assert (tmp_path / "result.json").read_text() == "precious"
+
+
+def test_a_study_narrows_to_the_named_data_sets(tmp_path):
+    whole = load_study("quick", {}, tmp_path).cells
+    narrow = load_study("quick", {}, tmp_path, only=["diabetes"]).cells
+    assert narrow == tuple(cell for cell in whole if cell.dataset == "diabetes") != ()
+    with pytest.raises(SettingsError, match="'diabetis' is not a data set of this study.*diabetes"):
+        load_study("quick", {}, tmp_path, only=["diabetis"])

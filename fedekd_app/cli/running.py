@@ -79,12 +79,13 @@ def study(
         Path | None, typer.Option(help="Where results go. By default, results/ and the study's name.")
     ] = None,
     cells: Annotated[Path | None, typer.Option(help="A folder of cells to share with other studies.")] = None,
+    only: Annotated[list[str] | None, typer.Option(metavar="DATASET", help="Run just this data set.")] = None,
 ) -> None:
     """Run a grid of data sets, α, methods and seeds. Run again, it skips the cells that are finished."""
     from fedekd_app.reporting.study_report import write_study_report
 
     out = (out or Path("results", Path(file).stem)).absolute()
-    manifest = load_study(file, parse_overrides(assignments or []), out, cells)
+    manifest = load_study(file, parse_overrides(assignments or []), out, cells, only or ())
     todo = [cell.settings for cell in manifest.cells if not RunFolder(manifest.cells_dir(out) / cell.key).completed]
     _find_data(todo, out)
     with RunFolder(out).claimed():

@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -46,6 +46,12 @@ class Study(Section):
     reference: str | None = None
     settings: Tree = {}
     datasets: Annotated[dict[str, Dataset], Field(min_length=1)]
+
+    def narrowed(self, names: Collection[str]) -> "Study":
+        for name in names:
+            if name not in self.datasets:
+                raise SettingsError(f"--only: {name!r} is not a data set of this study; {suggest(name, self.datasets)}")
+        return self.model_copy(update={"datasets": {name: self.datasets[name] for name in names or self.datasets}})
 
     def arms(self) -> dict[str, Tree]:
         arms: dict[str, Tree] = {method: {"method": method} for method in self.methods} | self.variants
@@ -98,10 +104,12 @@ def read_manifest(study: Path) -> Manifest:
     return validate(Manifest, read_versioned(study / MANIFEST, FORMAT_VERSION))
 
 
-def load_study(source: str, overrides: Tree, out: Path, cells_dir: Path | None = None) -> Manifest:
-    """`overrides` apply to the study's own keys, such as `seeds` or `settings.rounds`."""
+def load_study(
+    source: str, overrides: Tree, out: Path, cells_dir: Path | None = None, only: Collection[str] = ()
+) -> Manifest:
+    """`overrides` apply to the study's own keys, such as `seeds` or `settings.rounds`. `only` names data sets."""
     path = locate(source, prefix="studies/")
-    study = validate(Study, merge(read_toml(path), overrides))
+    study = validate(Study, merge(read_toml(path), overrides)).narrowed(only)
     arms = study.arms()
     if not arms:
         raise SettingsError("methods: list at least one method, variant or sweep")
