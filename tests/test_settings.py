@@ -109,5 +109,5 @@ def test_a_study_narrows_to_the_named_data_sets(tmp_path):
     whole = load_study("quick", {}, tmp_path).cells
     narrow = load_study("quick", {}, tmp_path, only=["diabetes"]).cells
     assert narrow == tuple(cell for cell in whole if cell.dataset == "diabetes") != ()
-    with pytest.raises(SettingsError, match="'diabetis' is not a data set of this study.*diabetes"):
+    with pytest.raises(SettingsError, match=r"'diabetis' is not a data set of this study.*diabetes"):
         load_study("quick", {}, tmp_path, only=["diabetis"])
