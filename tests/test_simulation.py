@@ -11,13 +11,24 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
-from processes import Service, bare_flwr_run, finished, marked, until
+from processes import Service, bare_flwr_run, finished, marked
 from support import ROOT, TINY, fedekd, needs_real_data, result_in, run, scores, tiny, weights_in
 
-from fedekd_app.cli.launch import await_port
 from fedekd_app.cli.processes import Family, free_port, quiet_environment, simulation_environment
 
 pytestmark = pytest.mark.flower
+
+# `ray start` refuses to add a node while Ray is kept on loopback.
+TWO_RAY_NODES = """
+import signal, sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+cluster.add_node(num_cpus=1, gcs_server_port=int(sys.argv[1]), include_dashboard=False)
+cluster.add_node(num_cpus=1)
+print("both are up")
+signal.pause()
+"""
 
 
 def assignments(changes=None):
@@ -153,12 +164,8 @@ def test_a_simulation_joins_a_ray_cluster_of_two_nodes(tmp_path):
     )
     with TemporaryDirectory(dir="/tmp") as scratch, Family() as family:
         environment, port = simulation_environment(Path(scratch)), free_port()
-        common = ["ray", "start", "--block", "--num-cpus=1", "--object-store-memory=100000000", "--disable-usage-stats"]
-        await_port(
-            port, family.start([*common, "--head", f"--port={port}", "--include-dashboard=false"], environment), "Ray"
-        )
-        family.start([*common, f"--address=127.0.0.1:{port}"], environment)
-        until(lambda: len(list(Path(scratch).glob("ray/session_2*/sockets/raylet*"))) == 2)
+        ray = Service(family, [sys.executable, "-c", TWO_RAY_NODES, str(port)], tmp_path / "ray.log", **environment)
+        ray.says("both are up")
         cluster = {"RAY_ADDRESS": f"127.0.0.1:{port}", "FLWR_HOME": str(tmp_path / "flwr")}
         fedekd(
             "run",
