@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test lint benchmark install
+.PHONY: run test lint benchmark results install
 
 run: install
 	$(BIN)/fedekd run
@@ -18,6 +18,15 @@ lint: install
 
 benchmark: install .venv/fluke
 	$(BIN)/python benchmarks/speed.py
+
+# Hours of work. An interrupted study goes on where it stopped.
+results: install
+	cd examples/heart && python prepare.py
+	$(BIN)/fedekd study examples/heart/study.toml --out results/heart
+	cp results/heart/table.md docs/results/heart.md
+	set -e; for study in small-sites stress plus ablations; do \
+	  $(BIN)/fedekd study $$study --cells results/cells; cp results/$$study/table.md docs/results/$$study.md; \
+	done
 
 install: .venv/installed
 
