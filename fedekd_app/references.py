@@ -15,7 +15,7 @@ def resolve(reference: str, folder: Path | None = None) -> Any:
     package = module_name.partition(".")[0]
     # The folder may be a checkout, and a second copy of this package would have its own classes.
     if folder is not None and package != __package__:
-        _prefer(folder, package)
+        _prefer(folder, module_name)
     try:
         module = importlib.import_module(module_name)
     except ImportError as error:
@@ -26,13 +26,17 @@ def resolve(reference: str, folder: Path | None = None) -> Any:
     return getattr(module, name)
 
 
-def _prefer(folder: Path, package: str) -> None:
-    """Make `package` come from `folder`, even if another folder's namesake was imported before."""
+def _prefer(folder: Path, module_name: str) -> None:
+    """Make the module come from `folder` if it is there, even if another folder's namesake was imported before."""
     importlib.invalidate_caches()
-    wanted = PathFinder.find_spec(package, [str(folder)])
+    parts = module_name.split(".")
+    wanted = PathFinder.find_spec(parts[-1], [str(folder.joinpath(*parts[:-1]))])
     if wanted is None or wanted.origin is None:
         return
-    if getattr(sys.modules.get(package), "__file__", None) != wanted.origin:
-        for loaded in [name for name in list(sys.modules) if name.partition(".")[0] == package]:
-            del sys.modules[loaded]
+    family = {name: module for name, module in list(sys.modules.items()) if name.partition(".")[0] == parts[0]}
+    files = filter(None, (getattr(module, "__file__", None) for module in family.values()))
+    if not all(Path(file).with_suffix("").is_relative_to(folder / parts[0]) for file in files):
+        for name in family:
+            del sys.modules[name]
+    if module_name not in sys.modules:
         sys.path.insert(0, str(folder))

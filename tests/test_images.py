@@ -24,7 +24,7 @@ def read(path, task=TASK, **site):
 @pytest.mark.parametrize(
     ("mode", "suffix"),
     [("L", "png"), ("RGB", "png"), ("RGBA", "png"), ("LA", "png"), ("P", "png"), ("16", "png"), ("16", "tif"),
-     ("RGB", "TIFF"), ("CMYK", "jpg"), ("rotated", "JPEG")],
+     ("RGB", "TIFF"), ("CMYK", "jpg"), ("rotated", "JPEG"), ("rotated", "tif"), ("rotated", "png")],
 )  # fmt: skip
 def test_every_kind_of_image_gives_the_same_pixels(mode, suffix, channels, tmp_path):
     path, image, exif = tmp_path / f"x.{suffix}", Image.fromarray(PICTURE), Image.Exif()
@@ -42,6 +42,11 @@ def test_sixteen_bits_are_scaled_and_can_be_windowed(tmp_path):
     Image.fromarray(np.array([[0, 256], [32768, 65535]], np.uint16)).save(tmp_path / "x.png")
     assert read_picture(tmp_path / "x.png", (1, 2, 2)).ravel().tolist() == [0, 1, 128, 255]
     assert read_picture(tmp_path / "x.png", (1, 2, 2), (0, 4095)).ravel().tolist() == [0, 16, 255, 255]
+
+
+def test_a_tiff_whose_zero_is_white_is_not_read_as_a_negative(tmp_path):
+    Image.fromarray(np.array([[0, 65535]], np.uint16)).save(tmp_path / "x.tif", tiffinfo={262: 0})
+    assert read_picture(tmp_path / "x.tif", (1, 1, 2)).ravel().tolist() == [255, 0]
 
 
 def write_dicom(path, values, kind, **tags):
@@ -76,7 +81,7 @@ def test_classes_match_by_name(tmp_path):
     lacking = class_folders(tmp_path / "lacking", "ac", 2)
     (lacking / "c").rename(lacking / "C")
     untidy = class_folders(tmp_path / "untidy", "ac", 2)
-    for folder in ("b", ".ipynb_checkpoints"):
+    for folder in ("b", ".ipynb_checkpoints", "lost+found"):
         (untidy / folder).mkdir()
     for stray in (".DS_Store", "a/Thumbs.db", "a/._a0.png", "README.txt"):
         (untidy / stray).write_text("x")
@@ -105,7 +110,7 @@ def test_images_are_decoded_once_until_a_file_changes(tmp_path, monkeypatch):
     first = read(class_folders(tmp_path, "a", 3))
     with monkeypatch.context() as patch:
         patch.setattr(albums, "read_picture", None)
-        assert isinstance(read(tmp_path).inputs, np.memmap)
+        assert read(tmp_path).inputs.filename == read(tmp_path / "a" / "..").inputs.filename == first.inputs.filename
     Image.new("L", (12, 12), 255).save(tmp_path / "a/a0.png")
     assert read(tmp_path).inputs[0].min() == 255 > first.inputs[0].max()
 

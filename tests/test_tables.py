@@ -11,6 +11,7 @@ from fedekd_app.errors import DataError
 
 TASK = Task(classes=("well", "ill"), target="outcome", numeric=("age", "dose"), categorical={"ward": ("east", "west")})
 CLEAN = "age,dose,ward,outcome\n61,1.5,east,ill\n40,,west,well\n1200,0.25,,well\n"
+NOTED = "age,dose,ward,outcome,note\n61,1.5,east,ill,{}\n40,,west,well,{}\n1200,0.25,,well,{}\n"
 INPUTS = [[61, 1.5, 0], [40, np.nan, 1], [1200, 0.25, np.nan]]
 
 
@@ -37,6 +38,7 @@ def read(tmp_path, text, task=TASK, encoding="utf-8", **site):
         CLEAN.replace("\n", ",,\n"),
         "Ward census, 2025\n\n" + CLEAN,
         "sep=,\n" + CLEAN,
+        NOTED.format('5" scar', '"pale" at first', '"cough,\n\nfever, rash"'),
         'note,Outcome,ward,dose,age\n"a, b\nc",ill,east,1.5,61\n,well,west,,40\nx,well,,.25,1.2e3\n',
     ],
 )
@@ -57,6 +59,10 @@ def test_tables_as_people_save_them(text, tmp_path):
         (CLEAN.replace("ill", ""), "line 2, column 'outcome'.*missing"),
         (CLEAN.replace("1.5", "1,5"), "line 2 has 5 cells"),
         (CLEAN.replace("outcome", "outcome,AGE"), "could both be 'age'"),
+        ("age\tdose\tward\toutcome\n61\t1.200\teast\till\n", "could be 1.2 or 1200"),
+        (NOTED.format('"see below', "", ""), "line 2: .*quotation mark left open"),
+        (NOTED.format("as before", '"', '"'), "line 3: a quoted cell runs on through the next row"),
+        (NOTED.format('"tall', '"short, pale"', ""), "line 2: .*quotation mark left open"),
         ("age,dose,ward,outcome\n", "no rows"),
         ("\n", "is empty"),
         ("," * 20_000, "limit of 10,000 columns"),
@@ -71,6 +77,8 @@ def test_an_unclear_table_gets_its_cause(text, cause, tmp_path):
 
 def test_the_site_settles_what_is_ambiguous(tmp_path):
     assert read(tmp_path, "age;dose;ward;outcome\n61;1.234;east;ill\n", decimal=",").inputs[0, 1] == 1234
+    with pytest.raises(DataError, match='decimal is ",", but other cells use the other mark'):
+        read(tmp_path, CLEAN.replace("0.25", "1.125"), decimal=",")
     with pytest.raises(DataError, match="set the site's encoding"):
         read(tmp_path, CLEAN, encoding="utf-16")
     np.testing.assert_array_equal(
@@ -103,6 +111,12 @@ def test_encoding_is_shared_and_scaling_uses_training_rows_only(tmp_path):
     assert splits["test"].array[0, :2].tolist() == [3, 5]
     declared = site_data(tmp_path / "t.csv", TASK.model_copy(update={"scale": {"age": (0, 100)}}))
     assert declared.splits["test"].array[0, 0] == 0.5
+
+
+def test_a_column_that_training_rows_lack_never_reaches_the_model_unscaled(tmp_path):
+    rows = ["west,well,,10,train", "west,ill,,30,train", "west,ill,,20,val", "west,ill,250000,50,test"]
+    (tmp_path / "t.csv").write_text("\n".join(["ward,outcome,dose,age,split", *rows]))
+    assert site_data(tmp_path / "t.csv").splits["test"].array[0, :2].tolist() == [3, 0]
 
 
 def test_a_patient_stays_in_one_split(tmp_path):

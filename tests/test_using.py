@@ -1,6 +1,7 @@
 """From `check` to `predict`."""
 
 import csv
+import itertools
 import json
 import shutil
 
@@ -11,6 +12,7 @@ from support import TABLE_TASK, class_folders, cli, fedekd, run, table_experimen
 
 from fedekd_app import FedeKDError, predict
 from fedekd_app.config.loading import load_settings
+from fedekd_app.references import resolve
 
 IMAGES = """
 method = "fedekd-plus"
@@ -22,8 +24,11 @@ sites.south = { data = "south" }
 """
 OWN = """
 from torch import nn
+class View(nn.Module):
+    def forward(self, x):
+        return x.view(x.size(0), -1)
 def build(shape, n):
-    return nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(200, n))
+    return nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), View(), nn.Linear(200, n))
 """
 
 
@@ -98,6 +103,15 @@ def test_missing_model_code_is_named_and_can_be_pointed_to(images, tmp_path):
     card.write_text(json.dumps(json.loads(card.read_text()) | {"format_version": 99}))
     with pytest.raises(FedeKDError, match="upgrade fedekd"):
         predict(tmp_path / "model", images[0] / "south")
+
+
+@pytest.mark.parametrize("files", [["nets.py"], ["plain/nets.py"], ["proper/nets.py", "proper/__init__.py"]])
+def test_each_folder_gives_its_own_module_of_a_name(files, tmp_path):
+    for folder, file in itertools.product("ab", files):
+        (tmp_path / folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / file).write_text(f"build = [{folder!r}]")
+    found = [resolve(files[0].replace("/", ".").replace(".py", ":build"), tmp_path / folder) for folder in "abaa"]
+    assert found == [["a"], ["b"], ["a"], ["a"]] and found[2] is found[3]
 
 
 def test_onnx_gives_the_same_probabilities(images, tmp_path):

@@ -31,6 +31,8 @@ _SYSTEM_NAMES = {
     "dicomdir",
     "@eadir",
     "$recycle.bin",
+    "lost+found",
+    "system volume information",
 }
 _DOCUMENTS = {
     ".txt",

@@ -1,5 +1,6 @@
 """Decoded arrays kept on disk, under a key that changes when their source files do."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,16 +11,17 @@ from filelock import FileLock
 from fedekd_app.config.settings import digest
 from fedekd_app.errors import StateError
 
-_LAYOUT = 1  # raise when decoding changes, so that older entries are rebuilt
+_LAYOUT = 2  # raise when decoding changes, so that older entries are rebuilt
 
 
 def stamps(files: Iterable[Path]) -> list[Any]:
     def stamp(file: Path) -> Any:
+        real = os.path.realpath(file)  # another spelling of the path must not evict a running experiment's entry
         try:
             status = file.stat()
         except OSError:
-            return str(file)
-        return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            return real
+        return real, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     return [stamp(file) for file in files]
 

@@ -42,11 +42,11 @@ def readings(text: str) -> dict[str, float]:
     return {mark: value for mark, value in values.items() if math.isfinite(value)}
 
 
-def decimal_mark(cells: Iterable[dict[str, float]], delimiter: str) -> str | None:
-    """The mark that the unambiguous cells agree on. Failing any, a point, unless semicolons hint otherwise."""
+def decimal_mark(cells: Iterable[dict[str, float]], delimiter: str, declared: str | None) -> str | None:
+    """The mark that the site and the unambiguous cells agree on. Failing any, a point where commas separate."""
     cells = list(cells)
-    seen = {mark for cell in cells if len(cell) == 1 for mark in cell}
+    seen = {mark for cell in cells if len(cell) == 1 for mark in cell} | set(declared or ())
     if seen:
         return seen.pop() if len(seen) == 1 else None
     has_commas = any(len(cell) == 2 and abs(cell["."]) > abs(cell[","]) for cell in cells)
-    return None if delimiter == ";" or has_commas else "."
+    return "." if delimiter == "," and not has_commas else None

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from fedekd_app.errors import DataError
 
@@ -22,13 +22,15 @@ class UnreadableError(DataError):
 def read_picture(path: Path, shape: Shape, window: Window = None) -> np.ndarray:
     try:
         with path.open("rb") as file:
-            dicom = file.read(_DICOM_MARK.stop)[_DICOM_MARK] == b"DICM" or path.suffix.lower() == ".dcm"
-        if dicom:
-            return fit(_dicom(path, window), shape)
-        with Image.open(path, formats=_FORMATS) as image:
-            return fit(_upright(path, image, shape, window), shape)
+            if file.read(_DICOM_MARK.stop)[_DICOM_MARK] == b"DICM" or path.suffix.lower() == ".dcm":
+                return fit(_dicom(path, window), shape)
+            # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that lies on its side.
+            with Image.open(file, formats=_FORMATS) as image:
+                return fit(_upright(path, image, shape, window), shape)
     except DataError:
         raise
+    except Image.UnidentifiedImageError:
+        raise UnreadableError(f"cannot read the image {path}: it is not {', '.join(_FORMATS)} or DICOM") from None
     except Image.DecompressionBombError:
         raise DataError(f"{path} is over the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # decoders raise many kinds
@@ -57,6 +59,7 @@ def _upright(path: Path, image: Image.Image, shape: Shape, window: Window) -> Im
     if window and image.mode.startswith("RGB") and ";16" in str(getattr(image, "tile", "")):
         raise DataError(f"{path} is 16-bit colour, of which only the top 8 bits are read, so a window cannot apply")
     image.draft(None, (4 * max(shape[1:]),) * 2)  # a large JPEG decodes many times faster at a fraction of its size
+    white_is_zero = image.format == "TIFF" and image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
     image = ImageOps.exif_transpose(image)
     if not image.mode.startswith(("I", "F")):
         return image
@@ -66,7 +69,7 @@ def _upright(path: Path, image: Image.Image, shape: Shape, window: Window) -> Im
         raise DataError(
             f"{path} has values from {values.min()} to {values.max()}: set the site's window = [black, white]"
         )
-    return _windowed(values, window or full)
+    return _windowed(values, window or full, invert=white_is_zero)  # Pillow inverts only 8 bits or fewer
 
 
 def _windowed(values: np.ndarray, window: tuple[float, float], *, invert: bool = False) -> Image.Image:

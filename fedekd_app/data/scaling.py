@@ -10,6 +10,7 @@ from fedekd_app.config.sections import Task
 Scaling = Mapping[str, tuple[float, float]]
 
 _LARGEST_SCORE = 1e4  # keeps a wild cell from overflowing the model
+_NEVER_SEEN = (0.0, 1e300)  # a column that training rows lack has no scale, so any later value becomes 0
 
 
 def fit_scaling(task: Task, inputs: np.ndarray | None, targets: np.ndarray) -> dict[str, tuple[float, float]]:
@@ -20,8 +21,8 @@ def fit_scaling(task: Task, inputs: np.ndarray | None, targets: np.ndarray) -> d
     scaling = {}
     for name, values in columns.items():
         known = values[~np.isnan(values)].astype(np.float64)
-        spread = float(known.std()) if len(known) and known.min() < known.max() else 1.0
-        scaling[name] = task.scale.get(name, (float(known.mean()) if len(known) else 0.0, spread))
+        fitted = (float(known.mean()), float(known.std()) if np.ptp(known) else 1.0) if len(known) else _NEVER_SEEN
+        scaling[name] = task.scale.get(name, fitted)
     return scaling
 
 

@@ -59,7 +59,12 @@ class Sheet:
     ) -> dict[str, np.ndarray]:
         """Columns are read together, so that one cell's 1,5 settles another's 1,234."""
         parsed = {column: {text: readings(text) for text in dict.fromkeys(self.columns[column])} for column in columns}
-        mark = decimal or decimal_mark((cell for cells in parsed.values() for cell in cells.values()), self.delimiter)
+        mark = decimal_mark((cell for cells in parsed.values() for cell in cells.values()), self.delimiter, decimal)
+        remedy = (
+            f'decimal is "{decimal}", but other cells use the other mark'
+            if decimal
+            else 'use one decimal mark throughout, and set the site\'s decimal to "." or ","'
+        )
 
         def value(column: str, text: str, cell: dict[str, float]) -> float:
             if not cell and folded(text) not in MISSING:
@@ -67,9 +72,7 @@ class Sheet:
             if len(set(cell.values())) < 2:
                 return next(iter(cell.values()), np.nan)
             if mark is None:
-                raise self.error(
-                    column, text, f'could be {cell["."]:g} or {cell[","]:g}: set the site\'s decimal to "." or ","'
-                )
+                raise self.error(column, text, f"could be {cell['.']:g} or {cell[',']:g}: {remedy}")
             return cell[mark]
 
         return {
@@ -149,23 +152,35 @@ def _places(path: Path, header: list[str], wanted: Wanted) -> dict[str, int]:
 
 def _read_rows(path: Path, lines: Iterator[str], start: int, delimiter: str, places: dict[str, int]) -> Sheet:
     sheet = Sheet(path, delimiter, {key: [] for key in places}, [])
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    interned: dict[str, str] = {}
-    try:
-        width, last = len(next(reader)), max(places.values())
-        for row in reader:
-            line = start + reader.line_num
-            if not any(map(str.strip, row)):
-                continue
-            if len(row) <= last or any(map(str.strip, row[width:])):
-                raise DataError(f"{path}, line {line} has {len(row)} cells where the header has {width}")
-            if len(sheet) == MAX_ROWS:
-                raise DataError(f"{path} is over the limit of {MAX_ROWS:,} rows")
-            sheet.lines.append(line)
-            for key, position in places.items():
-                sheet.columns[key].append(interned.setdefault(row[position], row[position]))
-    except csv.Error as error:
-        raise DataError(f"{path}, line {start + reader.line_num}: {error}; is a quotation mark left open?") from None
+    records, interned = _records(path, lines, start, delimiter), dict[str, str]()
+    width, last = len(next(records)[1]), max(places.values())
+    for line, row in records:
+        if not any(map(str.strip, row)):
+            continue
+        if len(row) <= last or any(map(str.strip, row[width:])):
+            raise DataError(f"{path}, line {line} has {len(row)} cells where the header has {width}")
+        if len(sheet) == MAX_ROWS:
+            raise DataError(f"{path} is over the limit of {MAX_ROWS:,} rows")
+        sheet.lines.append(line)
+        for key, position in places.items():
+            sheet.columns[key].append(interned.setdefault(row[position], row[position]))
     if not len(sheet):
         raise DataError(f"{path} has a header but no rows")
     return sheet
+
+
+def _records(path: Path, lines: Iterator[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each record and its first line. A quoted cell may span lines, but a stray quotation mark may not swallow rows."""
+    lines, unparsed = itertools.tee(lines)
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), start + 1
+    try:
+        for row in reader:
+            spanned = [text for text in itertools.islice(unparsed, start + reader.line_num - line + 1) if text.strip()]
+            if len(spanned) > 1:
+                next(csv.reader(spanned, delimiter=delimiter, skipinitialspace=True, strict=True))
+                if all(text.count(delimiter) == len(row) - 1 for text in spanned):
+                    raise csv.Error("a quoted cell runs on through the next row")
+            yield line, row
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(f"{path}, line {line}: {error}; is a quotation mark left open?") from None

@@ -42,6 +42,8 @@ class Architecture:
                 raise ModelError(f"building {self.name!r} raised {type(error).__name__}: {error}") from error
             if not isinstance(model, nn.Module):
                 raise ModelError(f"{self.name!r} returned {type(model).__name__}, not a torch.nn.Module")
+            if self.own and task.image:
+                model.register_forward_pre_hook(_in_usual_layout)
             # The trial also gives lazy layers their weights, while the seed still holds.
             check_outputs(model, repr(self.name), torch.zeros(2, *task.input_shape), task.outputs)
             return model
@@ -54,6 +56,11 @@ class Architecture:
         kind, _, name = self.name.partition("/")
         pretrained = pretrained and kind == "timm-pretrained"
         return timm.create_model(name, pretrained=pretrained, in_chans=task.input_shape[0], num_classes=task.outputs)
+
+
+def _in_usual_layout(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    """Our images are channels-last, on whose activations a user's `view` would fail."""
+    return inputs[0].clone(memory_format=torch.contiguous_format)
 
 
 def check_outputs(model: nn.Module, name: str, inputs: Tensor, outputs: int | None) -> int:

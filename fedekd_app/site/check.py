@@ -38,7 +38,7 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
     if all(data.splits[split].patients is not None for split in SPLITS):
         findings.notes.append("no patient spans two splits")
     elif not site.settings.data.name:
-        findings.notes.append("no patient column: each sample counts as its own patient")
+        findings.notes.append("no patient column: if a patient has several samples, they may span splits")
 
     learner, objective = site.new_private(True), OBJECTIVES[task.kind]
     loss = fit(

@@ -104,7 +104,6 @@ class ConfiguredSite:
         return Learner.fresh(self._place(self.private, model), self.settings.train, self.engine)
 
     def _place(self, architecture: Architecture, model: torch.nn.Module) -> torch.nn.Module:
-        # A user's model may call `view` on its activations, which channels-last would break.
         return self.engine.place(model, channels_last=not architecture.own)
 
     def samples(self, split: str, data: SiteData | None = None) -> ArraySamples:
