@@ -142,6 +142,33 @@ def test_a_wrong_output_shape_is_caught_before_round_one(tmp_path):
     assert "(16, 5) where the task needs (16, 2)" in next(tmp_path.glob("*/site-0/site.log")).read_text()
 
 
+def test_a_bad_test_loader_is_caught_before_round_one(tmp_path):
+    wide = DataLoader(TensorDataset(torch.zeros(4, 7), torch.zeros(4).long()))
+    with pytest.raises(FedeKDError, match="site site-0 cannot build or run its model"):
+        FedeKD().start(grid(tmp_path, own=lambda _: {"test": wide}), initial(), 2)
+    assert "on the test loader" in next(tmp_path.glob("*/site-0/site.log")).read_text()
+
+
+def test_a_run_that_no_site_can_close_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedekd_app.federation.plugin.export", None)
+    with pytest.raises(FedeKDError, match="no site has its final model: site-0 hit an unexpected error"):
+        FedeKD().start(grid(tmp_path), initial(), 1)
+
+
+@pytest.mark.parametrize(("arguments", "settings"), [({"min_train_nodes": 5}, {}), ({}, {"federation.min-sites": 5})])
+def test_every_minimum_is_waited_for(arguments, settings, tmp_path):
+    strategy = FedeKD(**arguments, settings=settings | {"federation.start-timeout": 1})
+    with pytest.raises(FedeKDError, match="of the 5 sites needed"):
+        strategy.start(grid(tmp_path), initial(), 1)
+
+
+def test_the_round_timeout_setting_holds_unless_start_gives_one(tmp_path):
+    strategy = FedeKD(settings={"federation.round-timeout": 50})
+    for given, ttl in ((None, 50), (70, 70)):
+        strategy.start(grid(tmp_path), initial(), 1, timeout=given)
+        assert strategy.exchange.sent["site-0"].metadata.ttl == ttl
+
+
 def test_importing_loads_nothing_heavy():
     code = """
 import sys

@@ -134,3 +134,15 @@ def test_a_study_shares_twins_survives_a_failed_cell_and_skips_finished_ones(tmp
     assert (
         r"\<script\>" in (tmp_path / "table.md").read_text() and "<script" not in (tmp_path / "report.html").read_text()
     )
+
+
+def test_a_variant_keeps_its_method_and_a_cell_that_cannot_be_set_up_is_failed(tmp_path):
+    (tmp_path / "base.toml").write_text('method = "fedavg"')
+    (tmp_path / "study.toml").write_text('variants.odd.model.proxy = "absent:build"\ndatasets.d.base = "base.toml"')
+    manifest = load_study(tmp_path / "study.toml", {"settings": expand(TINY)}, tmp_path)
+    assert [cell.settings.method for cell in manifest.cells] == ["fedekd"]
+    manifest.write(tmp_path)
+    with pytest.raises(FederationError, match="1 of 1 cells failed"):
+        run_cells(DirectGrid.simulating(app, 3), tmp_path, 1, cache_dir())
+    assert "1 failed" in cli("report", tmp_path)
+    assert "cannot import" in text_of(tmp_path / "report.html")

@@ -8,6 +8,7 @@ from fedekd_app import tensorfile
 from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.loading import load_settings
 from fedekd_app.errors import DamagedStateError, FedeKDError, FederationError, SettingsError
+from fedekd_app.federation import experiment
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.rounds import Rounds
@@ -102,6 +103,48 @@ def test_a_sites_damaged_checkpoint_is_named_and_the_one_before_it_serves(tmp_pa
     assert weights_in(tmp_path) == unbroken
 
 
+def test_damage_found_in_mid_run_stops_it_while_a_rewind_still_mends_it(tmp_path, unbroken):
+    def damaging(message, context):
+        if (site_of(context), round_of(message)) == (1, 3):
+            truncate(tmp_path / "sites/site-1/state/round-2.safetensors")
+        return app(message, context)
+
+    with pytest.raises(FederationError, match="site-1 has a damaged checkpoint"):
+        run(tmp_path, tiny(FOUR), damaging)
+    run(tmp_path, tiny(FOUR), resume=True, rewind=True)
+    assert weights_in(tmp_path) == unbroken
+
+
+def test_a_rewind_that_cannot_start_forgets_no_round(tmp_path):
+    interrupted(tmp_path, settings := tiny(FOUR | {"federation.start-timeout": 0.2}))
+    with pytest.raises(FederationError, match="absent"):
+        run(tmp_path, settings, grid=DirectGrid(app, {}), resume=True, rewind=True)
+    assert [row["round"] for row in run(tmp_path, tiny(FOUR), resume=True)["rounds"]] == [1, 2, 3, 4]
+
+
+def test_min_sites_lets_a_run_go_on_without_a_site_that_refuses(tmp_path):
+    interrupted(tmp_path, tiny(FOUR))
+    shutil.rmtree(tmp_path / "sites/site-1/state")
+    result = run(tmp_path, tiny(FOUR | {"federation.min-sites": 2}), resume=True)
+    assert (result["status"], result["absent"]) == ("completed", ["site-1"])
+
+
+def test_min_sites_may_not_change_how_many_are_sampled(tmp_path):
+    sampling = FOUR | {"data.sites": 4, "federation.fraction": 0.5}
+    interrupted(tmp_path, tiny(sampling))
+    with pytest.raises(SettingsError, match=r"\(sites a round\) was 2 and is now 3"):
+        run(tmp_path, tiny(sampling | {"federation.min-sites": 3}), resume=True)
+    assert run(tmp_path, tiny(sampling | {"federation.min-sites": 1}), resume=True)["status"] == "completed"
+
+
+def test_a_proxy_that_could_not_be_written_is_written_by_the_resume(tmp_path, monkeypatch, unbroken):
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(experiment, "save_file", None)
+        run(tmp_path, tiny(FOUR))
+    run(tmp_path, tiny(FOUR), resume=True)
+    assert weights_in(tmp_path) == unbroken
+
+
 def test_a_flipped_bit_is_damage(tmp_path):
     run(tmp_path, tiny())
     path = tmp_path / "checkpoints" / "round-2.safetensors"
@@ -134,6 +177,11 @@ def test_a_site_that_missed_the_closing_exchange_collects_its_model_later(tmp_pa
     settings = tiny(FOUR | {"federation.min-sites": 2})
     result = run(tmp_path, settings, lambda m, c: None if (site_of(c), round_of(m)) == (2, 5) else app(m, c))
     assert (result["status"], result["absent"]) == ("completed", ["site-2"])
+
+    impatient = tiny(FOUR | {"federation.min-sites": 2, "federation.start-timeout": 0.2})
+    with pytest.raises(FederationError, match="absent: site-2"):
+        run(tmp_path, impatient, grid=DirectGrid(app, {}), resume=True)
+    assert result_in(tmp_path) == result
 
     alone = DirectGrid(app, {7: {"partition-id": 2, "direct": True}})
     assert len(scores(run(tmp_path, settings, grid=alone, resume=True))) == 3

@@ -30,6 +30,7 @@ from fedekd_app.config.sections import (
 )
 
 DEFAULT_SITES = 6
+_DEFAULT_FEWEST_REPLIES = 2
 
 # These say where and how patiently an experiment runs, so a resume may change them.
 _OPERATIONAL = (
@@ -56,6 +57,10 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def sample_size(sites: int, fraction: float, fewest: int) -> int:
+    return max(int(sites * fraction + 1e-9), fewest)
 
 
 def first_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
@@ -187,6 +192,10 @@ class Settings(Plan):
         count = self.data.sites or DEFAULT_SITES
         return [f"site-{index:0{len(str(count - 1))}}" for index in range(count)]
 
+    @property
+    def fewest_replies(self) -> int:
+        return self.federation.min_sites or min(_DEFAULT_FEWEST_REPLIES, len(self.site_names))
+
     def with_sites(self, count: int) -> "Settings":
         """Fix the number of sites, unless the settings already do."""
         if self.sized:
@@ -200,4 +209,8 @@ class Settings(Plan):
 
     def identity(self) -> dict[str, Any]:
         models = {f"sites.{name}.model": site.model for name, site in self.sites.items()}
-        return super().identity() | {"sites": self.site_names} | models
+        identity = super().identity() | {"sites": self.site_names} | models
+        if self.federation.fraction < 1:
+            sampled = sample_size(len(self.site_names), self.federation.fraction, self.fewest_replies)
+            identity["federation.fraction and min-sites (sites a round)"] = sampled
+        return identity

@@ -142,7 +142,7 @@ def _cells(study: Study, arms: dict[str, Tree], beside: Path) -> Iterator[Cell]:
                 continue
             method = own.get("method", "fedekd")
             layers = (dataset.settings, study.settings, dataset.tuned.get(method, {}), own, dataset.tuned.get(arm, {}))
-            fixed: dict[str, Any] = {"seed": seed} | ({"data": {"alpha": alpha}} if alpha else {})
+            fixed: dict[str, Any] = {"seed": seed, "method": method} | ({"data": {"alpha": alpha}} if alpha else {})
             tree = merge(base, *(normalise(expand(dict(flatten(layer))), beside) for layer in layers), fixed)
             try:
                 settings = validate(Settings, tree).with_sites(DEFAULT_SITES)

@@ -12,6 +12,7 @@ from fedekd_app.config.study import Cell, read_manifest
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
 from fedekd_app.federation.experiment import Experiment
+from fedekd_app.federation.rounds import Progress
 from fedekd_app.reporting.results import RunFolder
 
 # A cell's workers idle while its largest site finishes, so other cells fill the gaps.
@@ -31,6 +32,8 @@ def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None
         try:
             experiment.run(grid, resume=bool(folder.rounds()), overwrite=True)
         except Exception as error:  # one cell's failure must not cost the rest
+            if not (folder.path / "result.json").exists():
+                experiment.record_failure(error, Progress(), {})
             return str(error)
         for spent in ("sites", "checkpoints"):
             shutil.rmtree(folder.path / spent)

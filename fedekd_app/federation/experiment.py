@@ -18,14 +18,13 @@ from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.checkpoints import Checkpoints
 from fedekd_app.federation.exchanging import exchange
+from fedekd_app.federation.outbound import REFUSALS
 from fedekd_app.federation.rounds import Progress, Quorum, Rounds
 from fedekd_app.federation.wire import to_record, to_tensors
 from fedekd_app.files import replacing
 from fedekd_app.reporting.results import RunFolder, build_result, describe_round
 from fedekd_app.site.configured import shared_architecture
 from fedekd_app.tensorfile import Tensors
-
-_DEFAULT_FEWEST_REPLIES = 2
 
 
 @dataclass
@@ -46,7 +45,6 @@ class Experiment:
         with self.folder.claimed():
             if resume:
                 weights, progress = checkpoints.load(rewind=rewind)
-                self.folder.forget_rounds_after(progress.round)
                 self.say(f"resuming after round {progress.round}")
             else:
                 weights, progress = self._initial_weights(), Progress()
@@ -57,10 +55,14 @@ class Experiment:
             try:
                 self._federate(grid, weights, progress, checkpoints, timing)
             except Exception as error:
-                cause = str(error) if isinstance(error, FedeKDError) else f"{type(error).__name__}: {error}"
-                self._write_result(progress, timing, cause)
+                if not (progress.closed and self.folder.completed):  # a late collection's failure undoes nothing
+                    self.record_failure(error, progress, timing)
                 raise
             return self._write_result(progress, timing, None)
+
+    def record_failure(self, error: Exception, progress: Progress, timing: dict[str, float]) -> None:
+        cause = str(error) if isinstance(error, FedeKDError) else f"{type(error).__name__}: {error}"
+        self._write_result(progress, timing, cause)
 
     def _initial_weights(self) -> Tensors:
         shared = shared_architecture(self.settings)
@@ -68,7 +70,7 @@ class Experiment:
 
     def _strategy(self, progress: Progress) -> Rounds:
         names, least = self.settings.site_names, self.settings.federation.min_sites
-        fewest = least or min(_DEFAULT_FEWEST_REPLIES, len(names))
+        fewest = self.settings.fewest_replies
         places = {
             "sites": str(self.folder.path / "sites"),
             "cache": str(self.cache),
@@ -88,6 +90,7 @@ class Experiment:
         else:
             self.say(f"{settings.method}: waiting for {len(settings.site_names)} site(s) to read their data")
             self.say(f"starting with {', '.join(strategy.begin(grid))}")
+        self.folder.forget_rounds_after(progress.round)
         timing["startup_seconds"] = time.perf_counter() - started
 
         for round in range(progress.round + 1, settings.rounds + 1):
@@ -96,6 +99,7 @@ class Experiment:
             combined, _ = strategy.aggregate_train(round, exchange(grid, messages, timeout, workers=self.workers))
             arrays = combined or arrays
             turn = strategy.exchange
+            self._stop_while_rewinding_helps(strategy, round)
             row = {"round": round, "seconds": time.perf_counter() - started, "bytes_up": turn.bytes_up}
             row |= {"bytes_down": turn.bytes_down, "finished_at": time.time()}
             self.folder.log_round(line := row | {"sites": turn.figures, "left_out": turn.left_out})
@@ -109,18 +113,25 @@ class Experiment:
         started = time.perf_counter()
         messages = list(strategy.configure_evaluate(settings.rounds, arrays, ConfigRecord(), grid))
         strategy.aggregate_evaluate(settings.rounds, exchange(grid, messages, timeout, workers=self.workers))
-        checkpoints.save(to_tensors(arrays), progress)
-        timing["closing_seconds"] = time.perf_counter() - started
         if arrays:
             with replacing(self.folder.proxy) as scratch:
                 about = {"format_version": "1", "method": settings.method, "round": str(settings.rounds)}
                 save_file(to_tensors(arrays) | progress.counters, scratch, about)
+        checkpoints.save(to_tensors(arrays), progress)
+        timing["closing_seconds"] = time.perf_counter() - started
         if absent := [name for name in settings.site_names if name not in progress.closed]:
             causes = "; ".join(f"{name} {strategy.exchange.left_out.get(name, 'is offline')}" for name in absent)
             text = f"not every site has its final model: {causes}. --resume lets them collect it"
             if len(progress.closed) < strategy.quorum.to_start:
                 raise FederationError(text)
             notices.warn(text)
+
+    @staticmethod
+    def _stop_while_rewinding_helps(strategy: Rounds, round: int) -> None:
+        """One more checkpoint would replace the last one from which a site with damaged state can go on."""
+        for name, why in strategy.exchange.left_out.items():
+            if why == REFUSALS["state-damaged"] and strategy.progress.accepted.get(name) == round - 1:
+                raise FederationError(f"site {name} {why}")
 
     def _await_the_rest(self, grid: Grid, strategy: Rounds) -> None:
         """Only the sites that missed the closing exchange need be online for it."""

@@ -145,6 +145,10 @@ def _check(
         raise SettingsError("fedekd-plus chooses its final predictor on validation data: pass validation=")
     inputs = next(samples["train"].in_order())[0]
     outputs = check_outputs(private, "the private model", inputs, check_outputs(proxy, "the proxy", inputs, None))
+    for split in samples.keys() - {"train"}:
+        check_outputs(
+            private, f"the private model, on the {split} loader,", next(samples[split].in_order())[0], outputs
+        )
     if outputs < 2 and not plan.task.regression:
         raise ModelError('classification needs an output for each class, even for two; or pass task="regression"')
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]} if optimizer else set()

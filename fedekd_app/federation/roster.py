@@ -30,6 +30,8 @@ class Roster:
     _next_greeting: dict[int, float] = field(default_factory=dict)
     #: Greetings not yet answered, by message id.
     _pending: dict[str, int] = field(default_factory=dict)
+    #: Before the start: why each site that refused did so.
+    _refusals: dict[str | int, str] = field(default_factory=dict)
     _started: bool = False
 
     def assemble(
@@ -59,12 +61,15 @@ class Roster:
             present = sorted(
                 name for name, node in self.nodes.items() if node in online and (among is None or name in among)
             )
+            refusals = self._refusals_among(among)
+            if refusals and len(among or ()) - len(refusals) < needed:
+                raise FederationError(f"{refusals[0]}; its own log has the cause")
             if not self._started and self.expected is None:
                 # A simulation's nodes appear one by one, and each knows how many there will be.
                 wanted = max([wanted, *(facts.get("num-nodes", 0) for facts in self.facts.values())])
             # Once under way, no round waits for a newcomer: its greeting is collected before a later one.
             settled = self._started or not pending or (among is not None and len(present) == len(among))
-            if (len(present) >= wanted and settled) or now > deadline:
+            if (len(present) + len(refusals) >= wanted and settled) or now > deadline:
                 break
             time.sleep(_POLL_SECONDS if pending else min(_NODE_POLL_SECONDS, timeout / 10))
         absent = ", ".join(name for name in among or self.nodes if name not in present)
@@ -73,10 +78,16 @@ class Roster:
                 f"after {timeout:g} s only {len(present)} of the {needed} sites needed had joined"
                 + (absent and f"; absent: {absent}")
             )
+        for refusal in refusals:
+            notices.warn(f"{refusal}; its own log has the cause")
         if absent and not self._started:
             notices.warn(f"starting without {absent}")
         self._started = True
         return present
+
+    def _refusals_among(self, among: Sequence[str] | None) -> list[str]:
+        others = set(self.expected or ()) - set(among or ())
+        return [] if self._started else [text for who, text in self._refusals.items() if who not in others]
 
     def _hear(self, node: int, reply: Message, online: dict[int, str]) -> None:
         refusal = refusal_in(reply) if reply.has_error() else None
@@ -91,12 +102,15 @@ class Roster:
         if name and (objection := self._objection(node, name, online)):
             notices.warn(f"node {node} calls itself {name}, but {objection}; it is left out")
         elif refusal and refusal.code and not self._started:
-            raise FederationError(f"{who} {refusal.text}; its own log has the cause")
+            self._refusals[name or online.get(node) or node] = f"{who} {refusal.text}"
+            self._next_greeting[node] = time.monotonic() + _RETRY_SECONDS
         elif refusal or not name:
             notices.warn(f"{who} {refusal.text if refusal else 'gave no valid name'}")
             self._next_greeting[node] = time.monotonic() + _RETRY_SECONDS
         else:
             self.nodes[name], self.facts[name] = node, facts
+            for key in (name, node):
+                self._refusals.pop(key, None)
 
     def _objection(self, node: int, name: str, online: dict[int, str]) -> str | None:
         if any(online.values()) and online.get(node) != name:

@@ -13,7 +13,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedekd_app.config.settings import Plan
+from fedekd_app.config.settings import Plan, sample_size
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
 from fedekd_app.federation.outbound import ARRAYS, CONFIG, size_of
@@ -161,7 +161,7 @@ class Rounds(Strategy):
         return [name for name in present if name not in self.progress.closed]
 
     def _sample(self, present: list[str], round: int, fraction: float, fewest: int) -> list[str]:
-        count = max(int(len(present) * fraction + 1e-9), fewest)
+        count = sample_size(len(present), fraction, fewest)
         return sorted(present, key=lambda name: derive(self.plan.seed, "sample", round, name))[:count]
 
     def _set_counters_aside(self, arrays: ArrayRecord) -> None:

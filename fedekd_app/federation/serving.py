@@ -75,8 +75,8 @@ def _deployed(outbox: Outbox, file: Path) -> ConfiguredSite:
     own = load_site(file)
     outbox.name = own.name
     request = Request.of(outbox.request)
-    settings = settings_at(own, json.loads(request.plan))
     home = outbox.home = own.state / request.experiment
+    settings = settings_at(own, json.loads(request.plan))
     return ConfiguredSite(own.name, request.experiment, settings, own, home, own.state / "cache", deployed=True)
 
 

@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import Result
 from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import expand, normalise, validate
 from fedekd_app.config.settings import Plan, flatten
-from fedekd_app.errors import SettingsError
+from fedekd_app.errors import FederationError, SettingsError
 from fedekd_app.federation.outbound import METRICS
 from fedekd_app.federation.rounds import Progress, Quorum, Rounds
 
@@ -40,8 +40,9 @@ class FedeKD(Rounds):
         The fewest sites to sample for each.
     min_available_nodes : int (default: 2)
         The sites to wait for before round 1, for at most `federation.start-timeout` seconds.
+        It is raised to `min_train_nodes` and `min_replies`.
     min_replies : int (default: 1)
-        With fewer sound replies in a round, the run stops with `FedeKDError`.
+        With fewer sound replies in a round, the run stops with `FedeKDError`. So it does if no site can close.
     aggregation : "mean", "uniform", "median" or "trimmed-mean" (default: "mean")
         "mean" weights by training samples.
     task : "classification" or "regression" (default: "classification")
@@ -85,7 +86,10 @@ class FedeKD(Rounds):
         tree = merge(named, normalise(expand(dict(flatten(settings or {}))), Path.cwd()))
         if not 0 <= fraction_evaluate <= 1 or min(min_train_nodes, min_available_nodes, min_replies) < 1:
             raise SettingsError("fraction_evaluate must be from 0 to 1, and every minimum at least 1")
-        super().__init__(validate(Plan, tree), Quorum(None, min_available_nodes, min_train_nodes, min_replies))
+        plan = validate(Plan, tree)
+        to_aggregate = plan.federation.min_sites or min_replies
+        to_sample = max(min_train_nodes, to_aggregate)
+        super().__init__(plan, Quorum(None, max(min_available_nodes, to_sample), to_sample, to_aggregate))
         self._rounds_known = "rounds" in tree
         self._evaluating = (fraction_evaluate, min_evaluate_nodes if fraction_evaluate else 0)
         self._summaries = (train_metrics_aggr_fn, evaluate_metrics_aggr_fn)
@@ -107,12 +111,17 @@ class FedeKD(Rounds):
         grid: Grid,
         initial_arrays: ArrayRecord,
         num_rounds: int | None = None,
-        timeout: float = 3600,
+        timeout: float | None = None,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
-        """Flower's own `start`, for a new experiment. `evaluate_fn` and the result get the global proxy."""
+        """Flower's own `start`, for a new experiment. `evaluate_fn` and the result get the global proxy.
+
+        `timeout` is by default the setting `federation.round-timeout`, an hour.
+        """
+        if timeout is None:
+            timeout = self.plan.federation.round_timeout
         if num_rounds is None:
             num_rounds = self.plan.rounds if self._rounds_known else _FLOWERS_DEFAULT_ROUNDS
         self.plan = validate(
@@ -144,7 +153,11 @@ class FedeKD(Rounds):
         return arrays, self._summarised(self._summaries[0], metrics)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        return self._summarised(self._summaries[1], super().aggregate_evaluate(server_round, replies))
+        metrics = super().aggregate_evaluate(server_round, replies)
+        if self.exchange.sent and metrics is None:
+            causes = "; ".join(f"{name} {why}" for name, why in self.exchange.left_out.items())
+            raise FederationError(f"no site has its final model: {causes}")
+        return self._summarised(self._summaries[1], metrics)
 
     def _summarised(self, summarise: Summarise | None, default: MetricRecord | None) -> MetricRecord | None:
         if summarise is None or default is None:
