@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedekd_app.errors import DataError
 
@@ -29,7 +29,7 @@ def read_picture(path: Path, shape: Shape, window: Window = None) -> np.ndarray:
                 return fit(_upright(path, image, shape, window), shape)
     except DataError:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UnreadableError(f"cannot read the image {path}: it is not {', '.join(_FORMATS)} or DICOM") from None
     except Image.DecompressionBombError:
         raise DataError(f"{path} is over the limit of {MAX_PIXELS:,} pixels") from None
