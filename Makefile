@@ -19,13 +19,14 @@ lint: install
 benchmark: install .venv/fluke
 	$(BIN)/python benchmarks/speed.py
 
-# Hours of work. An interrupted study goes on where it stopped.
+# Hours of work. An interrupted study goes on where it stopped. Precision is fixed, since "auto" depends on the processor.
 results: install
 	cd examples/heart && python prepare.py
 	$(BIN)/fedekd study examples/heart/study.toml --out results/heart
 	cp results/heart/table.md docs/results/heart.md
 	set -e; for study in small-sites stress plus ablations; do \
-	  $(BIN)/fedekd study $$study --cells results/cells; cp results/$$study/table.md docs/results/$$study.md; \
+	  $(BIN)/fedekd study $$study --set settings.runtime.precision=float32 --cells results/cells; \
+	  cp results/$$study/table.md docs/results/$$study.md; \
 	done
 
 install: .venv/installed
