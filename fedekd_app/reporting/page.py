@@ -16,6 +16,7 @@ _STYLE = """
 * { box-sizing: border-box; }
 body { margin: 0 auto; max-width: 62rem; padding: 2rem 1.25rem 3rem; color: var(--ink); background: #fff;
        font: 16px/1.5 system-ui, -apple-system, "Segoe UI", Roboto, sans-serif; }
+body.broad { max-width: 88rem; }
 h1 { margin: .2rem 0 .6rem; font-size: clamp(1.4rem, 4vw, 2rem); line-height: 1.2; }
 h1, h2, h3, p, figcaption, .name { overflow-wrap: anywhere; }
 h2 { margin: 2.6rem 0 .4rem; padding-top: 1.2rem; border-top: 1px solid var(--line); font-size: 1.2rem; }
@@ -43,6 +44,8 @@ th, td { padding: .35rem .7rem; border-bottom: 1px solid var(--line); text-align
 th { color: var(--soft); font-weight: 600; white-space: normal; vertical-align: bottom; }
 th:first-child, td:first-child, .words td { text-align: left; }
 th:first-child, td:first-child { padding-left: 0; }
+.broad th:first-child, .broad td:first-child { position: sticky; left: 0; min-width: 7.5rem; background: #fff;
+                                               white-space: normal; }
 .heat td { min-width: 2.6rem; text-align: center; border: 1px solid #fff; } .heat th { text-align: center; }
 .heat td:first-child, .heat th:first-child { text-align: left; }
 .grid { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(min(100%, 17rem), 1fr)); }
@@ -66,7 +69,8 @@ _FRAME = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{{ title }}</title><style>{{ style | safe }}</style></head>
-<body><main>{% block body %}{% endblock %}</main><footer>FedeKD {{ version }}</footer></body></html>
+<body{% if broad %} class="broad"{% endif %}>
+<main>{% block body %}{% endblock %}</main><footer>FedeKD {{ version }}</footer></body></html>
 """
 
 _PARTS = """
@@ -121,10 +125,10 @@ def _placing(sites: Iterable[Mapping[str, Any]], sign: int) -> Any:
     return lambda delta: round(50 + 47 * sign * delta / (reach or 1), 2)
 
 
-def write_page(path: Path, body: str, **values: Any) -> None:
+def write_page(path: Path, body: str, *, broad: bool = False, **values: Any) -> None:
     environment = Environment(
         loader=DictLoader({"frame": _FRAME, "parts": _PARTS}), autoescape=True, undefined=StrictUndefined
     )
     environment.globals |= {"placing": _placing, "tones": {HELPED: "helped", HARMED: "harmed"}}
     source = '{% extends "frame" %}{% block body %}{% import "parts" as parts %}' + body + "{% endblock %}"
-    write_text(path, environment.from_string(source).render(style=_STYLE, version=__version__, **values))
+    write_text(path, environment.from_string(source).render(style=_STYLE, version=__version__, broad=broad, **values))

@@ -49,6 +49,7 @@ def write_study_report(out: Path) -> str:
     write_page(
         out / "report.html",
         _BODY,
+        broad=True,
         title=manifest.title,
         finished=sum(len(arm.figures) for _, _, arm in arms),
         planned=len(manifest.cells),
