@@ -15,6 +15,7 @@ from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.files import write_csv
 from fedekd_app.methods.base import Turn
 from fedekd_app.reporting.comparison import Estimate
+from fedekd_app.reporting.figures import Charts, Line
 
 HOSTILE = "=<script>$a_&{"
 
@@ -146,3 +147,9 @@ def test_a_variant_keeps_its_method_and_a_cell_that_cannot_be_set_up_is_failed(t
         run_cells(DirectGrid.simulating(app, 3), tmp_path, 1, cache_dir())
     assert "1 failed" in cli("report", tmp_path)
     assert "cannot import" in text_of(tmp_path / "report.html")
+
+
+def test_a_settings_axis_is_in_order_though_the_first_method_lacks_a_value(tmp_path):
+    lines = {"failed once": Line([0.25, 16], [0, 1]), "whole": Line([0.125, 0.25, 16], [0, 1, 1])}
+    Charts(tmp_path).comparing("sweep", "", ("β", "Δ"), lines)
+    assert re.findall(r"<!-- (.*) -->", (tmp_path / "sweep.svg").read_text())[:4] == ["0.125", "0.25", "16", "β"]

@@ -40,7 +40,7 @@ class Chart(NamedTuple):
 
 
 class Line(NamedTuple):
-    x: Sequence[Any]
+    x: Sequence[float]
     y: Sequence[float]
     #: The low and high ends of each point's interval.
     band: tuple[Sequence[float], Sequence[float]] | None = None
@@ -89,15 +89,19 @@ class Charts:
         return self.over_rounds(name, caption, f"validation {metric.label}", lines, from_zero=False)
 
     def comparing(self, name: str, caption: str, labels: tuple[str, str], lines: Mapping[str, Line]) -> Chart:
-        """Several arms' Δ against a setting."""
+        """Several arms' Δ against a setting, side by side so that their intervals don't cover each other."""
+        values = sorted({x for line in lines.values() for x in line.x})
+        gap = min(0.04, 0.4 / len(lines))
         with self._axes(name, caption, (5.2, 3.2)) as axes:
             axes.axhline(0, color=_GREY, linewidth=0.8)
             handles = []
             for index, line in enumerate(lines.values()):
                 colour = _COLOURS[index % len(_COLOURS)]
-                handles += axes.plot(line.x, line.y, "o-", color=colour, markersize=4)
+                places = [values.index(x) + gap * (index - (len(lines) - 1) / 2) for x in line.x]
+                handles += axes.plot(places, line.y, "o-", color=colour, markersize=4)
                 if line.band:
-                    axes.vlines(line.x, *line.band, color=colour, alpha=0.4)
+                    axes.vlines(places, *line.band, color=colour, alpha=0.4)
+            axes.set_xticks(range(len(values)), [f"{value:g}" for value in values])
             axes.set(xlabel=labels[0], ylabel=labels[1])
             axes.legend(handles, list(lines), loc="upper left", bbox_to_anchor=(1, 1))
         return self.drawn[name]

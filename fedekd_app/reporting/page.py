@@ -44,8 +44,9 @@ th, td { padding: .35rem .7rem; border-bottom: 1px solid var(--line); text-align
 th { color: var(--soft); font-weight: 600; white-space: normal; vertical-align: bottom; }
 th:first-child, td:first-child, .words td { text-align: left; }
 th:first-child, td:first-child { padding-left: 0; }
-.broad th:first-child, .broad td:first-child { position: sticky; left: 0; min-width: 7.5rem; background: #fff;
-                                               white-space: normal; }
+.broad th, .broad td { padding-inline: .5rem; }
+.broad th:first-child, .broad td:first-child { position: sticky; left: 0; min-width: 7.5rem; padding-left: 0;
+                                               background: #fff; white-space: normal; }
 .heat td { min-width: 2.6rem; text-align: center; border: 1px solid #fff; } .heat th { text-align: center; }
 .heat td:first-child, .heat th:first-child { text-align: left; }
 .grid { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(min(100%, 17rem), 1fr)); }

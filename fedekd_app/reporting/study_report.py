@@ -79,7 +79,7 @@ def _answer(panel: Panel, label: str) -> tuple[str, str]:
 
 
 def _line(metric: Metric, arms: Mapping[Any, Arm], key: str) -> Line:
-    points = {f"{x:g}": estimate for x, arm in sorted(arms.items()) if (estimate := arm.estimate(key))}
+    points = {x: estimate for x, arm in sorted(arms.items()) if (estimate := arm.estimate(key))}
     low, middle, high = (
         [metric.factor * (mean + side * (margin or 0)) for mean, margin in points.values()] for side in (-1, 0, 1)
     )
