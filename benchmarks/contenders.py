@@ -16,7 +16,7 @@ import tomli_w
 
 from fedekd_app.cli.launch import await_port, cores
 from fedekd_app.cli.processes import Family, free_port, quiet_environment, simulation_environment
-from fedekd_app.reporting.results import RunFolder
+from fedekd_app.reporting.folder import RunFolder
 
 HERE = Path(__file__).absolute().parent
 PIPED = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

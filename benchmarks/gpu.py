@@ -12,7 +12,7 @@ from fedekd_app.distill import gated_loss
 from fedekd_app.errors import FedeKDError
 from fedekd_app.models.build import Architecture
 from fedekd_app.training.engine import Engine
-from fedekd_app.training.loop import Learner, Spell, fit
+from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.samples import ArraySamples
 
 TASK = Task(classes=tuple("0123456789"), image=(1, 28, 28))
@@ -34,8 +34,8 @@ def gated_training(runtime: Runtime, model: str, count: int) -> tuple[float, flo
         return fit(
             [private],
             samples,
-            lambda b: gated_loss(private(b.inputs), b.taught, b.targets),
-            Spell(index, index, 2, 1),
+            lambda b: gated_loss(private(b.inputs), b.teacher_outputs, b.targets),
+            LocalEpochs(index, index, 2, 1),
             teacher=proxy,
         )
 

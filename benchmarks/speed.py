@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedekd_app.cli.launch import cores
 from fedekd_app.cli.processes import quiet_environment
 from fedekd_app.config.loading import cache_dir, load_settings
-from fedekd_app.config.sections import Site
+from fedekd_app.config.site import Site
 from fedekd_app.data.prepare import prepare
 from fedekd_app.federation.wire import Request
 from fedekd_app.models.build import Architecture

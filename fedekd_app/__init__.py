@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedekd_app.errors import FedeKDError
-    from fedekd_app.federation.plugin import respond
-    from fedekd_app.federation.strategy import FedeKD
+    from fedekd_app.federation.plugin.client import respond
+    from fedekd_app.federation.plugin.strategy import FedeKD
     from fedekd_app.site.export import load_model
     from fedekd_app.site.prediction import predict
 
@@ -18,11 +18,11 @@ __version__ = "0.1.0"
 __all__ = ["FedeKD", "FedeKDError", "load_model", "predict", "respond"]
 
 _HOMES = {
-    "FedeKD": "federation.strategy",
+    "FedeKD": "federation.plugin.strategy",
     "FedeKDError": "errors",
     "load_model": "site.export",
     "predict": "site.prediction",
-    "respond": "federation.plugin",
+    "respond": "federation.plugin.client",
 }
 
 

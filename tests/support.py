@@ -18,8 +18,8 @@ from fedekd_app.cli.processes import quiet_environment
 from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
-from fedekd_app.federation.experiment import Experiment
-from fedekd_app.reporting.results import RunFolder
+from fedekd_app.federation.server.experiment import Experiment
+from fedekd_app.reporting.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 MARKER = "FAKE-PATIENT-123"

@@ -14,7 +14,7 @@ from support import needs_real_data, run, tiny
 
 from fedekd_app.config.catalogue import MEDMNIST, medmnist_info
 from fedekd_app.config.loading import cache_dir, expand, load_settings
-from fedekd_app.config.sections import Site
+from fedekd_app.config.site import Site
 from fedekd_app.data import downloads, partition
 from fedekd_app.data.benchmarks import load_benchmark
 from fedekd_app.data.prepare import prepare
@@ -34,17 +34,17 @@ def shares(changes):
 
 def test_an_impossible_split_fails_at_once():
     with pytest.raises(DataError, match=r"100 samples.*20 sites 10 each: lower data\.sites"):
-        partition.deal(np.zeros(100), 20, 0.5, 10, RNG)
+        partition.assign_sites(np.zeros(100), 20, 0.5, 10, RNG)
 
 
 def test_an_extreme_split_is_repaired_and_says_so():
-    owner, moved = partition.deal(np.arange(2000) % 10, 50, 0.01, 10, RNG)
+    owner, moved = partition.assign_sites(np.arange(2000) % 10, 50, 0.01, 10, RNG)
     assert np.bincount(owner, minlength=50).min() == 10 and moved > 0
 
 
 @given(st.integers(1, 8), st.sampled_from([None, 0.01, 0.5, 100]), st.integers(0, 99))
 def test_every_sample_goes_to_one_site(sites, alpha, seed):
-    owner, _ = partition.deal(np.arange(200) % 4, sites, alpha, 10, np.random.default_rng(seed))
+    owner, _ = partition.assign_sites(np.arange(200) % 4, sites, alpha, 10, np.random.default_rng(seed))
     sizes = np.bincount(owner)
     assert (len(sizes), sizes.sum()) == (sites, 200) and sizes.min() >= 10
 

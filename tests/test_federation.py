@@ -14,10 +14,10 @@ from support import MARKER, result_in, round_of, run, scores, site_of, table_exp
 from fedekd_app import tensorfile
 from fedekd_app.config.loading import load_settings
 from fedekd_app.errors import FederationError
-from fedekd_app.federation import outbound
-from fedekd_app.federation.client import app
+from fedekd_app.federation import vocabulary
+from fedekd_app.federation.client import app, outbound
 from fedekd_app.federation.direct import DirectGrid
-from fedekd_app.federation.jobs import _count_nodes
+from fedekd_app.federation.server.jobs import _count_nodes
 from fedekd_app.methods.base import method_for
 from fedekd_app.methods.fedekd import FedeKD
 from fedekd_app.reporting.verdicts import Metric, summarise
@@ -243,9 +243,9 @@ def test_only_the_closed_list_leaves_and_the_ledger_holds_it(tmp_path):
     shapes = {key: tuple(value.shape) for key, value in load_file(tmp_path / "out" / "proxy.safetensors").items()}
     for content in (reply.content for reply in replies):
         assert set(content) <= {"arrays", "metrics", "site"}
-        assert set(content["metrics"]) <= outbound.ALLOWED_METRICS
+        assert set(content["metrics"]) <= vocabulary.ALLOWED_METRICS
         assert all(isinstance(value, int | float) for value in content["metrics"].values())
-        assert set(content["site"]) <= {"name", "counters", "precision", "device"}
+        assert set(content["site"]) <= {"name", "buffers", "precision", "device"}
         assert MARKER not in repr(content)
         assert {key: tuple(array.shape) for key, array in content.get("arrays", {}).items()} in ({}, shapes)
     ledger = [json.loads(line) for line in (tmp_path / "out/sites/north/ledger.jsonl").read_text().splitlines()]

@@ -6,7 +6,8 @@ from PIL import Image
 from support import class_folders
 
 from fedekd_app.config.loading import cache_dir
-from fedekd_app.config.sections import Site, Task
+from fedekd_app.config.sections import Task
+from fedekd_app.config.site import Site
 from fedekd_app.data import albums
 from fedekd_app.data.pictures import read_picture
 from fedekd_app.data.sources import read_labelled

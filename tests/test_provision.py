@@ -68,7 +68,7 @@ def test_a_mistake_changes_nothing(arguments, cause, tmp_path, monkeypatch):
 
 @contextmanager
 def server(folder):
-    """Answers one connection: with the folder's certificate, or in plain text."""
+    """Labels one connection: with the folder's certificate, or in plain text."""
 
     def answer():
         with listener.accept()[0] as connection, suppress(OSError):

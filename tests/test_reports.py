@@ -8,10 +8,10 @@ from support import TINY, cli, run, table_experiment, tiny
 from fedekd_app.config.loading import cache_dir, expand, load_settings
 from fedekd_app.config.study import load_study
 from fedekd_app.errors import FederationError
-from fedekd_app.federation import cells
-from fedekd_app.federation.cells import run_cells
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
+from fedekd_app.federation.study import runner
+from fedekd_app.federation.study.runner import run_cells
 from fedekd_app.files import write_csv
 from fedekd_app.methods.base import Turn
 from fedekd_app.reporting.comparison import Estimate
@@ -95,7 +95,7 @@ sweeps = [{{ gate.beta = [0, 2] }}]
 
 
 def test_a_study_shares_twins_survives_a_failed_cell_and_skips_finished_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr(cells, "_CELLS_AT_ONCE", 1)  # sites in one process share torch's random state
+    monkeypatch.setattr(runner, "_CELLS_AT_ONCE", 1)  # sites in one process share torch's random state
     (tmp_path / "study.toml").write_text(STUDY)
     manifest = load_study(tmp_path / "study.toml", {"settings": expand(TINY)}, tmp_path)
     manifest.write(tmp_path)

@@ -8,10 +8,10 @@ from fedekd_app import tensorfile
 from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.loading import load_settings
 from fedekd_app.errors import DamagedStateError, FedeKDError, FederationError, SettingsError
-from fedekd_app.federation import experiment
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
-from fedekd_app.federation.rounds import Rounds
+from fedekd_app.federation.server import loop
+from fedekd_app.federation.server.strategy import RoundStrategy
 from fedekd_app.methods.fedekd import FedeKD
 
 FOUR = {"rounds": 4}
@@ -23,7 +23,7 @@ class Killed(BaseException):
 
 def interrupted(out, settings, at=3):
     """The server dies after the sites have trained round `at`, before it aggregates."""
-    aggregate = Rounds.aggregate_train
+    aggregate = RoundStrategy.aggregate_train
 
     def dying(self, round, replies):
         if round == at:
@@ -31,7 +31,7 @@ def interrupted(out, settings, at=3):
         return aggregate(self, round, replies)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Rounds, "aggregate_train", dying)
+        patch.setattr(RoundStrategy, "aggregate_train", dying)
         run(out, settings)
 
 
@@ -139,7 +139,7 @@ def test_min_sites_may_not_change_how_many_are_sampled(tmp_path):
 
 def test_a_proxy_that_could_not_be_written_is_written_by_the_resume(tmp_path, monkeypatch, unbroken):
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(experiment, "save_file", None)
+        patch.setattr(loop, "save_file", None)
         run(tmp_path, tiny(FOUR))
     run(tmp_path, tiny(FOUR), resume=True)
     assert weights_in(tmp_path) == unbroken

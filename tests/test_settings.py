@@ -91,7 +91,7 @@ def test_flowers_run_config_declares_every_scalar_key():
 
 
 def test_the_manual_lists_every_setting():
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("settings.md", "deployment.md"))
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("settings.md", "deployment.md", "data.md"))
     names = {key.rpartition(".")[2] for key in scalar_keys()} | {
         name.replace("_", "-") for name in DeployedSite.model_fields
     }

@@ -10,7 +10,7 @@ from support import cli, result_in, run, scores
 from fedekd_app import predict
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
-from fedekd_app.reporting.results import RunFolder
+from fedekd_app.reporting.folder import RunFolder
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("stored").glob("*.zip")), ids=lambda path: path.stem)

@@ -3,7 +3,8 @@ import pytest
 from support import table
 
 from fedekd_app.config.loading import cache_dir, load_settings
-from fedekd_app.config.sections import Site, Task
+from fedekd_app.config.sections import Task
+from fedekd_app.config.site import Site
 from fedekd_app.data import sheets
 from fedekd_app.data.prepare import prepare
 from fedekd_app.data.sources import read_labelled

@@ -12,12 +12,12 @@ from fedekd_app.config.catalogue import IMAGE_MODELS, TABLE_MODELS
 from fedekd_app.config.sections import Runtime, Task, Training
 from fedekd_app.distill import CLASSIFICATION
 from fedekd_app.errors import DeviceError, DivergedError, ModelError
+from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.zoo import ZOO, Halve
-from fedekd_app.site.scores import Answers
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.images import augment
-from fedekd_app.training.loop import Learner, Spell, fit
+from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.optimizers import Fused
 from fedekd_app.training.samples import ArraySamples, outputs_on
 
@@ -35,7 +35,7 @@ def train(model, samples, epochs=1, scale=1.0, **options):
     def loss(batch):
         return CLASSIFICATION.loss(learner(batch.inputs) * scale, batch.targets).mean()
 
-    return fit([learner], samples, loss, Spell(0, 0, 1, epochs), **options)
+    return fit([learner], samples, loss, LocalEpochs(0, 0, 1, epochs), **options)
 
 
 @pytest.mark.parametrize(("count", "epochs"), [(33, 1), (33, 4), (64, 4)])
@@ -76,10 +76,10 @@ def test_divergence_is_an_error():
 )
 def test_fused_optimisers_match_torchs_across_a_restart(name, reference):
     ours = nn.Linear(4, 2)
-    theirs, recipe = copy.deepcopy(ours), Training(optimizer=name, lr=0.1, weight_decay=0.01)
-    optimizer, state = reference(theirs.parameters(), lr=0.1, weight_decay=0.01), Fused(ours, recipe).state()
+    theirs, training = copy.deepcopy(ours), Training(optimizer=name, lr=0.1, weight_decay=0.01)
+    optimizer, state = reference(theirs.parameters(), lr=0.1, weight_decay=0.01), Fused(ours, training).state()
     for inputs in torch.randn(4, 3, 4):
-        fused = Fused(ours, recipe)
+        fused = Fused(ours, training)
         fused.load(state)
         optimizer.zero_grad()
         for model in (ours, theirs):
@@ -146,7 +146,7 @@ def test_scores_agree_with_scikit_learn():
 
     rng = np.random.default_rng(0)
     targets, logits, weights = rng.integers(3, size=80), rng.normal(size=(80, 3)).round(), rng.uniform(size=80)
-    found = Answers(False, targets, weights).scores(logits)
+    found = Labels(False, targets, weights).scores(logits)
     chances = torch.tensor(logits).softmax(1).numpy().round(12)
     assert found["balanced_accuracy"] == pytest.approx(
         metrics.balanced_accuracy_score(targets, logits.argmax(1), sample_weight=weights)
@@ -154,25 +154,25 @@ def test_scores_agree_with_scikit_learn():
     assert found["auroc"] == pytest.approx(
         metrics.roc_auc_score(targets, chances, multi_class="ovr", sample_weight=weights), abs=2e-3
     )
-    errors = Answers(True, np.array([1.0, 2.0])).scores(np.array([[4.0], [6.0]]))
+    errors = Labels(True, np.array([1.0, 2.0])).scores(np.array([[4.0], [6.0]]))
     assert errors == pytest.approx({"rmse": math.sqrt(12.5), "mae": 3.5})
 
 
 def test_an_undefined_score_is_null_with_its_reason():
-    lacking = Answers(False, np.array([0, 1])).scores(np.eye(3)[:2], IMAGES.classes)
+    lacking = Labels(False, np.array([0, 1])).scores(np.eye(3)[:2], IMAGES.classes)
     assert lacking["classes_averaged"] == ["a", "b"]
     assert lacking["per_class"]["c"]["sensitivity"] is None
     assert "no sample of this class" in lacking["per_class"]["c"]["undefined"]["sensitivity"]
-    single = Answers(False, np.array([0, 0])).scores(np.eye(3)[:2])
+    single = Labels(False, np.array([0, 0])).scores(np.eye(3)[:2])
     assert single["auroc"] is None and "single class" in single["undefined"]["auroc"]
 
 
 def test_the_interval_is_paired_and_resamples_patients():
     targets, right = np.zeros(400, dtype=int), np.tile([1.0, 0.0], (400, 1))
     local = np.where(np.arange(400)[:, None] < 80, -right, right)
-    by_sample = Answers(False, targets).interval(right, local, 0)
-    by_patient = Answers(False, targets, patients=np.arange(400) // 20).interval(right, local, 0)
+    by_sample = Labels(False, targets).interval(right, local, 0)
+    by_patient = Labels(False, targets, patients=np.arange(400) // 20).interval(right, local, 0)
     assert by_sample == pytest.approx((0.2 - 1.96 * 0.02, 0.2 + 1.96 * 0.02), abs=0.006)
     assert by_patient[1] - by_patient[0] > 0.3
-    assert Answers(False, targets).interval(local, local, 0) == (0, 0)
-    assert Answers(False, targets[:9]).interval(right[:9], local[:9], 0) is None
+    assert Labels(False, targets).interval(local, local, 0) == (0, 0)
+    assert Labels(False, targets[:9]).interval(right[:9], local[:9], 0) is None

@@ -64,10 +64,10 @@ def train(message: Message, context: Context) -> Message:
     for images, labels in batches:
         outputs = private(images)
         with torch.no_grad():
-            taught = proxy(images)
+            teacher_outputs = proxy(images)
         loss = (
             functional.cross_entropy(outputs, labels)
-            + (gate(outputs.detach(), taught) * divergence(taught, outputs)).mean()
+            + (gate(outputs.detach(), teacher_outputs) * divergence(teacher_outputs, outputs)).mean()
         )
         optimizer.zero_grad()
         loss.backward()
@@ -81,9 +81,9 @@ def train(message: Message, context: Context) -> Message:
     optimizer = torch.optim.Adam(proxy.parameters(), 1e-3)
     for images, _ in batches:
         with torch.no_grad():
-            taught = private(images)
+            teacher_outputs = private(images)
         optimizer.zero_grad()
-        divergence(taught, proxy(images)).mean().backward()
+        divergence(teacher_outputs, proxy(images)).mean().backward()
         optimizer.step()
     metrics = MetricRecord({"num-examples": len(batches.dataset), "accuracy": right / len(validation.dataset)})
     return Message(RecordDict({"arrays": ArrayRecord(proxy.state_dict()), "metrics": metrics}), reply_to=message)

@@ -2,21 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from fedekd_app.cli import launch
-from fedekd_app.cli.terminal import progress, site_messages
+from fedekd_app.cli.preflight import find_data
+from fedekd_app.cli.terminal import progress
 from fedekd_app.config.defaults import merge
-from fedekd_app.config.loading import cache_dir, data_dir, load_settings, normalise, parse_overrides, validate
+from fedekd_app.config.loading import cache_dir, load_settings, normalise, parse_overrides, validate
 from fedekd_app.config.settings import DEFAULT_SITES, Settings, first_difference
 from fedekd_app.config.study import load_study
-from fedekd_app.data.downloads import benchmark_files
-from fedekd_app.errors import DataError, FederationError, SettingsError
-from fedekd_app.reporting.results import RunFolder
+from fedekd_app.errors import FederationError, SettingsError
+from fedekd_app.reporting.folder import RunFolder
 
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, by its dotted key.")
@@ -61,7 +61,7 @@ def run(
     launch.resources(settings.runtime, 1)
     if out and not (resume or overwrite):
         RunFolder(out).check_unused()
-    _find_data([settings], out)
+    find_data([settings], _cache(out))
     folder = RunFolder(out.absolute()) if out else RunFolder.new(settings)
     job = {"settings": settings.model_dump(mode="json"), "out": str(folder.path), "cache": str(_cache(out)), **switches}
     with folder.claimed():
@@ -87,7 +87,7 @@ def study(
     out = (out or Path("results", Path(file).stem)).absolute()
     manifest = load_study(file, parse_overrides(assignments or []), out, cells, only or ())
     todo = [cell.settings for cell in manifest.cells if not RunFolder(manifest.cells_dir(out) / cell.key).completed]
-    _find_data(todo, out)
+    find_data(todo, _cache(out))
     with RunFolder(out).claimed():
         if (out / "result.json").exists():
             raise SettingsError(f"{out} holds a single run's result: choose another --out")
@@ -114,28 +114,6 @@ def _settings_to_resume(folder: RunFolder, config: str | None, overrides: dict[s
     if difference := first_difference(before.identity(), settings.identity()):
         raise SettingsError(f"cannot resume with changed settings: {difference}")
     return settings
-
-
-def _find_data(experiments: Iterable[Settings], out: Path | None) -> None:
-    """Fetch, decode or miss the files before Flower starts, where progress and causes can be shown."""
-    for settings in {(s.data.name, s.data.dir, repr(s.sites), repr(s.task)): s for s in experiments}.values():
-        with site_messages():
-            if settings.data.name == "diabetic-retinopathy":
-                from fedekd_app.data.retinopathy import read_retinopathy
-
-                read_retinopathy(settings.data.dir or data_dir(), settings.task, _cache(out))
-            elif settings.data.name:
-                benchmark_files(settings.data.name, settings.data.dir or data_dir())
-            else:
-                from fedekd_app.data.sources import read_labelled
-
-                for name, site in settings.sites.items():
-                    if site.data is None:
-                        raise SettingsError(f"sites.{name}.data: say where this site's files are")
-                    try:
-                        read_labelled(site.data, settings.task, site, _cache(out))
-                    except DataError as error:
-                        raise DataError(f"site {name}: {error}") from None
 
 
 def _cache(out: Path | None) -> Path:

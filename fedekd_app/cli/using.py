@@ -1,4 +1,4 @@
-"""The commands that need no Flower: `check`, `predict`, `export` and `report`."""
+"""The commands that need no Flower: `check`, `predict` and `export`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +8,8 @@ import typer
 from fedekd_app.cli.running import Overrides
 from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.loading import cache_dir, load_settings, load_site, parse_overrides, settings_at
-from fedekd_app.config.sections import Site, suggest
-from fedekd_app.config.study import MANIFEST
+from fedekd_app.config.sections import suggest
+from fedekd_app.config.site import Site
 from fedekd_app.errors import FedeKDError, SettingsError
 from fedekd_app.reporting.results import aligned
 
@@ -87,20 +87,3 @@ def export(
         raise SettingsError(f"--out: {out} should end in .onnx")
     difference = write_onnx(model_dir, out, code_dir and code_dir.absolute())
     typer.echo(f"{out} gives PyTorch's outputs to within {difference:.1e}")
-
-
-def report(folder: Annotated[Path, typer.Argument(help="A run's, a study's or a site's folder.")]) -> None:
-    """Rebuild report.html, and a study's tables, without training."""
-    from fedekd_app.reporting.run_report import write_run_report
-    from fedekd_app.reporting.site_report import write_site_report
-    from fedekd_app.reporting.study_report import write_study_report
-
-    if (folder / MANIFEST).exists():
-        typer.echo(write_study_report(folder))
-    elif (folder / "result.json").exists():
-        write_run_report(folder)
-    elif not (folder / "verdict.json").exists():
-        raise FedeKDError(f"{folder} has no result.json, {MANIFEST} or verdict.json")
-    for verdict in (*folder.glob("verdict.json"), *folder.glob("sites/*/verdict.json")):
-        write_site_report(verdict.parent)
-    typer.echo(f"wrote {folder / 'report.html'}")

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from fedekd_app.config.sections import Count, Section, Site, SiteName
+from fedekd_app.config.sections import Count, Section, SiteName
+from fedekd_app.config.site import Site
 
 GATEWAY_PORT = 8443
 _ADDRESS = re.compile(

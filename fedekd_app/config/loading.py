@@ -85,7 +85,7 @@ def parse_overrides(assignments: Iterable[str]) -> Tree:
 
 
 def normalise(tree: Tree, folder: Path) -> Tree:
-    """Spell keys with hyphens, and make paths absolute against the folder that they were written in."""
+    """LocalEpochs keys with hyphens, and make paths absolute against the folder that they were written in."""
 
     def table(entries: Any, *paths: str) -> Any:
         if not isinstance(entries, dict):

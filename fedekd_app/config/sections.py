@@ -227,24 +227,3 @@ class Stress(Section):
 
     shuffled_labels: Names = ()
     noise_proxy: Names = ()
-
-
-class Site(Section):
-    """What a site decides for itself."""
-
-    data: Path | None = None
-    unlabelled: Path | None = None
-    model: ModelName | None = None
-    code_dir: Path | None = None
-    patient: str | None = None
-    decimal: Literal[".", ","] | None = None
-    encoding: str = "utf-8-sig"
-    window: tuple[Real, Real] | None = None
-    skip_unreadable: bool = False
-    share_class_counts: bool = False
-
-    @model_validator(mode="after")
-    def _window_rises(self) -> Self:
-        if self.window and self.window[0] >= self.window[1]:
-            raise ValueError("window is [black, white], and black must be the smaller")
-        return self

@@ -19,7 +19,6 @@ from fedekd_app.config.sections import (
     Plus,
     Runtime,
     Section,
-    Site,
     SiteName,
     Stress,
     Task,
@@ -28,6 +27,7 @@ from fedekd_app.config.sections import (
     one_of,
     refuse_repeats,
 )
+from fedekd_app.config.site import Site
 
 DEFAULT_SITES = 6
 _DEFAULT_FEWEST_REPLIES = 2

@@ -50,7 +50,7 @@ def cluster_strata(arrays: list[np.ndarray], seed: int) -> list[np.ndarray]:
         ]
 
 
-def deal(
+def assign_sites(
     strata: np.ndarray, sites: int, alpha: float | None, minimum: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, int]:
     """Give each unit a site: each stratum in Dirichlet(α) shares, or all evenly when α is None.
@@ -82,7 +82,9 @@ def deal(
     return owner, moved
 
 
-def cut(strata: np.ndarray, patients: np.ndarray | None, pattern: list[int], rng: np.random.Generator) -> np.ndarray:
+def assign_splits(
+    strata: np.ndarray, patients: np.ndarray | None, pattern: list[int], rng: np.random.Generator
+) -> np.ndarray:
     """Give each sample a split by repeating `pattern` along the units, shuffled within each stratum."""
     _, first, unit = np.unique(unit_of(len(strata), patients), return_index=True, return_inverse=True)
     order = rng.permutation(len(first))

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fedekd_app.config.loading import data_dir
-from fedekd_app.config.sections import Data, Site, Task
+from fedekd_app.config.sections import Data, Task
 from fedekd_app.config.settings import Settings
+from fedekd_app.config.site import Site
 from fedekd_app.data import partition
 from fedekd_app.data.benchmarks import load_benchmark
 from fedekd_app.data.pool import SPLITS, Pool
@@ -22,6 +23,11 @@ _MOST_SPARE_FOR_TUNING = 3000
 
 
 def prepare(settings: Settings, name: str, site: Site, cache: Path) -> SiteData:
+    return SiteData.assemble(name, settings.task, *select(settings, name, site, cache))
+
+
+def select(settings: Settings, name: str, site: Site, cache: Path) -> tuple[dict[str, Selection], int]:
+    """The site's rows by split, and how many samples were moved between a benchmark's sites."""
     rng = np.random.default_rng(derive(settings.seed, name, "splits"))
     if settings.data.name:
         selections, moved = _benchmark_share(settings, name, cache, rng)
@@ -33,13 +39,13 @@ def prepare(settings: Settings, name: str, site: Site, cache: Path) -> SiteData:
             targets = pool.targets.copy()
             targets[rows] = rng.permutation(targets[rows])
             selections[split] = (replace(pool, targets=targets), rows, weights)
-    return SiteData.assemble(name, settings.task, selections, moved)
+    return selections, moved
 
 
 def _split(pool: Pool, rows: np.ndarray, pattern: list[int], rng: np.random.Generator) -> np.ndarray:
     targets = pool.targets[rows]
     patients = None if pool.patients is None else pool.patients[rows]
-    return partition.cut(partition.label_strata(targets, targets), patients, pattern, rng)
+    return partition.assign_splits(partition.label_strata(targets, targets), patients, pattern, rng)
 
 
 def _select(
@@ -79,7 +85,7 @@ def _complete(pool: Pool, declared: np.ndarray, rng: np.random.Generator) -> np.
 
 
 @dataclass(frozen=True)
-class _Dealt:
+class _Partitioned:
     """A benchmark dealt out. Every site works this out alike, from the seed."""
 
     pools: dict[str, Pool]
@@ -90,7 +96,7 @@ class _Dealt:
 
 
 @lru_cache(maxsize=2)
-def _deal(data: Data, task_json: str, sites: int, seed: int, cache: Path) -> _Dealt:
+def _partition(data: Data, task_json: str, sites: int, seed: int, cache: Path) -> _Partitioned:
     assert data.name
     pools = load_benchmark(data.name, Task.model_validate_json(task_json), data.dir or data_dir(), cache)
     train = pools["train"]
@@ -105,34 +111,36 @@ def _deal(data: Data, task_json: str, sites: int, seed: int, cache: Path) -> _De
     chosen = chosen[sizes[chosen].cumsum() <= (data.samples or len(train))]
     owner = np.full(len(first), -1)
     alpha = None if data.partition == "iid" else data.alpha
-    owner[chosen], moved = partition.deal(strata["train"][first[chosen]], sites, alpha, data.min_samples, rng)
-    return _Dealt(pools, strata, owner[unit], moved)
+    owner[chosen], moved = partition.assign_sites(strata["train"][first[chosen]], sites, alpha, data.min_samples, rng)
+    return _Partitioned(pools, strata, owner[unit], moved)
 
 
 def _benchmark_share(
     settings: Settings, name: str, cache: Path, rng: np.random.Generator
 ) -> tuple[dict[str, Selection], int]:
     data, names = settings.data, settings.site_names
-    dealt = _deal(data, settings.task.model_dump_json(), len(names), settings.seed, cache)
-    pool, index = dealt.pools["train"], names.index(name)
-    rows = np.flatnonzero(dealt.owner == index)
-    spare = np.random.default_rng(derive(settings.seed, "spare")).permutation(np.flatnonzero(dealt.owner < 0))
-    mix = np.bincount(dealt.strata["train"][rows], minlength=max(map(np.max, dealt.strata.values())) + 1) / len(rows)
+    partitioned = _partition(data, settings.task.model_dump_json(), len(names), settings.seed, cache)
+    pool, index = partitioned.pools["train"], names.index(name)
+    rows = np.flatnonzero(partitioned.owner == index)
+    spare = np.random.default_rng(derive(settings.seed, "spare")).permutation(np.flatnonzero(partitioned.owner < 0))
+    mix = np.bincount(
+        partitioned.strata["train"][rows], minlength=max(map(np.max, partitioned.strata.values())) + 1
+    ) / len(rows)
 
     def weighted(split: str, candidates: np.ndarray) -> Selection:
         """Samples that all sites share, weighted to this site's mix."""
-        strata = dealt.strata[split][candidates]
+        strata = partitioned.strata[split][candidates]
         weights = mix[strata] / np.bincount(strata)[strata]
-        return dealt.pools[split], candidates[weights > 0], weights[weights > 0]
+        return partitioned.pools[split], candidates[weights > 0], weights[weights > 0]
 
     shared: Selection | None = None
     if data.test == "official":
-        if "test" not in dealt.pools:
+        if "test" not in partitioned.pools:
             raise DataError(f'data.test: {data.name} has no official test set; use "split"')
-        shared = weighted("test", np.arange(len(dealt.pools["test"])))
-    elif data.test == "validation" and "validation" in dealt.pools:
-        shared = weighted("validation", np.arange(len(dealt.pools["validation"])))
-    elif data.test == "validation" and "test" in dealt.pools and len(spare) >= _MOST_SPARE_FOR_TUNING:
+        shared = weighted("test", np.arange(len(partitioned.pools["test"])))
+    elif data.test == "validation" and "validation" in partitioned.pools:
+        shared = weighted("validation", np.arange(len(partitioned.pools["validation"])))
+    elif data.test == "validation" and "test" in partitioned.pools and len(spare) >= _MOST_SPARE_FOR_TUNING:
         shared, spare = weighted("train", np.sort(spare[-_MOST_SPARE_FOR_TUNING:])), spare[:-_MOST_SPARE_FOR_TUNING]
 
     pattern = [TRAIN, VALIDATION, TRAIN, TRAIN] if shared else _SIXTY_TWENTY_TWENTY
@@ -141,9 +149,9 @@ def _benchmark_share(
         selections["test"] = shared
     if data.unlabelled:
         own = spare[index :: len(names)]
-        likelihood = mix[dealt.strata["train"][own]]
+        likelihood = mix[partitioned.strata["train"][own]]
         if np.count_nonzero(likelihood) < data.unlabelled:
             raise DataError(f"data.unlabelled: too few spare samples for {name}; lower it, or lower data.samples")
         drawn = rng.choice(own, data.unlabelled, replace=False, p=likelihood / likelihood.sum())
         selections["unlabelled"] = (pool, np.sort(drawn), None)
-    return selections, dealt.moved
+    return selections, partitioned.moved

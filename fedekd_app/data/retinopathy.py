@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedekd_app.config.sections import Site, Task
-from fedekd_app.data.albums import entries, files_under, read_album
+from fedekd_app.config.sections import Task
+from fedekd_app.config.site import Site
 from fedekd_app.data.cells import column_key
+from fedekd_app.data.imagefiles import entries, files_under, read_images
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.sheets import read_sheet
 from fedekd_app.errors import DataError
@@ -41,7 +42,7 @@ def read_retinopathy(folder: Path, task: Task, cache: Path) -> Pool:
             "or name its folder in data.dir"
         )
     files = [file for file, _ in graded]
-    pixels, _ = read_album(root, files, task.image, Site(), cache)
+    pixels, _ = read_images(root, files, task.image, Site(), cache)
     patients = np.array([_ONE_EYE.sub("", file.stem) for file in files])
     return Pool(pixels, np.array([grade for _, grade in graded], np.float64), [file.name for file in files], patients)
 

@@ -9,7 +9,7 @@ from typing import TextIO
 
 import numpy as np
 
-from fedekd_app.config.sections import Site
+from fedekd_app.config.site import Site
 from fedekd_app.data.cells import MISSING, column_key, decimal_mark, folded, readings, value_key
 from fedekd_app.errors import DataError
 

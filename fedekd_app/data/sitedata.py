@@ -48,8 +48,8 @@ class SiteData:
 
     @classmethod
     def assemble(cls, name: str, task: Task, selections: dict[str, Selection], moved: int = 0) -> "SiteData":
-        sizes = {split: len(selections[split][1]) for split in SPLITS}
-        if any(sizes[split] < fewest for split, fewest in _FEWEST.items()):
+        sizes = {split: len(selections[split][1]) for split in SPLITS if split in selections}
+        if any(size < _FEWEST[split] for split, size in sizes.items()):
             found = ", ".join(f"{size} {split}" for split, size in sizes.items())
             raise DataError(f"site {name} has {found} samples, and needs at least 2, 1 and 1")
         pool, rows, _ = selections["train"]

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fedekd_app.config.sections import Site, Task
-from fedekd_app.data.albums import entries, files_under, fit_array, read_album
+from fedekd_app.config.sections import Task
+from fedekd_app.config.site import Site
 from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.cells import MISSING, column_key, folded, readings, value_key
+from fedekd_app.data.imagefiles import entries, files_under, fit_array, read_images
 from fedekd_app.data.npz import check_images, read_splits
 from fedekd_app.data.pictures import Shape
 from fedekd_app.data.pool import SPLITS, Pool, mapped
@@ -53,7 +54,7 @@ def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
         inputs = mapped(entry / "pixels.npy")
     else:
         names, files = list_images(path, site)
-        inputs, kept = read_album(path / "unlabelled", files, task.image, site, cache)
+        inputs, kept = read_images(path / "unlabelled", files, task.image, site, cache)
         ids = [names[position] for position in kept]
     return Pool(inputs, np.zeros(len(inputs), np.float64 if task.regression else np.int64), ids)
 
@@ -136,7 +137,7 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     if not task.image:
         return Pool(inputs, targets, None, patients, splits)
     names, files = _listed(sheet)
-    pixels, kept = read_album(path, files, task.image, site, cache)
+    pixels, kept = read_images(path, files, task.image, site, cache)
     return Pool(pixels, targets, names, patients, splits).aligned(kept)
 
 
@@ -173,7 +174,7 @@ def _class_folders(root: Path, task: Task, shape: Shape, site: Site, cache: Path
     groups = [(_SPLIT_NAMES[folded(folder.name)], subfolders(folder)) for folder in top] if by_split else [(0, top)]
     found = [(file, label, split) for split, folders in groups for file, label in labelled(folders)]
     files = [file for file, _, _ in found]
-    pixels, kept = read_album(root, files, shape, site, cache)
+    pixels, kept = read_images(root, files, shape, site, cache)
     targets = np.array([label for _, label, _ in found], np.float64 if task.regression else np.int64)
     splits = np.array([split for _, _, split in found]) if by_split else None
     return Pool(pixels, targets, [file.relative_to(root).as_posix() for file in files], None, splits).aligned(kept)

@@ -14,7 +14,7 @@ from pydantic import Field
 from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Section
 from fedekd_app.errors import SettingsError
-from fedekd_app.federation.outbound import (
+from fedekd_app.federation.vocabulary import (
     ALLOWED_METRICS,
     ARRAYS,
     CONFIG,
@@ -53,7 +53,7 @@ class Request(Section):
     round: int = 0
     mean_samples: float = 0.0
     #: Integer buffers as JSON. They stay out of the arrays, which Flower's wrappers clip and add noise to.
-    counters: str = "{}"
+    buffers: str = "{}"
 
     def config(self) -> dict[str, Any]:
         return {f"fedekd-{key}": value for key, value in self.model_dump().items()}
@@ -71,8 +71,8 @@ class Request(Section):
         return int(json.loads(self.accepted).get(site, 0))
 
     def weights(self, message: Message) -> Tensors:
-        counters = {key: torch.tensor(value) for key, value in json.loads(self.counters).items()}
-        return to_tensors(message.content.array_records[ARRAYS]) | counters
+        buffers = {key: torch.tensor(value) for key, value in json.loads(self.buffers).items()}
+        return to_tensors(message.content.array_records[ARRAYS]) | buffers
 
 
 def to_tensors(record: ArrayRecord) -> Tensors:
@@ -108,7 +108,7 @@ def refusal_in(reply: Message) -> Refusal:
 
 
 def read_metrics(reply: Message, name: str | None = None) -> dict[str, Any]:
-    """The reply's figures that are on the closed list; a Flower mod may have added others."""
+    """The reply's metrics that are on the closed list; a Flower mod may have added others."""
     if reply.has_error():
         raise BadReplyError(refusal_in(reply).text)
     if METRICS not in reply.content.metric_records or SITE not in reply.content.config_records:
@@ -124,7 +124,7 @@ def read_metrics(reply: Message, name: str | None = None) -> dict[str, Any]:
     return metrics
 
 
-def read_weights(reply: Message, sent: Tensors, counters: Tensors) -> tuple[Tensors, Tensors]:
+def read_weights(reply: Message, sent: Tensors, buffers: Tensors) -> tuple[Tensors, Tensors]:
     arrays: Mapping[str, Array] = reply.content.array_records.get(ARRAYS, {})
     if set(arrays) != set(sent):
         raise BadReplyError("sent weights under the wrong keys")
@@ -132,11 +132,11 @@ def read_weights(reply: Message, sent: Tensors, counters: Tensors) -> tuple[Tens
         raise BadReplyError("sent far more bytes than the weights take")
     try:
         weights = {key: torch.from_numpy(arrays[key].numpy()) for key in sent}
-        reported = json.loads(str(reply.content.config_records[SITE].get("counters", "{}")))
-        counted = {key: torch.tensor(reported[key], dtype=tensor.dtype) for key, tensor in counters.items()}
+        reported = json.loads(str(reply.content.config_records[SITE].get("buffers", "{}")))
+        counted = {key: torch.tensor(reported[key], dtype=tensor.dtype) for key, tensor in buffers.items()}
     except Exception:  # whatever the decoders raise on these bytes
         raise BadReplyError("sent weights that cannot be decoded") from None
-    if [t.shape for t in (weights | counted).values()] != [t.shape for t in (sent | counters).values()]:
+    if [t.shape for t in (weights | counted).values()] != [t.shape for t in (sent | buffers).values()]:
         raise BadReplyError("sent weights of the wrong shape")
     if not all(tensor.is_floating_point() and bool((tensor.abs() <= MAX_WEIGHT).all()) for tensor in weights.values()):
         raise BadReplyError("sent weights that are not finite numbers of a plausible size")

@@ -16,7 +16,7 @@ from fedekd_app.models.wrappers import Member
 from fedekd_app.references import resolve
 from fedekd_app.seeds import derive
 from fedekd_app.tensorfile import Tensors
-from fedekd_app.training.loop import Learner, Spell, fit
+from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.samples import Samples
 
 
@@ -62,10 +62,10 @@ class Turn:
             raise SettingsError(f"{self.plan.method} with these settings needs validation data")
         return self.samples["validation"]
 
-    def spell(self, index: int | None = None) -> Spell:
+    def spell(self, index: int | None = None) -> LocalEpochs:
         """One of the R + 1 spells of a private model, by default this exchange's. All methods share their batches."""
         index = self.round - 1 if index is None else index
-        return Spell(
+        return LocalEpochs(
             derive(self.plan.seed, self.site, "private", index), index, self.plan.rounds + 1, self.plan.train.epochs
         )
 
@@ -75,7 +75,7 @@ class Turn:
         proxy.load_state_dict(self.received)
         return Learner.fresh(proxy, self.plan.proxy, self.private.engine)
 
-    def fit_labels(self, learner: Learner, spell: Spell, samples: Samples | None = None) -> float:
+    def fit_labels(self, learner: Learner, spell: LocalEpochs, samples: Samples | None = None) -> float:
         return fit(
             [learner], samples or self.train, lambda batch: self.label_loss(learner(batch.inputs), batch.targets), spell
         )

@@ -26,9 +26,9 @@ class FedAvg(Method):
         return 0.0
 
     def train(self, spell: int) -> None:
-        turn, recipe = self.turn, self.plan.train
-        recipe = recipe.model_copy(update={"lr": self.plan.baseline.lr or recipe.lr})
-        learner = Learner.fresh(turn.private.model, recipe, turn.private.engine)
+        turn, training = self.turn, self.plan.train
+        training = training.model_copy(update={"lr": self.plan.baseline.lr or training.lr})
+        learner = Learner.fresh(turn.private.model, training, turn.private.engine)
 
         def loss(batch: Batch) -> Tensor:
             return turn.label_loss(learner(batch.inputs), batch.targets) + self.penalty()

@@ -7,16 +7,16 @@ from torch import nn
 from fedekd_app.methods.fedavg import FedAvg
 from fedekd_app.models.wrappers import Member
 from fedekd_app.seeds import derive
-from fedekd_app.training.loop import Learner, Spell
+from fedekd_app.training.loop import Learner, LocalEpochs
 from fedekd_app.training.samples import outputs_on
 
 
 class FineTunedFedAvg(FedAvg):
     def finish(self, twin: nn.Module | None) -> dict[str, Member]:
         turn, baseline = self.turn, self.plan.baseline
-        recipe = self.plan.train.model_copy(update={"lr": baseline.ft_lr})
-        learner = Learner.fresh(turn.private.model, recipe, turn.private.engine)
-        spell = Spell(derive(self.plan.seed, turn.site, "fine-tune"), 0, 1, baseline.ft_epochs)
+        training = self.plan.train.model_copy(update={"lr": baseline.ft_lr})
+        learner = Learner.fresh(turn.private.model, training, turn.private.engine)
+        spell = LocalEpochs(derive(self.plan.seed, turn.site, "fine-tune"), 0, 1, baseline.ft_epochs)
 
         def validation_loss() -> float:
             return float(turn.label_loss(*outputs_on(turn.validation, learner.frozen())))

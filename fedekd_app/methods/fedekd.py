@@ -18,7 +18,7 @@ from fedekd_app.models.wrappers import Blend, Member, recording_features
 from fedekd_app.references import resolve
 from fedekd_app.seeds import derive
 from fedekd_app.tensorfile import Tensors, group, nest
-from fedekd_app.training.loop import Spell, fit
+from fedekd_app.training.loop import LocalEpochs, fit
 from fedekd_app.training.samples import Batch, Teacher, outputs_on
 
 
@@ -49,10 +49,10 @@ class FedeKD(Method):
 
             def loss(batch: Batch) -> Tensor:
                 outputs = turn.private(batch.inputs)
-                distilled = self._gated(outputs, batch.taught, features)
+                distilled = self._gated(outputs, batch.teacher_outputs, features)
                 if extras:
                     extra = next(extras)
-                    distilled = distilled + self._gated(turn.private(extra.inputs), extra.taught, features)
+                    distilled = distilled + self._gated(turn.private(extra.inputs), extra.teacher_outputs, features)
                 return turn.label_loss(outputs, batch.targets) + gate.lambda_kd * distilled
 
             turn.metrics["train-loss"] = fit([turn.private], turn.train, loss, turn.spell(), teacher=teacher)
@@ -60,10 +60,10 @@ class FedeKD(Method):
         low, high = weights[len(weights) // 10], weights[len(weights) * 9 // 10]
         turn.metrics |= {"gate-mean": float(weights.mean()), "gate-low": float(low), "gate-high": float(high)}
 
-    def _gated(self, outputs: Tensor, taught: Tensor, features: list[Tensor]) -> Tensor:
+    def _gated(self, outputs: Tensor, teacher_outputs: Tensor, features: list[Tensor]) -> Tensor:
         """mean w · d(proxy, private)."""
         task, gate = self.turn.task, self.plan.gate
-        proxy = View(taught[:, : outputs.shape[1]], taught[:, outputs.shape[1] :])
+        proxy = View(teacher_outputs[:, : outputs.shape[1]], teacher_outputs[:, outputs.shape[1] :])
         private = View(outputs.detach(), features.pop() if features else None)
         if gate.constant is None:
             weights = gate_weights(self.energy(task, private, proxy), gate.beta)
@@ -98,9 +98,14 @@ class FedeKD(Method):
             supervised = labels * turn.label_loss(outputs, batch.targets) if labels else 0
             if labels == 1:
                 return torch.as_tensor(supervised)
-            return supervised + (1 - labels) * turn.task.distance(batch.taught, outputs, plan.gate.temperature).mean()
+            return (
+                supervised
+                + (1 - labels) * turn.task.distance(batch.teacher_outputs, outputs, plan.gate.temperature).mean()
+            )
 
-        spell = Spell(derive(plan.seed, turn.site, "proxy", turn.round), turn.round - 1, plan.rounds, plan.proxy.epochs)
+        spell = LocalEpochs(
+            derive(plan.seed, turn.site, "proxy", turn.round), turn.round - 1, plan.rounds, plan.proxy.epochs
+        )
         equal = turn.train.steps(plan.proxy, turn.mean_samples) * plan.proxy.epochs
         teacher = turn.private.frozen() if labels < 1 else None
         steps = equal if plan.plus.equal_steps else None

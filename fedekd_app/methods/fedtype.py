@@ -13,7 +13,7 @@ from torch import Tensor
 from fedekd_app.distill import conformal
 from fedekd_app.methods.fml import MutualLearning
 from fedekd_app.seeds import derive
-from fedekd_app.training.loop import Learner, Spell, fit
+from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.samples import Batch, Teacher, outputs_on
 
 Backward = Callable[[Tensor, Tensor], Tensor]
@@ -34,7 +34,7 @@ class FedType(MutualLearning):
             if turn.round <= self.plan.rounds:
                 self._train_proxy(spell)
 
-    def _train_private(self, spell: Spell) -> None:
+    def _train_private(self, spell: LocalEpochs) -> None:
         turn = self.turn
         backward = self._intervals() if self.plan.task.regression else self._sets(derive(spell.seed, spell.index, "u"))
         if backward is None:
@@ -44,16 +44,16 @@ class FedType(MutualLearning):
 
         def loss(batch: Batch) -> Tensor:
             outputs = turn.private(batch.inputs)
-            return turn.label_loss(outputs, batch.targets) + backward(outputs, batch.taught).mean()
+            return turn.label_loss(outputs, batch.targets) + backward(outputs, batch.teacher_outputs).mean()
 
         turn.metrics["train-loss"] = fit([turn.private], turn.train, loss, spell, teacher=self.proxy.frozen())
 
-    def _train_proxy(self, spell: Spell) -> None:
+    def _train_proxy(self, spell: LocalEpochs) -> None:
         turn = self.turn
 
         def loss(batch: Batch) -> Tensor:
             outputs = self.proxy(batch.inputs)
-            return turn.label_loss(outputs, batch.targets) + turn.task.distance(batch.taught, outputs).mean()
+            return turn.label_loss(outputs, batch.targets) + turn.task.distance(batch.teacher_outputs, outputs).mean()
 
         turn.metrics["proxy-loss"] = fit([self.proxy], turn.train, loss, spell, teacher=turn.private.frozen())
 
@@ -69,7 +69,7 @@ class FedType(MutualLearning):
         )
         if private is None or proxy is None:
             return None
-        return lambda outputs, taught: conformal.interval_loss(outputs, taught, private, proxy)
+        return lambda outputs, teacher_outputs: conformal.interval_loss(outputs, teacher_outputs, private, proxy)
 
     def _sets(self, seed: int) -> Backward | None:
         memory, generator = self.turn.memory, torch.Generator().manual_seed(seed)
@@ -81,7 +81,9 @@ class FedType(MutualLearning):
         private = self._calibrate(*self._held_out(self.turn.private), _PRIVATE_PENALTY, generator)
         if proxy is None or private is None:
             return None
-        return lambda outputs, taught: conformal.set_loss(outputs, proxy(taught), private(outputs.detach()))
+        return lambda outputs, teacher_outputs: conformal.set_loss(
+            outputs, proxy(teacher_outputs), private(outputs.detach())
+        )
 
     def _calibrate(self, logits: Tensor, targets: Tensor, penalty: float, generator: torch.Generator) -> Teacher | None:
         """A function from logits to prediction sets."""

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from scipy.special import stdtrit
 
 from fedekd_app.config.study import Cell, Manifest
-from fedekd_app.reporting.results import Json, RunFolder
+from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.reporting.results import Json
 from fedekd_app.reporting.verdicts import Metric
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from fedekd_app.config.settings import flatten
 from fedekd_app.reporting.figures import Chart, Charts, Line
+from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.page import write_page
-from fedekd_app.reporting.results import Json, RunFolder
+from fedekd_app.reporting.results import Json
 from fedekd_app.reporting.verdicts import HARMED, HELPED, UNCLEAR, Metric, describe_blend
 
 _MOST_CURVES = 12

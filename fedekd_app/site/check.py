@@ -14,10 +14,10 @@ from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.sitedata import SiteData
 from fedekd_app.distill.tasks import OBJECTIVES
+from fedekd_app.evaluation.intervals import FEWEST_FOR_INTERVAL
 from fedekd_app.files import unwritable
 from fedekd_app.site.configured import ConfiguredSite
-from fedekd_app.site.scores import FEWEST_FOR_INTERVAL
-from fedekd_app.training.loop import Spell, fit
+from fedekd_app.training.loop import LocalEpochs, fit
 
 _DARK = 32  # 12-bit values read as 16-bit reach only 16
 _SHOWN = 5
@@ -45,7 +45,7 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
         [learner],
         site.samples("train"),
         lambda b: objective.loss(learner(b.inputs), b.targets).mean(),
-        Spell(0, 0, 1, 1),
+        LocalEpochs(0, 0, 1, 1),
         steps=1,
     )
     size = sum(parameter.numel() for parameter in learner.model.parameters())

@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedekd_app.config.sections import Site, Stress
+from fedekd_app.config.sections import Stress
 from fedekd_app.config.settings import Settings, digest
+from fedekd_app.config.site import Site
 from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.sitedata import SiteData
 from fedekd_app.errors import ModelError, SettingsError
+from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.methods.base import method_for
 from fedekd_app.models.build import Architecture
 from fedekd_app.seeds import derive
-from fedekd_app.site.kit import Kit, Outcome
 from fedekd_app.site.participant import Participant
-from fedekd_app.site.scores import Answers
+from fedekd_app.site.setup import Outcome, SiteSetup
 from fedekd_app.site.store import Store
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner
@@ -116,14 +117,14 @@ class ConfiguredSite:
     def participant(self, publish: Callable[[Outcome], None]) -> Participant:
         settings, task, splits = self.settings, self.settings.task, self.data.splits
         own = {"site": self.name, "private model": self.private.name, "data checksum": self.data.checksum}
-        kit = Kit(
+        setup = SiteSetup(
             new_private=self.new_private,
             new_proxy=lambda: self._place(self.proxy, self.proxy.build(task)),
             samples={split: self.samples(split) for split in splits},
             publish=publish,
             units=target_scale(task, self.data.scaling) if task.regression else (0.0, 1.0),
             answers={
-                name: Answers(task.regression, part.targets, part.weights, part.patients)
+                name: Labels(task.regression, part.targets, part.weights, part.patients)
                 for name, part in splits.items()
             },
             shared_twin=self.twins and self.twins / f"{self._twin_key(own)}.safetensors",
@@ -133,7 +134,7 @@ class ConfiguredSite:
         )
         stamp = {"experiment": self.experiment} | own | settings.identity()
         # A simulation skips the wait for the disk: the checksum still catches what a power cut tears.
-        return Participant(self.name, settings, kit, Store(self.home / "state", stamp, durable=self.deployed))
+        return Participant(self.name, settings, setup, Store(self.home / "state", stamp, durable=self.deployed))
 
     def _twin_key(self, own: dict[str, Any]) -> str:
         decisive = ("seed", "rounds", "task.", "train.", "runtime.", "federation.fraction")

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from fedekd_app import __version__, tensorfile
 from fedekd_app.config.loading import validate
-from fedekd_app.config.sections import Site, Task
+from fedekd_app.config.sections import Task
 from fedekd_app.config.settings import Plan
+from fedekd_app.config.site import Site
 from fedekd_app.data.scaling import Scaling, target_scale
 from fedekd_app.errors import ModelError
 from fedekd_app.files import read_versioned, write_json
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.wrappers import Blend, Member
-from fedekd_app.site.kit import Outcome
+from fedekd_app.site.setup import Outcome
 
 FORMAT_VERSION = 1
 CARD, WEIGHTS = "model.json", "weights.safetensors"

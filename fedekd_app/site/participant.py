@@ -13,11 +13,11 @@ from torch import nn
 from fedekd_app.config.settings import Plan
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import DivergedError
+from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.methods.base import Method, Turn, method_for
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.seeds import derive
-from fedekd_app.site.kit import Kit, Outcome
-from fedekd_app.site.scores import Answers
+from fedekd_app.site.setup import Outcome, SiteSetup
 from fedekd_app.site.store import Store
 from fedekd_app.site.twin import Twin
 from fedekd_app.tensorfile import Tensors, checksum, group, nest
@@ -31,7 +31,7 @@ Metrics = dict[str, float]
 class Participant:
     name: str
     plan: Plan
-    kit: Kit
+    setup: SiteSetup
     store: Store
 
     @property
@@ -43,7 +43,7 @@ class Participant:
         if accepted or self.store.rounds():
             self.store.load(accepted)
             return
-        initial = self.kit.new_private(True).state()
+        initial = self.setup.new_private(True).state()
         keeps = {"private": method_for(self.plan).keeps_private, "twin": self.plan.twin or self._alone}
         state = nest({role: initial for role, kept in keeps.items() if kept})
         self.store.save(0, state, {"twin": {}, "history": [], "request": ""}, accepted=0)
@@ -69,7 +69,7 @@ class Participant:
             self._close(method, twin, note["history"])
             state = {}
         else:
-            reply = _noise_like(reply, derive(self.plan.seed, self.name, round)) if self.kit.sends_noise else reply
+            reply = _noise_like(reply, derive(self.plan.seed, self.name, round)) if self.setup.sends_noise else reply
             private = turn.private.state() if method.keeps_private else {}
             state = nest(
                 {
@@ -91,11 +91,11 @@ class Participant:
     def _restore(
         self, round: int, received: Tensors, mean_samples: float, state: Tensors, note: dict[str, Any]
     ) -> tuple[Method, Twin | None]:
-        kit, task, method = self.kit, OBJECTIVES[self.plan.task.kind], method_for(self.plan)
-        private = kit.new_private(False)
+        setup, task, method = self.setup, OBJECTIVES[self.plan.task.kind], method_for(self.plan)
+        private = setup.new_private(False)
         twin = None
         if self.plan.twin or self._alone:
-            twin = Twin(private if self._alone else private.copy(), kit.shared_twin, **note["twin"])
+            twin = Twin(private if self._alone else private.copy(), setup.shared_twin, **note["twin"])
             twin.learner.load(group(state, "twin"))
         if method.keeps_private:
             private.load(group(state, "private"))
@@ -105,28 +105,30 @@ class Participant:
             round=round,
             first=not note["history"],
             private=private,
-            new_proxy=kit.new_proxy,
+            new_proxy=setup.new_proxy,
             received=received,
-            samples={split: samples for split, samples in kit.samples.items() if split != "test"},
-            label_loss=kit.label_loss or (lambda outputs, targets: task.loss(outputs, targets).mean()),
+            samples={split: samples for split, samples in setup.samples.items() if split != "test"},
+            label_loss=setup.label_loss or (lambda outputs, targets: task.loss(outputs, targets).mean()),
             mean_samples=mean_samples,
             memory=group(state, "memory"),
-            pooled=kit.pooled,
+            pooled=setup.pooled,
         )
         return method(turn), twin
 
-    def _evaluate(self, split: str, models: list[nn.Module], engine: Engine) -> tuple[list[np.ndarray], Answers]:
+    def _evaluate(self, split: str, models: list[nn.Module], engine: Engine) -> tuple[list[np.ndarray], Labels]:
         """Several models' outputs in one pass, since a user's loader may shuffle."""
         frozen = [engine.frozen(model) for model in models]
-        outputs, targets = outputs_on(self.kit.samples[split], lambda x: torch.stack([model(x) for model in frozen], 1))
+        outputs, targets = outputs_on(
+            self.setup.samples[split], lambda x: torch.stack([model(x) for model in frozen], 1)
+        )
         if not outputs.isfinite().all():
             raise DivergedError(f"a model's outputs on the {split} split are not finite")
-        centre, scale = self.kit.units
-        answers = self.kit.answers.get(split) or Answers(self.plan.task.regression, targets.cpu().numpy())
+        centre, scale = self.setup.units
+        answers = self.setup.answers.get(split) or Labels(self.plan.task.regression, targets.cpu().numpy())
         return [part.cpu().double().numpy() * scale + centre for part in outputs.unbind(1)], answers
 
     def _validate(self, model: nn.Module, engine: Engine) -> float | None:
-        if "validation" not in self.kit.samples:
+        if "validation" not in self.setup.samples:
             return None
         (outputs,), answers = self._evaluate("validation", [model], engine)
         return answers.score(outputs)
@@ -138,12 +140,12 @@ class Participant:
             members = method.finish(twin.learner.model if twin else None)
         if len(members) > 1:
             metrics |= {f"blend-{role}": member.weight for role, member in members.items()}
-        tested = self._test(members, method, twin) if "test" in self.kit.samples else {}
+        tested = self._test(members, method, twin) if "test" in self.setup.samples else {}
         rounds = [
             {"round": entry["round"], **entry["metrics"]}
             for entry in (*history, {"round": method.turn.round, "metrics": metrics})
         ]
-        self.kit.publish(Outcome(Blend(members), metrics, rounds, **tested))
+        self.setup.publish(Outcome(Blend(members), metrics, rounds, **tested))
 
     def _test(self, members: dict[str, Member], method: Method, twin: Twin | None) -> dict[str, Any]:
         turn, classes = method.turn, self.plan.task.classes
@@ -156,7 +158,7 @@ class Participant:
         if twin and twin.test_outputs is not None and not self._alone:
             outputs["twin"] = twin.test_outputs.numpy()
             del models["twin"]
-        if self.kit.compares_proxy and method.shares == "proxy":
+        if self.setup.compares_proxy and method.shares == "proxy":
             models.setdefault("proxy", turn.received_proxy().model)
         results, answers = self._evaluate("test", list(models.values()), turn.private.engine.exact())
         outputs |= dict(zip(models, results, strict=True))

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from fedekd_app.config.loading import validate
-from fedekd_app.config.sections import Site
-from fedekd_app.data.albums import decode, fit_array
+from fedekd_app.config.site import Site
+from fedekd_app.data.imagefiles import decode, fit_array
 from fedekd_app.data.npz import check_images
 from fedekd_app.data.scaling import encode_rows
 from fedekd_app.data.sources import list_images, open_npy, read_table
 from fedekd_app.errors import DataError
+from fedekd_app.evaluation.metrics import probabilities
 from fedekd_app.files import write_csv
 from fedekd_app.site.export import Exported
-from fedekd_app.site.scores import probabilities
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.images import to_inputs
 

@@ -27,13 +27,13 @@ class Learner:
     """A model with its optimiser."""
 
     model: nn.Module
-    recipe: Training
+    training: Training
     engine: Engine
     optimizer: Optimizer
 
     @classmethod
-    def fresh(cls, model: nn.Module, recipe: Training, engine: Engine) -> "Learner":
-        return cls(model, recipe, engine, Fused(model, recipe))
+    def fresh(cls, model: nn.Module, training: Training, engine: Engine) -> "Learner":
+        return cls(model, training, engine, Fused(model, training))
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if len(inputs) > 1:
@@ -55,7 +55,7 @@ class Learner:
 
     def copy(self) -> "Learner":
         model, optimizer = copy.deepcopy((self.model, self.optimizer))
-        return Learner(model, self.recipe, self.engine, optimizer)
+        return Learner(model, self.training, self.engine, optimizer)
 
     def frozen(self) -> Teacher:
         return self.engine.frozen(self.model)
@@ -69,7 +69,7 @@ class Learner:
 
 
 @dataclass(frozen=True)
-class Spell:
+class LocalEpochs:
     """One stretch of training: its randomness, and which of the schedule's `count` equal parts it covers."""
 
     seed: int
@@ -78,9 +78,9 @@ class Spell:
     epochs: int
     first_epoch: int = 0
 
-    def epoch(self, number: int) -> "Spell":
+    def epoch(self, number: int) -> "LocalEpochs":
         """One of this spell's epochs, with the same batches and learning rates."""
-        return Spell(self.seed, self.index * self.epochs + number, self.count * self.epochs, 1, number)
+        return LocalEpochs(self.seed, self.index * self.epochs + number, self.count * self.epochs, 1, number)
 
     def seeds(self) -> Iterator[int]:
         return (derive(self.seed, epoch) for epoch in itertools.count(self.first_epoch))
@@ -93,23 +93,23 @@ def fit(
     learners: Sequence[Learner],
     samples: Samples,
     loss: Loss,
-    spell: Spell,
+    spell: LocalEpochs,
     *,
     teacher: Teacher | None = None,
     steps: int | None = None,
 ) -> float:
     """Minimise `loss` for the spell's epochs, or for `steps`, on the first learner's batches. Returns the mean loss."""
-    recipe, engine = learners[0].recipe, learners[0].engine
-    steps = steps or spell.epochs * samples.steps(recipe)
+    training, engine = learners[0].training, learners[0].engine
+    steps = steps or spell.epochs * samples.steps(training)
     total, seen = torch.zeros((), device=engine.device), 0
     for learner in learners:
         learner.model.train()
     with engine.seeded(next(spell.seeds())):
-        for step, batch in zip(range(steps), samples.epochs(recipe, spell.seeds(), teacher), strict=False):
+        for step, batch in zip(range(steps), samples.epochs(training, spell.seeds(), teacher), strict=False):
             value = loss(batch)
             value.backward()
             for learner in learners:
-                learner.optimizer.step(spell.rate(learner.recipe.schedule, step / steps))
+                learner.optimizer.step(spell.rate(learner.training.schedule, step / steps))
             total.add_(value.detach(), alpha=len(batch.inputs))
             seen += len(batch.inputs)
     # Checked once, at the end, because reading a value makes a GPU wait.

@@ -29,32 +29,39 @@ class Fused:
     imports, and a deployed site starts a process for every message.
     """
 
-    def __init__(self, model: nn.Module, recipe: Training) -> None:
-        self.recipe = recipe
+    def __init__(self, model: nn.Module, training: Training) -> None:
+        self.training = training
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        moments = ("momentum",) if recipe.optimizer == "sgd" else ("mean", "square")
+        moments = ("momentum",) if training.optimizer == "sgd" else ("mean", "square")
         self.slots = {slot: {name: torch.zeros_like(p) for name, p in self.parameters.items()} for slot in moments}
-        if recipe.optimizer != "sgd":
+        if training.optimizer != "sgd":
             self.slots["step"] = {name: torch.zeros((), device=p.device) for name, p in self.parameters.items()}
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        recipe = self.recipe
+        training = self.training
         used = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
         weights: list[Tensor] = [self.parameters[name] for name in used]
         gradients = list(used.values())
         slots: dict[str, list[Any]] = {slot: [kept[name] for name in used] for slot, kept in self.slots.items()}
-        if recipe.clip:
-            nn.utils.clip_grad_norm_(weights, recipe.clip, foreach=True)
-        common: dict[str, Any] = {"lr": recipe.lr * rate, "weight_decay": recipe.weight_decay, "maximize": False}
-        if recipe.optimizer == "sgd":
-            buffers: list[Any] = slots["momentum"] if recipe.momentum else [None] * len(weights)
+        if training.clip:
+            nn.utils.clip_grad_norm_(weights, training.clip, foreach=True)
+        common: dict[str, Any] = {"lr": training.lr * rate, "weight_decay": training.weight_decay, "maximize": False}
+        if training.optimizer == "sgd":
+            buffers: list[Any] = slots["momentum"] if training.momentum else [None] * len(weights)
             sgd(
-                weights, gradients, buffers, fused=True, momentum=recipe.momentum, dampening=0, nesterov=False, **common
+                weights,
+                gradients,
+                buffers,
+                fused=True,
+                momentum=training.momentum,
+                dampening=0,
+                nesterov=False,
+                **common,
             )
         else:
-            common |= {"beta1": recipe.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-            common["decoupled_weight_decay"] = recipe.optimizer == "adamw"
+            common |= {"beta1": training.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+            common["decoupled_weight_decay"] = training.optimizer == "adamw"
             adam(weights, gradients, slots["mean"], slots["square"], [], slots["step"], fused=True, **common)
         for weight in weights:
             weight.grad = None

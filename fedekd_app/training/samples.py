@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     inputs: Tensor
     targets: Tensor
     #: The teacher's outputs for these inputs; no columns when there is no teacher.
-    taught: Tensor
+    teacher_outputs: Tensor
 
 
 class Samples(Protocol):
@@ -35,10 +35,10 @@ class Samples(Protocol):
     @property
     def targets(self) -> Tensor: ...
 
-    def steps(self, recipe: Training, size: float | None = None) -> int:
+    def steps(self, training: Training, size: float | None = None) -> int:
         """The number of batches in an epoch, of these samples or of `size` like them."""
 
-    def epochs(self, recipe: Training, seeds: Iterable[int], teacher: Teacher | None) -> Iterator[Batch]:
+    def epochs(self, training: Training, seeds: Iterable[int], teacher: Teacher | None) -> Iterator[Batch]:
         """One shuffled epoch for each seed."""
 
     def in_order(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -51,7 +51,7 @@ def outputs_on(samples: Samples, model: Teacher) -> tuple[Tensor, Tensor]:
     return torch.cat(outputs), torch.cat(targets)
 
 
-def _taught(teacher: Teacher | None, inputs: Tensor) -> Tensor:
+def _teacher_outputs(teacher: Teacher | None, inputs: Tensor) -> Tensor:
     return teacher(inputs) if teacher else inputs.new_empty(len(inputs), 0)
 
 
@@ -67,19 +67,19 @@ class ArraySamples:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def steps(self, recipe: Training, size: float | None = None) -> int:
-        return math.ceil((size or len(self)) / recipe.batch_size)
+    def steps(self, training: Training, size: float | None = None) -> int:
+        return math.ceil((size or len(self)) / training.batch_size)
 
-    def epochs(self, recipe: Training, seeds: Iterable[int], teacher: Teacher | None) -> Iterator[Batch]:
-        augmented = self.array.ndim == 4 and (recipe.flip or recipe.shift * max(self.array.shape[1:3]) >= 1)
-        taught_once = outputs_on(self, teacher)[0] if teacher and not augmented else None
+    def epochs(self, training: Training, seeds: Iterable[int], teacher: Teacher | None) -> Iterator[Batch]:
+        augmented = self.array.ndim == 4 and (training.flip or training.shift * max(self.array.shape[1:3]) >= 1)
+        precomputed = outputs_on(self, teacher)[0] if teacher and not augmented else None
         for seed in seeds:
             generator = torch.Generator().manual_seed(seed)
-            for chunk in torch.randperm(len(self), generator=generator).split(self._chunk(recipe.batch_size)):
+            for chunk in torch.randperm(len(self), generator=generator).split(self._chunk(training.batch_size)):
                 stored, targets = self._read(chunk)
-                inputs = to_inputs(augment(stored, recipe.shift, recipe.flip, generator) if augmented else stored)
-                taught = _taught(teacher, inputs) if taught_once is None else taught_once[chunk]
-                yield from map(Batch, *(part.split(recipe.batch_size) for part in (inputs, targets, taught)))
+                inputs = to_inputs(augment(stored, training.shift, training.flip, generator) if augmented else stored)
+                teacher_outputs = _teacher_outputs(teacher, inputs) if precomputed is None else precomputed[chunk]
+                yield from map(Batch, *(part.split(training.batch_size) for part in (inputs, targets, teacher_outputs)))
 
     def in_order(self) -> Iterator[tuple[Tensor, Tensor]]:
         for chunk in torch.arange(len(self)).split(self._chunk(1)):
@@ -129,16 +129,16 @@ class LoaderSamples:
     def targets(self) -> Tensor:
         return torch.cat([targets for _, targets in self.in_order()])
 
-    def steps(self, recipe: Training, size: float | None = None) -> int:
+    def steps(self, training: Training, size: float | None = None) -> int:
         return math.ceil(size / (self.loader.batch_size or len(self) / len(self.loader))) if size else len(self.loader)
 
-    def epochs(self, recipe: Training, seeds: Iterable[int], teacher: Teacher | None) -> Iterator[Batch]:
+    def epochs(self, training: Training, seeds: Iterable[int], teacher: Teacher | None) -> Iterator[Batch]:
         for seed in seeds:
             for generator in (self.loader.generator, getattr(self.loader.sampler, "generator", None)):
                 if generator is not None:
                     generator.manual_seed(seed)
             for inputs, targets in self.in_order():
-                yield Batch(inputs, targets, _taught(teacher, inputs))
+                yield Batch(inputs, targets, _teacher_outputs(teacher, inputs))
 
     def in_order(self) -> Iterator[tuple[Tensor, Tensor]]:
         for batch in self.loader:

@@ -15,7 +15,7 @@ from fedekd_app.config.settings import Plan
 from fedekd_app.data.sitedata import Split
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.files import write_csv, write_json
-from fedekd_app.site.kit import Outcome
+from fedekd_app.site.setup import Outcome
 
 FORMAT_VERSION = 1  # reporting/site_report.py reads this file
 _DISAGREEMENTS = 12
@@ -23,7 +23,7 @@ _MOST_RESIDUALS = 1000
 _THUMBNAIL = (128, 128)
 
 
-def write_verdict(home: Path, name: str, plan: Plan, splits: Mapping[str, Split], outcome: Outcome) -> None:
+def write_record(home: Path, name: str, plan: Plan, splits: Mapping[str, Split], outcome: Outcome) -> None:
     task, test, final = plan.task, splits["test"], outcome.outputs["final"]
     weights = np.ones(len(test)) if test.weights is None else test.weights
     columns = (test.ids, _named(task, test.targets), _calls(task, final), weights.tolist())

@@ -13,14 +13,15 @@ from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import expand, normalise, validate
 from fedekd_app.config.settings import Plan, flatten
 from fedekd_app.errors import FederationError, SettingsError
-from fedekd_app.federation.outbound import METRICS
-from fedekd_app.federation.rounds import Progress, Quorum, Rounds
+from fedekd_app.federation.server.progress import Progress
+from fedekd_app.federation.server.strategy import Quorum, RoundStrategy
+from fedekd_app.federation.vocabulary import METRICS
 
 Summarise = Callable[[list[RecordDict], str], MetricRecord]
 _FLOWERS_DEFAULT_ROUNDS = 3
 
 
-class FedeKD(Rounds):
+class FedeKD(RoundStrategy):
     """Energy-gated federated distillation (Nguyen, Wang and Ku, arXiv 2605.05553).
 
     The arrays are those of a small proxy model. In each round a site trains its private model f on
@@ -96,15 +97,15 @@ class FedeKD(Rounds):
 
     @property
     def site_results(self) -> dict[str, dict[str, float]]:
-        """Each site's closing figures, such as `score`, `local-score`, `delta`, `delta-low` and `delta-high`."""
+        """Each site's closing metrics, such as `score`, `local-score`, `delta`, `delta-low` and `delta-high`."""
         return {
-            name: figures | ({"delta": figures["score"] - figures["local-score"]} if "local-score" in figures else {})
-            for name, figures in self.progress.closed.items()
+            name: metrics | ({"delta": metrics["score"] - metrics["local-score"]} if "local-score" in metrics else {})
+            for name, metrics in self.progress.closed.items()
         }
 
     def with_counters(self, arrays: ArrayRecord) -> ArrayRecord:
         """Put the proxy's integer buffers back beside its weights. `start` does this; a wrapper's `start` does not."""
-        return ArrayRecord({**arrays, **{key: Array(value.numpy()) for key, value in self.progress.counters.items()}})
+        return ArrayRecord({**arrays, **{key: Array(value.numpy()) for key, value in self.progress.buffers.items()}})
 
     def start(
         self,
@@ -129,7 +130,7 @@ class FedeKD(Rounds):
         )
         self._rounds_known = True
         if self.progress.round:
-            Rounds.__init__(self, self.plan, self.quorum, Progress())
+            RoundStrategy.__init__(self, self.plan, self.quorum, Progress())
         evaluate = evaluate_fn and (lambda round, arrays: evaluate_fn(round, self.with_counters(arrays)))
         result = super().start(
             grid, copy.deepcopy(initial_arrays), num_rounds, timeout, train_config, evaluate_config, evaluate
@@ -163,7 +164,7 @@ class FedeKD(Rounds):
         if summarise is None or default is None:
             return default
         return summarise(
-            [RecordDict({METRICS: MetricRecord(site)}) for site in self.exchange.figures.values()], "num-examples"
+            [RecordDict({METRICS: MetricRecord(site)}) for site in self.exchange.metrics.values()], "num-examples"
         )
 
     def _closing(self, present: list[str]) -> list[str]:

@@ -6,10 +6,8 @@ from pathlib import Path
 from fedekd_app import tensorfile
 from fedekd_app.config.settings import Settings, first_difference
 from fedekd_app.errors import DamagedStateError, MissingStateError, SettingsError
-from fedekd_app.federation.rounds import Progress
+from fedekd_app.federation.server.progress import Progress
 from fedekd_app.tensorfile import Tensors, group, nest
-
-_TENSORS = ("counters", "memory")
 
 
 @dataclass(frozen=True)
@@ -24,8 +22,8 @@ class Checkpoints:
         )
 
     def save(self, weights: Tensors, progress: Progress) -> None:
-        tensors = nest({"weights": weights, **{key: getattr(progress, key) for key in _TENSORS}})
-        plain = {key: value for key, value in vars(progress).items() if key not in _TENSORS}
+        tensors, plain = progress.stored()
+        tensors |= nest({"weights": weights})
         note = {"progress": plain, "settings": self.settings.identity(), "order": list(weights)}
         tensorfile.save(self.folder / f"round-{progress.round}.safetensors", tensors, note, durable=self.durable)
         kept = {self.folder / f"round-{round}.safetensors" for round in (progress.round - 1, progress.round)}
@@ -44,5 +42,5 @@ class Checkpoints:
         if difference := first_difference(note["settings"], self.settings.identity()):
             raise SettingsError(f"cannot resume with changed settings: {difference}")
         weights = group(tensors, "weights")
-        progress = Progress(**note["progress"] | {key: group(tensors, key) for key in _TENSORS})
+        progress = Progress.restore(tensors, note["progress"])
         return {key: weights[key] for key in note["order"]}, progress

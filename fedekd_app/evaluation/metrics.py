@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from fedekd_app.evaluation.intervals import FEWEST_FOR_INTERVAL
+
 _RESAMPLES = 2000
 _DRAWS_AT_ONCE = 2_000_000
-FEWEST_FOR_INTERVAL = 10
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
@@ -17,7 +18,7 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Answers:
+class Labels:
     """A split's labels, with each sample's weight and patient where it has them."""
 
     regression: bool

@@ -5,7 +5,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedekd_app.errors import FedeKDError
 from fedekd_app.federation import notices
-from fedekd_app.federation.tuning import quick_imports
+from fedekd_app.federation.startup import quick_imports
 
 app = ServerApp()
 
@@ -14,7 +14,7 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     try:
         with quick_imports():
-            from fedekd_app.federation.jobs import run_job
+            from fedekd_app.federation.server.jobs import run_job
 
         run_job(grid, context.run_config)
     except FedeKDError as error:

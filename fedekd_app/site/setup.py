@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.models.wrappers import Blend
-from fedekd_app.site.scores import Answers
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.samples import Samples
 
@@ -22,14 +22,14 @@ class Outcome:
     metrics: dict[str, float]
     #: The site's figures in each round that it took part in.
     history: list[dict[str, float]]
-    answers: Answers | None = None
+    answers: Labels | None = None
     #: Test outputs of the "final" predictor, and of the "twin" and the global "proxy" where there is one.
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
     scores: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Kit:
+class SiteSetup:
     #: The private model and its optimiser. It is passed True for the initial weights, False before a load.
     new_private: Callable[[bool], Learner]
     new_proxy: Callable[[], nn.Module]
@@ -41,7 +41,7 @@ class Kit:
     #: The centre and scale that turn a regression output into the target's units.
     units: tuple[float, float] = (0.0, 1.0)
     #: A split's labels in their own units, where the loader's are not enough.
-    answers: Mapping[str, Answers] = field(default_factory=dict)
+    answers: Mapping[str, Labels] = field(default_factory=dict)
     shared_twin: Path | None = None
     pooled: Callable[[], tuple[Samples, bool]] | None = None
     sends_noise: bool = False

@@ -1,74 +1,46 @@
-"""One experiment from handshake to result, with a checkpoint after every round."""
+"""An experiment's exchanges from handshake to closing, with a checkpoint after every round."""
 
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from importlib.util import find_spec
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 from safetensors.torch import save_file
 
-from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.settings import Settings
-from fedekd_app.errors import FedeKDError, FederationError, SettingsError
+from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
-from fedekd_app.federation.checkpoints import Checkpoints
-from fedekd_app.federation.exchanging import exchange
-from fedekd_app.federation.outbound import REFUSALS
-from fedekd_app.federation.rounds import Progress, Quorum, Rounds
+from fedekd_app.federation.server.checkpoints import Checkpoints
+from fedekd_app.federation.server.exchanging import exchange
+from fedekd_app.federation.server.progress import Progress
+from fedekd_app.federation.server.strategy import Quorum, RoundStrategy
+from fedekd_app.federation.vocabulary import REFUSALS
 from fedekd_app.federation.wire import to_record, to_tensors
 from fedekd_app.files import replacing
-from fedekd_app.reporting.results import RunFolder, build_result, describe_round
+from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.reporting.results import describe_round
 from fedekd_app.site.configured import shared_architecture
 from fedekd_app.tensorfile import Tensors
 
 
+def initial_weights(settings: Settings) -> Tensors:
+    shared = shared_architecture(settings)
+    return dict(shared[0].build(settings.task, shared[1], pretrained=True).state_dict()) if shared else {}
+
+
 @dataclass
-class Experiment:
+class RoundLoop:
     settings: Settings
     folder: RunFolder
-    #: How many simulated sites run at once, or None where the sites are elsewhere.
-    workers: int | None = None
-    cache: Path = field(default_factory=cache_dir)
-    twins: Path | None = None
-    say: Callable[[str], None] = notices.say
+    workers: int | None
+    cache: Path
+    twins: Path | None
+    say: Callable[[str], None]
 
-    def run(self, grid: Grid, *, resume: bool = False, rewind: bool = False, overwrite: bool = False) -> dict[str, Any]:
-        """Returns the result. One that failed is written too, before the error is raised."""
-        if self.settings.runtime.tensorboard and not find_spec("tensorboard"):
-            raise SettingsError("runtime.tensorboard needs the tensorboard extra: install fedekd[tensorboard]")
-        checkpoints = Checkpoints(self.folder.path / "checkpoints", self.settings, durable=self.workers is None)
-        with self.folder.claimed():
-            if resume:
-                weights, progress = checkpoints.load(rewind=rewind)
-                self.say(f"resuming after round {progress.round}")
-            else:
-                weights, progress = self._initial_weights(), Progress()
-                self.folder.start_afresh(overwrite=overwrite)
-                checkpoints.save(weights, progress)
-            self.folder.write_settings(self.settings)
-            timing: dict[str, float] = {}
-            try:
-                self._federate(grid, weights, progress, checkpoints, timing)
-            except Exception as error:
-                if not (progress.closed and self.folder.completed):  # a late collection's failure undoes nothing
-                    self.record_failure(error, progress, timing)
-                raise
-            return self._write_result(progress, timing, None)
-
-    def record_failure(self, error: Exception, progress: Progress, timing: dict[str, float]) -> None:
-        cause = str(error) if isinstance(error, FedeKDError) else f"{type(error).__name__}: {error}"
-        self._write_result(progress, timing, cause)
-
-    def _initial_weights(self) -> Tensors:
-        shared = shared_architecture(self.settings)
-        return dict(shared[0].build(self.settings.task, shared[1], pretrained=True).state_dict()) if shared else {}
-
-    def _strategy(self, progress: Progress) -> Rounds:
+    def _strategy(self, progress: Progress) -> RoundStrategy:
         names, least = self.settings.site_names, self.settings.federation.min_sites
         fewest = self.settings.fewest_replies
         places = {
@@ -76,9 +48,11 @@ class Experiment:
             "cache": str(self.cache),
             "twins": self.twins and str(self.twins),
         }
-        return Rounds(self.settings, Quorum(names, least or len(names), fewest, fewest), progress, json.dumps(places))
+        return RoundStrategy(
+            self.settings, Quorum(names, least or len(names), fewest, fewest), progress, json.dumps(places)
+        )
 
-    def _federate(
+    def run(
         self, grid: Grid, weights: Tensors, progress: Progress, checkpoints: Checkpoints, timing: dict[str, float]
     ) -> None:
         settings, strategy, arrays = self.settings, self._strategy(progress), to_record(weights)
@@ -102,7 +76,7 @@ class Experiment:
             self._stop_while_rewinding_helps(strategy, round)
             row = {"round": round, "seconds": time.perf_counter() - started, "bytes_up": turn.bytes_up}
             row |= {"bytes_down": turn.bytes_down, "finished_at": time.time()}
-            self.folder.log_round(line := row | {"sites": turn.figures, "left_out": turn.left_out})
+            self.folder.log_round(line := row | {"sites": turn.metrics, "left_out": turn.left_out})
             checkpoints.save(to_tensors(arrays), progress)
             if settings.runtime.tensorboard:
                 from fedekd_app.reporting.board import log_round
@@ -116,7 +90,7 @@ class Experiment:
         if arrays:
             with replacing(self.folder.proxy) as scratch:
                 about = {"format_version": "1", "method": settings.method, "round": str(settings.rounds)}
-                save_file(to_tensors(arrays) | progress.counters, scratch, about)
+                save_file(to_tensors(arrays) | progress.buffers, scratch, about)
         checkpoints.save(to_tensors(arrays), progress)
         timing["closing_seconds"] = time.perf_counter() - started
         if absent := [name for name in settings.site_names if name not in progress.closed]:
@@ -127,20 +101,14 @@ class Experiment:
             notices.warn(text)
 
     @staticmethod
-    def _stop_while_rewinding_helps(strategy: Rounds, round: int) -> None:
+    def _stop_while_rewinding_helps(strategy: RoundStrategy, round: int) -> None:
         """One more checkpoint would replace the last one from which a site with damaged state can go on."""
         for name, why in strategy.exchange.left_out.items():
             if why == REFUSALS["state-damaged"] and strategy.progress.accepted.get(name) == round - 1:
                 raise FederationError(f"site {name} {why}")
 
-    def _await_the_rest(self, grid: Grid, strategy: Rounds) -> None:
+    def _await_the_rest(self, grid: Grid, strategy: RoundStrategy) -> None:
         """Only the sites that missed the closing exchange need be online for it."""
         rest = [name for name in self.settings.site_names if name not in strategy.progress.closed]
         self.say(f"waiting for {', '.join(rest)} to collect a final model")
         strategy.handshake(grid, among=rest, wanted=len(rest), needed=1)
-
-    def _write_result(self, progress: Progress, timing: dict[str, float], error: str | None) -> dict[str, Any]:
-        result = build_result(
-            self.settings, progress.experiment, progress.facts, progress.closed, self.folder.rounds(), error
-        )
-        return self.folder.write_result(result, timing)

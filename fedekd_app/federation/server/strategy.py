@@ -1,8 +1,6 @@
 """The server's side of every exchange, as Flower strategy hooks."""
 
 import json
-import secrets
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -16,35 +14,15 @@ from flwr.serverapp.strategy import Strategy
 from fedekd_app.config.settings import Plan, sample_size
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
-from fedekd_app.federation.outbound import ARRAYS, CONFIG, size_of
-from fedekd_app.federation.roster import Roster
+from fedekd_app.federation.client.outbound import size_of
+from fedekd_app.federation.server.progress import Progress, SiteMetrics
+from fedekd_app.federation.server.roster import Roster
+from fedekd_app.federation.vocabulary import ARRAYS, CONFIG
 from fedekd_app.federation.wire import BadReplyError, Request, read_metrics, read_weights, to_record, to_tensors
 from fedekd_app.methods.averaging import Round
 from fedekd_app.methods.base import method_for
 from fedekd_app.seeds import derive
 from fedekd_app.tensorfile import Tensors
-
-Figures = dict[str, dict[str, Any]]
-
-
-def new_experiment() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-
-
-@dataclass
-class Progress:
-    """All that the server must keep, beside the global weights, to go on after an interruption."""
-
-    experiment: str = field(default_factory=new_experiment)
-    round: int = 0
-    #: By site: the last round whose reply was counted, and what the site said in its handshake.
-    accepted: dict[str, int] = field(default_factory=dict)
-    facts: Figures = field(default_factory=dict)
-    mean_samples: float = 0.0
-    #: By site: its figures from the closing exchange.
-    closed: Figures = field(default_factory=dict)
-    counters: Tensors = field(default_factory=dict)
-    memory: Tensors = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,7 +41,7 @@ class Exchange:
 
     sent: dict[str, Message]
     weights: Tensors
-    figures: Figures = field(default_factory=dict)
+    metrics: SiteMetrics = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     bytes_up: int = 0
 
@@ -72,7 +50,7 @@ class Exchange:
         return sum(size_of(message.content) for message in self.sent.values())
 
 
-class Rounds(Strategy):
+class RoundStrategy(Strategy):
     """One exchange a round: a message triggers the backward step with the global proxy, then the next forward step.
 
     Flower's wrappers call only the five hooks, so the handshake happens in the first `configure_train`,
@@ -98,9 +76,9 @@ class Rounds(Strategy):
 
         timeout = self.plan.federation.start_timeout
         present = self.roster.assemble(grid, greeting, timeout, wanted=wanted, needed=needed, among=among)
-        progress.facts |= self.roster.facts
+        progress.introductions |= self.roster.introductions
         progress.mean_samples = progress.mean_samples or fmean(
-            facts["num-examples"] for facts in progress.facts.values()
+            site["num-examples"] for site in progress.introductions.values()
         )
         return present
 
@@ -116,7 +94,7 @@ class Rounds(Strategy):
             raise FederationError(
                 f"the strategy was told num_rounds={self.plan.rounds}, and this is round {server_round}"
             )
-        self._set_counters_aside(arrays)
+        self._set_buffers_aside(arrays)
         fewest = self.quorum.to_aggregate
         present = self.handshake(grid, wanted=fewest, needed=fewest) if self.roster.nodes else self.begin(grid)
         chosen = self._sample(present, server_round, self.plan.federation.fraction, self.quorum.to_sample)
@@ -126,21 +104,21 @@ class Rounds(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         progress, exchange = self.progress, self.exchange
-        updates = dict(self._accept(replies, lambda reply: read_weights(reply, exchange.weights, progress.counters)))
+        updates = dict(self._accept(replies, lambda reply: read_weights(reply, exchange.weights, progress.buffers)))
         if len(updates) < self.quorum.to_aggregate:
             away = {name: "is offline" for name in self.quorum.names or () if name not in self.roster.nodes}
             causes = "; ".join(f"{name} {why}" for name, why in (away | exchange.left_out).items())
             count = f"{len(updates)} of the {self.quorum.to_aggregate}"
             raise FederationError(f"round {server_round} has {count} replies that it needs: {causes}")
-        weights, counters = zip(*updates.values(), strict=True)
-        sizes = [progress.facts[name]["num-examples"] for name in updates]
-        sites = len(self.quorum.names or progress.facts)
+        weights, buffers = zip(*updates.values(), strict=True)
+        sizes = [progress.introductions[name]["num-examples"] for name in updates]
+        sites = len(self.quorum.names or progress.introductions)
         round = Round(exchange.weights, list(weights), sizes, sites, server_round == self.plan.rounds, progress.memory)
         combined = method_for(self.plan).combine(self.plan, round) if exchange.weights else {}
-        progress.counters = {key: torch.stack([site[key] for site in counters]).amax(0) for key in progress.counters}
+        progress.buffers = {key: torch.stack([site[key] for site in buffers]).amax(0) for key in progress.buffers}
         progress.accepted |= dict.fromkeys(updates, server_round)
         progress.round = server_round
-        return to_record(combined), weighted_means(exchange.figures)
+        return to_record(combined), weighted_means(exchange.metrics)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -154,8 +132,8 @@ class Rounds(Strategy):
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         if not dict(self._accept(replies, lambda reply: None)):
             return None
-        self.progress.closed |= self.exchange.figures
-        return weighted_means(self.exchange.figures)
+        self.progress.closed |= self.exchange.metrics
+        return weighted_means(self.exchange.metrics)
 
     def _closing(self, present: list[str]) -> list[str]:
         return [name for name in present if name not in self.progress.closed]
@@ -164,10 +142,10 @@ class Rounds(Strategy):
         count = sample_size(len(present), fraction, fewest)
         return sorted(present, key=lambda name: derive(self.plan.seed, "sample", round, name))[:count]
 
-    def _set_counters_aside(self, arrays: ArrayRecord) -> None:
+    def _set_buffers_aside(self, arrays: ArrayRecord) -> None:
         """In place, since a wrapper holds this very record and compares it with each reply, array by array."""
         for key in [key for key, array in arrays.items() if not array.dtype.startswith("float")]:
-            self.progress.counters[key] = torch.from_numpy(arrays.pop(key).numpy())
+            self.progress.buffers[key] = torch.from_numpy(arrays.pop(key).numpy())
 
     def _request(self, accepted: dict[str, int], **fields: Any) -> Request:
         plan = self.plan.model_dump_json()
@@ -183,8 +161,8 @@ class Rounds(Strategy):
         self, names: list[str], round: int, kind: str, arrays: ArrayRecord, config: ConfigRecord
     ) -> list[Message]:
         progress = self.progress
-        counters = json.dumps({key: value.tolist() for key, value in progress.counters.items()})
-        common = self._request({}, round=round, mean_samples=progress.mean_samples, counters=counters).config()
+        buffers = json.dumps({key: value.tolist() for key, value in progress.buffers.items()})
+        common = self._request({}, round=round, mean_samples=progress.mean_samples, buffers=buffers).config()
 
         def message(name: str) -> Message:
             accepted = json.dumps({name: progress.accepted.get(name, 0)})
@@ -197,7 +175,7 @@ class Rounds(Strategy):
             )
 
         # The largest sites go first, so that none is still at work when the others have finished.
-        order = sorted(names, key=lambda name: -progress.facts[name]["num-examples"])
+        order = sorted(names, key=lambda name: -progress.introductions[name]["num-examples"])
         self.exchange = Exchange({name: message(name) for name in order}, to_tensors(arrays))
         return list(self.exchange.sent.values())
 
@@ -209,27 +187,27 @@ class Rounds(Strategy):
             try:
                 if (reply := answers.get(message.metadata.message_id)) is None:
                     raise BadReplyError("did not answer in time")
-                figures = read_metrics(reply, name)
-                if figures["num-examples"] != (declared := self.progress.facts[name]["num-examples"]):
+                metrics = read_metrics(reply, name)
+                if metrics["num-examples"] != (declared := self.progress.introductions[name]["num-examples"]):
                     raise BadReplyError(
-                        f"reported {figures['num-examples']} training samples after declaring {declared}"
+                        f"reported {metrics['num-examples']} training samples after declaring {declared}"
                     )
                 content = read(reply)
             except BadReplyError as error:
                 exchange.left_out[name] = str(error)
                 notices.warn(f"site {name} {error}; it is left out of this exchange")
                 continue
-            exchange.figures[name] = figures
+            exchange.metrics[name] = metrics
             exchange.bytes_up += size_of(reply.content)
             yield name, content
 
 
-def weighted_means(figures: Figures) -> MetricRecord:
+def weighted_means(metrics: SiteMetrics) -> MetricRecord:
     """Each figure over the sites that reported it, weighted by training samples. Counts are summed."""
     record = MetricRecord()
-    for key in sorted({key for site in figures.values() for key in site} - {"delta-low", "delta-high"}):
+    for key in sorted({key for site in metrics.values() for key in site} - {"delta-low", "delta-high"}):
         values, sizes = zip(
-            *((site[key], site["num-examples"]) for site in figures.values() if key in site), strict=True
+            *((site[key], site["num-examples"]) for site in metrics.values() if key in site), strict=True
         )
         record[key] = sum(values) if key.startswith("num-") else fmean(values, sizes)
     return record

@@ -13,26 +13,27 @@ import torch
 from flwr.app import Message, MessageType
 
 from fedekd_app.config.loading import load_site, settings_at, validate
-from fedekd_app.config.sections import Site
 from fedekd_app.config.settings import Settings
+from fedekd_app.config.site import Site
 from fedekd_app.errors import OutsiderError, SettingsError
-from fedekd_app.federation.outbound import CONFIG, Answer, Outbox
+from fedekd_app.federation.client.outbound import Outbox, Reply
+from fedekd_app.federation.vocabulary import CONFIG
 from fedekd_app.federation.wire import CENSUS, Request
 from fedekd_app.site.configured import ConfiguredSite
-from fedekd_app.site.kit import Outcome
 from fedekd_app.site.participant import Participant
+from fedekd_app.site.setup import Outcome
 from fedekd_app.site.store import locked
 
 log = logging.getLogger("fedekd.site")
 
 
-def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None) -> Answer:
+def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None) -> Reply:
     """`file` is a deployed site's site.toml."""
     message = outbox.request
     if not file and ("ray" not in sys.modules or "partition-id" not in node) and not node.get("direct"):
         raise SettingsError("this node has no site.toml: start it with `fedekd site`, or set FEDEKD_SITE")
     if CENSUS in message.content.config_records[CONFIG]:
-        return Answer({"num-nodes": int(node.get("num-partitions", 0))})
+        return Reply({"num-nodes": int(node.get("num-partitions", 0))})
     site = _deployed(outbox, Path(file)) if file else _simulated(outbox, int(node["partition-id"]))
     torch.set_num_threads(site.settings.runtime.threads)
     with outbox.logging(), locked(site.home / "state"):
@@ -42,7 +43,7 @@ def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None) -> Answer:
         return take_turn(site.participant(lambda outcome: _publish(site, outcome)), message)
 
 
-def take_turn(participant: Participant, message: Message) -> Answer:
+def take_turn(participant: Participant, message: Message) -> Reply:
     request = Request.of(message)
     accepted = request.accepted_from(participant.name)
     weights, metrics = participant.take_turn(request.round, accepted, request.weights(message), request.mean_samples)
@@ -50,7 +51,7 @@ def take_turn(participant: Participant, message: Message) -> Answer:
         "round %d, from round %d: %s", request.round, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items())
     )
     arrays = {key: value.detach().cpu().contiguous().numpy() for key, value in weights.items()}
-    return Answer({**metrics, "num-examples": len(participant.kit.samples["train"])}, arrays)
+    return Reply({**metrics, "num-examples": len(participant.setup.samples["train"])}, arrays)
 
 
 @lru_cache(maxsize=8)
@@ -80,7 +81,7 @@ def _deployed(outbox: Outbox, file: Path) -> ConfiguredSite:
     return ConfiguredSite(own.name, request.experiment, settings, own, home, own.state / "cache", deployed=True)
 
 
-def _introduction(site: ConfiguredSite) -> Answer:
+def _introduction(site: ConfiguredSite) -> Reply:
     task, splits = site.settings.task, site.data.splits
     sizes = {
         "num-examples": len(splits["train"]),
@@ -88,7 +89,7 @@ def _introduction(site: ConfiguredSite) -> Answer:
         "num-moved": site.data.moved,
     }
     shares = site.own.share_class_counts and not task.regression
-    return Answer(
+    return Reply(
         {**sizes, "threads": site.settings.runtime.threads},
         words={"precision": site.engine.precision, "device": site.engine.device.type},
         class_counts=np.bincount(splits["train"].targets, minlength=task.outputs).tolist() if shares else None,
@@ -100,9 +101,9 @@ def _publish(site: ConfiguredSite, outcome: Outcome) -> None:
     if site.twins is None:
         from fedekd_app.reporting.site_report import write_site_report
         from fedekd_app.site.export import export
-        from fedekd_app.site.verdict import write_verdict
+        from fedekd_app.site.record import write_record
 
         architectures = {"private": site.private, "proxy": site.proxy}
         export(site.home / "model", site.name, site.settings, outcome, architectures, site.data.scaling, site.own)
-        write_verdict(site.home, site.name, site.settings, site.data.splits, outcome)
+        write_record(site.home, site.name, site.settings, site.data.splits, outcome)
         write_site_report(site.home)

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
-from fedekd_app.federation.outbound import ALLOWED_WORDS, METRICS, REFUSAL, SITE
+from fedekd_app.federation.vocabulary import ALLOWED_WORDS, METRICS, REFUSAL, SITE
 from fedekd_app.federation.wire import BadReplyError, Refusal, read_metrics, refusal_in
 
 _POLL_SECONDS = 0.02
@@ -25,7 +25,7 @@ class Roster:
     expected: Sequence[str] | None
     nodes: dict[str, int] = field(default_factory=dict)
     #: What each site said of itself.
-    facts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    introductions: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: When to greet a node next: never again once it has answered.
     _next_greeting: dict[int, float] = field(default_factory=dict)
     #: Greetings not yet answered, by message id.
@@ -66,7 +66,7 @@ class Roster:
                 raise FederationError(f"{refusals[0]}; its own log has the cause")
             if not self._started and self.expected is None:
                 # A simulation's nodes appear one by one, and each knows how many there will be.
-                wanted = max([wanted, *(facts.get("num-nodes", 0) for facts in self.facts.values())])
+                wanted = max([wanted, *(site.get("num-nodes", 0) for site in self.introductions.values())])
             # Once under way, no round waits for a newcomer: its greeting is collected before a later one.
             settled = self._started or not pending or (among is not None and len(present) == len(among))
             if (len(present) + len(refusals) >= wanted and settled) or now > deadline:
@@ -92,9 +92,9 @@ class Roster:
     def _hear(self, node: int, reply: Message, online: dict[int, str]) -> None:
         refusal = refusal_in(reply) if reply.has_error() else None
         try:
-            facts = {} if refusal else _facts(reply)
+            introduction = {} if refusal else _introduction(reply)
         except BadReplyError as error:
-            facts, refusal = {}, Refusal("error", _claimed_name(reply), str(error))
+            introduction, refusal = {}, Refusal("error", _claimed_name(reply), str(error))
         name = refusal.name if refusal else _claimed_name(reply)
         who = f"site {name or online.get(node)}" if name or online.get(node) else f"node {node}"
         if refusal and refusal.code == "outsider":
@@ -108,7 +108,7 @@ class Roster:
             notices.warn(f"{who} {refusal.text if refusal else 'gave no valid name'}")
             self._next_greeting[node] = time.monotonic() + _RETRY_SECONDS
         else:
-            self.nodes[name], self.facts[name] = node, facts
+            self.nodes[name], self.introductions[name] = node, introduction
             for key in (name, node):
                 self._refusals.pop(key, None)
 
@@ -129,10 +129,10 @@ def _claimed_name(reply: Message) -> str | None:
     return name if isinstance(name, str) and REFUSAL.fullmatch(f"fedekd:name:{name}") else None
 
 
-def _facts(reply: Message) -> dict[str, Any]:
-    facts, site = read_metrics(reply), reply.content.config_records[SITE]
-    facts |= {key: site[key] for key, words in ALLOWED_WORDS.items() if site.get(key) in words}
+def _introduction(reply: Message) -> dict[str, Any]:
+    introduction, site = read_metrics(reply), reply.content.config_records[SITE]
+    introduction |= {key: site[key] for key, words in ALLOWED_WORDS.items() if site.get(key) in words}
     counts = reply.content.metric_records[METRICS].get("class-counts")
     if isinstance(counts, list) and len(counts) <= _MOST_CLASSES and all(isinstance(n, int) and n >= 0 for n in counts):
-        facts["class-counts"] = counts
-    return facts
+        introduction["class-counts"] = counts
+    return introduction

@@ -11,9 +11,9 @@ from flwr.serverapp import Grid
 from fedekd_app.config.study import Cell, read_manifest
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
-from fedekd_app.federation.experiment import Experiment
-from fedekd_app.federation.rounds import Progress
-from fedekd_app.reporting.results import RunFolder
+from fedekd_app.federation.server.experiment import Experiment
+from fedekd_app.federation.server.progress import Progress
+from fedekd_app.reporting.folder import RunFolder
 
 # A cell's workers idle while its largest site finishes, so other cells fill the gaps.
 _CELLS_AT_ONCE = 3

@@ -5,7 +5,7 @@ import os
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedekd_app.federation.outbound import Answer, Outbox
+from fedekd_app.federation.client.outbound import Outbox, Reply
 
 app = ClientApp()
 
@@ -17,11 +17,11 @@ def handle(message: Message, context: Context) -> Message:
     file = str(context.node_config.get("site") or os.environ.get("FEDEKD_SITE", ""))
     outbox = Outbox(message, console=bool(file))
 
-    def work() -> Answer:
-        from fedekd_app.federation.tuning import quick_imports
+    def work() -> Reply:
+        from fedekd_app.federation.startup import quick_imports
 
         with quick_imports():
-            from fedekd_app.federation.serving import serve
+            from fedekd_app.federation.client.serving import serve
 
         return serve(outbox, context.node_config, file)
 

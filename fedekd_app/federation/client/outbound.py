@@ -1,10 +1,9 @@
-"""The closed list of what leaves a site. Every reply is made here, and nowhere else."""
+"""Every reply is made here, and nowhere else, from the closed list in `vocabulary.py`."""
 
 import hashlib
 import json
 import logging
 import math
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,43 +14,15 @@ from typing import Any
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 
 from fedekd_app.errors import FedeKDError, StateError
+from fedekd_app.federation.vocabulary import ALLOWED_METRICS, ALLOWED_WORDS, ARRAYS, CONFIG, METRICS, SITE
 
-WIRE_VERSION = 1
-ARRAYS, METRICS, SITE, CONFIG = "arrays", "metrics", "site", "config"
-
-ALLOWED_METRICS = frozenset({
-    "num-examples", "num-validation", "num-test", "num-moved", "num-nodes", "threads",
-    "train-loss", "proxy-loss", "gate-mean", "gate-low", "gate-high", "val-score", "val-local-score",
-    "seconds", "cpu-seconds", "twin-seconds",
-    "score", "local-score", "private-score", "delta-low", "delta-high",
-    "balanced-accuracy", "local-balanced-accuracy", "auroc", "local-auroc", "mae", "local-mae",
-    "blend-private", "blend-proxy", "blend-twin",
-})  # fmt: skip
-ALLOWED_WORDS = {"precision": ("float32", "bfloat16"), "device": ("cpu", "cuda")}
-
-#: All that the server learns of a failure. The cause stays in the site's own log.
-REFUSALS = {
-    "error": "hit an unexpected error",
-    "settings": "cannot work with these settings",
-    "data": "cannot use its data",
-    "model": "cannot build or run its model",
-    "device": "lacks the device that was asked for",
-    "memory": "ran out of memory: lower runtime.workers, runtime.sites-per-gpu or the batch size",
-    "diverged": "reached a loss that is not finite",
-    "state-unwritable": "cannot write to its state folder",
-    "state-missing": "has lost its state for this experiment",
-    "state-foreign": "holds state from another experiment, or from other data or settings",
-    "state-damaged": "has a damaged checkpoint: --resume --rewind goes back to the round before",
-    "outsider": "is not one of this experiment's sites",
-}
-REFUSAL = re.compile(r"fedekd:([a-z-]+):([\w.-]{0,64})")
 _CLIENT_APP_RAISED = 2  # Flower's error code
 
 log = logging.getLogger("fedekd.site")
 
 
 @dataclass(frozen=True)
-class Answer:
+class Reply:
     metrics: dict[str, float] = field(default_factory=dict)
     #: The shared model's weights as NumPy arrays: the keys and shapes that the server sent, or none.
     weights: dict[str, Any] = field(default_factory=dict)
@@ -70,7 +41,7 @@ class Outbox:
     #: Whether the site's log also goes to the console, which in a simulation is the server's.
     console: bool = False
 
-    def reply(self, work: Callable[[], Answer]) -> Message:
+    def reply(self, work: Callable[[], Reply]) -> Message:
         """Do the work and pack its answer. Flower would forward an exception's text, so none escapes."""
         try:
             content = self._pack(work())
@@ -109,7 +80,7 @@ class Outbox:
                 with suppress(OSError):
                     handler.close()
 
-    def _pack(self, answer: Answer) -> RecordDict:
+    def _pack(self, answer: Reply) -> RecordDict:
         unlisted = [name for name in answer.metrics if name not in ALLOWED_METRICS]
         unlisted += [name for name, word in answer.words.items() if word not in ALLOWED_WORDS.get(name, ())]
         if unlisted:
@@ -122,13 +93,13 @@ class Outbox:
         content = RecordDict({METRICS: metrics, SITE: site})
         if answer.weights:
             sent = self.request.content.array_records[ARRAYS]
-            counters = json.loads(str(self.request.content.config_records[CONFIG]["fedekd-counters"]))
-            if answer.weights.keys() != {*sent, *counters} or any(
+            buffers = json.loads(str(self.request.content.config_records[CONFIG]["fedekd-buffers"]))
+            if answer.weights.keys() != {*sent, *buffers} or any(
                 answer.weights[k].shape != tuple(sent[k].shape) for k in sent
             ):
                 raise FedeKDError("only weights with the keys and shapes that the server sent may leave a site")
             content[ARRAYS] = ArrayRecord({key: Array(answer.weights[key]) for key in sent})
-            site["counters"] = json.dumps({key: answer.weights[key].astype(int).tolist() for key in counters})
+            site["buffers"] = json.dumps({key: answer.weights[key].astype(int).tolist() for key in buffers})
         return content
 
     def _record(self, content: RecordDict) -> None:

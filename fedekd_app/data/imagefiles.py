@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedekd_app.config.sections import Site
+from fedekd_app.config.site import Site
 from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.pictures import Shape, UnreadableError, fit, read_picture
 from fedekd_app.data.pool import mapped
@@ -107,7 +107,7 @@ def decode(files: Sequence[Path], shape: Shape, site: Site) -> Iterator[np.ndarr
                 yield result
 
 
-def read_album(
+def read_images(
     source: Path, files: Sequence[Path], shape: Shape, site: Site, cache: Path
 ) -> tuple[np.ndarray, list[int]]:
     """The pixels of the files that could be read, and those files' positions."""

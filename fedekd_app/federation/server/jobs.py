@@ -16,11 +16,12 @@ from fedekd_app.config.loading import cache_dir, expand, load_settings, normalis
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FederationError, SettingsError
 from fedekd_app.federation import notices
-from fedekd_app.federation.exchanging import exchange
-from fedekd_app.federation.experiment import Experiment
-from fedekd_app.federation.outbound import CONFIG, METRICS
+from fedekd_app.federation.server.exchanging import exchange
+from fedekd_app.federation.server.experiment import Experiment
+from fedekd_app.federation.vocabulary import CONFIG, METRICS
 from fedekd_app.federation.wire import CENSUS
-from fedekd_app.reporting.results import RunFolder, describe_result
+from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.reporting.results import describe_result
 
 _SWITCHES = ("resume", "rewind", "overwrite")
 _LAUNCH_KEYS = ("config", "out", "job", *_SWITCHES)
@@ -34,7 +35,7 @@ def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
     workers = (job.get("workers") or os.cpu_count()) if simulated else None
     cache = Path(job.get("cache") or cache_dir())
     if "study" in job:
-        from fedekd_app.federation.cells import run_cells
+        from fedekd_app.federation.study.runner import run_cells
 
         run_cells(grid, Path(job["study"]), workers, cache)
         return

@@ -17,13 +17,13 @@ from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Plan, digest
 from fedekd_app.errors import DataError, ModelError, SettingsError
-from fedekd_app.federation.outbound import Answer, Outbox
-from fedekd_app.federation.serving import take_turn
+from fedekd_app.federation.client.outbound import Outbox, Reply
+from fedekd_app.federation.client.serving import take_turn
 from fedekd_app.federation.wire import Request
 from fedekd_app.models.build import check_outputs
 from fedekd_app.site.export import export
-from fedekd_app.site.kit import Kit
 from fedekd_app.site.participant import Participant
+from fedekd_app.site.setup import SiteSetup
 from fedekd_app.site.store import Store, locked
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner
@@ -75,7 +75,7 @@ def respond(
     node = context.node_config
     outbox = Outbox(message, console=True)
 
-    def work() -> Answer:
+    def work() -> Reply:
         request = Request.of(message)
         root = Path(state_dir or str(node.get("state-dir") or platformdirs.user_state_dir("fedekd"))).absolute()
         called = name or node.get("site-name") or ("partition-id" in node and f"site-{node['partition-id']}")
@@ -93,7 +93,7 @@ def respond(
             for key, it in loaders.items()
             if it is not None
         }
-        kit = Kit(
+        setup = SiteSetup(
             new_private=lambda _: (
                 Learner(private, plan.train, engine, Borrowed(optimizer))
                 if optimizer
@@ -111,7 +111,7 @@ def respond(
             "private model": shapes,
             "training samples": len(samples["train"]),
         }
-        participant = Participant(site, plan, kit, Store(home / "state", stamp | plan.identity()))
+        participant = Participant(site, plan, setup, Store(home / "state", stamp | plan.identity()))
         with outbox.logging(), locked(home / "state"):
             if message.metadata.message_type.partition(".")[0] != MessageType.QUERY:
                 return take_turn(participant, message)
@@ -119,7 +119,7 @@ def respond(
             participant.join(request.accepted_from(site))
         # Only a simulation is sure to bring up as many nodes as its node config says.
         simulated = set(node) == {"partition-id", "num-partitions"} and "ray" in sys.modules
-        return Answer(
+        return Reply(
             {"num-examples": len(samples["train"]), "num-nodes": int(node["num-partitions"]) if simulated else 0}
         )
 

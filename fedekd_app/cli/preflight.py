@@ -1,0 +1,31 @@
+"""Reading a simulation's data before Flower starts, where progress and causes can be shown."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from fedekd_app.cli.terminal import site_messages
+from fedekd_app.config.loading import data_dir
+from fedekd_app.config.settings import Settings
+from fedekd_app.data.downloads import benchmark_files
+from fedekd_app.errors import DataError, SettingsError
+
+
+def find_data(experiments: Iterable[Settings], cache: Path) -> None:
+    for settings in {(s.data.name, s.data.dir, repr(s.sites), repr(s.task)): s for s in experiments}.values():
+        with site_messages():
+            if settings.data.name == "diabetic-retinopathy":
+                from fedekd_app.data.retinopathy import read_retinopathy
+
+                read_retinopathy(settings.data.dir or data_dir(), settings.task, cache)
+            elif settings.data.name:
+                benchmark_files(settings.data.name, settings.data.dir or data_dir())
+            else:
+                from fedekd_app.data.sources import read_labelled
+
+                for name, site in settings.sites.items():
+                    if site.data is None:
+                        raise SettingsError(f"sites.{name}.data: say where this site's files are")
+                    try:
+                        read_labelled(site.data, settings.task, site, cache)
+                    except DataError as error:
+                        raise DataError(f"site {name}: {error}") from None

@@ -1,0 +1,1 @@
+"""Metrics, intervals, verdicts and a site's result, from outputs and labels alone."""

@@ -1,0 +1,3 @@
+"""How sure a Δ is."""
+
+FEWEST_FOR_INTERVAL = 10

@@ -1,0 +1,1 @@
+"""The strategy and its client half, for other people's Flower apps."""

@@ -1,0 +1,42 @@
+"""How far an experiment has come, and its stored form."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedekd_app.tensorfile import Tensors, group, nest
+
+SiteMetrics = dict[str, dict[str, Any]]
+
+
+def new_experiment() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+
+
+@dataclass
+class Progress:
+    """All that the server must keep, beside the global weights, to go on after an interruption."""
+
+    experiment: str = field(default_factory=new_experiment)
+    round: int = 0
+    #: By site: the last round whose reply was counted, and what the site said in its handshake.
+    accepted: dict[str, int] = field(default_factory=dict)
+    introductions: SiteMetrics = field(default_factory=dict)
+    mean_samples: float = 0.0
+    #: By site: its metrics from the closing exchange.
+    closed: SiteMetrics = field(default_factory=dict)
+    buffers: Tensors = field(default_factory=dict)
+    memory: Tensors = field(default_factory=dict)
+
+    def stored(self) -> tuple[Tensors, dict[str, Any]]:
+        plain = dict(vars(self))
+        tensors = nest({"counters": plain.pop("buffers"), "memory": plain.pop("memory")})
+        plain["facts"] = plain.pop("introductions")
+        return tensors, plain
+
+    @classmethod
+    def restore(cls, tensors: Tensors, plain: dict[str, Any]) -> "Progress":
+        plain = dict(plain)
+        plain["introductions"] = plain.pop("facts")
+        return cls(**plain, buffers=group(tensors, "counters"), memory=group(tensors, "memory"))

@@ -1,0 +1,1 @@
+"""Running a study inside one Flower run."""
