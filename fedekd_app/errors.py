@@ -1,5 +1,9 @@
 """Errors whose text is meant for the person who ran the command."""
 
+from pathlib import Path
+
+_MOST_NAMED = 5
+
 
 class FedeKDError(Exception):
     """Something that the user can put right. The message names the cause in one line."""
@@ -42,6 +46,18 @@ class ForeignStateError(StateError):
 
 class DamagedStateError(StateError):
     code = "state-damaged"
+
+
+class InTheWayError(StateError):
+    """Going on would replace files that we cannot prove we wrote."""
+
+    def __init__(self, *paths: Path) -> None:
+        more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
+        named = ", ".join(map(str, paths[:_MOST_NAMED])) + more
+        super().__init__(
+            f"in the way, and either damaged or not written by FedeKD: {named}. "
+            f"Move {'them' if paths[1:] else 'it'} away and run the command again, or choose another folder"
+        )
 
 
 class FederationError(FedeKDError):

@@ -1,26 +1,35 @@
-"""Writing files so that a reader sees the old content or the new, never a part."""
+"""Writing files so that a reader sees the old content or the new, never a part; and removing only our own."""
 
 import csv
+import itertools
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fedekd_app.errors import FedeKDError, StateError
+from filelock import BaseFileLock, FileLock
+
+from fedekd_app.errors import FedeKDError, InTheWayError, StateError
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d*\.?\d*")
+_SCRATCH = re.compile(r"\.[0-9a-f]{32}\.partial")
+_ROUND = re.compile(r"round-(0|[1-9][0-9]*)\.safetensors")
+_EXCERPT_BYTES = 4096
+_LONGEST_TENSOR_HEADER = 100_000_000  # safetensors' own limit
 
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` on success. `durable` also outlasts a power cut."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    # A folder, so that it also holds the temporary files of the library that writes.
+    scratch = path.with_name(f".{uuid.uuid4().hex}.partial") / path.name
+    scratch.parent.mkdir(parents=True)
     try:
         yield scratch
         if durable:
@@ -29,7 +38,89 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
         if durable and os.name == "posix":
             _sync(path.parent)
     finally:
-        scratch.unlink(missing_ok=True)
+        shutil.rmtree(scratch.parent, ignore_errors=True)
+
+
+def remove_scratch(folder: Path) -> None:
+    """Remove what `replacing` left when its process was killed. The caller holds the folder's lock."""
+    for path in folder.glob(".*.partial"):
+        if _SCRATCH.fullmatch(path.name):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def remove(files: Iterable[Path], root: Path) -> None:
+    """Remove the files in order, and then the folders under `root` that this leaves empty."""
+    folders: set[Path] = set()
+    for file in files:
+        file.unlink(missing_ok=True)
+        folders.update(root / parent for parent in file.relative_to(root).parents[:-1])
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):  # it holds something else
+            folder.rmdir()
+
+
+def set_aside(path: Path) -> Path:
+    """Free a name that we need, and keep the file that had it."""
+    names = (path.with_name(f"{path.name}.kept-{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def lock(path: Path, timeout: float = -1) -> BaseFileLock:
+    """Taking a lock may empty its file, so one with content is not used."""
+    if path.is_file() and path.stat().st_size:
+        raise InTheWayError(path)
+    return FileLock(path, timeout=timeout)
+
+
+def append_line(path: Path, line: str) -> None:
+    """Add a whole line or nothing. The stump of one that a crash cut short goes first."""
+    try:
+        with path.open("a+b", buffering=0) as file:
+            end = file.seek(0, os.SEEK_END)
+            if end and not excerpt(path, end=True).endswith(b"\n"):
+                end = file.truncate(path.read_bytes().rfind(b"\n") + 1)
+            rest = f"{line}\n".encode()
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:
+                file.truncate(end)
+                raise
+    except OSError as error:
+        raise unwritable(path, error) from error
+
+
+def excerpt(path: Path, *, end: bool = False) -> bytes:
+    """A file's first bytes, or its last."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _EXCERPT_BYTES) if end else 0)
+        return file.read(_EXCERPT_BYTES)
+
+
+def tensor_metadata(path: Path) -> dict[str, str]:
+    """A safetensors file's metadata, even if its tensors are cut short. Empty for any other file."""
+    with suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
+        if (length := int.from_bytes(file.read(8), "little")) <= _LONGEST_TENSOR_HEADER:
+            return dict(json.loads(file.read(length))["__metadata__"])
+    return {}
+
+
+def is_tensorfile(path: Path) -> bool:
+    return tensor_metadata(path).keys() >= {"format_version", "note", "checksum"}
+
+
+def round_files(folder: Path) -> dict[int, Path]:
+    """The files that are named as checkpoints are, oldest first."""
+    named = ((_ROUND.fullmatch(path.name), path) for path in folder.glob("round-*"))
+    return dict(sorted((int(match[1]), path) for match, path in named if match))
+
+
+def round_in(path: Path) -> int | None:
+    """The round that a checkpoint says it holds, or None if the file is no checkpoint of ours."""
+    with suppress(ValueError, KeyError, TypeError):
+        note = json.loads(tensor_metadata(path)["note"])
+        return int(note["round"] if "round" in note else note["progress"]["round"])
+    return None
 
 
 def _sync(path: Path) -> None:
@@ -46,8 +137,11 @@ def unwritable(folder: Path, error: Exception) -> StateError:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+    try:
+        with replacing(path) as scratch:
+            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise unwritable(path, error) from error
 
 
 def write_json(path: Path, content: Any) -> None:

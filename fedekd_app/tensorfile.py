@@ -14,7 +14,7 @@ from torch import Tensor
 from fedekd_app.errors import DamagedStateError, MissingStateError
 from fedekd_app.files import check_version, replacing, unwritable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Tensors = dict[str, Tensor]
 
@@ -41,9 +41,10 @@ def load(path: Path) -> tuple[Tensors, dict[str, Any]]:
         with safe_open(path, "pt") as file:
             header = file.metadata()
             check_version(path, int(header["format_version"]), FORMAT_VERSION)
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+            # Copied out of the mapping: over NFS, a mapped file that is replaced kills its reader.
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
         intact = checksum(tensors, header["note"]) == header["checksum"]
-    except (SafetensorError, KeyError, TypeError, ValueError):
+    except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError):
         intact = False
     if not intact:
         raise DamagedStateError(f"{path} is damaged")

@@ -49,9 +49,7 @@ def keygen(folder: Annotated[Path, typer.Argument(help="Where node.key and node.
     """Make a site's own key, so that only its public half need leave the site."""
     from fedekd_app.cli.deployment.keys import new_node_key
 
-    if (folder / "node.key").exists():
-        raise SettingsError(f"{folder / 'node.key'} exists already")
-    (folder / "node.pub").write_bytes(new_node_key(folder / "node.key"))
+    new_node_key(folder / "node.key", folder / "node.pub")
     typer.echo(
         f"Send {folder / 'node.pub'} to the coordinator. node.key stays here, and goes in the folder that you get back."
     )

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import psutil
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from fedekd_app.errors import FedeKDError
-from fedekd_app.files import unwritable
+from fedekd_app.files import lock, unwritable
 
 QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -63,12 +63,12 @@ def holding(state: Path) -> Iterator[None]:
     try:
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=state).close()
-        lock = FileLock(state / ".service.lock", timeout=0).acquire()
+        held = lock(state / ".service.lock", timeout=0).acquire()
     except Timeout:
         raise FedeKDError(f"another process is already serving from {state}") from None
     except OSError as error:
         raise unwritable(state, error) from None
-    with lock:
+    with held:
         yield
 
 

@@ -16,6 +16,7 @@ from fedekd_app.config.loading import cache_dir, load_settings, normalise, parse
 from fedekd_app.config.settings import DEFAULT_SITES, Settings, first_difference
 from fedekd_app.config.study import load_study
 from fedekd_app.errors import FederationError, SettingsError
+from fedekd_app.reporting import ownership
 from fedekd_app.reporting.folder import RunFolder
 
 Overrides = Annotated[
@@ -31,7 +32,9 @@ def run(
     rewind: Annotated[
         bool, typer.Option("--rewind", help="With --resume, go on from the checkpoint before the newest.")
     ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a result that is already in --out.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the result in --out, once this run has completed.")
+    ] = False,
     superlink: Annotated[
         str | None, typer.Option(help="Run on this Flower connection. --out is then on the coordinator.")
     ] = None,
@@ -59,17 +62,23 @@ def run(
     else:
         settings = load_settings(config, overrides).with_sites(DEFAULT_SITES)
     launch.resources(settings.runtime, 1)
-    if out and not (resume or overwrite):
-        RunFolder(out).check_unused()
+    if out:
+        if not resume:
+            RunFolder(out).check_free(settings, simulated=True, overwrite=overwrite)
+        ownership.refuse_obstacles(out, ownership.FLOWER_LOG)
     find_data([settings], _cache(out))
     folder = RunFolder(out.absolute()) if out else RunFolder.new(settings)
     job = {"settings": settings.model_dump(mode="json"), "out": str(folder.path), "cache": str(_cache(out)), **switches}
     with folder.claimed():
-        logged = {log: log.stat().st_size for log in folder.path.glob("sites/*/site.log")} if resume else {}
+        # Started here, so that a run that is killed while Flower starts can be resumed like any other.
+        work = folder.to_resume() if resume else folder.start(settings, simulated=True, overwrite=overwrite)
+        work.check_resumable(settings, simulated=True)
+        logged = {log: log.stat().st_size for log in work.path.glob("sites/*/site.log")}
     try:
         _simulate(job, settings, len(settings.site_names), folder.path)
     except FederationError as error:
-        raise FederationError("\n".join([str(error), *_causes(folder.path, logged)])) from None
+        kept = [f"the earlier result in {folder.path} is untouched"] if work != folder and work.path.exists() else []
+        raise FederationError("\n".join([str(error), *_causes(work.path, logged), *kept])) from None
 
 
 def study(
@@ -86,11 +95,12 @@ def study(
 
     out = (out or Path("results", Path(file).stem)).absolute()
     manifest = load_study(file, parse_overrides(assignments or []), out, cells, only or ())
+    if ownership.ours(out, {**ownership.RESULT, **ownership.SETTINGS}, empty=False):
+        raise SettingsError(f"{out} holds a single run's result: choose another --out")
+    ownership.refuse_obstacles(out, {**ownership.STUDY, **ownership.FLOWER_LOG})
     todo = [cell.settings for cell in manifest.cells if not RunFolder(manifest.cells_dir(out) / cell.key).completed]
     find_data(todo, _cache(out))
     with RunFolder(out).claimed():
-        if (out / "result.json").exists():
-            raise SettingsError(f"{out} holds a single run's result: choose another --out")
         manifest.write(out)
         try:
             if todo:
@@ -106,11 +116,13 @@ def study(
 
 
 def _settings_to_resume(folder: RunFolder, config: str | None, overrides: dict[str, Any]) -> Settings:
-    before = validate(Settings, folder.settings())
+    if config and folder.path.is_dir() and not (folder.to_resume().path / "settings.json").exists():
+        return load_settings(config, overrides).with_sites(DEFAULT_SITES)
+    before = validate(Settings, stored := folder.settings_to_resume())
     if config:
         settings = load_settings(config, overrides).with_sites(len(before.site_names))
     else:
-        settings = validate(Settings, merge(folder.settings(), normalise(overrides, Path.cwd())))
+        settings = validate(Settings, merge(stored, normalise(overrides, Path.cwd())))
     if difference := first_difference(before.identity(), settings.identity()):
         raise SettingsError(f"cannot resume with changed settings: {difference}")
     return settings

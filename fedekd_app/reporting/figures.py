@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedekd_app.files import write_text
+from fedekd_app.reporting.ownership import figure_title, refuse_foreign_figure
 from fedekd_app.reporting.verdicts import HARMED, HELPED, Metric
 
 _BLUE, _GREY = "#2b6cb0", "#7b8794"
@@ -53,12 +54,13 @@ class Charts:
 
     @contextmanager
     def _axes(self, name: str, caption: str, size: tuple[float, float]) -> Iterator[Axes]:
+        refuse_foreign_figure(path := self.folder / f"{name}.svg")
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the page itself shows every name
             figure, svg = Figure(size, layout="constrained"), io.StringIO()
             yield figure.add_subplot()
-            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-        write_text(self.folder / f"{name}.svg", svg.getvalue())
+            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None, "Title": figure_title(path)})
+        write_text(path, svg.getvalue())
         self.drawn[name] = Chart(
             caption, f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue().encode()).decode()}"
         )

@@ -5,22 +5,37 @@ import json
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
+from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
-from fedekd_app.errors import FedeKDError
-from fedekd_app.files import read_versioned, write_json, write_text
+from fedekd_app.errors import DamagedStateError, FedeKDError, InTheWayError
+from fedekd_app.files import (
+    append_line,
+    check_version,
+    lock,
+    read_versioned,
+    remove,
+    remove_scratch,
+    round_files,
+    unwritable,
+    write_json,
+    write_text,
+)
+from fedekd_app.reporting import ownership
 from fedekd_app.reporting.results import Json, read_result, underscored
 
 FORMAT_VERSION = 1  # of settings.json and rounds.jsonl
 
-_OURS = ("result.json", "rounds.jsonl", "report.html", "proxy.safetensors", "checkpoints", "figures", "tensorboard")
-_OURS_AT_A_SITE = ("state", "model", "site.log", "ledger.jsonl", "report.html", "verdict.json", "test.csv", "figures")
+# An --overwrite runs in the first of these. Once the old result has gone, it is renamed to the second and moves up.
+_REPLACEMENT, _MOVING = "overwrite.unfinished", "overwrite.finished"
+_LOCK = ".lock"
+_ROUND_KEYS = {"round", "seconds", "bytes_up", "bytes_down", "sites", "left_out"}
 
 
 @dataclass(frozen=True)
@@ -31,10 +46,11 @@ class RunFolder:
     def new(cls, settings: Settings) -> "RunFolder":
         """A folder under results/ that no other run has, even one started in the same second."""
         stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{settings.data.name or 'own-data'}"
+        Path("results").mkdir(exist_ok=True)
         for attempt in itertools.count(1):
             path = Path("results", stem if attempt == 1 else f"{stem}-{attempt}").absolute()
             try:
-                path.mkdir(parents=True)
+                path.mkdir()
                 break
             except FileExistsError:
                 continue
@@ -48,47 +64,124 @@ class RunFolder:
     def completed(self) -> bool:
         return (self.path / "result.json").exists() and self.result()["status"] == "completed"
 
+    @property
+    def has_checkpoint(self) -> bool:
+        return bool(round_files(self.path / "checkpoints"))
+
+    @property
+    def holds_work(self) -> bool:
+        """A run that ended before its first round left nothing worth keeping."""
+        checkpoints, log = round_files(self.path / "checkpoints"), self.path / "rounds.jsonl"
+        valuable = {self.proxy, *(path for round, path in checkpoints.items() if round)}
+        return any(
+            path in valuable
+            or path.parent.name == "model"
+            or (path == log and path.stat().st_size > 0)
+            or (path.name == "result.json" and self.completed)
+            for path in self.files(empty=False)
+        )
+
+    @property
+    def overwrite_was_cut_short(self) -> bool:
+        """Whether one completed, and has yet to take the old result's place."""
+        return self._replacement._proves_completed() or RunFolder(self.path / _MOVING)._proves_completed()
+
+    def _proves_completed(self) -> bool:
+        return bool(ownership.ours(self.path, ownership.RESULT, empty=False)) and self.completed
+
+    @property
+    def _replacement(self) -> "RunFolder":
+        return RunFolder(self.path / _REPLACEMENT)
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock", timeout=0).acquire()
+            held = lock(self.path / _LOCK, timeout=0).acquire()
         except Timeout:
             raise FedeKDError(f"another run is writing to {self.path}") from None
         except OSError as error:
-            raise FedeKDError(f"cannot write to {self.path}: {error.strerror}") from None
-        with lock:
+            raise unwritable(self.path, error) from None
+        with held:
+            self.finish_overwrite()
             yield
 
-    def check_unused(self) -> None:
-        """A run of ours that failed before its first round left nothing worth keeping."""
-        ours = (self.path / "settings.json").exists() and (self.path / "checkpoints").is_dir()
-        taken = (
-            self.rounds() or self.completed
-            if ours
-            else any((self.path / n).exists() for n in (*_OURS, "settings.json"))
-        )
-        if taken:
+    def files(self, *, empty: bool = True) -> list[Path]:
+        """The run's files that we can prove we wrote. Its settings say which folders under sites/ are its own."""
+        known = ownership.ours(self.path, ownership.SETTINGS, empty=False)
+        sites = validate(Settings, self.settings()).site_names if known else []
+        extras = ownership.ours(self.path, ownership.freely_named(sites), empty=False)
+        return list(dict.fromkeys([*extras, *ownership.ours(self.path, ownership.run_layout(sites), empty=empty)]))
+
+    def check_free(self, settings: Settings, *, simulated: bool, overwrite: bool) -> None:
+        """Raise unless a new run can be written here and lose nothing that it was not told to replace."""
+        for sign, kind in ((ownership.MANIFEST, "a study"), (ownership.VERDICT, "a site's results")):
+            if ownership.ours(self.path, sign, empty=False):
+                raise FedeKDError(f"{self.path} holds {kind}: choose another --out")
+        layout = ownership.run_layout(settings.site_names, homes=simulated)
+        ownership.refuse_obstacles(self.path, layout)
+        if strays := set(ownership.ours(self.path, layout, empty=False)) - set(self.files()):
+            raise InTheWayError(*sorted(strays))
+        if not overwrite and (self.holds_work or self._replacement.holds_work):
             raise FedeKDError(
                 f"{self.path} already holds a result: choose another --out, or pass --resume or --overwrite"
             )
 
-    def start_afresh(self, *, overwrite: bool) -> None:
-        """Removes only what a run writes, since the folder may also hold the user's own files."""
-        if not overwrite:
-            self.check_unused()
-        if (self.path / "settings.json").exists():
-            at_sites = [
-                site / name
-                for site in self.path.glob("sites/*/")
-                for name in _OURS_AT_A_SITE
-                if (site / "ledger.jsonl").exists()
-            ]
-            for path in [self.path / name for name in _OURS] + at_sites:
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink(missing_ok=True)
+    def start(self, settings: Settings, *, simulated: bool, overwrite: bool) -> "RunFolder":
+        """The folder that a new run works in: this one, or one inside it while an earlier result must stay whole."""
+        self.check_free(settings, simulated=simulated, overwrite=overwrite)
+        work = self._replacement if self.holds_work else self
+        work.check_free(settings, simulated=simulated, overwrite=True)
+        for spent in {self._replacement, work}:
+            spent.discard(spent.files())
+        work.write_settings(settings)
+        return work
+
+    def newest(self) -> "RunFolder":
+        """The folder of the run that was started last."""
+        replacement = self._replacement
+        return replacement if (replacement.path / "settings.json").exists() or replacement.has_checkpoint else self
+
+    def to_resume(self) -> "RunFolder":
+        """An unfinished --overwrite, unless it never did a round and the run before it is unfinished too."""
+        newest = self.newest()
+        return newest if newest == self or newest.holds_work or self.completed else self
+
+    def settings_to_resume(self) -> Json:
+        with self.claimed() if self.path.is_dir() else nullcontext():
+            return self.to_resume().settings()
+
+    def check_resumable(self, settings: Settings, *, simulated: bool) -> None:
+        ownership.refuse_obstacles(self.path, ownership.run_layout(settings.site_names, homes=simulated, state=False))
+        self.rounds()
+
+    def finish_overwrite(self) -> None:
+        """Put a completed --overwrite in the old result's place. Cut short at any point, it goes on from there."""
+        replacement, moving = self._replacement, RunFolder(self.path / _MOVING)
+        if replacement._proves_completed():
+            old = self.files()
+            self._refuse_to_replace(replacement.path, but=set(old))
+            self.discard(old)
+            replacement.path.rename(moving.path)
+        if moving._proves_completed():
+            self._refuse_to_replace(moving.path, but=set())
+            for source in _contents(moving.path):
+                target = self.path / source.relative_to(moving.path)
+                target.parent.mkdir(mode=source.parent.stat().st_mode, parents=True, exist_ok=True)
+                shutil.move(source, target)
+        for folder in sorted([moving.path, *moving.path.rglob("*/")], reverse=True):
+            with suppress(OSError):  # there is none, or it holds something else
+                folder.rmdir()
+
+    def _refuse_to_replace(self, source: Path, *, but: set[Path]) -> None:
+        targets = [self.path / path.relative_to(source) for path in _contents(source)]
+        if taken := [path for path in targets if path not in but and (path.exists() or path.is_symlink())]:
+            raise InTheWayError(*taken)
+
+    def discard(self, files: list[Path]) -> None:
+        for folder in {self.path, *(path.parent for path in files)}:
+            remove_scratch(folder)
+        remove(files, self.path.parent if self.path.name == _REPLACEMENT else self.path)
 
     def write_settings(self, settings: Settings) -> None:
         write_json(
@@ -97,24 +190,34 @@ class RunFolder:
 
     def settings(self) -> Json:
         if not (self.path / "settings.json").exists():
-            raise FedeKDError(f"{self.path} holds no experiment to resume")
+            way_on = ": name its settings file too" if self.has_checkpoint else ": run it again without --resume"
+            raise FedeKDError(f"{self.path} holds no experiment to resume, for it has no settings.json{way_on}")
+        ownership.refuse_obstacles(self.path, ownership.SETTINGS)
         config: Json = read_versioned(self.path / "settings.json", FORMAT_VERSION)["config"]
         return config
 
     def log_round(self, row: Mapping[str, Any]) -> None:
-        with (self.path / "rounds.jsonl").open("a", encoding="utf-8") as log:
-            log.write(_line(row))
+        append_line(self.path / "rounds.jsonl", _line(row))
 
     def rounds(self) -> list[Json]:
-        log = self.path / "rounds.jsonl"
-        lines = log.read_text(encoding="utf-8").split("\n") if log.exists() else []
+        log, rows = self.path / "rounds.jsonl", []
         # The last piece is empty, or a line that a crash cut short.
-        return [json.loads(line) for line in lines[:-1]]
+        for number, line in enumerate(log.read_bytes().split(b"\n")[:-1] if log.exists() else [], 1):
+            try:
+                check_version(log, (row := json.loads(line))["format_version"], FORMAT_VERSION)
+                rows.append(row | {key: row[key] for key in _ROUND_KEYS})
+            except (ValueError, KeyError, TypeError):
+                raise DamagedStateError(
+                    f"line {number} of {log} is damaged: delete that line, and --resume goes on without its figures"
+                ) from None
+        return rows
 
     def forget_rounds_after(self, last: int) -> None:
-        write_text(self.path / "rounds.jsonl", "".join(_line(row) for row in self.rounds() if row["round"] <= last))
+        kept = [row for row in self.rounds() if row["round"] <= last]
+        write_text(self.path / "rounds.jsonl", "".join(f"{_line(row)}\n" for row in kept))
 
     def result(self) -> Json:
+        ownership.refuse_obstacles(self.path, ownership.RESULT)
         return read_result(self.path / "result.json")
 
     def write_result(self, result: Json, timing: Mapping[str, float]) -> Json:
@@ -124,6 +227,12 @@ class RunFolder:
         return result
 
 
+def _contents(folder: Path) -> list[Path]:
+    """result.json is last, since it says that the rest is there."""
+    files = [path for path in folder.rglob("*") if not path.is_dir()]
+    return sorted(files, key=lambda path: (path == folder / "result.json", len(path.parts), path))
+
+
 def _line(row: Mapping[str, Any]) -> str:
     figures = {name: underscored(site) for name, site in row["sites"].items()}
-    return json.dumps({"format_version": FORMAT_VERSION, **row, "sites": figures}) + "\n"
+    return json.dumps({"format_version": FORMAT_VERSION, **row, "sites": figures})

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from fedekd_app import tensorfile
 from fedekd_app.config.settings import first_difference
+from fedekd_app.data.cache import used_by
 from fedekd_app.errors import DamagedStateError, ForeignStateError
-from fedekd_app.files import unwritable
+from fedekd_app.files import lock, remove_scratch, round_files, round_in, set_aside, unwritable
 from fedekd_app.tensorfile import Tensors
 
 log = logging.getLogger("fedekd.site")
@@ -23,13 +22,11 @@ def locked(folder: Path) -> Iterator[None]:
     """Hold the folder: a straggler may still be at work when its next message arrives."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire()
+        held = lock(folder / ".lock").acquire()
     except OSError as error:
         raise unwritable(folder, error) from error
-    with lock:
-        for leftover in folder.glob(".*"):  # of a process that was killed while it wrote
-            if leftover.name != ".lock":
-                leftover.unlink()
+    with held, used_by(folder):
+        remove_scratch(folder)
         yield
 
 
@@ -44,10 +41,12 @@ class Store:
         return self.folder / f"round-{round}.safetensors"
 
     def rounds(self) -> list[int]:
-        return sorted(int(path.stem.removeprefix("round-")) for path in self.folder.glob("round-*.safetensors"))
+        return list(round_files(self.folder))
 
     def load(self, round: int) -> tuple[Tensors, dict[str, Any]]:
         tensors, note = tensorfile.load(self.path(round))
+        if "stamp" not in note:
+            raise ForeignStateError(f"{self.path(round)} is not a site's state")
         if difference := first_difference(note["stamp"] | {"round": note["round"]}, {**self.stamp, "round": round}):
             raise ForeignStateError(f"{self.path(round)} is not this experiment's state: {difference}")
         return tensors, note
@@ -64,9 +63,11 @@ class Store:
         return (tensors, note) if note["request"] == request else None
 
     def save(self, round: int, tensors: Tensors, note: Mapping[str, Any], *, accepted: int) -> None:
-        tensorfile.save(self.path(round), tensors, {**note, "stamp": self.stamp, "round": round}, durable=self.durable)
+        if (path := self.path(round)).exists() and round_in(path) != round:
+            log.warning("%s is not round %d's state; it is kept as %s", path, round, set_aside(path).name)
+        tensorfile.save(path, tensors, {**note, "stamp": self.stamp, "round": round}, durable=self.durable)
         # Only earlier rounds go: a stale message must not cost the site a later round's work.
         kept = [earlier for earlier in self.rounds() if earlier <= accepted][-2:]
         for earlier in self.rounds():
-            if earlier < round and earlier not in kept:
+            if earlier < round and earlier not in kept and round_in(self.path(earlier)) == earlier:
                 self.path(earlier).unlink()

@@ -1,15 +1,14 @@
 """The folders that `fedekd provision` writes: the authority's, the coordinator's, and one for each site."""
 
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fedekd_app.cli.deployment import keys
 from fedekd_app.config.deployment import CoordinatorFile, DeployedSite, split_address
 from fedekd_app.config.loading import read_toml, validate
 from fedekd_app.config.sections import refuse_repeats
-from fedekd_app.errors import SettingsError
-from fedekd_app.files import write_text
+from fedekd_app.errors import InTheWayError, SettingsError
+from fedekd_app.files import replacing, set_aside, write_text
 
 CONNECTION = "fedekd"
 _CERTIFICATE_DAYS = 730
@@ -64,14 +63,21 @@ def provision(
     known = {path.stem: keys.read_public_key(path) for path in hub.glob("keys/*.pub")}
     _check(out, names, remove, known, public)
 
+    changed = [
+        name for name in names if name not in known or name in remove or public.get(name, known[name]) != known[name]
+    ]
+    _refuse_obstacles(out, authority, changed, public, new=not before)
+    if days or not before:
+        authority.server_key(hub)
+
     if not before:
         if not authority.certificate.exists():
             authority.create()
         hub.mkdir(mode=0o700, exist_ok=True)
         (hub / "keys").mkdir(exist_ok=True)
-        shutil.copy(authority.certificate, hub)
-        _script(hub / "start.sh", _START.format(role="coordinator"))
-        _script(hub / "run.sh", _RUN)
+        _add(hub / "ca.crt", authority.certificate.read_text())
+        _add(hub / "start.sh", _START.format(role="coordinator"))
+        _add(hub / "run.sh", _RUN)
     if days or not before:
         host = split_address(config.address)[0]
         authority.issue(hub, [host, "localhost", "127.0.0.1"], days or _CERTIFICATE_DAYS)
@@ -84,12 +90,45 @@ def provision(
         (hub / "keys" / f"{name}.pub").unlink()
         yield f"{name}: removed"
     for name in names:
-        if name in known and name not in remove and public.get(name, known[name]) == known[name]:
+        if name not in changed:
             yield f"{name}: already provisioned"
             continue
         folder = _site_folder(out / "sites" / name, name, config.address, hub / "ca.crt")
-        (hub / "keys" / f"{name}.pub").write_bytes(public.get(name) or keys.new_node_key(folder / "node.key"))
+        secret, registered = folder / "node.key", hub / "keys" / f"{name}.pub"
+        if name in public:
+            write_text(registered, public[name].decode())
+        else:
+            if secret.exists():
+                yield f"{secret} is no longer the site's key; it is kept as {set_aside(secret).name}"
+            keys.new_node_key(secret, registered)
         yield f"{folder}: " + ("the site adds its own node.key" if name in public else "holds the site's private key")
+
+
+def _refuse_obstacles(
+    out: Path, authority: keys.Authority, sites: Sequence[str], own_keys: Collection[str], *, new: bool
+) -> None:
+    """A folder that lacks its settings file is not ours yet, so it may hold our files only as we would write them."""
+    hub = out / "coordinator"
+    source = authority.certificate if new else hub / "ca.crt"
+    certificate = source.read_text(errors="replace") if source.exists() else None
+    expected: dict[Path, str | None] = {}
+    if new:
+        expected |= {
+            hub / "ca.crt": certificate,
+            hub / "start.sh": _START.format(role="coordinator"),
+            hub / "run.sh": _RUN,
+        }
+    for name in sites:
+        folder = out / "sites" / name
+        expected[folder / "ca.crt"] = certificate
+        if not (folder / "site.toml").exists():
+            expected[folder / "start.sh"] = _START.format(role="site")
+            if name not in own_keys:
+                expected[folder / "node.key"] = None
+        elif read_toml(folder / "site.toml").get("name") != name:
+            expected[folder / "site.toml"] = None
+    if found := [path for path, text in expected.items() if path.exists() and path.read_text(errors="replace") != text]:
+        raise InTheWayError(*found)
 
 
 def _check(
@@ -112,14 +151,18 @@ def _check(
 
 def _site_folder(folder: Path, name: str, address: str, authority: Path) -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    shutil.copy(authority, folder)
-    _script(folder / "start.sh", _START.format(role="site"))
+    _add(folder / "ca.crt", authority.read_text())
+    _add(folder / "start.sh", _START.format(role="site"))
     if not (folder / "site.toml").exists():
         (folder / "data").mkdir(exist_ok=True)
-        write_text(folder / "site.toml", _SITE.format(name=name, address=address))
+        _add(folder / "site.toml", _SITE.format(name=name, address=address))
     return folder
 
 
-def _script(path: Path, text: str) -> None:
-    write_text(path, text)
-    path.chmod(0o755)
+def _add(path: Path, text: str) -> None:
+    """A file that is there already stays, with any changes of its owner's."""
+    if not path.exists():
+        with replacing(path) as scratch:
+            scratch.write_text(text)
+            if path.suffix == ".sh":
+                scratch.chmod(0o755)

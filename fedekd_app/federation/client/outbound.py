@@ -11,10 +11,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 
 from fedekd_app.errors import FedeKDError, StateError
 from fedekd_app.federation.vocabulary import ALLOWED_METRICS, ALLOWED_WORDS, ARRAYS, CONFIG, METRICS, SITE
+from fedekd_app.files import append_line
 
 _CLIENT_APP_RAISED = 2  # Flower's error code
 
@@ -94,8 +96,10 @@ class Outbox:
         if answer.weights:
             sent = self.request.content.array_records[ARRAYS]
             buffers = json.loads(str(self.request.content.config_records[CONFIG]["fedekd-buffers"]))
-            if answer.weights.keys() != {*sent, *buffers} or any(
-                answer.weights[k].shape != tuple(sent[k].shape) for k in sent
+            shapes = {key: tuple(array.shape) for key, array in sent.items()}
+            shapes |= {key: np.shape(value) for key, value in buffers.items()}
+            if answer.weights.keys() != shapes.keys() or any(
+                answer.weights[key].shape != shape for key, shape in shapes.items()
             ):
                 raise FedeKDError("only weights with the keys and shapes that the server sent may leave a site")
             content[ARRAYS] = ArrayRecord({key: Array(answer.weights[key]) for key in sent})
@@ -121,11 +125,7 @@ class Outbox:
             "type": self.request.metadata.message_type,
             "round": config.get("fedekd-round", 0),
         }
-        try:
-            with (self.home / "ledger.jsonl").open("a", encoding="utf-8") as ledger:
-                ledger.write(json.dumps(about | entry) + "\n")
-        except OSError as error:
-            raise StateError(f"cannot write the ledger in {self.home}: {error.strerror}") from error
+        append_line(self.home / "ledger.jsonl", json.dumps(about | entry))
 
 
 def _code(error: BaseException) -> str:

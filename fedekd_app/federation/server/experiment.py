@@ -1,7 +1,8 @@
 """One experiment in its folder: started afresh or resumed, and ended with a result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ from flwr.serverapp import Grid
 
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.settings import Settings
-from fedekd_app.errors import FedeKDError, SettingsError
+from fedekd_app.errors import FedeKDError, SettingsError, StateError
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.checkpoints import Checkpoints
 from fedekd_app.federation.server.loop import RoundLoop, initial_weights
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import build_result
+from fedekd_app.tensorfile import Tensors
 
 
 @dataclass
@@ -33,25 +35,41 @@ class Experiment:
         """Returns the result. One that failed is written too, before the error is raised."""
         if self.settings.runtime.tensorboard and not find_spec("tensorboard"):
             raise SettingsError("runtime.tensorboard needs the tensorboard extra: install fedekd[tensorboard]")
-        checkpoints = Checkpoints(self.folder.path / "checkpoints", self.settings, durable=self.workers is None)
+        simulated = self.workers is not None
         with self.folder.claimed():
-            if resume:
-                weights, progress = checkpoints.load(rewind=rewind)
+            work = self.folder.to_resume() if resume else None
+            if work and (work.has_checkpoint or work.holds_work):
+                work.check_resumable(self.settings, simulated=simulated)
+                weights, progress = self._checkpoints(work).load(rewind=rewind)
+                work.write_settings(self.settings)
                 self.say(f"resuming after round {progress.round}")
             else:
+                if work:
+                    self.say("the run had not reached its first checkpoint, so it starts afresh")
                 weights, progress = initial_weights(self.settings), Progress()
-                self.folder.start_afresh(overwrite=overwrite)
-                checkpoints.save(weights, progress)
-            self.folder.write_settings(self.settings)
-            timing: dict[str, float] = {}
-            loop = RoundLoop(self.settings, self.folder, self.workers, self.cache, self.twins, self.say)
-            try:
-                loop.run(grid, weights, progress, checkpoints, timing)
-            except Exception as error:
-                if not (progress.closed and self.folder.completed):  # a late collection's failure undoes nothing
+                work = self.folder.start(self.settings, simulated=simulated, overwrite=overwrite or resume)
+                self._checkpoints(work).save(weights, progress)
+            if work != self.folder:
+                self.say(f"working in {work.path}; the earlier result stays until this run has completed")
+            result = replace(self, folder=work)._run_rounds(grid, weights, progress)
+            self.folder.finish_overwrite()
+            return result
+
+    def _checkpoints(self, folder: RunFolder) -> Checkpoints:
+        return Checkpoints(folder.path / "checkpoints", self.settings, durable=self.workers is None)
+
+    def _run_rounds(self, grid: Grid, weights: Tensors, progress: Progress) -> dict[str, Any]:
+        timing: dict[str, float] = {}
+        loop = RoundLoop(self.settings, self.folder, self.workers, self.cache, self.twins, self.say)
+        try:
+            loop.run(grid, weights, progress, self._checkpoints(self.folder), timing)
+        except Exception as error:
+            # On a full disk the first error is the one to tell. And a late collection's failure undoes nothing.
+            with suppress(StateError):
+                if not (progress.closed and self.folder.completed):
                     self.record_failure(error, progress, timing)
-                raise
-            return self._write_result(progress, timing, None)
+            raise
+        return self._write_result(progress, timing, None)
 
     def record_failure(self, error: Exception, progress: Progress, timing: dict[str, float]) -> None:
         cause = str(error) if isinstance(error, FedeKDError) else f"{type(error).__name__}: {error}"

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from flwr.serverapp import Grid
 from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import cache_dir, expand, load_settings, normalise, validate
 from fedekd_app.config.settings import Settings
-from fedekd_app.errors import FederationError, SettingsError
+from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.exchanging import exchange
 from fedekd_app.federation.server.experiment import Experiment
@@ -39,10 +40,11 @@ def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
 
         run_cells(grid, Path(job["study"]), workers, cache)
         return
-    settings = validate(
-        Settings,
-        job.get("settings") or merge(RunFolder(Path(job["out"])).settings(), normalise(job["overrides"], Path.cwd())),
-    )
+    given = job.get("settings")
+    if not given:
+        stored = RunFolder(Path(job["out"])).settings_to_resume()
+        given = merge(stored, normalise(job["overrides"], Path.cwd()))
+    settings = validate(Settings, given)
     if not settings.sized:
         settings = settings.with_sites(_count_nodes(grid, settings.federation.start_timeout))
     folder = RunFolder(Path(job["out"]).absolute()) if job["out"] else RunFolder.new(settings)
@@ -50,7 +52,8 @@ def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
     try:
         result = Experiment(settings, folder, workers, cache).run(grid, **{key: job[key] for key in _SWITCHES})
     except FederationError:
-        _report(folder)
+        with suppress(FedeKDError):  # the run's own error is the one to tell
+            _report(folder.to_resume() if job["resume"] else folder.newest())
         raise
     notices.say(describe_result(result))
     _report(folder)

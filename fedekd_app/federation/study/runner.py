@@ -1,15 +1,15 @@
 """Running a study's cells inside one Flower run, so that Ray starts once."""
 
-import shutil
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from pathlib import Path
 
 from flwr.serverapp import Grid
 
 from fedekd_app.config.study import Cell, read_manifest
-from fedekd_app.errors import FederationError
+from fedekd_app.errors import FederationError, StateError
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.federation.server.progress import Progress
@@ -33,11 +33,10 @@ def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None
             experiment.run(grid, resume=bool(folder.rounds()), overwrite=True)
         except Exception as error:  # one cell's failure must not cost the rest
             if not (folder.path / "result.json").exists():
-                experiment.record_failure(error, Progress(), {})
+                with suppress(StateError):  # the disk may be full
+                    experiment.record_failure(error, Progress(), {})
             return str(error)
-        for spent in ("sites", "checkpoints"):
-            shutil.rmtree(folder.path / spent)
-        folder.proxy.unlink(missing_ok=True)
+        folder.discard([path for path in folder.files() if path == folder.proxy or path.parent != folder.path])
         return None
 
     def outcomes() -> Iterator[tuple[Cell, str | None]]:
