@@ -10,18 +10,39 @@ from pathlib import Path
 from typing import Any
 
 METHODS = {
-    "fedekd": "fedekd_app.methods.fedekd:FedeKD",
-    "fedekd-plus": "fedekd_app.methods.fedekd:FedeKD",  # the same steps, with the [plus] settings on
-    "local": "fedekd_app.methods.local:Local",
-    "fedavg": "fedekd_app.methods.fedavg:FedAvg",
-    "fedavg-ft": "fedekd_app.methods.fedavg_ft:FineTunedFedAvg",
-    "fedprox": "fedekd_app.methods.fedprox:FedProx",
-    "feddyn": "fedekd_app.methods.feddyn:FedDyn",
-    "fml": "fedekd_app.methods.fml:MutualLearning",
-    "fedtype": "fedekd_app.methods.fedtype:FedType",
-    "pooled": "fedekd_app.methods.pooled:Pooled",
+    "fedekd": "fedekd_app.methods.fedekd:FedeKDMethod",
+    "fedekd-plus": "fedekd_app.methods.fedekd:FedeKDMethod",
+    "local": "fedekd_app.methods.local:LocalMethod",
+    "fedavg": "fedekd_app.methods.fedavg:FedAvgMethod",
+    "fedavg-ft": "fedekd_app.methods.fedavg_ft:FineTunedFedAvgMethod",
+    "fedprox": "fedekd_app.methods.fedprox:FedProxMethod",
+    "feddyn": "fedekd_app.methods.feddyn:FedDynMethod",
+    "fml": "fedekd_app.methods.fml:FMLMethod",
+    "fedtype": "fedekd_app.methods.fedtype:FedTypeMethod",
+    "pooled": "fedekd_app.methods.pooled:PooledMethod",
 }
-ONE_ARCHITECTURE_METHODS = ("fedavg", "fedavg-ft", "fedprox", "feddyn", "pooled")
+
+_PLUS = {
+    "proxy": {"optimizer": "sgd", "lr": 0.03, "schedule": "cosine", "clip": 5.0, "shift": 0.0},
+    "plus": {
+        "prior": True,
+        "label-weight": 0.75,
+        "equal-steps": True,
+        "server-momentum": 0.6,
+        "update-limit": 2.0,
+        "blend": True,
+    },
+}
+#: The settings that a method's name brings with it: for any task, and then for one kind.
+METHOD_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
+    "fedekd-plus": {"any": _PLUS, "regression": {"proxy": {"lr": 0.01}}},
+}
+
+#: The metrics of each kind of task. The first is its default.
+TASK_METRICS = {
+    "classification": ("accuracy", "balanced-accuracy", "auroc", "log-loss", "kappa"),
+    "regression": ("rmse", "mae", "kappa"),
+}
 
 ENERGIES = {
     "kl": "fedekd_app.distill.energies:disagreement",

@@ -7,21 +7,9 @@ from fedekd_app.config import catalogue
 
 Tree = dict[str, Any]
 
-_PAPER: Tree = {"proxy": {"lr": 1e-3, "schedule": "constant"}}
+_PROXY: Tree = {"proxy": {"lr": 1e-3, "schedule": "constant"}}
 _TABLES: Tree = {"model": {"private": "mlp", "proxy": "mlp-small"}, "train": {"lr": 1e-3}}
 _REGRESSION: Tree = {"train": {"lr": 1e-3}}
-_PLUS: Tree = {
-    "proxy": {"optimizer": "sgd", "lr": 0.03, "schedule": "cosine", "clip": 5.0, "shift": 0.0},
-    "plus": {
-        "prior": True,
-        "label-weight": 0.75,
-        "equal-steps": True,
-        "server-momentum": 0.6,
-        "update-limit": 2.0,
-        "blend": True,
-    },
-}
-_PLUS_REGRESSION: Tree = {"proxy": {"lr": 0.01}}
 
 
 def merge(*layers: Mapping[str, Any]) -> Tree:
@@ -40,8 +28,8 @@ def _table(tree: Tree, key: str) -> Tree:
 
 
 def with_benchmark(given: Tree) -> Tree:
-    """Add what the benchmark's name brings. With no task and no sites, the benchmark is digits."""
-    if "task" not in given and "sites" not in given:
+    """Add what the benchmark's name brings. Where no data is described, the benchmark is digits."""
+    if _table(given, "task").keys() <= {"metric"} and "sites" not in given:
         given = merge({"data": {"name": "digits"}}, given)
     name = _table(given, "data").get("name")
     if name in catalogue.BENCHMARKS:
@@ -51,8 +39,8 @@ def with_benchmark(given: Tree) -> Tree:
 
 
 def with_method(given: Tree) -> Tree:
-    regression = _table(given, "task").get("kind") == "regression"
-    given = merge(_REGRESSION, given) if regression else given
-    if given.get("method") != "fedekd-plus":
-        return merge(_PAPER, given)
-    return merge(_PLUS, _PLUS_REGRESSION if regression else {}, given)
+    kind = str(_table(given, "task").get("kind"))
+    brought = catalogue.METHOD_SETTINGS.get(str(given.get("method")), {})
+    return merge(
+        _PROXY, _REGRESSION if kind == "regression" else {}, brought.get("any", {}), brought.get(kind, {}), given
+    )

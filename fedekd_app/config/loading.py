@@ -85,7 +85,7 @@ def parse_overrides(assignments: Iterable[str]) -> Tree:
 
 
 def normalise(tree: Tree, folder: Path) -> Tree:
-    """LocalEpochs keys with hyphens, and make paths absolute against the folder that they were written in."""
+    """Spell keys with hyphens, and make paths absolute against the folder that they were written in."""
 
     def table(entries: Any, *paths: str) -> Any:
         if not isinstance(entries, dict):
@@ -100,7 +100,9 @@ def normalise(tree: Tree, folder: Path) -> Tree:
     paths = {"data": ("dir",), "model": ("code-dir",)}
     result = {key: value if key == "sites" else table(value, *paths.get(key, ())) for key, value in tree.items()}
     if isinstance(sites := tree.get("sites"), dict):
-        result["sites"] = {name: table(site, "data", "unlabelled", "code-dir") for name, site in sites.items()}
+        result["sites"] = {
+            name: table(site, "data", "unlabelled", "image-dir", "code-dir") for name, site in sites.items()
+        }
     return result
 
 

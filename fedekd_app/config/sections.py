@@ -13,6 +13,7 @@ from fedekd_app.config import catalogue
 
 MAX_SIDE = 4096
 MAX_SITES = 10_000
+MAX_FOLDS = 20
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 
 
@@ -96,9 +97,18 @@ class Task(Section):
     numeric: Names = ()
     categorical: dict[str, Names] = {}
     scale: dict[str, tuple[Real, Positive]] = {}
+    metric: str = "accuracy"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _metric_of_the_kind(cls, given: Any) -> Any:
+        metrics = catalogue.TASK_METRICS.get(str(given.get("kind"))) if isinstance(given, dict) else None
+        return {"metric": metrics[0], **given} if metrics else given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.metric not in (metrics := catalogue.TASK_METRICS[self.kind]):
+            raise ValueError(f"metric {self.metric!r} is not one for {self.kind}; {suggest(self.metric, metrics)}")
         refuse_repeats(self.classes, "classes")
         refuse_repeats([*self.columns, *filter(None, [self.target])], "the task")
         for column, categories in self.categorical.items():
@@ -136,7 +146,7 @@ class Task(Section):
 
 
 class Data(Section):
-    """A benchmark, and how it is dealt out to the sites."""
+    """A benchmark, and how it is partitioned among the sites."""
 
     name: Annotated[str, one_of(catalogue.BENCHMARKS)] | None = None
     dir: Path | None = None
@@ -201,6 +211,15 @@ class Baseline(Section):
     type_epsilon: Annotated[Real, Field(gt=0, lt=1)] = 0.1
     type_kappa: Count = 5
     type_lambda: Share = 0.5
+
+
+class Personalize(Section):
+    """What a site does with a method's final models. The method decides any key that is unset."""
+
+    blend: bool | None = None
+    fine_tune_epochs: Annotated[Whole, Field(ge=0)] | None = None
+    fine_tune_lr: Positive | None = None
+    fall_back: bool | None = None
 
 
 class Federation(Section):

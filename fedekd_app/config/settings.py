@@ -10,12 +10,14 @@ from pydantic import Field, model_validator
 
 from fedekd_app.config import catalogue, defaults
 from fedekd_app.config.sections import (
+    MAX_FOLDS,
     Baseline,
     Count,
     Data,
     Federation,
     Gate,
     Models,
+    Personalize,
     Plus,
     Runtime,
     Section,
@@ -64,7 +66,10 @@ def sample_size(sites: int, fraction: float, fewest: int) -> int:
 
 
 def first_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    """Name a setting that changed. One that `before` lacks was added by a later release, and is no change."""
+    """Name a setting that changed."""
+    if "task.kind" in before:  # settings that were stored before these keys existed had their defaults
+        unset = {key: None for key in now if key.startswith(("personalize.", "options."))}
+        before = {"task.metric": catalogue.TASK_METRICS[before["task.kind"]][0], "folds": 1, **unset, **before}
     for key, value in before.items():
         if now.get(key) != value:
             return f"{key} was {json.dumps(value)} and is now {json.dumps(now.get(key))}"
@@ -78,12 +83,17 @@ class Plan(Section):
     rounds: Count = 15
     seed: Annotated[Whole, Field(ge=0)] = 0
     twin: bool = True
+    #: 1 is a single split, with no cross-validation.
+    folds: Annotated[Count, Field(le=MAX_FOLDS)] = 1
     task: Task = Task()
     train: Training = Training()
     proxy: Training = Training()
     gate: Gate = Gate()
     plus: Plus = Plus()
     baseline: Baseline = Baseline()
+    #: The settings of a user's own method.
+    options: dict[str, bool | int | float | str] = {}
+    personalize: Personalize = Personalize()
     federation: Federation = Federation()
     runtime: Runtime = Runtime()
 
@@ -93,10 +103,17 @@ class Plan(Section):
         return defaults.with_method(given) if isinstance(given, dict) else given
 
     @model_validator(mode="after")
-    def _energy_fits_task(self) -> Self:
+    def _coherent(self) -> Self:
         if self.task.regression and self.gate.energy in catalogue.CLASSIFICATION_ENERGIES:
             raise ValueError(f"gate.energy: {self.gate.energy!r} is defined for classification only")
+        if self.personalize.fall_back and not self.twin:
+            raise ValueError("personalize.fall-back: twin = false leaves no alone arm to fall back on")
         return self
+
+    @property
+    def cross_validation(self) -> int:
+        """How many folds are fitted beside the model that is exported."""
+        return self.folds if self.folds > 1 else 0
 
     @property
     def code_dir(self) -> Path | None:
@@ -166,10 +183,12 @@ class Settings(Plan):
         for name in (*private, self.model.proxy):
             if self.task.columns and (name in catalogue.IMAGE_MODELS or name.startswith(("timm/", "timm-"))):
                 raise ValueError(f"model: {name!r} needs images, and the task is a table")
-        if self.method in catalogue.ONE_ARCHITECTURE_METHODS and len(private) > 1:
-            raise ValueError(f"method: {self.method} needs one architecture at every site, not {sorted(private)}")
-        if self.method == "pooled" and self.federation.fraction < 1:
-            raise ValueError("federation.fraction: pooled trains on every site's data in every round")
+        if self.cross_validation and self.data.name and self.data.test != "split":
+            raise ValueError('folds: each site is tested on its own rows, so a benchmark needs data.test = "split"')
+        if self.cross_validation and self.stress.shuffled_labels:
+            raise ValueError(
+                "folds: every row is tested, so stress.shuffled-labels would leave no true label to test on"
+            )
         if (self.federation.min_sites or 0) > len(self.site_names) and self.sized:
             raise ValueError(f"federation.min-sites: there are only {len(self.site_names)} sites")
         for name in (*self.stress.shuffled_labels, *self.stress.noise_proxy):
@@ -180,6 +199,11 @@ class Settings(Plan):
     @property
     def code_dir(self) -> Path | None:
         return self.model.code_dir
+
+    @property
+    def shared_test_set(self) -> bool:
+        """Whether sites may be scored on the same samples, so that their errors are not independent."""
+        return bool(self.data.name) and self.data.test != "split"
 
     @property
     def sized(self) -> bool:

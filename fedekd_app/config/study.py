@@ -53,8 +53,8 @@ class Study(Section):
                 raise SettingsError(f"--only: {name!r} is not a data set of this study; {suggest(name, self.datasets)}")
         return self.model_copy(update={"datasets": {name: self.datasets[name] for name in names or self.datasets}})
 
-    def arms(self) -> dict[str, Tree]:
-        arms: dict[str, Tree] = {method: {"method": method} for method in self.methods} | self.variants
+    def contenders(self) -> dict[str, Tree]:
+        contenders: dict[str, Tree] = {method: {"method": method} for method in self.methods} | self.variants
         for sweep in self.sweeps:
             flat = dict(flatten(sweep))
             varied = {key: values for key, values in flat.items() if isinstance(values, list)}
@@ -65,13 +65,14 @@ class Study(Section):
                 label = " ".join(
                     [str(flat.get("method", "fedekd")), *(f"{key}={value}" for key, value in chosen.items())]
                 )
-                arms[label] = expand(flat | chosen)
-        return arms
+                contenders[label] = expand(flat | chosen)
+        return contenders
 
 
 class Cell(Section):
     dataset: str
     alpha: float | None
+    #: The label of its method or variant.
     arm: str
     settings: Settings
     #: The cell's folder. It depends on the settings alone, so no other cell's result can be mistaken for this one's.
@@ -110,25 +111,28 @@ def load_study(
     """`overrides` apply to the study's own keys, such as `seeds` or `settings.rounds`. `only` names data sets."""
     path = locate(source, prefix="studies/")
     study = validate(Study, merge(read_toml(path), overrides)).narrowed(only)
-    arms = study.arms()
-    if not arms:
+    contenders = study.contenders()
+    if not contenders:
         raise SettingsError("methods: list at least one method, variant or sweep")
-    for label in (*filter(None, [study.reference]), *(arm for data in study.datasets.values() for arm in data.skip)):
-        if label not in arms:
-            raise SettingsError(f"{label!r} is not a method or variant of this study; {suggest(label, arms)}")
+    for label in (
+        *filter(None, [study.reference]),
+        *(label for data in study.datasets.values() for label in data.skip),
+    ):
+        if label not in contenders:
+            raise SettingsError(f"{label!r} is not a method or variant of this study; {suggest(label, contenders)}")
     panels = sum(
         len(data.seeds or study.seeds) * (len(data.alphas or study.alphas) or 1) for data in study.datasets.values()
     )
-    if len(arms) * panels > MAX_CELLS:
+    if len(contenders) * panels > MAX_CELLS:
         raise SettingsError(f"{source} is over the limit of {MAX_CELLS:,} cells")
     folder = os.path.relpath(cells_dir, out) if cells_dir else "cells"
     return Manifest(
-        title=study.title, reference=study.reference, folder=folder, cells=tuple(_cells(study, arms, path.parent))
+        title=study.title, reference=study.reference, folder=folder, cells=tuple(_cells(study, contenders, path.parent))
     )
 
 
-def _cells(study: Study, arms: dict[str, Tree], beside: Path) -> Iterator[Cell]:
-    """Seed by seed, so that an interrupted study already compares every arm."""
+def _cells(study: Study, contenders: dict[str, Tree], beside: Path) -> Iterator[Cell]:
+    """Seed by seed, so that an interrupted study already compares every method."""
     seeds = {name: dataset.seeds or study.seeds for name, dataset in study.datasets.items()}
     for seed, (name, dataset) in itertools.product(
         dict.fromkeys(itertools.chain(*seeds.values())), study.datasets.items()
@@ -137,18 +141,24 @@ def _cells(study: Study, arms: dict[str, Tree], beside: Path) -> Iterator[Cell]:
             continue
         base = read_tree(dataset.base, beside)
         alphas: tuple[float | None, ...] = study.alphas if dataset.alphas is None else dataset.alphas
-        for alpha, (arm, own) in itertools.product(alphas or (None,), arms.items()):
-            if arm in dataset.skip:
+        for alpha, (label, own) in itertools.product(alphas or (None,), contenders.items()):
+            if label in dataset.skip:
                 continue
             method = own.get("method", "fedekd")
-            layers = (dataset.settings, study.settings, dataset.tuned.get(method, {}), own, dataset.tuned.get(arm, {}))
+            layers = (
+                dataset.settings,
+                study.settings,
+                dataset.tuned.get(method, {}),
+                own,
+                dataset.tuned.get(label, {}),
+            )
             fixed: dict[str, Any] = {"seed": seed, "method": method} | ({"data": {"alpha": alpha}} if alpha else {})
             tree = merge(base, *(normalise(expand(dict(flatten(layer))), beside) for layer in layers), fixed)
             try:
                 settings = validate(Settings, tree).with_sites(DEFAULT_SITES)
             except SettingsError as error:
-                raise SettingsError(f"{name}, {arm}: {error}") from None
+                raise SettingsError(f"{name}, {label}: {error}") from None
             files = [site.model_dump(mode="json") for site in settings.sites.values()]
             readable = f"{settings.data.name or 'own'}-{settings.method.rpartition(':')[2]}-{seed}"
             key = f"{readable}-{digest([settings.identity(), files])[:10]}"
-            yield Cell(dataset=name, alpha=alpha, arm=arm, settings=settings, key=key)
+            yield Cell(dataset=name, alpha=alpha, arm=label, settings=settings, key=key)

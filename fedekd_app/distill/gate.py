@@ -1,5 +1,7 @@
 """The energy gate and the backward loss (Nguyen, Wang and Ku, 2026)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -23,9 +25,19 @@ def gated_loss(
     beta: float = 1.0,
     lambda_kd: float = 1.0,
     temperature: float = 1.0,
+    weights: Tensor | None = None,
+    label_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """mean ℓ(private, targets) + λ_kd · mean w · d(proxy, private), from the two models' outputs."""
-    weights = gate_weights(task.energy(private.detach(), proxy.detach()), beta)
-    return (
-        task.loss(private, targets).mean() + lambda_kd * (weights * task.distance(proxy, private, temperature)).mean()
-    )
+    """mean ℓ(private, targets) + λ_kd · mean w · d(proxy, private), from the two models' outputs.
+
+    `weights` takes the place of the gate on the task's energy, and `label_loss` that of the task's ℓ.
+    """
+    if weights is None:
+        weights = gate_weights(task.energy(private.detach(), proxy.detach()), beta)
+    supervised = (label_loss or task.loss)(private, targets).mean()
+    return supervised + lambda_kd * gated_distance(private, proxy, weights, task, temperature)
+
+
+def gated_distance(private: Tensor, proxy: Tensor, weights: Tensor, task: Objective, temperature: float) -> Tensor:
+    """mean w · d(proxy, private)."""
+    return (weights * task.distance(proxy, private, temperature)).mean()

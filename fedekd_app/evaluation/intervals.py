@@ -1,3 +1,88 @@
-"""How sure a Δ is."""
+"""How sure a Δ is, for one site and for the federation, and what may therefore be said of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, fmean
+from typing import Literal
+
+import numpy as np
+
+from fedekd_app.evaluation.metrics import Labels, Metric
+
+Verdict = Literal["helped", "harmed", "can't tell"]
+Interval = tuple[float, float]
+HELPED: Verdict = "helped"
+HARMED: Verdict = "harmed"
+UNCLEAR: Verdict = "can't tell"
 
 FEWEST_FOR_INTERVAL = 10
+_CONFIDENCE, _POWER = NormalDist().inv_cdf(0.975), NormalDist().inv_cdf(0.8)
+_ROUNDING = 1e-7  # outputs this close are the same in float32
+_GROWTHS = np.geomspace(1.01, 1000, 700)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Joined less alone, on the same test patients.
+
+    A normal interval is too bold for few patients, or where a few carry the result. So ours allows for one
+    more patient, who goes against the finding as far as any one could. For accuracy that is close to the
+    exact sign test, and with many patients it makes no difference.
+    """
+
+    delta: float
+    standard_error: float
+    #: How far that one patient would move Δ.
+    reach: float
+    patients: int
+
+    def _margin(self, quantile: float = _CONFIDENCE, growth: float = 1.0) -> float:
+        reach = self.reach / growth
+        return reach + quantile * math.sqrt(self.standard_error**2 / growth + reach**2)
+
+    @property
+    def interval(self) -> Interval | None:
+        """At least 95%."""
+        if self.patients < FEWEST_FOR_INTERVAL:
+            return None
+        return self.delta - self._margin(), self.delta + self._margin()
+
+    @property
+    def patients_needed(self) -> int | None:
+        """About how many more test patients would decide a true Δ of this size four times in five.
+
+        None where even a thousand times as many would not.
+        """
+        for growth in _GROWTHS:
+            total = self.patients * float(growth)
+            if total >= FEWEST_FOR_INTERVAL and self._margin(_CONFIDENCE + _POWER, growth) < abs(self.delta):
+                return int(float(f"{math.ceil(total - self.patients):.2g}"))
+        return None
+
+
+def compare(metric: Metric, labels: Labels, joined: np.ndarray, alone: np.ndarray) -> Difference:
+    """The unit is the patient, or the sample where no patient is known."""
+    unit = np.arange(len(joined)) if labels.patients is None else np.unique(labels.patients, return_inverse=True)[1]
+    ours, theirs, patients = metric.measure(labels, joined), metric.measure(labels, alone), int(unit.max()) + 1
+    if np.allclose(joined, alone, rtol=_ROUNDING, atol=0):
+        return Difference(0.0, 0.0, 0.0, patients)
+    delta, influence = ours.value - theirs.value, np.bincount(unit, ours.influence - theirs.influence)
+    swing = max(float(np.abs(ours.marks - theirs.marks).max()), metric.step)
+    leverage = float(np.bincount(unit, np.minimum(ours.leverage, theirs.leverage)).max())
+    return Difference(delta, float(np.linalg.norm(influence)), leverage * swing + abs(delta) / patients, patients)
+
+
+def mean_difference(sites: Sequence[Difference], *, independent: bool = True) -> Difference:
+    """The mean of the sites' Δs. Sites that share test samples are taken to err together, which is the worst case."""
+    delta, count = fmean(site.delta for site in sites), len(sites)
+    errors, reaches, patients = zip(*((s.standard_error, s.reach, s.patients) for s in sites), strict=True)
+    if independent:
+        return Difference(delta, math.hypot(*errors) / count, math.hypot(*reaches) / count, sum(patients))
+    return Difference(delta, fmean(errors), fmean(reaches), max(patients))
+
+
+def verdict(metric: Metric, interval: Interval | None) -> Verdict:
+    """The one meaning of "helped" and "harmed": the whole interval lies on that side of zero."""
+    gains = [metric.sign * end for end in interval or [0.0]]
+    return HELPED if min(gains) > 0 else HARMED if max(gains) < 0 else UNCLEAR

@@ -1,20 +1,20 @@
-"""Scores, and the interval of a site's Δ. Outputs are logits, or regression predictions in the target's units."""
+"""The metrics. Outputs are logits, or regression predictions in the target's units.
 
+Each also says how much every sample moves it, which a Δ's interval needs and libraries do not give.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from fedekd_app.evaluation.intervals import FEWEST_FOR_INTERVAL
-
-_RESAMPLES = 2000
-_DRAWS_AT_ONCE = 2_000_000
+_MOST_GRADES = 20
+_TINY = 1e-12
 
 
-def probabilities(logits: np.ndarray) -> np.ndarray:
-    scaled = np.exp(logits.astype(np.float64) - logits.max(1, keepdims=True))
-    result: np.ndarray = scaled / scaled.sum(1, keepdims=True)
-    return result
+class UndefinedError(Exception):
+    """These labels cannot give this metric. The text says why."""
 
 
 @dataclass(frozen=True)
@@ -26,81 +26,152 @@ class Labels:
     weights: np.ndarray | None = None
     patients: np.ndarray | None = None
 
-    def _errors(self, outputs: np.ndarray) -> np.ndarray:
-        errors: np.ndarray = outputs.astype(np.float64) - self.targets.reshape(outputs.shape)
-        return errors
+    @property
+    def shares(self) -> np.ndarray:
+        weights = np.ones(len(self.targets)) if self.weights is None else self.weights
+        return np.asarray(weights / weights.sum())
 
-    def _per_sample(self, outputs: np.ndarray) -> np.ndarray:
-        if self.regression:
-            return np.asarray(np.square(self._errors(outputs)).mean(1))
-        return np.asarray(outputs.argmax(1) == self.targets.ravel(), dtype=np.float64)
-
-    def _finish(self, mean: Any) -> Any:
-        return np.sqrt(mean) if self.regression else mean
-
-    def score(self, outputs: np.ndarray) -> float:
-        """Accuracy, or RMSE."""
-        return float(self._finish(np.average(self._per_sample(outputs), weights=self.weights)))
-
-    def interval(self, outputs: np.ndarray, local: np.ndarray, seed: int) -> tuple[float, float] | None:
-        """95% for score − local score, by a paired bootstrap over patients, or else samples."""
-        weights = np.ones(len(outputs)) if self.weights is None else self.weights
-        unit = np.arange(len(outputs)) if self.patients is None else self.patients
-        columns = (weights, weights * self._per_sample(outputs), weights * self._per_sample(local))
-        sums = np.stack([np.bincount(unit, column) for column in columns], axis=1)
-        if len(sums) < FEWEST_FOR_INTERVAL:
-            return None
-        # Most units of a classification task are alike, so draw counts of each kind instead of units.
-        kinds, counts = np.unique(sums, axis=0, return_counts=True)
-        rng, step = np.random.default_rng(seed), max(1, _DRAWS_AT_ONCE // len(kinds))
-        sizes = [min(step, _RESAMPLES - done) for done in range(0, _RESAMPLES, step)]
-        totals = np.concatenate([rng.multinomial(len(sums), counts / len(sums), size) @ kinds for size in sizes])
-        deltas = self._finish(totals[:, 1] / totals[:, 0]) - self._finish(totals[:, 2] / totals[:, 0])
-        low, high = np.quantile(deltas, [0.025, 0.975])
-        return float(low), float(high)
-
-    def scores(self, outputs: np.ndarray, classes: tuple[str, ...] = ()) -> dict[str, Any]:
-        """Every score. An undefined one is None, and `undefined` beside it gives the reason."""
-        if self.regression:
-            mae = float(np.average(np.abs(self._errors(outputs)).mean(1), weights=self.weights))
-            return {"rmse": self.score(outputs), "mae": mae}
-        chances = probabilities(outputs)
-        names = classes or tuple(map(str, range(outputs.shape[1])))
-        per_class = {name: self._one_class(index, chances) for index, name in enumerate(names)}
-        present = [name for name, entry in per_class.items() if entry["support"]]
-        several = len(present) > 1
-        return {
-            "accuracy": self.score(outputs),
-            "balanced_accuracy": float(np.mean([per_class[name]["sensitivity"] for name in present])),
-            "auroc": float(np.mean([per_class[name]["auroc"] for name in present])) if several else None,
-            "classes_averaged": present,
-            "per_class": per_class,
-            "undefined": {} if several else {"auroc": "the test split holds a single class"},
-        }
-
-    def _one_class(self, index: int, chances: np.ndarray) -> dict[str, Any]:
-        weights = np.ones(len(chances)) if self.weights is None else self.weights
-        actual, called = self.targets.ravel() == index, chances.argmax(1) == index
-        entry: dict[str, Any] = {"support": int(actual.sum()), "sensitivity": None, "specificity": None, "auroc": None}
-        undefined = {}
-        if actual.any():
-            entry["sensitivity"] = float(np.average(called[actual], weights=weights[actual]))
-        else:
-            undefined = dict.fromkeys(("sensitivity", "auroc"), "the test split has no sample of this class")
-        if not actual.all():
-            entry["specificity"] = float(np.average(~called[~actual], weights=weights[~actual]))
-        else:
-            undefined = dict.fromkeys(("specificity", "auroc"), "the test split has no sample of another class")
-        if not undefined:
-            entry["auroc"] = _auroc(actual, chances[:, index], weights)
-        return entry | {"undefined": undefined}
+    @property
+    def classes(self) -> np.ndarray:
+        return self.targets.ravel().astype(np.int64)
 
 
-def _auroc(positive: np.ndarray, chance: np.ndarray, weights: np.ndarray) -> float:
-    """The weighted share of positive-negative pairs in the right order, a tie counting half.
+class Measured(NamedTuple):
+    value: float
+    #: How far each sample pulls the value from where the others put it. These sum to zero.
+    influence: np.ndarray
+    #: Each sample's own mark, such as its loss, and the value's change for a unit change in that mark.
+    marks: np.ndarray
+    leverage: np.ndarray
 
-    Written out because importing scikit-learn would double the cost of a deployed closing message.
-    """
+
+def log_probabilities(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(1, keepdims=True)))
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    scaled = np.exp(logits.astype(np.float64) - logits.max(1, keepdims=True))
+    return np.asarray(scaled / scaled.sum(1, keepdims=True))
+
+
+def _mean(labels: Labels, marks: np.ndarray) -> Measured:
+    value = float(np.average(marks, weights=labels.weights))
+    return Measured(value, labels.shares * (marks - value), marks, labels.shares)
+
+
+def _hits(labels: Labels, outputs: np.ndarray) -> np.ndarray:
+    return np.asarray(outputs.argmax(1) == labels.classes, dtype=np.float64)
+
+
+def _errors(labels: Labels, outputs: np.ndarray) -> np.ndarray:
+    return np.asarray(outputs.astype(np.float64) - labels.targets.reshape(outputs.shape))
+
+
+def accuracy(labels: Labels, outputs: np.ndarray) -> Measured:
+    return _mean(labels, _hits(labels, outputs))
+
+
+def balanced_accuracy(labels: Labels, outputs: np.ndarray) -> Measured:
+    """The mean sensitivity over the classes that are present."""
+    group, hits = np.unique(labels.classes, return_inverse=True)[1], _hits(labels, outputs)
+    sizes = np.bincount(group, labels.shares)
+    sensitivity = np.bincount(group, labels.shares * hits) / sizes
+    leverage = labels.shares / sizes[group] / len(sizes)
+    return Measured(float(sensitivity.mean()), leverage * (hits - sensitivity[group]), hits, leverage)
+
+
+def log_loss(labels: Labels, outputs: np.ndarray) -> Measured:
+    return _mean(labels, -log_probabilities(outputs)[np.arange(len(outputs)), labels.classes])
+
+
+def binary_auroc(positive: np.ndarray, chance: np.ndarray, shares: np.ndarray) -> Measured:
+    """By DeLong's placements: a sample's mark is the share of the other class that it is rightly ranked against."""
     level = np.unique(chance, return_inverse=True)[1]
-    positives, negatives = np.bincount(level, weights * positive), np.bincount(level, weights * ~positive)
-    return float(positives @ (negatives.cumsum() - negatives / 2) / (positives.sum() * negatives.sum()))
+    leverage = shares / np.where(positive, shares[positive].sum(), shares[~positive].sum())
+    positives, negatives = np.bincount(level, leverage * positive), np.bincount(level, leverage * ~positive)
+    below, above = negatives.cumsum() - negatives / 2, 1 - positives.cumsum() + positives / 2
+    marks, value = np.where(positive, below[level], above[level]), float(positives @ below)
+    return Measured(value, leverage * (marks - value), marks, leverage)
+
+
+def auroc(labels: Labels, outputs: np.ndarray) -> Measured:
+    """The mean over the classes that are present, each against the rest."""
+    present, chances = np.unique(labels.classes), probabilities(outputs)
+    if len(present) < 2:
+        raise UndefinedError("the test split holds a single class")
+    parts = [binary_auroc(labels.classes == index, chances[:, index], labels.shares) for index in present]
+    value, influence, marks, leverage = (np.array(column) for column in zip(*parts, strict=True))
+    return Measured(float(value.mean()), influence.mean(0), np.average(marks, 0, leverage), leverage.mean(0))
+
+
+def kappa(labels: Labels, outputs: np.ndarray) -> Measured:
+    """Cohen's κ: plain for classes, and quadratic for a regression on grades, whose predictions are rounded."""
+    truth = np.rint(labels.targets.ravel())
+    if not np.ptp(truth):
+        raise UndefinedError("the test split holds a single class or grade")
+    if labels.regression:
+        if np.ptp(truth) >= _MOST_GRADES or not np.allclose(truth, labels.targets.ravel(), atol=1e-3):
+            raise UndefinedError(f"the target is not one of at most {_MOST_GRADES} whole-numbered grades")
+        called = np.rint(outputs.ravel()).clip(truth.min(), truth.max())
+    else:
+        called = outputs.argmax(1)
+    levels, codes = np.unique(np.stack([truth, called]), return_inverse=True)
+    rows, columns, shares = *codes.reshape(2, -1), labels.shares
+    cost = (levels[:, None] - levels) ** 2 if labels.regression else 1 - np.eye(len(levels))
+    by_row = (cost @ np.bincount(columns, shares, len(levels)))[rows]
+    by_column = (np.bincount(rows, shares, len(levels)) @ cost)[columns]
+    marks = cost[rows, columns]
+    observed, by_chance = shares @ marks, shares @ by_row
+    pull = (marks - observed) - observed / by_chance * (by_row + by_column - 2 * by_chance)
+    return Measured(float(1 - observed / by_chance), -shares * pull / by_chance, marks, shares / by_chance)
+
+
+def rmse(labels: Labels, outputs: np.ndarray) -> Measured:
+    squared = _mean(labels, np.square(_errors(labels, outputs)).mean(1))
+    slope = 0.5 / max(value := float(np.sqrt(squared.value)), _TINY)
+    return Measured(value, slope * squared.influence, squared.marks, slope * squared.leverage)
+
+
+def mae(labels: Labels, outputs: np.ndarray) -> Measured:
+    return _mean(labels, np.abs(_errors(labels, outputs)).mean(1))
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    label: str
+    measure: Callable[[Labels, np.ndarray], Measured]
+    #: 1 where higher is better, and -1 where lower is.
+    sign: int = 1
+    #: Whether it is shown in percent, and its Δ in points.
+    percent: bool = False
+    #: The least by which a sample's mark can change, where marks are counts of mistakes.
+    step: float = 0.0
+    #: The power at which sites' scores average to the score over all their samples, where one does.
+    pooling_power: int | None = None
+
+    @property
+    def key(self) -> str:
+        """Its name in a stored file."""
+        return self.name.replace("-", "_")
+
+    def of(self, labels: Labels, outputs: np.ndarray) -> float | None:
+        try:
+            return self.measure(labels, outputs).value
+        except UndefinedError:
+            return None
+
+
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("accuracy", "accuracy", accuracy, percent=True, step=1, pooling_power=1),
+        Metric("balanced-accuracy", "balanced accuracy", balanced_accuracy, percent=True, step=1),
+        Metric("auroc", "AUROC", auroc),
+        Metric("log-loss", "log loss", log_loss, sign=-1, pooling_power=1),
+        Metric("kappa", "κ", kappa, step=1),
+        Metric("rmse", "RMSE", rmse, sign=-1, pooling_power=2),
+        Metric("mae", "MAE", mae, sign=-1, pooling_power=1),
+    )
+}

@@ -6,12 +6,15 @@ WIRE_VERSION = 2
 ARRAYS, METRICS, SITE, CONFIG = "arrays", "metrics", "site", "config"
 
 ALLOWED_METRICS = frozenset({
-    "num-examples", "num-validation", "num-test", "num-moved", "num-nodes", "threads",
+    "num-examples", "num-validation", "num-test", "num-test-patients", "num-moved", "num-nodes", "threads",
     "train-loss", "proxy-loss", "gate-mean", "gate-low", "gate-high", "val-score", "val-local-score",
-    "seconds", "cpu-seconds", "twin-seconds",
-    "score", "local-score", "private-score", "delta-low", "delta-high",
-    "balanced-accuracy", "local-balanced-accuracy", "auroc", "local-auroc", "mae", "local-mae",
-    "blend-private", "blend-proxy", "blend-twin",
+    "seconds", "cpu-seconds", "alone-seconds", "twin-seconds",
+    "score", "local-score", "twin-score", "private-score",
+    "delta-low", "delta-high", "delta-standard-error", "delta-reach",
+    "accuracy", "balanced-accuracy", "auroc", "log-loss", "kappa", "rmse", "mae",
+    "local-accuracy", "local-balanced-accuracy", "local-auroc", "local-log-loss", "local-kappa", "local-rmse",
+    "local-mae",
+    "blend-private", "blend-proxy", "blend-twin", "fine-tuned-epochs", "fell-back",
 })  # fmt: skip
 ALLOWED_WORDS = {"precision": ("float32", "bfloat16"), "device": ("cpu", "cuda")}
 

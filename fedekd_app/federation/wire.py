@@ -16,6 +16,7 @@ from fedekd_app.config.sections import Section
 from fedekd_app.errors import SettingsError
 from fedekd_app.federation.vocabulary import (
     ALLOWED_METRICS,
+    ALLOWED_WORDS,
     ARRAYS,
     CONFIG,
     METRICS,
@@ -50,6 +51,8 @@ class Request(Section):
     simulation: str = "{}"
     #: By site, as JSON: the last round whose reply the server counted.
     accepted: str = "{}"
+    #: By site, as JSON: the precision that it began the experiment in.
+    precisions: str = "{}"
     round: int = 0
     mean_samples: float = 0.0
     #: Integer buffers as JSON. They stay out of the arrays, which Flower's wrappers clip and add noise to.
@@ -70,9 +73,13 @@ class Request(Section):
     def accepted_from(self, site: str) -> int:
         return int(json.loads(self.accepted).get(site, 0))
 
+    def precision_at(self, site: str) -> str | None:
+        precision = json.loads(self.precisions).get(site)
+        return precision if precision in ALLOWED_WORDS["precision"] else None
+
     def weights(self, message: Message) -> Tensors:
         buffers = {key: torch.tensor(value) for key, value in json.loads(self.buffers).items()}
-        return to_tensors(message.content.array_records[ARRAYS]) | buffers
+        return to_tensors(message.content.array_records.get(ARRAYS, ArrayRecord())) | buffers
 
 
 def to_tensors(record: ArrayRecord) -> Tensors:

@@ -1,1 +1,5 @@
-"""One file a method: what a site does, what it keeps, and how the server combines."""
+"""One file a method: its settings, its payload and its four steps."""
+
+from fedekd_app.methods.released import restore_names
+
+restore_names()

@@ -9,9 +9,10 @@ from fedekd_app.tensorfile import Tensors
 
 
 @dataclass(frozen=True)
-class Round:
+class Payloads:
     """What the server has at the end of a round."""
 
+    #: The weights that it broadcast.
     sent: Tensors
     #: The accepted replies, in the order of the sites' names, and their training-sample counts.
     updates: list[Tensors]
@@ -19,8 +20,6 @@ class Round:
     #: All the sites there are, whether or not they replied.
     sites: int
     last: bool
-    #: Whatever the method puts here is stored in the server's checkpoint.
-    memory: Tensors
 
     @property
     def parameters(self) -> list[str]:
@@ -28,13 +27,13 @@ class Round:
         return [key for key in self.sent if not key.endswith(("running_mean", "running_var"))]
 
 
-def average(round: Round, rule: str = "mean", trim: float = 0.2) -> Tensors:
+def average(payloads: Payloads, rule: str = "mean", trim: float = 0.2) -> Tensors:
     """By "mean" weighted by samples, "uniform" mean, "median", or "trimmed-mean", which drops `trim` at each end."""
-    count = len(round.updates)
+    count = len(payloads.updates)
 
     def combined(values: list[Tensor]) -> Tensor:
         if rule in ("mean", "uniform"):
-            weights = round.sizes if rule == "mean" else [1] * count
+            weights = payloads.sizes if rule == "mean" else [1] * count
             total = torch.zeros_like(values[0], dtype=torch.float64)
             for value, weight in zip(values, weights, strict=True):
                 total.add_(value, alpha=weight)
@@ -42,14 +41,17 @@ def average(round: Round, rule: str = "mean", trim: float = 0.2) -> Tensors:
         dropped = (count - 1) // 2 if rule == "median" else int(trim * count)
         return torch.stack(values).sort(0).values[dropped : count - dropped].mean(0)
 
-    return {key: combined([update[key] for update in round.updates]).to(sent.dtype) for key, sent in round.sent.items()}
+    return {
+        key: combined([update[key] for update in payloads.updates]).to(sent.dtype)
+        for key, sent in payloads.sent.items()
+    }
 
 
-def limit_updates(round: Round, multiple: float) -> Round:
+def limit_updates(payloads: Payloads, multiple: float) -> Payloads:
     """Shrink any update that is longer than `multiple` times the median length."""
     lengths = [
-        torch.stack([(update[key] - round.sent[key]).double().norm() for key in round.parameters]).norm()
-        for update in round.updates
+        torch.stack([(update[key] - payloads.sent[key]).double().norm() for key in payloads.parameters]).norm()
+        for update in payloads.updates
     ]
     limit = multiple * torch.stack(lengths).median()
 
@@ -57,14 +59,14 @@ def limit_updates(round: Round, multiple: float) -> Round:
         return (
             update
             if length <= limit
-            else {key: sent.lerp(update[key], float(limit / length)) for key, sent in round.sent.items()}
+            else {key: sent.lerp(update[key], float(limit / length)) for key, sent in payloads.sent.items()}
         )
 
-    return replace(round, updates=list(map(limited, round.updates, lengths)))
+    return replace(payloads, updates=list(map(limited, payloads.updates, lengths)))
 
 
-def with_momentum(round: Round, mean: Tensors, momentum: float) -> Tensors:
-    """v ← momentum · v + (mean − θ), and θ ← θ + v."""
-    for key in round.parameters:
-        round.memory[key] = momentum * round.memory.get(key, 0) + (mean[key] - round.sent[key])
-    return mean | {key: round.sent[key] + round.memory[key] for key in round.parameters}
+def momentum_step(velocity: Tensors, payloads: Payloads, mean: Tensors, momentum: float) -> tuple[Tensors, Tensors]:
+    """v ← momentum · v + (mean − θ), and θ ← θ + v. Returns both."""
+    sent = payloads.sent
+    velocity = {key: momentum * velocity.get(key, 0) + (mean[key] - sent[key]) for key in payloads.parameters}
+    return velocity, mean | {key: sent[key] + step for key, step in velocity.items()}

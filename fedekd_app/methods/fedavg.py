@@ -1,36 +1,71 @@
 """FedAvg (McMahan et al., 2017). The whole model travels."""
 
+from collections.abc import Callable
+from typing import Annotated, ClassVar, TypeVar
+
 from torch import Tensor
 
-from fedekd_app.methods.base import Method
+from fedekd_app.methods.averaging import Payloads, average
+from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
+from fedekd_app.methods.settings import AveragingConfig, Key, MethodConfig
+from fedekd_app.models.wrappers import Member
 from fedekd_app.tensorfile import Tensors
 from fedekd_app.training.loop import Learner, fit
 from fedekd_app.training.samples import Batch
 
+Penalty = Callable[[], Tensor | float]
 
-class FedAvg(Method):
-    shares = "model"
+
+class SharedModelConfig(MethodConfig):
+    lr: Annotated[float | None, Key("baseline.lr")]
+
+
+class FedAvgConfig(SharedModelConfig, AveragingConfig):
+    pass
+
+
+S = TypeVar("S", bound=SharedModelConfig)
+A = TypeVar("A", bound=FedAvgConfig)
+
+
+class SharedModelMethod(Method[S]):
+    """A site's side of FedAvg and its relatives, which differ in their `penalty`."""
+
     keeps_private = False
 
-    def learn(self) -> None:
-        self.turn.private.model.load_state_dict(self.turn.received)
-        # Nothing trains after the last average, so round 1 takes two of the R + 1 spells.
-        if self.turn.round == 1:
-            self.train(0)
+    def payload(self) -> PayloadSpec:
+        return PayloadSpec(up="model", down="model")
 
-    def share(self) -> Tensors:
-        self.train(self.turn.round)
-        return self.turn.private.model.state_dict()
+    def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
+        model, penalty = state.private.model, self.penalty(state, broadcast, site)
+        model.load_state_dict(broadcast)
+        # Nothing trains after the last average, so round 1 takes two of the R + 1 turns.
+        if site.round == 1:
+            self.train(state, site, 0, penalty)
+        site.validate(model)
+        self.train(state, site, site.round, penalty)
+        return state, model.state_dict()
 
-    def penalty(self) -> Tensor | float:
-        return 0.0
+    def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
+        state.private.model.load_state_dict(broadcast)
+        site.validate(state.private.model)
+        return {"private": Member(state.private.model)}
 
-    def train(self, spell: int) -> None:
-        turn, training = self.turn, self.plan.train
-        training = training.model_copy(update={"lr": self.plan.baseline.lr or training.lr})
-        learner = Learner.fresh(turn.private.model, training, turn.private.engine)
+    def penalty(self, state: State, broadcast: Tensors, site: SiteRound) -> Penalty:
+        return lambda: 0.0
+
+    def train(self, state: State, site: SiteRound, index: int, penalty: Penalty) -> None:
+        training = site.training.model_copy(update={"lr": self.config.lr or site.training.lr})
+        learner = Learner.fresh(state.private.model, training, site.engine)
 
         def loss(batch: Batch) -> Tensor:
-            return turn.label_loss(learner(batch.inputs), batch.targets) + self.penalty()
+            return site.label_loss(learner(batch.inputs), batch.targets) + penalty()
 
-        turn.metrics["train-loss"] = fit([learner], turn.train, loss, turn.spell(spell))
+        site.metrics["train-loss"] = fit([learner], site.train, loss, site.local_epochs(index))
+
+
+class FedAvgMethod(SharedModelMethod[A]):
+    Config: ClassVar[type[FedAvgConfig]] = FedAvgConfig
+
+    def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
+        return state, average(payloads, self.config.aggregation, self.config.trim)

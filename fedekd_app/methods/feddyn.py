@@ -3,41 +3,50 @@
 A site's drift d is part of its state, so it counts only once the server has accepted the round.
 """
 
-from functools import cached_property
+from dataclasses import replace
+from typing import Annotated
 
-from torch import Tensor
-
-from fedekd_app.config.settings import Plan
-from fedekd_app.methods.averaging import Round, average
-from fedekd_app.methods.fedavg import FedAvg
+from fedekd_app.methods.averaging import Payloads, average
+from fedekd_app.methods.fedavg import Penalty, SharedModelConfig, SharedModelMethod
 from fedekd_app.methods.fedprox import laid_out_like, squared_distance
+from fedekd_app.methods.interface import SiteRound, State
+from fedekd_app.methods.settings import Key
 from fedekd_app.tensorfile import Tensors
 
 
-class FedDyn(FedAvg):
-    @cached_property
-    def anchor(self) -> Tensors:
-        """α⟨d, w⟩ + (α/2) ‖w − θ‖² has the gradient of (α/2) ‖w − (θ − d)‖²."""
-        turn = self.turn
-        return laid_out_like(
-            turn.private.model,
-            {key: sent - turn.memory.get(key, 0) for key, sent in turn.received.items() if sent.is_floating_point()},
-        )
+class FedDynConfig(SharedModelConfig):
+    alpha: Annotated[float, Key("baseline.dyn-alpha")]
 
-    def penalty(self) -> Tensor:
-        alpha = self.plan.baseline.dyn_alpha * self.turn.mean_samples / len(self.turn.train)
-        return alpha / 2 * squared_distance(self.turn.private.model, self.anchor)
 
-    def share(self) -> Tensors:
-        turn, trained = self.turn, super().share()
-        for key, _ in turn.private.model.named_parameters():
-            turn.memory[key] = turn.memory.get(key, 0) + (trained[key].cpu() - turn.received[key])
-        return trained
+def anchor(state: State, broadcast: Tensors) -> Tensors:
+    """α⟨d, w⟩ + (α/2) ‖w − θ‖² has the gradient of (α/2) ‖w − (θ − d)‖²."""
+    shifted = {key: sent - state.tensors.get(key, 0) for key, sent in broadcast.items() if sent.is_floating_point()}
+    return laid_out_like(state.private.model, shifted)
 
-    @classmethod
-    def combine(cls, plan: Plan, round: Round) -> Tensors:
+
+def drift(state: State, broadcast: Tensors) -> Tensors:
+    """d + (θ_k − θ), once the model is trained."""
+    trained = state.private.model.named_parameters()
+    return {key: state.tensors.get(key, 0) + (value.detach().cpu() - broadcast[key]) for key, value in trained}
+
+
+class FedDynMethod(SharedModelMethod[FedDynConfig]):
+    Config = FedDynConfig
+
+    def strength(self, site: SiteRound) -> float:
+        """α_k = α · n / (K · n_k), which minimises the sample-weighted loss."""
+        return self.config.alpha * site.mean_samples / len(site.train)
+
+    def penalty(self, state: State, broadcast: Tensors, site: SiteRound) -> Penalty:
+        alpha, centre = self.strength(site), anchor(state, broadcast)
+        return lambda: alpha / 2 * squared_distance(state.private.model, centre)
+
+    def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
+        state, trained = super().client_update(state, broadcast, site)
+        return replace(state, tensors=drift(state, broadcast)), trained
+
+    def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
         """H ← H + Σ (θ_k − θ) / K, and θ ← θ̄ + H. The model that is scored, after the last round, is θ̄."""
-        mean, replied = average(round, "uniform"), len(round.updates) / round.sites
-        for key in round.parameters:
-            round.memory[key] = round.memory.get(key, 0) + replied * (mean[key] - round.sent[key])
-        return mean if round.last else mean | {key: mean[key] + round.memory[key] for key in round.parameters}
+        mean, replied = average(payloads, "uniform"), len(payloads.updates) / payloads.sites
+        state = {key: state.get(key, 0) + replied * (mean[key] - payloads.sent[key]) for key in payloads.parameters}
+        return state, mean if payloads.last else mean | {key: mean[key] + state[key] for key in state}

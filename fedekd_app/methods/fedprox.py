@@ -1,11 +1,13 @@
 """FedProx (Li et al., 2020): FedAvg with the penalty (μ/2) ‖w − θ‖²."""
 
-from functools import cached_property
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
-from fedekd_app.methods.fedavg import FedAvg
+from fedekd_app.methods.fedavg import FedAvgConfig, FedAvgMethod, Penalty
+from fedekd_app.methods.interface import SiteRound, State
+from fedekd_app.methods.settings import Key
 from fedekd_app.tensorfile import Tensors
 
 
@@ -19,10 +21,13 @@ def laid_out_like(model: nn.Module, weights: Tensors) -> Tensors:
     return {name: torch.empty_like(w).copy_(weights[name]) for name, w in model.named_parameters()}
 
 
-class FedProx(FedAvg):
-    @cached_property
-    def anchor(self) -> Tensors:
-        return laid_out_like(self.turn.private.model, self.turn.received)
+class FedProxConfig(FedAvgConfig):
+    mu: Annotated[float, Key("baseline.mu")]
 
-    def penalty(self) -> Tensor:
-        return self.plan.baseline.mu / 2 * squared_distance(self.turn.private.model, self.anchor)
+
+class FedProxMethod(FedAvgMethod[FedProxConfig]):
+    Config = FedProxConfig
+
+    def penalty(self, state: State, broadcast: Tensors, site: SiteRound) -> Penalty:
+        anchor = laid_out_like(state.private.model, broadcast)
+        return lambda: self.config.mu / 2 * squared_distance(state.private.model, anchor)

@@ -6,18 +6,33 @@ The released code's backward loss has no gradient, so this follows descriptions 
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from fedekd_app.distill import conformal
-from fedekd_app.methods.fml import MutualLearning
+from fedekd_app.distill.tasks import REGRESSION
+from fedekd_app.methods.fml import MutualConfig, MutualMethod
+from fedekd_app.methods.interface import SiteRound, State
+from fedekd_app.methods.settings import Key
 from fedekd_app.seeds import derive
 from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.samples import Batch, Teacher, outputs_on
 
-Backward = Callable[[Tensor, Tensor], Tensor]
+#: From a student's and a teacher's outputs to a loss for each sample.
+Distillation = Callable[[Tensor, Tensor], Tensor]
+#: A model's outputs on the validation split, and the labels.
+HeldOut = tuple[Tensor, Tensor]
 _PRIVATE_PENALTY = 1.0
+
+
+class FedTypeConfig(MutualConfig):
+    epsilon: Annotated[float, Key("baseline.type-epsilon")]
+    kappa: Annotated[int, Key("baseline.type-kappa")]
+    penalty: Annotated[float, Key("baseline.type-lambda")]
+    unused = ("proxy.epochs",)
 
 
 def dynamic_penalty(base: float, change: float) -> float:
@@ -25,76 +40,65 @@ def dynamic_penalty(base: float, change: float) -> float:
     return base + (1 - base) * max(-change, 0.0)
 
 
-class FedType(MutualLearning):
-    def learn(self) -> None:
-        turn = self.turn
-        for epoch in range(self.plan.train.epochs):
-            spell = turn.spell().epoch(epoch)
-            self._train_private(spell)
-            if turn.round <= self.plan.rounds:
-                self._train_proxy(spell)
+def _distil(student: Learner, teacher: Learner, term: Distillation, site: SiteRound, epoch: LocalEpochs) -> float:
+    def loss(batch: Batch) -> Tensor:
+        outputs = student(batch.inputs)
+        return site.label_loss(outputs, batch.targets) + term(outputs, batch.teacher_outputs).mean()
 
-    def _train_private(self, spell: LocalEpochs) -> None:
-        turn = self.turn
-        backward = self._intervals() if self.plan.task.regression else self._sets(derive(spell.seed, spell.index, "u"))
-        if backward is None:
-            logging.getLogger("fedekd.site").info("too few validation samples to calibrate: training on labels alone")
-            turn.metrics["train-loss"] = turn.fit_labels(turn.private, spell)
-            return
+    return fit([student], site.train, loss, epoch, teacher=teacher.frozen())
 
-        def loss(batch: Batch) -> Tensor:
-            outputs = turn.private(batch.inputs)
-            return turn.label_loss(outputs, batch.targets) + backward(outputs, batch.teacher_outputs).mean()
 
-        turn.metrics["train-loss"] = fit([turn.private], turn.train, loss, spell, teacher=self.proxy.frozen())
+class FedTypeMethod(MutualMethod[FedTypeConfig]):
+    Config = FedTypeConfig
+    trains_with_validation = True
 
-    def _train_proxy(self, spell: LocalEpochs) -> None:
-        turn = self.turn
+    def train(self, state: State, proxy: Learner, site: SiteRound) -> State:
+        for epoch in map(site.local_epochs().epoch, range(site.training.epochs)):
+            held_out = [outputs_on(site.validation, model.frozen()) for model in (state.private, proxy)]
+            if site.task is REGRESSION:
+                backward = self._intervals(*held_out)
+            else:
+                state, backward = self._sets(state, derive(epoch.seed, epoch.index, "u"), *held_out)
+            if backward:
+                site.metrics["train-loss"] = _distil(state.private, proxy, backward, site, epoch)
+            else:
+                logging.getLogger("fedekd.site").info(
+                    "too few validation samples to calibrate: training on labels alone"
+                )
+                site.metrics["train-loss"] = site.fit_labels(state.private, epoch)
+            if site.round <= site.rounds:
+                site.metrics["proxy-loss"] = _distil(
+                    proxy, state.private, lambda q, p: site.task.distance(p, q), site, epoch
+                )
+        return state
 
-        def loss(batch: Batch) -> Tensor:
-            outputs = self.proxy(batch.inputs)
-            return turn.label_loss(outputs, batch.targets) + turn.task.distance(batch.teacher_outputs, outputs).mean()
-
-        turn.metrics["proxy-loss"] = fit([self.proxy], turn.train, loss, spell, teacher=turn.private.frozen())
-
-    def _held_out(self, learner: Learner) -> tuple[Tensor, Tensor]:
-        return outputs_on(self.turn.validation, learner.frozen())
-
-    def _intervals(self) -> Backward | None:
+    def _intervals(self, *held_out: HeldOut) -> Distillation | None:
         private, proxy = (
-            conformal.conformal_quantile(
-                self.turn.task.loss(*self._held_out(model)).sqrt(), self.plan.baseline.type_epsilon
-            )
-            for model in (self.turn.private, self.proxy)
+            conformal.conformal_quantile(REGRESSION.loss(*pair).sqrt(), self.config.epsilon) for pair in held_out
         )
         if private is None or proxy is None:
             return None
-        return lambda outputs, teacher_outputs: conformal.interval_loss(outputs, teacher_outputs, private, proxy)
+        return lambda f, g: conformal.interval_loss(f, g, private, proxy)
 
-    def _sets(self, seed: int) -> Backward | None:
-        memory, generator = self.turn.memory, torch.Generator().manual_seed(seed)
-        logits, targets = self._held_out(self.proxy)
-        accuracy = (logits.argmax(1) == targets.flatten()).float().mean().cpu()
-        penalty = dynamic_penalty(self.plan.baseline.type_lambda, float(accuracy - memory.get("accuracy", accuracy)))
-        memory["accuracy"] = accuracy
-        proxy = self._calibrate(logits, targets, penalty, generator)
-        private = self._calibrate(*self._held_out(self.turn.private), _PRIVATE_PENALTY, generator)
-        if proxy is None or private is None:
-            return None
-        return lambda outputs, teacher_outputs: conformal.set_loss(
-            outputs, proxy(teacher_outputs), private(outputs.detach())
-        )
+    def _sets(self, state: State, seed: int, private: HeldOut, proxy: HeldOut) -> tuple[State, Distillation | None]:
+        generator = torch.Generator().manual_seed(seed)
+        accuracy = (proxy[0].argmax(1) == proxy[1].flatten()).float().mean().cpu()
+        penalty = dynamic_penalty(self.config.penalty, float(accuracy - state.tensors.get("accuracy", accuracy)))
+        state = replace(state, tensors=state.tensors | {"accuracy": accuracy})
+        proxy_sets = self._calibrate(*proxy, penalty, generator)
+        private_sets = self._calibrate(*private, _PRIVATE_PENALTY, generator)
+        if proxy_sets is None or private_sets is None:
+            return state, None
+        return state, lambda p, q: conformal.set_loss(p, proxy_sets(q), private_sets(p.detach()))
 
     def _calibrate(self, logits: Tensor, targets: Tensor, penalty: float, generator: torch.Generator) -> Teacher | None:
         """A function from logits to prediction sets."""
-        baseline, targets = self.plan.baseline, targets.flatten().long()
+        targets = targets.flatten().long()
         temperature = conformal.fit_temperature(logits, targets)
 
         def scores(logits: Tensor) -> Tensor:
             u = torch.rand(len(logits), generator=generator).to(logits.device)
-            return conformal.raps_scores((logits / temperature).softmax(-1), u, baseline.type_kappa, penalty)
+            return conformal.raps_scores((logits / temperature).softmax(-1), u, self.config.kappa, penalty)
 
-        threshold = conformal.conformal_quantile(
-            scores(logits).gather(1, targets[:, None])[:, 0], baseline.type_epsilon
-        )
+        threshold = conformal.conformal_quantile(scores(logits).gather(1, targets[:, None])[:, 0], self.config.epsilon)
         return None if threshold is None else lambda logits: conformal.prediction_sets(scores(logits), threshold)

@@ -1,39 +1,67 @@
 """Federated Mutual Learning (Shen et al., 2020): both models learn from the labels and from each other."""
 
+from abc import abstractmethod
+from typing import Annotated, TypeVar
+
 from torch import Tensor
 
-from fedekd_app.config.settings import Plan
-from fedekd_app.methods.averaging import Round, average
-from fedekd_app.methods.base import Method, Turn
+from fedekd_app.config.sections import Training
+from fedekd_app.methods.averaging import Payloads, average
+from fedekd_app.methods.interface import Candidates, Method, SiteRound, State
+from fedekd_app.methods.settings import AveragingConfig, Key
+from fedekd_app.models.wrappers import Member
 from fedekd_app.tensorfile import Tensors
-from fedekd_app.training.loop import fit
+from fedekd_app.training.loop import Learner, fit
 from fedekd_app.training.samples import Batch
 
 
-class MutualLearning(Method):
-    def __init__(self, turn: Turn) -> None:
-        super().__init__(turn)
-        self.proxy = turn.received_proxy()
+class MutualConfig(AveragingConfig):
+    proxy: Annotated[Training, Key("proxy")]
 
-    def learn(self) -> None:
-        turn, baseline = self.turn, self.plan.baseline
 
+M = TypeVar("M", bound=MutualConfig)
+
+
+class MutualMethod(Method[M]):
+    """What FML and FedType have in common: the two models train side by side, and the proxies' mean is unweighted."""
+
+    @abstractmethod
+    def train(self, state: State, proxy: Learner, site: SiteRound) -> State: ...
+
+    def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
+        proxy = site.proxy(broadcast, self.config.proxy)
+        state = self.train(state, proxy, site)
+        site.validate(state.private.model)
+        return state, proxy.model.state_dict()
+
+    def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
+        rule = self.config.aggregation
+        return state, average(payloads, "uniform" if rule == "mean" else rule, self.config.trim)
+
+    def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
+        state, _ = self.client_update(state, broadcast, site)
+        proxy = site.proxy(broadcast, self.config.proxy)
+        return {"private": Member(state.private.model), "proxy": Member(proxy.model, weight=0.0)}
+
+
+class FMLConfig(MutualConfig):
+    private_labels: Annotated[float, Key("baseline.fml-private")]
+    proxy_labels: Annotated[float, Key("baseline.fml-proxy")]
+    # The proxy trains on the private model's batches.
+    unused = ("proxy.epochs", "proxy.batch-size", "proxy.shift", "proxy.flip")
+
+
+class FMLMethod(MutualMethod[FMLConfig]):
+    Config = FMLConfig
+
+    def train(self, state: State, proxy: Learner, site: SiteRound) -> State:
         def loss(batch: Batch) -> Tensor:
             def one_way(own: Tensor, other: Tensor, labels: float) -> Tensor:
-                return (
-                    labels * turn.label_loss(own, batch.targets) + (1 - labels) * turn.task.distance(other, own).mean()
-                )
+                distilled = site.task.distance(other, own).mean()
+                return labels * site.label_loss(own, batch.targets) + (1 - labels) * distilled
 
-            private, proxy = turn.private(batch.inputs), self.proxy(batch.inputs)
-            return one_way(private, proxy, baseline.fml_private) + one_way(proxy, private, baseline.fml_proxy)
+            p, q = state.private(batch.inputs), proxy(batch.inputs)
+            return one_way(p, q, self.config.private_labels) + one_way(q, p, self.config.proxy_labels)
 
-        turn.metrics["train-loss"] = fit([turn.private, self.proxy], turn.train, loss, turn.spell())
-
-    def share(self) -> Tensors:
-        return self.proxy.model.state_dict()
-
-    @classmethod
-    def combine(cls, plan: Plan, round: Round) -> Tensors:
-        """The authors' mean is unweighted."""
-        rule = plan.federation.aggregation
-        return average(round, "uniform" if rule == "mean" else rule, plan.federation.trim)
+        site.metrics["train-loss"] = fit([state.private, proxy], site.train, loss, site.local_epochs())
+        return state

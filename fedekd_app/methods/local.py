@@ -1,15 +1,20 @@
-"""Local: every site trains alone. The site's twin is that very model, so nothing is left to do here."""
+"""Local: a site trains its private model on its own labels, and sends nothing. The twin is this method."""
 
-from fedekd_app.methods.base import Method
+from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
+from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.models.wrappers import Member
 from fedekd_app.tensorfile import Tensors
 
 
-class Local(Method):
-    shares = "nothing"
-    keeps_private = False
+class LocalMethod(Method[MethodConfig]):
+    def payload(self) -> PayloadSpec:
+        return PayloadSpec(up="nothing", down="nothing")
 
-    def learn(self) -> None:
-        pass
+    def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
+        site.metrics["train-loss"] = site.fit_labels(state.private, site.local_epochs())
+        site.validate(state.private.model)
+        return state, {}
 
-    def share(self) -> Tensors:
-        return {}
+    def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
+        self.client_update(state, broadcast, site)
+        return {"private": Member(state.private.model)}

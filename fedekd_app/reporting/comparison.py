@@ -11,9 +11,10 @@ from typing import NamedTuple
 from scipy.special import stdtrit
 
 from fedekd_app.config.study import Cell, Manifest
+from fedekd_app.evaluation.intervals import Verdict, verdict
+from fedekd_app.reporting.display import Display
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import Json
-from fedekd_app.reporting.verdicts import Metric
 
 
 class Estimate(NamedTuple):
@@ -30,31 +31,58 @@ class Estimate(NamedTuple):
 
 
 @dataclass
-class Arm:
+class Contender:
     """One method or variant on one data set at one α."""
 
     cells: list[Cell] = field(default_factory=list)
-    #: By seed: the figures of each completed cell.
-    figures: dict[int, Json] = field(default_factory=dict)
+    #: By seed: the metrics of each completed cell.
+    metrics: dict[int, Json] = field(default_factory=dict)
     failures: dict[int, str] = field(default_factory=dict)
 
     def estimate(self, key: str) -> Estimate | None:
-        return Estimate.of(figures[key] for figures in self.figures.values())
+        return Estimate.of(metrics[key] for metrics in self.metrics.values())
 
-    def against(self, other: "Arm", key: str) -> Estimate | None:
+    def against(self, other: "Contender", key: str) -> Estimate | None:
         """The difference, paired by seed."""
-        pairs = [(own[key], other.figures[seed][key]) for seed, own in self.figures.items() if seed in other.figures]
+        pairs = [(own[key], other.metrics[seed][key]) for seed, own in self.metrics.items() if seed in other.metrics]
         return Estimate.of(ours - theirs for ours, theirs in pairs if None not in (ours, theirs))
+
+    @property
+    def test_margin(self) -> float | None:
+        """Half the width of one run's interval for the average Δ. Seeds reuse the test samples, so they don't shrink it."""
+        margins = self.estimate("test_margin")
+        return margins.mean if margins else None
+
+    @property
+    def luck(self) -> float | None:
+        """The standard deviation of a site's Δ over seeds, where each seed tests the same patients."""
+        runs = [metrics["deltas"] for metrics in self.metrics.values()]
+        if (
+            len(runs) < 2
+            or not (settings := self.cells[0].settings).cross_validation
+            or settings.data.name
+            or not all(runs)
+        ):
+            return None
+        return fmean(stdev(deltas) for deltas in zip(*runs, strict=False))
+
+    def verdict(self, show: Display) -> Verdict:
+        """On the average Δ, allowing for both the seeds and the test samples."""
+        estimate = self.estimate("avg_delta")
+        if estimate is None or estimate.margin is None:
+            return verdict(show.metric, None)
+        margin = math.hypot(estimate.margin, self.test_margin or 0)
+        return verdict(show.metric, (estimate.mean - margin, estimate.mean + margin))
 
 
 @dataclass
 class Panel:
-    """The arms that are compared with one another."""
+    """The contenders that are compared with one another."""
 
     dataset: str
     alpha: float | None
-    metric: Metric
-    arms: dict[str, Arm] = field(default_factory=lambda: defaultdict(Arm))
+    show: Display
+    contenders: dict[str, Contender] = field(default_factory=lambda: defaultdict(Contender))
 
     @property
     def title(self) -> str:
@@ -64,24 +92,36 @@ class Panel:
 def compare(study: Path, manifest: Manifest) -> list[Panel]:
     panels: dict[tuple[str, float | None], Panel] = {}
     for cell in manifest.cells:
-        metric = Metric("rmse" if cell.settings.task.regression else "accuracy")
-        arm = panels.setdefault((cell.dataset, cell.alpha), Panel(cell.dataset, cell.alpha, metric)).arms[cell.arm]
-        arm.cells.append(cell)
+        show = Display.of(cell.settings.task.metric)
+        contender = panels.setdefault((cell.dataset, cell.alpha), Panel(cell.dataset, cell.alpha, show)).contenders[
+            cell.arm
+        ]
+        contender.cells.append(cell)
         folder = RunFolder(manifest.cells_dir(study) / cell.key)
         if (folder.path / "result.json").exists():
             result = folder.result()
             if result["status"] == "completed":
-                arm.figures[cell.settings.seed] = _figures(result)
+                contender.metrics[cell.settings.seed] = _metrics(result)
             else:
-                arm.failures[cell.settings.seed] = result["error"]
+                contender.failures[cell.settings.seed] = result["error"]
     return list(panels.values())
 
 
-def _figures(result: Json) -> Json:
-    """Time is the sites' CPU time on the method itself: cells share the machine, and most borrow their twins."""
+def _metrics(result: Json) -> Json:
+    """Time is the sites' CPU time on the method itself: cells share the machine, and the other arms don't count."""
     turns = [site for row in result["rounds"] for site in row["sites"].values()]
     seconds = [turn["cpu_seconds"] for turn in turns] + [
         site["closing_cpu_seconds"] for site in result["sites"].values()
     ]
     sent = sum(row["bytes_up"] for row in result["rounds"]) / len(result["rounds"])
-    return {**result["summary"], "bytes_up": sent, "cpu_seconds": sum(seconds)}
+    summary, sites = result["summary"], result["sites"].values()
+    margins = [(high - low) / 2 for low, high in filter(None, (site["delta_interval"] for site in sites))]
+    return {
+        **summary,
+        "bytes_up": sent,
+        "cpu_seconds": sum(seconds),
+        "test_margin": summary["delta_interval"] and summary["delta_interval"][1] - summary["avg_delta"],
+        "site_margin": fmean(margins) if margins else None,
+        "deltas": [site["delta"] for site in sites if site["delta"] is not None],
+        "against_twin": any(site["baseline"] == "twin" for site in sites),
+    }

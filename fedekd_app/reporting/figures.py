@@ -14,9 +14,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fedekd_app.evaluation.intervals import HARMED, HELPED
+from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.files import write_text
+from fedekd_app.reporting.display import Display
 from fedekd_app.reporting.ownership import figure_title, refuse_foreign_figure
-from fedekd_app.reporting.verdicts import HARMED, HELPED, Metric
 
 _BLUE, _GREY = "#2b6cb0", "#7b8794"
 _COLOURS = (_BLUE, "#d9730d", "#0b7a5b", "#b8401a", "#7c5cbf", "#8c6d31", "#d6549a", "#17a2b8", "#9a9a1f", "#1c2530")
@@ -66,7 +68,14 @@ class Charts:
         )
 
     def over_rounds(
-        self, name: str, caption: str, label: str, lines: Mapping[str, Line], *, from_zero: bool = True
+        self,
+        name: str,
+        caption: str,
+        label: str,
+        lines: Mapping[str, Line],
+        *,
+        from_zero: bool = True,
+        closing: int | None = None,
     ) -> Chart:
         """The first line is solid, and any second one is its grey, dashed reference."""
         with self._axes(name, caption, (3.6, 2.4)) as axes:
@@ -76,19 +85,29 @@ class Charts:
                     axes.fill_between(line.x, *line.band, color=colour, alpha=0.15, linewidth=0)
             axes.set(xlabel="round", ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]) if from_zero else None)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            if closing:
+                ticks = [int(tick) for tick in axes.get_xticks() if 1 <= tick <= 0.87 * closing]
+                axes.set_xticks([*ticks, closing], [*map(str, ticks), "closing"])
             if len(lines) > 1:
                 axes.legend()
         return self.drawn[name]
 
-    def learning(self, name: str, caption: str, metric: Metric, rounds: Mapping[int, Sequence[float | None]]) -> Chart:
+    def learning(
+        self,
+        name: str,
+        caption: str,
+        show: Display,
+        rounds: Mapping[int, Sequence[float | None]],
+        closing: int | None = None,
+    ) -> Chart:
         """`rounds` gives the validation scores with the federation and alone."""
 
         def line(column: int) -> Line:
-            points = {at: score * metric.factor for at, pair in rounds.items() if (score := pair[column]) is not None}
+            points = {at: score * show.factor for at, pair in rounds.items() if (score := pair[column]) is not None}
             return Line(list(points), list(points.values()))
 
         lines = {key: found for column, key in enumerate(("joined", "alone")) if (found := line(column)).x}
-        return self.over_rounds(name, caption, f"validation {metric.label}", lines, from_zero=False)
+        return self.over_rounds(name, caption, f"validation {show.label}", lines, from_zero=False, closing=closing)
 
     def comparing(self, name: str, caption: str, labels: tuple[str, str], lines: Mapping[str, Line]) -> Chart:
         """Several arms' Δ against a setting, side by side so that their intervals don't cover each other."""
@@ -108,16 +127,17 @@ class Charts:
             axes.legend(handles, list(lines), loc="upper left", bbox_to_anchor=(1, 1))
         return self.drawn[name]
 
-    def deltas(self, metric: Metric, sites: Mapping[str, Mapping[str, Any]]) -> None:
+    def deltas(self, show: Display, sites: Mapping[str, SiteResult]) -> None:
         with self._axes("deltas", "Δ by site", (5.2, 0.9 + 0.3 * len(sites))) as axes:
             axes.axvline(0, color=_GREY, linewidth=0.8)
             for row, site in enumerate(sites.values()):
-                colour = {HELPED: "#0b7a5b", HARMED: "#b8401a"}.get(site["verdict"], _GREY)
-                ends = [end * metric.factor for end in site["delta_interval"] or ()]
-                axes.plot(ends, [row] * len(ends), color=colour)
-                axes.plot(site["delta"] * metric.factor, row, "o", color=colour)
+                if site.delta is not None and site.verdict:
+                    colour = {HELPED: "#0b7a5b", HARMED: "#b8401a"}.get(site.verdict, _GREY)
+                    ends = [end * show.factor for end in site.delta_interval or ()]
+                    axes.plot(ends, [row] * len(ends), color=colour)
+                    axes.plot(site.delta * show.factor, row, "o", color=colour)
             axes.set_yticks(range(len(sites)), list(sites))
-            axes.set(xlabel=f"{metric.delta_label}, with its 95% interval", ylim=(len(sites) - 0.5, -0.5))
+            axes.set(xlabel=f"{show.delta_label}, with its 95% interval", ylim=(len(sites) - 0.5, -0.5))
 
     def residuals(self, points: Sequence[Sequence[float]]) -> Chart:
         with self._axes("residuals", "Each test sample's error", (5.2, 3.2)) as axes:

@@ -1,14 +1,18 @@
 """The frame, style and shared parts of every report. Templates live here because a Flower bundle packs no HTML."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from jinja2 import DictLoader, Environment, StrictUndefined
 
 from fedekd_app import __version__
+from fedekd_app.evaluation.intervals import HARMED, HELPED
+from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.files import write_text
-from fedekd_app.reporting.verdicts import HARMED, HELPED
+from fedekd_app.reporting.display import to_settle
+
+MOST_CLASSES_SHOWN = 40  # in a table with a column for each
 
 _STYLE = """
 :root { --ink: #1c2530; --soft: #566270; --line: #dde2e8; --wash: #f5f7f9;
@@ -27,9 +31,10 @@ footer { margin-top: 3rem; }
 .alert { padding: .7rem 1rem; border-left: 4px solid var(--harmed); background: #fbf1ed; max-width: none; }
 .helped { color: var(--helped); } .harmed { color: var(--harmed); } .unclear { color: var(--unclear); }
 .answers { margin: 1.2rem 0; font-variant-numeric: tabular-nums; }
-.answer { display: grid; grid-template-columns: 9rem 6.5rem 11rem 1fr 10.5rem; gap: .1rem 1rem; align-items: center;
+.answer { display: grid; grid-template-columns: 9.5rem 11rem 9.5rem 1fr 9.5rem; gap: .1rem 1rem; align-items: center;
           padding: .55rem 0; border-bottom: 1px solid var(--line); }
 .answer.head { color: var(--soft); font-size: .8rem; }
+.answer.whole { padding-inline: .6rem; margin-inline: -.6rem; background: var(--wash); }
 .answer small { display: block; color: var(--soft); font-weight: 400; }
 .answer .name, .answer .word { font-weight: 600; }
 .answer .ends { display: flex; justify-content: space-between; }
@@ -97,39 +102,70 @@ _PARTS = """
 {% endfor %}</div>
 {% endmacro %}
 
-{% macro answers(sites, metric) %}
-{% set place = placing(sites.values(), metric.sign) %}
-<div class="answers">
-<div class="answer head"><span>Site</span><span>Joining</span><span>{{ metric.delta_label }}, 95% interval</span>
-<span class="ends"><span>← worse</span><span>better →</span></span><span>Alone → joined, {{ metric.label }}</span></div>
-{% for name, site in sites.items() %}{% set tone = tones.get(site.verdict, "unclear") %}
-<div class="answer">
-<span class="name">{{ name }}<small>{{ "{:,}".format(site.n_train) }} training samples</small></span>
-<span class="word {{ tone }}">{{ site.verdict or "no twin" }}</span>
-<span>{{ metric.delta(site.delta) }}<small>{{ metric.interval(site.delta_interval) }}</small></span>
+{% macro answer(name, size, result, delta, alone, joined, show, place, kind="") %}
+{% set tone = tones.get(result.verdict, "unclear") %}
+<div class="answer {{ kind }}">
+<span class="name">{{ name }}<small>{{ size }}</small></span>
+<span class="word {{ tone }}">{{ result.verdict or "–" }}<small>{{ to_settle(result) }}</small></span>
+<span>{{ show.delta(delta) }}<small>{{ show.interval(result.delta_interval) }}</small></span>
 <span class="track {{ tone }}" aria-hidden="true"><i class="zero"></i>
-{% if site.delta_interval %}{% set ends = [place(site.delta_interval[0]), place(site.delta_interval[1])] | sort %}
+{% if result.delta_interval %}{% set ends = [place(result.delta_interval[0]), place(result.delta_interval[1])] | sort %}
 <i class="range" style="left: {{ ends[0] }}%; right: {{ 100 - ends[1] }}%"></i>{% endif %}
-{% if site.delta is not none %}<i class="dot" style="left: {{ place(site.delta) }}%"></i>{% endif %}</span>
-<span>{{ metric.score(site.local_score) }} → {{ metric.score(site.score) }}</span>
-</div>{% endfor %}</div>
-<p class="note">“Alone” is the local twin: the same model, trained on the same batches without the federation.
-Both are scored once, after the last round, on test samples that neither has seen. “Helped” and “harmed” mean that the
-whole interval lies on one side of zero. The interval covers the choice of test samples, not the luck of training.</p>
+{% if delta is not none %}<i class="dot" style="left: {{ place(delta) }}%"></i>{% endif %}</span>
+<span>{{ show.change(alone, joined) }}</span>
+</div>
+{% endmacro %}
+
+{% macro answers(sites, show, folds, summary=none) %}
+{% set place = placing(sites.values(), show.metric.sign) %}
+{% set baselines = sites.values() | map(attribute="baseline") | list %}
+<div class="answers">
+<div class="answer head"><span>Site</span><span>Joining</span><span>{{ show.delta_label }}, 95% interval</span>
+<span class="ends"><span>← worse</span><span>better →</span></span><span>Alone → joined, {{ show.label }}</span></div>
+{% if summary and summary.verdict and summary.sites[1:] %}
+{{ answer("All sites", "on average", summary, summary.avg_delta, summary.mean_local_score, summary.mean_score, show,
+          place, "whole") }}{% endif %}
+{% for name, site in sites.items() %}
+{{ answer(name, "{:,} trained, {:,} tested".format(site.n_train, site.n_test or 0), site, site.delta, site.local_score,
+          site.score, show, place) }}{% endfor %}</div>
+{% for name, site in sites.items() if site.score is none %}
+<p class="alert">{{ name }} has no score: {{ site.undefined.score }}.</p>{% endfor %}
+{% if "twin" in baselines %}<p class="alert">
+{%- if "alone" in baselines %}At {{ sites | dictsort | selectattr("1.baseline", "eq", "twin") | map("first") | join(", ") }},
+this{% else %}This{% endif %} result is from release 0.1, whose baseline was the plain twin: one private model, trained
+on its labels, and only in the rounds that its site took part in. So Δ may include gains that needed no federation,
+such as a blend's, and its bootstrap interval is too narrow for few patients. A new run compares like with like.</p>
+{% endif %}
+{% if "alone" in baselines %}
+<p class="note"><b>Alone</b> is the same method, models and choices, run as if this were the only site.
+{% if folds and folds > 1 %}In {{ folds }}-fold cross-validation, every patient was tested once, by models that had not seen them.
+The exported model was then fitted on all patients.
+{% else %}Both arms were scored once, after the last round, on test samples that neither had seen.{% endif %}
+<b>Helped</b> and <b>harmed</b> mean that the whole interval lies on one side of zero. <b>Can't tell</b> does not mean
+no effect. The patients needed would decide a true difference of the size seen four times in five, and are a rough guide.</p>
+<p class="note">The interval covers the choice of test patients, not the luck of training.
+{{ luck }}</p>{% endif %}
 {% endmacro %}
 """
 
+# docs/results.md has the measurement.
+_LUCK = (
+    "In FedeKD's own studies of heart and stroke hospitals, training again with another seed typically moved a site's Δ "
+    "by LUCK of the distance from Δ to its interval's end. A study over seeds measures it on your data."
+)
 
-def _placing(sites: Iterable[Mapping[str, Any]], sign: int) -> Any:
+
+def _placing(sites: Iterable[SiteResult], sign: int) -> Callable[[float], float]:
     """From a Δ to a percentage across a track whose middle is zero and whose right is better."""
-    reach = max((abs(x or 0) for site in sites for x in (site["delta"], *(site["delta_interval"] or ()))), default=0)
-    return lambda delta: round(50 + 47 * sign * delta / (reach or 1), 2)
+    reach = max((abs(x or 0) for site in sites for x in (site.delta, *(site.delta_interval or ()))), default=0)
+    return lambda delta: round(50 + max(-47, min(47, 47 * sign * delta / (reach or 1))), 2)
 
 
 def write_page(path: Path, body: str, *, broad: bool = False, **values: Any) -> None:
     environment = Environment(
         loader=DictLoader({"frame": _FRAME, "parts": _PARTS}), autoescape=True, undefined=StrictUndefined
     )
-    environment.globals |= {"placing": _placing, "tones": {HELPED: "helped", HARMED: "harmed"}}
+    tones = {HELPED: "helped", HARMED: "harmed"}
+    environment.globals |= {"placing": _placing, "to_settle": to_settle, "luck": _LUCK, "tones": tones}
     source = '{% extends "frame" %}{% block body %}{% import "parts" as parts %}' + body + "{% endblock %}"
     write_text(path, environment.from_string(source).render(style=_STYLE, version=__version__, broad=broad, **values))

@@ -1,4 +1,4 @@
-"""The result that a run ends with."""
+"""The result that a run ends with, as stored and as printed."""
 
 import platform
 from collections.abc import Mapping
@@ -9,10 +9,12 @@ from typing import Any
 
 from fedekd_app import __version__
 from fedekd_app.config.settings import Settings
+from fedekd_app.evaluation.metrics import METRICS
+from fedekd_app.evaluation.results import SiteResult, Summary
 from fedekd_app.files import read_versioned
-from fedekd_app.reporting.verdicts import Metric, summarise
+from fedekd_app.reporting.display import Display, headline, to_settle
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Json = dict[str, Any]
 
 
@@ -20,23 +22,18 @@ def underscored(figures: Mapping[str, Any]) -> Json:
     return {key.replace("-", "_"): value for key, value in figures.items()}
 
 
-def read_result(path: Path) -> Json:
-    return read_versioned(path, FORMAT_VERSION)
-
-
 def build_result(
     settings: Settings,
     experiment: str,
-    facts: Mapping[str, Json],
+    introductions: Mapping[str, Json],
     closed: Mapping[str, Json],
     rounds: list[Json],
     error: str | None,
 ) -> Json:
-    metric = Metric("rmse" if settings.task.regression else "accuracy")
+    metric = METRICS[settings.task.metric]
     misbehaving = {*settings.stress.shuffled_labels, *settings.stress.noise_proxy}
     sites = {
-        name: site_result(metric, underscored(facts[name]), underscored(closed[name]))
-        | {"honest": name not in misbehaving}
+        name: SiteResult.of(metric, introductions[name] | closed[name], honest=name not in misbehaving)
         for name in sorted(closed)
     }
     packages = {name: version(name) for name in ("flwr", "torch", "numpy")}
@@ -48,71 +45,60 @@ def build_result(
         "config": settings.model_dump(mode="json"),
         "versions": {"fedekd": __version__, "python": platform.python_version(), **packages},
         "metric": metric.name,
-        "sites": sites,
         "absent": [name for name in settings.site_names if name not in closed],
-        "summary": summarise(metric, {name: site for name, site in sites.items() if site["honest"]}),
+        **_stored(sites, Summary.of(metric, sites, independent=not settings.shared_test_set)),
         "rounds": rounds,
     }
 
 
-def site_result(metric: Metric, facts: Json, figures: Json) -> Json:
-    score, local = figures.get("score"), figures.get("local_score")
-    interval = [figures["delta_low"], figures["delta_high"]] if {"delta_low", "delta_high"} <= figures.keys() else None
-    others = ["mae"] if metric.name == "rmse" else ["balanced_accuracy", "auroc"]
-    site = {
-        "n_train": facts["num_examples"],
-        "n_validation": facts.get("num_validation"),
-        "n_test": figures.get("num_test"),
-        "score": score,
-        "local_score": local,
-        "delta": None if local is None or score is None else score - local,
-        "delta_interval": interval,
-        "verdict": None if local is None else metric.verdict(interval),
-        **{prefix + name: figures.get(prefix + name) for name in others for prefix in ("", "local_")},
-        "closing_seconds": figures.get("seconds"),
-        "closing_cpu_seconds": figures.get("cpu_seconds"),
-        "closing_twin_seconds": figures.get("twin_seconds"),
-        "closing_validation": [figures.get("val_score"), figures.get("val_local_score")],
-        **{key: facts.get(key) for key in ("precision", "device", "threads", "class_counts")},
-        "samples_moved": facts.get("num_moved"),
+def _stored(sites: Mapping[str, SiteResult], summary: Summary) -> Json:
+    dumped = {name: site.model_dump(mode="json") for name, site in sites.items()}
+    # A site that has no blend has no such key, rather than a null.
+    listed = {
+        name: {key: site[key] for key in site if site[key] or key != "predictor"} for name, site in dumped.items()
     }
-    if "private_score" in figures:
-        site["predictor"] = {
-            key.removeprefix("blend_"): value for key, value in figures.items() if key.startswith("blend_")
-        }
-        site["private_score"] = figures["private_score"]
-        site["private_delta"] = None if local is None else figures["private_score"] - local
-    reasons = {
-        "local_score": "the local twin was switched off",
-        "delta_interval": "it needs the twin, and at least 10 test samples or patients",
-        "auroc": "the test split holds a single class",
-    }
-    return site | {"undefined": {key: reason for key, reason in reasons.items() if site.get(key, 0) is None}}
+    return {"sites": listed, "summary": summary.model_dump(mode="json")}
+
+
+def read_result(path: Path) -> Json:
+    """One of format version 1 compared each site with its twin, and called any Δ on the wrong side "harmed"."""
+    result = read_versioned(path, FORMAT_VERSION)
+    if result["format_version"] > 1:
+        return result
+    metric, sites = METRICS[result["metric"]], {}
+    for name, site in result["sites"].items():
+        local = site["local_score"]
+        added = {"baseline": None if local is None else "twin", "twin_score": local}
+        sites[name] = SiteResult(**site | added | {metric.key: site["score"], f"local_{metric.key}": local})
+    return result | _stored(sites, Summary.of(metric, sites))
+
+
+def typed(result: Json) -> tuple[dict[str, SiteResult], Summary]:
+    return {name: SiteResult(**site) for name, site in result["sites"].items()}, Summary(**result["summary"])
 
 
 def describe_round(row: Json, settings: Settings) -> str:
-    metric = Metric("rmse" if settings.task.regression else "accuracy")
+    show = Display.of(settings.task.metric)
     parts = [f"round {row['round']}/{settings.rounds}", f"{row['seconds']:.1f} s", f"{len(row['sites'])} site(s)"]
-    for label, key in ((f"validation {metric.label}", "val-score"), ("alone", "val-local-score")):
+    for label, key in ((f"validation {show.label}", "val-score"), ("alone", "val-local-score")):
         if values := [site[key] for site in row["sites"].values() if key in site]:
-            parts.append(f"{label} {metric.score(fmean(values))}")
+            parts.append(f"{label} {show.score(fmean(values))}")
     return "  ".join(parts)
 
 
 def describe_result(result: Json) -> str:
-    metric, summary = Metric(result["metric"]), result["summary"]
-    rows = [["site", "train", metric.label, "local", metric.delta_label, "95% interval", "joining"]]
-    for name, site in result["sites"].items():
-        scores = [metric.score(site["score"]), metric.score(site["local_score"]), metric.delta(site["delta"])]
-        rows.append(
-            [name, str(site["n_train"]), *scores, metric.interval(site["delta_interval"]), site["verdict"] or "–"]
-        )
-    means = [
-        metric.score(summary["mean_score"]),
-        metric.score(summary["mean_local_score"]),
-        metric.delta(summary["avg_delta"]),
-    ]
-    return aligned([*rows, ["site mean", "", *means, "", ""]])
+    show, (sites, summary) = Display.of(result["metric"]), typed(result)
+    rows = [["site", "train", show.label, "alone", show.delta_label, "95% interval", "joining"]]
+    for name, site in sites.items():
+        scores = [show.score(site.score), show.score(site.local_score), show.delta(site.delta)]
+        rows.append([name, str(site.n_train), *scores, show.interval(site.delta_interval), site.verdict or "–"])
+    means = [show.score(summary.mean_score), show.score(summary.mean_local_score), show.delta(summary.avg_delta)]
+    lines = [aligned([*rows, ["site mean", "", *means, show.interval(summary.delta_interval), summary.verdict or "–"]])]
+    if summary.verdict:
+        lines.append(": ".join(filter(None, [headline(summary.verdict, "the sites on average"), to_settle(summary)])))
+    if any(site.baseline == "twin" for site in sites.values()):
+        lines.append("Sites that finished under release 0.1 are compared with their plain twin, not with an alone arm")
+    return "\n".join(lines)
 
 
 def aligned(rows: list[list[str]]) -> str:

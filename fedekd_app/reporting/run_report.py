@@ -6,12 +6,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from fedekd_app.config.catalogue import TASK_METRICS
 from fedekd_app.config.settings import flatten
+from fedekd_app.evaluation.intervals import HARMED, HELPED, UNCLEAR
+from fedekd_app.evaluation.results import SiteResult, Summary
+from fedekd_app.reporting.display import Display, describe_predictor, headline
 from fedekd_app.reporting.figures import Chart, Charts, Line
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.page import write_page
-from fedekd_app.reporting.results import Json
-from fedekd_app.reporting.verdicts import HARMED, HELPED, UNCLEAR, Metric, describe_blend
+from fedekd_app.reporting.page import MOST_CLASSES_SHOWN, write_page
+from fedekd_app.reporting.results import Json, typed
 
 _MOST_CURVES = 12
 _MOST_CHARTED_SITES = 50
@@ -20,19 +23,20 @@ _BODY = """
 <div class="kicker">{{ title }}</div><h1>{{ headline }}</h1>
 {% if result.error %}<p class="alert">{{ result.error }}</p>
 {% elif result.absent %}<p class="alert">No final model yet at {{ result.absent | join(", ") }}.</p>{% endif %}
-{% if result.sites %}{% set summary = result.summary %}
-<p>The sites' mean {{ metric.label }} is <b>{{ metric.score(summary.mean_score) }}</b>
-{%- if summary.avg_delta is not none %}, against {{ metric.score(summary.mean_local_score) }} alone. Their average
-Δ is <b>{{ metric.delta(summary.avg_delta) }}{{ " points" if metric.sign > 0 }}</b>, and the worst is
-{{ metric.delta(summary.worst_delta) }}{% endif %}.{% if metric.sign < 0 %} A lower RMSE is better.{% endif %}
+{% if sites %}
+<p>The sites' mean {{ show.label }} is <b>{{ show.score(summary.mean_score) }}</b>
+{%- if summary.avg_delta is not none %}, against {{ show.score(summary.mean_local_score) }} alone{% endif %}.
+{% if show.metric.sign < 0 %}Lower is better.{% endif %} {{ by_site }}
 {% if misbehaving %}These figures leave out {{ misbehaving | join(" and ") }}, made to misbehave.{% endif %}</p>
-{{ parts.answers(result.sites, metric) }}
+{{ parts.answers(sites, show, result.config.get("folds"), summary) }}
 <h2>The final models</h2>
-<p class="note">Each arrow goes from the site alone to its final predictor.
-Over all test samples together, rather than by site, {{ metric.label }} is {{ metric.score(summary.pooled_score) }}.</p>
+<p class="note">Each arrow goes from the site alone to its final predictor. Only {{ show.label }} has a verdict.
+The plain twin is one private model trained on the site's labels, with no method and no blend.
+{% if summary.pooled_score is not none %}Over all test samples together, rather than by site, {{ show.label }} is
+{{ show.score(summary.pooled_score) }}.{% endif %}</p>
 {{ parts.table(models) }}{% endif %}
 {% if curves %}<h2>Learning</h2>
-<p class="note">The private model and its twin on each site's validation samples. Few samples make noisy lines.</p>
+<p class="note">Each site's model on its validation samples, before any blend. Few samples make noisy lines.</p>
 {{ parts.gallery(curves) }}{% endif %}
 {% if mix %}<h2>Who holds what</h2><p class="note">Training samples by class, at the sites that share their counts.</p>
 {{ parts.heat("site", result.config.task.classes, mix) }}{% endif %}
@@ -50,27 +54,27 @@ Over all test samples together, rather than by site, {{ metric.label }} is {{ me
 
 def write_run_report(path: Path) -> None:
     result = RunFolder(path).result()
-    config, sites, metric, charts = (
-        result["config"],
-        result["sites"],
-        Metric(result["metric"]),
-        Charts(path / "figures"),
-    )
-    if 0 < len(sites) <= _MOST_CHARTED_SITES and result["summary"]["avg_delta"] is not None:
-        charts.deltas(metric, sites)
+    config, (sites, summary) = result["config"], typed(result)
+    show, charts = Display.of(result["metric"]), Charts(path / "figures")
+    if len(sites) <= _MOST_CHARTED_SITES and summary.avg_delta is not None:
+        charts.deltas(show, sites)
     about = [config["method"], config["data"]["name"] or "the sites' own data", f"{config['rounds']} rounds"]
     recorded = flatten(config | {"versions": result["versions"]})
+    few_classes = len(config["task"]["classes"]) <= MOST_CLASSES_SHOWN
     write_page(
         path / "report.html",
         _BODY,
         title=" · ".join([*about, f"seed {config['seed']}"]),
-        headline=_headline(result),
+        headline=_headline(sites, summary) if result["status"] == "completed" else "This run did not finish",
+        by_site=_by_site(sites, summary) if summary.verdict and len(sites) > 1 else "",
         result=result,
-        metric=metric,
-        misbehaving=[name for name, site in sites.items() if not site["honest"]],
-        models=_models(metric, sites),
-        curves=_curves(charts, metric, result),
-        mix=[(name, site["class_counts"]) for name, site in sites.items() if site["class_counts"]],
+        sites=sites,
+        summary=summary,
+        show=show,
+        misbehaving=[name for name, site in sites.items() if not site.honest],
+        models=_models(show, config["task"]["kind"], sites),
+        curves=_curves(charts, show, result),
+        mix=[(name, site.class_counts) for name, site in sites.items() if site.class_counts and few_classes],
         costs=_costs(charts, result["rounds"]) if result["rounds"] else [],
         left_out=[
             ["round", "site", ""],
@@ -80,51 +84,44 @@ def write_run_report(path: Path) -> None:
     )
 
 
-def _headline(result: Json) -> str:
-    if result["status"] != "completed":
-        return "This run did not finish"
-    counts, total = Counter(site["verdict"] for site in result["sites"].values()), len(result["sites"])
-    if counts[None]:
-        return "Without the local twin, there is no telling whether joining helped"
-    if total == 1:
-        return (
-            "Can't tell whether joining helped the one site"
-            if counts[UNCLEAR]
-            else f"Joining {next(iter(counts))} the one site"
-        )
-    if counts[UNCLEAR] == total:
-        return f"Can't tell whether joining helped, at any of the {total} sites"
-    unclear = f"; can't tell at {counts[UNCLEAR]}" if counts[UNCLEAR] else ""
-    return f"Joining helped {counts[HELPED] or 'none'} of {total} sites and harmed {counts[HARMED] or 'none'}{unclear}"
+def _headline(sites: dict[str, SiteResult], summary: Summary) -> str:
+    if len(summary.sites) == 1:
+        return headline(sites[summary.sites[0]].verdict, "the one site")
+    if not summary.verdict:
+        return headline(None, "the sites") if summary.harmed is None else _by_site(sites, summary)
+    harmed = f"; it harmed {summary.harmed} of them" if summary.harmed and summary.verdict != HARMED else ""
+    return headline(summary.verdict, f"the {len(summary.sites)} sites on average") + harmed
 
 
-def _models(metric: Metric, sites: dict[str, Json]) -> list[list[Any]]:
-    others = {"mae": "MAE"} if metric.name == "rmse" else {"balanced_accuracy": "balanced accuracy", "auroc": "AUROC"}
-    blended = any("predictor" in site for site in sites.values())
+def _by_site(sites: dict[str, SiteResult], summary: Summary) -> str:
+    counts = Counter(sites[name].verdict for name in summary.sites)
+    if counts[UNCLEAR] == counts.total():
+        return "No single site has the evidence to tell on its own."
+    unclear = f", and can't be told at {counts[UNCLEAR]}" if counts[UNCLEAR] else ""
+    return f"Site by site, joining helped {counts[HELPED] or 'none'} and harmed {counts[HARMED] or 'none'}{unclear}."
 
-    def row(name: str, site: Json) -> list[Any]:
-        pairs = [" → ".join(metric.other(key, site[side + key]) for side in ("local_", "")) for key in others]
-        blend = [describe_blend(site["predictor"]), metric.delta(site["private_delta"])] if blended else []
-        return [name, site["n_test"], *pairs, *blend]
 
-    header = [
-        "site",
-        "test samples",
-        *others.values(),
-        *(["final predictor", "Δ of the private model alone"] * blended),
+def _models(show: Display, kind: str, sites: dict[str, SiteResult]) -> list[list[str]]:
+    """Columns in which no site has anything to show are left out."""
+    results, others = sites.values(), [other for other in map(Display.of, TASK_METRICS[kind]) if other != show]
+    columns = [
+        ["site", *sites],
+        *([other.label, *(other.change(*site.arms(other.metric)) for site in results)] for other in others),
+        [f"plain twin's {show.label}", *(show.score(site.twin_score) for site in results)],
+        ["final predictor", *(describe_predictor(site) or "–" for site in results)],
     ]
-    return [header, *(row(name, site) for name, site in sites.items())]
+    return [list(row) for row in zip(*(column for column in columns if set(column[1:]) != {"–"}), strict=True)]
 
 
-def _curves(charts: Charts, metric: Metric, result: Json) -> list[Chart]:
+def _curves(charts: Charts, show: Display, result: Json) -> list[Chart]:
     by_site: dict[str, dict[int, list[float | None]]] = {}
     for row in result["rounds"]:
         for name, site in row["sites"].items():
             by_site.setdefault(name, {})[row["round"]] = [site.get("val_score"), site.get("val_local_score")]
     if len(by_site) <= _MOST_CURVES:
-        return [charts.learning(f"learning-{name}", name, metric, rounds) for name, rounds in sorted(by_site.items())]
+        return [charts.learning(f"learning-{name}", name, show, rounds) for name, rounds in sorted(by_site.items())]
     means = {row["round"]: [_mean(row, "val_score"), _mean(row, "val_local_score")] for row in result["rounds"]}
-    return [charts.learning("learning", "The mean over sites", metric, means)]
+    return [charts.learning("learning", "The mean over sites", show, means)]
 
 
 def _mean(row: Json, key: str) -> Any:

@@ -1,90 +1,98 @@
 """A site's own report.html, from its verdict.json. It shows samples, so it never leaves the site."""
 
+import heapq
 from pathlib import Path
 from typing import Any
 
+from fedekd_app.evaluation.metrics import METRICS
+from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.files import read_versioned
+from fedekd_app.reporting.display import Display, describe_predictor, headline
 from fedekd_app.reporting.figures import Charts
-from fedekd_app.reporting.page import write_page
-from fedekd_app.reporting.results import Json, site_result, underscored
-from fedekd_app.reporting.verdicts import HARMED, HELPED, UNCLEAR, Metric, describe_blend
+from fedekd_app.reporting.page import MOST_CLASSES_SHOWN, write_page
+from fedekd_app.reporting.results import Json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _BODY = """
 <div class="kicker">{{ title }}</div><h1>{{ headline }}</h1>
 <p class="note">This page shows this site's own samples. It was not sent to the coordinator.</p>
-{{ parts.answers({verdict.site: site}, metric) }}
-{% if blend %}<p>The final predictor blends {{ blend }}, as weighed on validation samples.
-The private model alone scores {{ metric.score(site.private_score) }}:
-a Δ of {{ metric.delta(site.private_delta) }}.</p>{% endif %}
-<h2>Scores on {{ "{:,}".format(verdict.sizes.test) }} test samples</h2>
-{% if verdict.weighted %}<p class="note">The samples are weighted to this site's own mix.</p>{% endif %}
+{{ parts.answers({record.site: site}, show, record.get("folds")) }}
+{% if predictor %}<p>The final predictor, as chosen on validation samples: {{ predictor }}.
+“Private” is this site's own model, “proxy” the small one that the sites share, and “twin” a copy of the private model
+that learned from this site's labels and nothing else.</p>{% endif %}
+<h2>Scores on {{ "{:,}".format(record.sizes.test) }} test samples</h2>
+{% if record.weighted %}<p class="note">The samples are weighted to this site's own mix.</p>{% endif %}
 {{ parts.table(scores) }}
+{% for name, reason in undefined %}<p class="note">There is no {{ name }}, since {{ reason }}.</p>{% endfor %}
 {% if classes %}<p class="note">By class, from alone to joined. A dash means that the test samples cannot tell.</p>
 {{ parts.table(classes) }}
 <h2>Where it is right and wrong</h2>
-<p class="note">Each row is a true class, and each column what the final model called it.</p>
-{{ parts.heat("true class", verdict.classes, confusion) }}{% endif %}
+{% if mistakes %}<p class="note">The final model's most frequent mistakes.</p>{{ parts.table(mistakes) }}
+{% else %}<p class="note">Each row is a true class, and each column what the final model called it.</p>
+{{ parts.heat("true class", record.classes, confusion) }}{% endif %}{% endif %}
 <h2>{{ "Learning" if classes else "Errors and learning" }}</h2>{{ parts.gallery(charts, "wide") }}
-{% if verdict.disagreements %}<h2>Where the federation most disagrees with this site</h2>
+{% if record.disagreements %}<h2>Where the federation most disagrees with this site</h2>
 <p class="note">Test samples worth a second look: they may be unusual here, or labelled differently elsewhere.</p>
-<div class="cases">{% for case in verdict.disagreements %}<div>
+<div class="cases">{% for case in record.disagreements %}<div>
 {% if case.png %}<img alt="" src="data:image/png;base64,{{ case.png }}">{% endif %}<b>{{ case.id }}</b>
 {% for label, key in (("label", "label"), ("this site", "own"), ("federation", "federation")) %}
 <br><span>{{ label }}:</span> {{ case[key] if case[key] is string else "%.3g" % case[key] }}{% endfor %}
 </div>{% endfor %}</div>{% endif %}
 """
 
-_HEADLINES = {
-    HELPED: "Joining helped {}",
-    HARMED: "Joining harmed {}",
-    UNCLEAR: "Can't tell whether joining helped {}",
-    None: "Without the local twin, there is no telling whether joining helped {}",
-}
-_SCORES = {
-    "accuracy": "accuracy",
-    "balanced_accuracy": "balanced accuracy",
-    "auroc": "AUROC",
-    "rmse": "RMSE",
-    "mae": "MAE",
-}
-
 
 def write_site_report(home: Path) -> None:
-    verdict = read_versioned(home / "verdict.json", FORMAT_VERSION)
-    metric, charts = Metric(verdict["metric"]), Charts(home / "figures")
-    site = site_result(metric, {"num_examples": verdict["sizes"]["train"]}, underscored(verdict["metrics"]))
-    final, local = verdict["scores"]["final"], verdict["scores"].get("local", {})
-    rounds = {entry["round"]: [entry.get("val-score"), entry.get("val-local-score")] for entry in verdict["history"]}
-    drawn = [charts.residuals(verdict["residuals"])] if "residuals" in verdict else []
-    drawn.append(charts.learning("learning", "The private model and its twin", metric, rounds))
+    record = read_versioned(home / "verdict.json", FORMAT_VERSION)
+    show, charts = Display.of(record["metric"]), Charts(home / "figures")
+    site = SiteResult.of(show.metric, {"num-examples": record["sizes"]["train"]} | record["metrics"])
+    final, local = record["scores"]["final"], record["scores"].get("local", {})
+    rounds = {entry["round"]: [entry.get("val-score"), entry.get("val-local-score")] for entry in record["history"]}
+    drawn = [charts.residuals(record["residuals"])] if "residuals" in record else []
+    drawn.append(charts.learning("learning", "This site's model, before any blend", show, rounds, max(rounds)))
     scores = [
-        [label, *(metric.other(key, side.get(key)) for side in (local, final))]
-        for key, label in _SCORES.items()
-        if key in final
+        [
+            metric.label + " (lower is better)" * (metric.sign < 0),
+            *(Display(metric).score(side.get(metric.key)) for side in (local, final)),
+        ]
+        for metric in METRICS.values()
+        if final.get(metric.key) is not None
     ]
+    undefined = final.get("undefined", {})
     write_page(
         home / "report.html",
         _BODY,
-        title=f"{verdict['site']} · {verdict['method']}",
-        headline=_HEADLINES[site["verdict"]].format(verdict["site"]),
-        verdict=verdict,
+        title=f"{record['site']} · {record['method']}",
+        headline=headline(site.verdict, record["site"]),
+        record=record,
         site=site,
-        metric=metric,
-        blend="predictor" in site and describe_blend(site["predictor"]),
+        show=show,
+        predictor=describe_predictor(site),
         scores=[["", "alone", "joined"], *scores],
-        classes="per_class" in final and _classes(metric, final["per_class"], local.get("per_class", {})),
-        confusion=zip(verdict["classes"], verdict.get("confusion", ()), strict=True),
+        undefined=[(metric.label, undefined[metric.key]) for metric in METRICS.values() if metric.key in undefined],
+        classes="per_class" in final and _classes(final["per_class"], local.get("per_class", {})),
+        confusion=zip(record["classes"], record.get("confusion", ()), strict=True),
+        mistakes=len(record["classes"]) > MOST_CLASSES_SHOWN and _mistakes(record["classes"], record["confusion"]),
         charts=drawn,
     )
 
 
-def _classes(metric: Metric, final: Json, local: Json) -> list[list[Any]]:
-    keys = ("sensitivity", "specificity", "auroc")
-
-    def pair(name: str, key: str) -> str:
-        return " → ".join(metric.other(key, side[name][key]) for side in (local, final) if side)
-
-    rows = [[name, entry["support"], *(pair(name, key) for key in keys)] for name, entry in final.items()]
+def _classes(final: Json, local: Json) -> list[list[Any]]:
+    shown = {"sensitivity": Display.of("accuracy"), "specificity": Display.of("accuracy"), "auroc": Display.of("auroc")}
+    rows = [
+        [
+            name,
+            entry["support"],
+            *(show.change(local.get(name, {}).get(key), entry[key]) for key, show in shown.items()),
+        ]
+        for name, entry in final.items()
+    ]
     return [["class", "samples", "sensitivity", "specificity", "AUROC"], *rows]
+
+
+def _mistakes(classes: list[str], confusion: list[list[int]]) -> list[list[Any]]:
+    wrong = (
+        (n, true, called) for true, row in enumerate(confusion) for called, n in enumerate(row) if n and true != called
+    )
+    rows = [[classes[true], classes[called], n] for n, true, called in heapq.nlargest(MOST_CLASSES_SHOWN, wrong)]
+    return [["true class", "called", "samples"], *rows]

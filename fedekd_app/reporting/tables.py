@@ -6,60 +6,71 @@ from pathlib import Path
 from typing import Any
 
 from fedekd_app.files import write_csv, write_text
-from fedekd_app.reporting.comparison import Arm, Estimate, Panel
+from fedekd_app.reporting.comparison import Contender, Estimate, Panel
+from fedekd_app.reporting.display import Display
 
 Rows = list[list[str]]
 
-_FIGURES = (
+_COLUMNS = (
     "mean_score", "avg_delta", "worst_delta", "tail_delta", "harmed", "avg_private_delta",
-    "mean_balanced_accuracy", "bytes_up", "cpu_seconds",
+    "mean_balanced_accuracy", "bytes_up", "cpu_seconds", "helped", "mean_local_score", "mean_twin_score",
+    "worst_private_delta", "tail_private_delta", "test_margin", "site_margin",
 )  # fmt: skip
-_PAIRED = {"avg_delta": "average", "worst_delta": "worst", "tail_delta": "tail"}
+_PAIRED = ("avg_delta", "worst_delta", "tail_delta", "mean_score", "avg_private_delta", "worst_private_delta")
 _LATEX = {
     **{mark: rf"\{mark}" for mark in "&%$#_{}"},
     **{mark: f"{{{mark}}}" for mark in "[]*"},  # each can be read as an argument of the line break before it
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
     "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "\n": " ",
     "±": r"$\pm$", "−": "$-$", "–": "--", "Δ": r"$\Delta$", "α": r"$\alpha$", "β": r"$\beta$", "λ": r"$\lambda$",
+    "κ": r"$\kappa$",
 }  # fmt: skip
 
 
 def rows(panel: Panel, reference: str | None) -> Rows:
-    """Columns in which no arm has a figure are left out."""
-    metric = panel.metric
+    """Columns in which no contender has a figure are left out."""
+    show = panel.show
 
-    def plain(key: str, show: Callable[[float], str]) -> Callable[[Arm], str]:
-        return lambda arm: show(estimate.mean) if (estimate := arm.estimate(key)) else "–"
+    def plain(key: str, write: Callable[[float], str]) -> Callable[[Contender], str]:
+        return lambda contender: write(estimate.mean) if (estimate := contender.estimate(key)) else "–"
 
-    def ranged(estimate: Estimate | None, show: Callable[[float], str] = metric.delta) -> str:
+    def ranged(estimate: Estimate | None, write: Callable[[float], str] = show.delta) -> str:
         if estimate is None:
             return "–"
-        return show(estimate.mean) + ("" if estimate.margin is None else f" ± {metric.number(estimate.margin)}")
+        return write(estimate.mean) + ("" if estimate.margin is None else f" ± {show.number(estimate.margin)}")
 
-    columns: dict[str, Callable[[Arm], str]] = {
-        "seeds": lambda arm: (
-            f"{len(arm.figures)} of {len(arm.cells)}" + f", {len(arm.failures)} failed" * bool(arm.failures)
+    columns: dict[str, Callable[[Contender], str]] = {
+        "seeds": lambda contender: (
+            f"{len(contender.metrics)} of {len(contender.cells)}"
+            + f", {len(contender.failures)} failed" * bool(contender.failures)
         ),
-        metric.label: lambda arm: ranged(arm.estimate("mean_score"), metric.number),
-        "average Δ": lambda arm: ranged(arm.estimate("avg_delta")),
-        "worst Δ": lambda arm: ranged(arm.estimate("worst_delta")),
-        "tail Δ": lambda arm: ranged(arm.estimate("tail_delta")),
+        show.label: lambda contender: ranged(contender.estimate("mean_score"), show.number),
+        "average Δ": lambda contender: ranged(contender.estimate("avg_delta")),
+        "± from test samples": lambda contender: show.number(contender.test_margin),
+        "worst Δ": lambda contender: ranged(contender.estimate("worst_delta")),
+        "tail Δ": plain("tail_delta", show.delta),
+        "sites helped": plain("helped", "{:.1f}".format),
         "sites harmed": plain("harmed", "{:.1f}".format),
-        "balanced accuracy": plain("mean_balanced_accuracy", metric.number),
-        "private model's Δ": plain("avg_private_delta", metric.delta),
+        "a site's ± from test samples": lambda contender: (
+            "–" if contender.luck is None else plain("site_margin", show.number)(contender)
+        ),
+        "a site's luck of training": lambda contender: show.number(contender.luck),
+        "balanced accuracy": plain("mean_balanced_accuracy", Display.of("balanced-accuracy").number),
+        "own model − twin, average": lambda contender: ranged(contender.estimate("avg_private_delta")),
+        "own model − twin, worst": lambda contender: ranged(contender.estimate("worst_private_delta")),
     }
-    if reference in panel.arms:
-        base = panel.arms[reference]
-        for key in ("avg_delta", "worst_delta"):
-            columns[f"{_PAIRED[key]} Δ − {reference}'s"] = lambda arm, key=key: (
-                "–" if arm is base else ranged(arm.against(base, key))
-            )  # type: ignore[misc]
+    if reference in panel.contenders:
+        base = panel.contenders[reference]
+        # Each method has its own alone arm, so it is their scores that compare.
+        columns[f"{show.label} − {reference}'s"] = lambda contender: (
+            "–" if contender is base else ranged(contender.against(base, "mean_score"))
+        )
     columns |= {
         "MB up a round": plain("bytes_up", lambda size: f"{size / 1e6:.2f}"),
         "CPU s": plain("cpu_seconds", "{:.0f}".format),
     }
-    filled = [[title, *map(column, panel.arms.values())] for title, column in columns.items()]
-    kept = [["method", *panel.arms], *(column for column in filled if set(column[1:]) != {"–"})]
+    filled = [[title, *map(column, panel.contenders.values())] for title, column in columns.items()]
+    kept = [["method", *panel.contenders], *(column for column in filled if set(column[1:]) != {"–"})]
     return [list(row) for row in zip(*kept, strict=True)]
 
 
@@ -88,7 +99,7 @@ def _latex(title: str, table: Rows) -> str:
 
 
 def _estimates(panels: list[Panel], reference: str | None) -> Iterator[list[Any]]:
-    names = [*_FIGURES, *(f"paired_{key}" for key in _PAIRED)]
+    names = [*_COLUMNS, *(f"paired_{key}" for key in _PAIRED)]
     yield [
         "dataset",
         "alpha",
@@ -99,21 +110,31 @@ def _estimates(panels: list[Panel], reference: str | None) -> Iterator[list[Any]
         *(name + end for name in names for end in ("", "_margin")),
     ]
     for panel in panels:
-        base = panel.arms[reference] if reference in panel.arms else Arm()
-        for label, arm in panel.arms.items():
-            estimates = [*map(arm.estimate, _FIGURES), *(arm.against(base, key) for key in _PAIRED)]
+        base = panel.contenders[reference] if reference in panel.contenders else Contender()
+        for label, contender in panel.contenders.items():
+            estimates = [*map(contender.estimate, _COLUMNS), *(contender.against(base, key) for key in _PAIRED)]
             values = [_short(value) for estimate in estimates for value in estimate or (None, None)]
-            yield [panel.dataset, panel.alpha, label, panel.metric.name, len(arm.figures), len(arm.cells), *values]
+            yield [
+                panel.dataset,
+                panel.alpha,
+                label,
+                panel.show.metric.name,
+                len(contender.metrics),
+                len(contender.cells),
+                *values,
+            ]
 
 
 def _cells(panels: list[Panel]) -> Iterator[list[Any]]:
-    yield ["dataset", "alpha", "method", "seed", "status", *_FIGURES, "folder"]
+    yield ["dataset", "alpha", "method", "seed", "status", *_COLUMNS, "folder"]
     for panel in panels:
-        for label, arm in panel.arms.items():
-            for cell in arm.cells:
+        for label, contender in panel.contenders.items():
+            for cell in contender.cells:
                 seed = cell.settings.seed
-                status = "completed" if seed in arm.figures else "failed" if seed in arm.failures else "not run"
-                values = [_short(arm.figures.get(seed, {}).get(key)) for key in _FIGURES]
+                status = (
+                    "completed" if seed in contender.metrics else "failed" if seed in contender.failures else "not run"
+                )
+                values = [_short(contender.metrics.get(seed, {}).get(key)) for key in _COLUMNS]
                 yield [panel.dataset, panel.alpha, label, seed, status, *values, cell.key]
 
 

@@ -17,7 +17,7 @@ from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.files import write_csv, write_json
 from fedekd_app.site.setup import Outcome
 
-FORMAT_VERSION = 1  # reporting/site_report.py reads this file
+FORMAT_VERSION = 2  # reporting/site_report.py reads this file
 _DISAGREEMENTS = 12
 _MOST_RESIDUALS = 1000
 _THUMBNAIL = (128, 128)
@@ -28,11 +28,12 @@ def write_record(home: Path, name: str, plan: Plan, splits: Mapping[str, Split],
     weights = np.ones(len(test)) if test.weights is None else test.weights
     columns = (test.ids, _named(task, test.targets), _calls(task, final), weights.tolist())
     write_csv(home / "test.csv", [["id", "label", "prediction", "weight"], *zip(*columns, strict=True)])
-    verdict = {
+    record = {
         "format_version": FORMAT_VERSION,
         "site": name,
         "method": plan.method,
-        "metric": "rmse" if task.regression else "accuracy",
+        "metric": task.metric,
+        "folds": plan.folds,
         "classes": task.classes,
         "sizes": {split: len(samples) for split, samples in splits.items()},
         "weighted": test.weights is not None,
@@ -43,11 +44,11 @@ def write_record(home: Path, name: str, plan: Plan, splits: Mapping[str, Split],
     }
     if task.regression:
         step = len(test) // _MOST_RESIDUALS + 1
-        verdict["residuals"] = np.stack([test.targets, final[:, 0] - test.targets], 1)[::step].tolist()
+        record["residuals"] = np.stack([test.targets, final[:, 0] - test.targets], 1)[::step].tolist()
     else:
         cells = np.bincount(test.targets * task.outputs + final.argmax(1), minlength=task.outputs**2)
-        verdict["confusion"] = cells.reshape(task.outputs, -1).tolist()
-    write_json(home / "verdict.json", verdict)
+        record["confusion"] = cells.reshape(task.outputs, -1).tolist()
+    write_json(home / "verdict.json", record)
 
 
 def _named(task: Task, values: np.ndarray) -> list[Any]:
@@ -61,7 +62,7 @@ def _calls(task: Task, outputs: np.ndarray) -> list[Any]:
 def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
     """The test samples of highest energy between the site's own model and the federation's."""
     own, federation = (
-        (outputs["private"], outputs["proxy"]) if "proxy" in outputs else (outputs.get("twin"), outputs["final"])
+        (outputs["private"], outputs["proxy"]) if "proxy" in outputs else (outputs.get("alone"), outputs["final"])
     )
     if own is None:
         return []

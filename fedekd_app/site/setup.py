@@ -1,6 +1,6 @@
 """What a site brings to the federation, whether from settings and files or from a user's own app."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,30 +20,43 @@ class Outcome:
 
     predictor: Blend
     metrics: dict[str, float]
-    #: The site's figures in each round that it took part in.
+    #: The site's metrics in each round that it took part in.
     history: list[dict[str, float]]
-    answers: Labels | None = None
-    #: Test outputs of the "final" predictor, and of the "twin" and the global "proxy" where there is one.
+    #: Test outputs of the "final" predictor and, where there is one, of "alone", "twin", "private" and "proxy".
+    #: Under cross-validation they are the folds' own, and not those of `predictor`.
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
     scores: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class FoldData:
+    #: "train", and any of "validation", "test" and "unlabelled". Regression targets are scaled.
+    samples: Mapping[str, Samples]
+    #: The centre and scale that turn a regression output into the target's units.
+    units: tuple[float, float] = (0.0, 1.0)
+    #: A split's labels in their own units, where the loader's are not enough.
+    labels: Mapping[str, Labels] = field(default_factory=dict)
+    #: Where a study's cells share this twin.
+    shared_twin: Path | None = None
+    pooled: Callable[[], tuple[Samples, bool]] | None = None
 
 
 @dataclass(frozen=True)
 class SiteSetup:
     #: The private model and its optimiser. It is passed True for the initial weights, False before a load.
     new_private: Callable[[bool], Learner]
+    #: A new module at each call.
     new_proxy: Callable[[], nn.Module]
-    #: "train", and any of "validation", "test" and "unlabelled". Regression targets are scaled.
-    samples: Mapping[str, Samples]
+    #: The folds of a cross-validation, if any, and last the fit that is exported.
+    folds: Sequence[FoldData]
     #: Stores the final model, before the closing reply is sent.
     publish: Callable[[Outcome], None]
     label_loss: Callable[[Tensor, Tensor], Tensor] | None = None
-    #: The centre and scale that turn a regression output into the target's units.
-    units: tuple[float, float] = (0.0, 1.0)
-    #: A split's labels in their own units, where the loader's are not enough.
-    answers: Mapping[str, Labels] = field(default_factory=dict)
-    shared_twin: Path | None = None
-    pooled: Callable[[], tuple[Samples, bool]] | None = None
     sends_noise: bool = False
     #: Whether `publish` wants the global proxy's test outputs too.
     compares_proxy: bool = False
+
+    @property
+    def size(self) -> int:
+        """The exported model's training samples."""
+        return len(self.folds[-1].samples["train"])

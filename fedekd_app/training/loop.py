@@ -70,7 +70,7 @@ class Learner:
 
 @dataclass(frozen=True)
 class LocalEpochs:
-    """One stretch of training: its randomness, and which of the schedule's `count` equal parts it covers."""
+    """Some epochs in a row: their randomness, and which of the schedule's `count` equal parts they cover."""
 
     seed: int
     index: int
@@ -79,7 +79,7 @@ class LocalEpochs:
     first_epoch: int = 0
 
     def epoch(self, number: int) -> "LocalEpochs":
-        """One of this spell's epochs, with the same batches and learning rates."""
+        """One of these epochs, with the same batches and learning rates."""
         return LocalEpochs(self.seed, self.index * self.epochs + number, self.count * self.epochs, 1, number)
 
     def seeds(self) -> Iterator[int]:
@@ -93,23 +93,23 @@ def fit(
     learners: Sequence[Learner],
     samples: Samples,
     loss: Loss,
-    spell: LocalEpochs,
+    local: LocalEpochs,
     *,
     teacher: Teacher | None = None,
     steps: int | None = None,
 ) -> float:
-    """Minimise `loss` for the spell's epochs, or for `steps`, on the first learner's batches. Returns the mean loss."""
+    """Minimise `loss` for the local epochs, or for `steps`, on the first learner's batches. Returns the mean loss."""
     training, engine = learners[0].training, learners[0].engine
-    steps = steps or spell.epochs * samples.steps(training)
+    steps = steps or local.epochs * samples.steps(training)
     total, seen = torch.zeros((), device=engine.device), 0
     for learner in learners:
         learner.model.train()
-    with engine.seeded(next(spell.seeds())):
-        for step, batch in zip(range(steps), samples.epochs(training, spell.seeds(), teacher), strict=False):
+    with engine.seeded(next(local.seeds())):
+        for step, batch in zip(range(steps), samples.epochs(training, local.seeds(), teacher), strict=False):
             value = loss(batch)
             value.backward()
             for learner in learners:
-                learner.optimizer.step(spell.rate(learner.training.schedule, step / steps))
+                learner.optimizer.step(local.rate(learner.training.schedule, step / steps))
             total.add_(value.detach(), alpha=len(batch.inputs))
             seen += len(batch.inputs)
     # Checked once, at the end, because reading a value makes a GPU wait.

@@ -38,20 +38,20 @@ def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None) -> Reply:
     torch.set_num_threads(site.settings.runtime.threads)
     with outbox.logging(), locked(site.home / "state"):
         if message.metadata.message_type == MessageType.QUERY:
-            site.join(Request.of(message).accepted_from(site.name))
+            request = Request.of(message)
+            site.join(request.accepted_from(site.name), request.weights(message))
             return _introduction(site)
-        return take_turn(site.participant(lambda outcome: _publish(site, outcome)), message)
+        return update(site.participant(lambda outcome: _publish(site, outcome)), message)
 
 
-def take_turn(participant: Participant, message: Message) -> Reply:
+def update(participant: Participant, message: Message) -> Reply:
     request = Request.of(message)
     accepted = request.accepted_from(participant.name)
-    weights, metrics = participant.take_turn(request.round, accepted, request.weights(message), request.mean_samples)
-    log.info(
-        "round %d, from round %d: %s", request.round, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items())
-    )
+    weights, metrics = participant.update(request.round, accepted, request.weights(message), request.mean_samples)
+    exchange = f"round {request.round}" if request.round <= participant.plan.rounds else "closing"
+    log.info("%s, from round %d: %s", exchange, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
     arrays = {key: value.detach().cpu().contiguous().numpy() for key, value in weights.items()}
-    return Reply({**metrics, "num-examples": len(participant.setup.samples["train"])}, arrays)
+    return Reply({**metrics, "num-examples": participant.setup.size}, arrays)
 
 
 @lru_cache(maxsize=8)
@@ -69,7 +69,16 @@ def _simulated(outbox: Outbox, partition: int) -> ConfiguredSite:
     # A benchmark is public, so its class counts are no secret.
     own = settings.sites.get(name, Site(share_class_counts=True))
     twins = Path(places["twins"]) if places.get("twins") else None
-    return ConfiguredSite(name, request.experiment, settings, own, home, Path(places["cache"]), twins=twins)
+    return ConfiguredSite(
+        name,
+        request.experiment,
+        settings,
+        own,
+        home,
+        Path(places["cache"]),
+        twins=twins,
+        precision=request.precision_at(name),
+    )
 
 
 def _deployed(outbox: Outbox, file: Path) -> ConfiguredSite:
@@ -78,14 +87,15 @@ def _deployed(outbox: Outbox, file: Path) -> ConfiguredSite:
     request = Request.of(outbox.request)
     home = outbox.home = own.state / request.experiment
     settings = settings_at(own, json.loads(request.plan))
-    return ConfiguredSite(own.name, request.experiment, settings, own, home, own.state / "cache", deployed=True)
+    cache, precision = own.state / "cache", request.precision_at(own.name)
+    return ConfiguredSite(own.name, request.experiment, settings, own, home, cache, deployed=True, precision=precision)
 
 
 def _introduction(site: ConfiguredSite) -> Reply:
     task, splits = site.settings.task, site.data.splits
     sizes = {
         "num-examples": len(splits["train"]),
-        "num-validation": len(splits["validation"]),
+        "num-validation": len(site.folds[0].splits["validation"]),
         "num-moved": site.data.moved,
     }
     shares = site.own.share_class_counts and not task.regression
@@ -105,5 +115,5 @@ def _publish(site: ConfiguredSite, outcome: Outcome) -> None:
 
         architectures = {"private": site.private, "proxy": site.proxy}
         export(site.home / "model", site.name, site.settings, outcome, architectures, site.data.scaling, site.own)
-        write_record(site.home, site.name, site.settings, site.data.splits, outcome)
+        write_record(site.home, site.name, site.settings, site.splits, outcome)
         write_site_report(site.home)

@@ -1,5 +1,6 @@
 """The client half of the `FedeKD` strategy, for other people's Flower apps."""
 
+import copy
 import json
 import sys
 from collections.abc import Callable
@@ -18,12 +19,12 @@ from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Plan, digest
 from fedekd_app.errors import DataError, ModelError, SettingsError
 from fedekd_app.federation.client.outbound import Outbox, Reply
-from fedekd_app.federation.client.serving import take_turn
+from fedekd_app.federation.client.serving import update
 from fedekd_app.federation.wire import Request
 from fedekd_app.models.build import check_outputs
 from fedekd_app.site.export import export
 from fedekd_app.site.participant import Participant
-from fedekd_app.site.setup import SiteSetup
+from fedekd_app.site.setup import FoldData, SiteSetup
 from fedekd_app.site.store import Store, locked
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner
@@ -99,8 +100,8 @@ def respond(
                 if optimizer
                 else Learner.fresh(private, plan.train, engine)
             ),
-            new_proxy=lambda: proxy.to(device),
-            samples=samples,
+            new_proxy=lambda: copy.deepcopy(proxy).to(device),
+            folds=[FoldData(samples)],
             publish=lambda outcome: export(home / "model", site, plan, outcome),
             label_loss=loss and (lambda outputs, targets: _users_loss(loss, outputs, targets)),
         )
@@ -114,9 +115,9 @@ def respond(
         participant = Participant(site, plan, setup, Store(home / "state", stamp | plan.identity()))
         with outbox.logging(), locked(home / "state"):
             if message.metadata.message_type.partition(".")[0] != MessageType.QUERY:
-                return take_turn(participant, message)
+                return update(participant, message)
             _check(plan, private, proxy.to(device), samples, optimizer)
-            participant.join(request.accepted_from(site))
+            participant.join(request.accepted_from(site), request.weights(message))
         # Only a simulation is sure to bring up as many nodes as its node config says.
         simulated = set(node) == {"partition-id", "num-partitions"} and "ray" in sys.modules
         return Reply(
@@ -141,8 +142,8 @@ def _check(
     for split, loader in samples.items():
         if not loader.steps(plan.train):
             raise DataError(f"the {split} loader gives no batch")
-    if plan.plus.blend and "validation" not in samples:
-        raise SettingsError("fedekd-plus chooses its final predictor on validation data: pass validation=")
+    if {*map(id, private.parameters())} & {*map(id, proxy.parameters())}:
+        raise ModelError("the private model and the proxy share parameters, so private weights would leave the site")
     inputs = next(samples["train"].in_order())[0]
     outputs = check_outputs(private, "the private model", inputs, check_outputs(proxy, "the proxy", inputs, None))
     for split in samples.keys() - {"train"}:

@@ -88,6 +88,8 @@ class FedeKD(RoundStrategy):
         if not 0 <= fraction_evaluate <= 1 or min(min_train_nodes, min_available_nodes, min_replies) < 1:
             raise SettingsError("fraction_evaluate must be from 0 to 1, and every minimum at least 1")
         plan = validate(Plan, tree)
+        if plan.cross_validation:
+            raise SettingsError("folds: your own loaders decide the splits, so cross-validation needs `fedekd run`")
         to_aggregate = plan.federation.min_sites or min_replies
         to_sample = max(min_train_nodes, to_aggregate)
         super().__init__(plan, Quorum(None, max(min_available_nodes, to_sample), to_sample, to_aggregate))
@@ -97,7 +99,7 @@ class FedeKD(RoundStrategy):
 
     @property
     def site_results(self) -> dict[str, dict[str, float]]:
-        """Each site's closing metrics, such as `score`, `local-score`, `delta`, `delta-low` and `delta-high`."""
+        """Each site's closing metrics, such as `score`, `local-score`, `twin-score`, `delta`, `delta-low` and `delta-high`."""
         return {
             name: metrics | ({"delta": metrics["score"] - metrics["local-score"]} if "local-score" in metrics else {})
             for name, metrics in self.progress.closed.items()

@@ -23,12 +23,15 @@ from fedekd_app.files import replacing
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import describe_round
 from fedekd_app.site.configured import shared_architecture
+from fedekd_app.site.packing import pack, unpack
 from fedekd_app.tensorfile import Tensors
 
 
 def initial_weights(settings: Settings) -> Tensors:
+    """Every fold starts from the same."""
     shared = shared_architecture(settings)
-    return dict(shared[0].build(settings.task, shared[1], pretrained=True).state_dict()) if shared else {}
+    weights = dict(shared[0].build(settings.task, shared[1], pretrained=True).state_dict()) if shared else {}
+    return pack([weights] * (settings.cross_validation + 1))
 
 
 @dataclass
@@ -59,6 +62,8 @@ class RoundLoop:
         timeout, started = settings.federation.round_timeout, time.perf_counter()
         if len(progress.closed) == len(settings.site_names):
             return
+        initial = initial_weights(settings) if progress.round else weights
+        strategy.initial = unpack(initial, settings.cross_validation)[-1]
         if progress.closed:
             self._await_the_rest(grid, strategy)
         else:
@@ -72,11 +77,11 @@ class RoundLoop:
             messages = list(strategy.configure_train(round, arrays, ConfigRecord(), grid))
             combined, _ = strategy.aggregate_train(round, exchange(grid, messages, timeout, workers=self.workers))
             arrays = combined or arrays
-            turn = strategy.exchange
+            done = strategy.exchange
             self._stop_while_rewinding_helps(strategy, round)
-            row = {"round": round, "seconds": time.perf_counter() - started, "bytes_up": turn.bytes_up}
-            row |= {"bytes_down": turn.bytes_down, "finished_at": time.time()}
-            self.folder.log_round(line := row | {"sites": turn.metrics, "left_out": turn.left_out})
+            row = {"round": round, "seconds": time.perf_counter() - started, "bytes_up": done.bytes_up}
+            row |= {"bytes_down": done.bytes_down, "finished_at": time.time()}
+            self.folder.log_round(line := row | {"sites": done.metrics, "left_out": done.left_out})
             checkpoints.save(to_tensors(arrays), progress)
             if settings.runtime.tensorboard:
                 from fedekd_app.reporting.board import log_round
@@ -90,7 +95,7 @@ class RoundLoop:
         if arrays:
             with replacing(self.folder.proxy) as scratch:
                 about = {"format_version": "1", "method": settings.method, "round": str(settings.rounds)}
-                save_file(to_tensors(arrays) | progress.buffers, scratch, about)
+                save_file(unpack(to_tensors(arrays) | progress.buffers, settings.cross_validation)[-1], scratch, about)
         checkpoints.save(to_tensors(arrays), progress)
         timing["closing_seconds"] = time.perf_counter() - started
         if absent := [name for name in settings.site_names if name not in progress.closed]:

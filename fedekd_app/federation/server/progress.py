@@ -26,12 +26,14 @@ class Progress:
     mean_samples: float = 0.0
     #: By site: its metrics from the closing exchange.
     closed: SiteMetrics = field(default_factory=dict)
+    #: The shared model's integer buffers.
     buffers: Tensors = field(default_factory=dict)
-    memory: Tensors = field(default_factory=dict)
+    server_state: Tensors = field(default_factory=dict)
 
     def stored(self) -> tuple[Tensors, dict[str, Any]]:
+        """Under the names that format version 1 gave them."""
         plain = dict(vars(self))
-        tensors = nest({"counters": plain.pop("buffers"), "memory": plain.pop("memory")})
+        tensors = nest({"counters": plain.pop("buffers"), "memory": plain.pop("server_state")})
         plain["facts"] = plain.pop("introductions")
         return tensors, plain
 
@@ -39,4 +41,4 @@ class Progress:
     def restore(cls, tensors: Tensors, plain: dict[str, Any]) -> "Progress":
         plain = dict(plain)
         plain["introductions"] = plain.pop("facts")
-        return cls(**plain, buffers=group(tensors, "counters"), memory=group(tensors, "memory"))
+        return cls(**plain, buffers=group(tensors, "counters"), server_state=group(tensors, "memory"))

@@ -19,9 +19,10 @@ from fedekd_app.federation.server.progress import Progress, SiteMetrics
 from fedekd_app.federation.server.roster import Roster
 from fedekd_app.federation.vocabulary import ARRAYS, CONFIG
 from fedekd_app.federation.wire import BadReplyError, Request, read_metrics, read_weights, to_record, to_tensors
-from fedekd_app.methods.averaging import Round
-from fedekd_app.methods.base import method_for
+from fedekd_app.methods.averaging import Payloads
+from fedekd_app.methods.registry import ignored_settings, method_for
 from fedekd_app.seeds import derive
+from fedekd_app.site.packing import pack, unpack
 from fedekd_app.tensorfile import Tensors
 
 
@@ -62,6 +63,8 @@ class RoundStrategy(Strategy):
         self.progress = progress or Progress()
         self.roster = Roster(quorum.names)
         self.exchange = Exchange({}, {})
+        #: The first broadcast. It goes with every greeting, since a site's alone arm starts from it.
+        self.initial: Tensors = {}
 
     def summary(self) -> None:
         notices.say(f"{self.plan.method}, experiment {self.progress.experiment}")
@@ -69,10 +72,12 @@ class RoundStrategy(Strategy):
     def handshake(self, grid: Grid, *, wanted: int, needed: int, among: Sequence[str] | None = None) -> list[str]:
         """Greet any node not yet known, and return the sites that are online."""
         progress = self.progress
-        config = self._request(progress.accepted).config()
 
         def greeting(node: int) -> Message:
-            return Message(RecordDict({CONFIG: ConfigRecord(config)}), node, MessageType.QUERY)
+            request = self._request(list(progress.introductions), buffers=_as_json(_integers(self.initial)))
+            weights = {key: value for key, value in self.initial.items() if value.is_floating_point()}
+            content = RecordDict({ARRAYS: to_record(weights), CONFIG: ConfigRecord(request.config())})
+            return Message(content, node, MessageType.QUERY)
 
         timeout = self.plan.federation.start_timeout
         present = self.roster.assemble(grid, greeting, timeout, wanted=wanted, needed=needed, among=among)
@@ -83,6 +88,8 @@ class RoundStrategy(Strategy):
         return present
 
     def begin(self, grid: Grid) -> list[str]:
+        if ignored := ignored_settings(self.plan):
+            notices.warn(ignored)
         return self.handshake(
             grid, wanted=len(self.quorum.names or ()) or self.quorum.to_start, needed=self.quorum.to_start
         )
@@ -94,6 +101,8 @@ class RoundStrategy(Strategy):
             raise FederationError(
                 f"the strategy was told num_rounds={self.plan.rounds}, and this is round {server_round}"
             )
+        if server_round == 1 and not self.roster.nodes:
+            self.initial = to_tensors(arrays)
         self._set_buffers_aside(arrays)
         fewest = self.quorum.to_aggregate
         present = self.handshake(grid, wanted=fewest, needed=fewest) if self.roster.nodes else self.begin(grid)
@@ -112,13 +121,25 @@ class RoundStrategy(Strategy):
             raise FederationError(f"round {server_round} has {count} replies that it needs: {causes}")
         weights, buffers = zip(*updates.values(), strict=True)
         sizes = [progress.introductions[name]["num-examples"] for name in updates]
-        sites = len(self.quorum.names or progress.introductions)
-        round = Round(exchange.weights, list(weights), sizes, sites, server_round == self.plan.rounds, progress.memory)
-        combined = method_for(self.plan).combine(self.plan, round) if exchange.weights else {}
+        combined = self._aggregate(weights, sizes, last=server_round == self.plan.rounds) if exchange.weights else {}
         progress.buffers = {key: torch.stack([site[key] for site in buffers]).amax(0) for key in progress.buffers}
         progress.accepted |= dict.fromkeys(updates, server_round)
         progress.round = server_round
         return to_record(combined), weighted_means(exchange.metrics)
+
+    def _aggregate(self, updates: Sequence[Tensors], sizes: list[int], *, last: bool) -> Tensors:
+        """The method's rule, on each fold apart."""
+        method, progress = method_for(self.plan), self.progress
+        sites = len(self.quorum.names or progress.introductions)
+        folds = zip(
+            *(unpack(x, self.plan.cross_validation) for x in (progress.server_state, self.exchange.weights, *updates)),
+            strict=True,
+        )
+        steps = [
+            method.aggregate(state, Payloads(sent, replies, sizes, sites, last)) for state, sent, *replies in folds
+        ]
+        progress.server_state = pack([state for state, _ in steps])
+        return pack([broadcast for _, broadcast in steps])
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -147,13 +168,14 @@ class RoundStrategy(Strategy):
         for key in [key for key, array in arrays.items() if not array.dtype.startswith("float")]:
             self.progress.buffers[key] = torch.from_numpy(arrays.pop(key).numpy())
 
-    def _request(self, accepted: dict[str, int], **fields: Any) -> Request:
-        plan = self.plan.model_dump_json()
+    def _request(self, names: Sequence[str], **fields: Any) -> Request:
+        progress = self.progress
         return Request(
-            experiment=self.progress.experiment,
-            plan=plan,
+            experiment=progress.experiment,
+            plan=self.plan.model_dump_json(),
             simulation=self.simulation,
-            accepted=json.dumps(accepted),
+            accepted=json.dumps({name: progress.accepted.get(name, 0) for name in names}),
+            precisions=json.dumps({name: progress.introductions[name].get("precision") for name in names}),
             **fields,
         )
 
@@ -161,14 +183,11 @@ class RoundStrategy(Strategy):
         self, names: list[str], round: int, kind: str, arrays: ArrayRecord, config: ConfigRecord
     ) -> list[Message]:
         progress = self.progress
-        buffers = json.dumps({key: value.tolist() for key, value in progress.buffers.items()})
-        common = self._request({}, round=round, mean_samples=progress.mean_samples, buffers=buffers).config()
+        common = {"round": round, "mean_samples": progress.mean_samples, "buffers": _as_json(progress.buffers)}
 
         def message(name: str) -> Message:
-            accepted = json.dumps({name: progress.accepted.get(name, 0)})
-            own = ConfigRecord(
-                {**config, **common, "fedekd-accepted": accepted, "server-round": min(round, self.plan.rounds)}
-            )
+            request = self._request([name], **common).config()
+            own = ConfigRecord({**config, **request, "server-round": min(round, self.plan.rounds)})
             content = RecordDict({ARRAYS: arrays, CONFIG: own})
             return Message(
                 content, self.roster.nodes[name], kind, group_id=str(round), ttl=self.plan.federation.round_timeout
@@ -202,10 +221,18 @@ class RoundStrategy(Strategy):
             yield name, content
 
 
+def _integers(tensors: Tensors) -> Tensors:
+    return {key: value for key, value in tensors.items() if not value.is_floating_point()}
+
+
+def _as_json(buffers: Tensors) -> str:
+    return json.dumps({key: value.tolist() for key, value in buffers.items()})
+
+
 def weighted_means(metrics: SiteMetrics) -> MetricRecord:
-    """Each figure over the sites that reported it, weighted by training samples. Counts are summed."""
+    """Each metric over the sites that reported it, weighted by training samples. Counts are summed."""
     record = MetricRecord()
-    for key in sorted({key for site in metrics.values() for key in site} - {"delta-low", "delta-high"}):
+    for key in sorted({key for site in metrics.values() for key in site if not key.startswith("delta-")}):
         values, sizes = zip(
             *((site[key], site["num-examples"]) for site in metrics.values() if key in site), strict=True
         )

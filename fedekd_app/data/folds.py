@@ -1,0 +1,63 @@
+"""Cross-validation at a site: every patient is tested in exactly one fold, and a last fit has all rows."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from fedekd_app.data import partition
+from fedekd_app.data.pool import SPLITS
+from fedekd_app.data.sitedata import Selection, Split
+from fedekd_app.errors import DataError
+
+_ONE_IN_FOUR = [0, 1, 0, 0]
+
+
+def into_folds(
+    selections: dict[str, Selection], count: int, rng: np.random.Generator, *, hold_out: bool
+) -> list[dict[str, Selection]]:
+    """`count` folds and then the last fit, which has no test split, and no validation split unless `hold_out`."""
+    pool, rows = selections["train"][0], np.sort(np.concatenate([selections[split][1] for split in SPLITS]))
+    unlabelled = {split: selection for split, selection in selections.items() if split not in SPLITS}
+    units = len(rows) if pool.patients is None else len(set(pool.patients[rows]))
+    if units < 2 * count:
+        raise DataError(f"{units} patients or samples are too few for {count} folds: each needs at least two")
+    if pool.splits is not None:
+        logging.getLogger("fedekd.site").warning("folds test every row, so the data's own splits are not used")
+
+    def assign(rows: np.ndarray, pattern: list[int]) -> np.ndarray:
+        strata = partition.label_strata(pool.targets[rows], pool.targets[rows])
+        return partition.assign_splits(strata, None if pool.patients is None else pool.patients[rows], pattern, rng)
+
+    def fit_on(rows: np.ndarray, *, validated: bool = True, **others: np.ndarray) -> dict[str, Selection]:
+        held = assign(rows, _ONE_IN_FOUR) == 1
+        splits = {"train": rows[~held], "validation": rows[held]} if validated else {"train": rows}
+        return {split: (pool, part, None) for split, part in (splits | others).items()} | unlabelled
+
+    fold = assign(rows, list(range(count)))
+    return [*(fit_on(rows[fold != k], test=rows[fold == k]) for k in range(count)), fit_on(rows, validated=hold_out)]
+
+
+def every_test_row(tests: Sequence[Split]) -> Split:
+    """The folds' test splits, one after another."""
+    if len(tests) == 1:
+        return tests[0]
+
+    def joined(parts: list[Any]) -> Any:
+        if isinstance(parts[0], dict):
+            return {key: joined([part[key] for part in parts]) for key in parts[0]}
+        if isinstance(parts[0], list):
+            return [item for part in parts for item in part]
+        return None if parts[0] is None else np.concatenate(parts)
+
+    names = {field.name for field in fields(Split)} - {"array"}
+    columns: dict[str, Any] = {name: joined([getattr(test, name) for test in tests]) for name in names}
+    if tests[0].patients is not None:  # each fold numbers its own from 0
+        columns["patients"] = columns["patients"] * len(tests) + np.repeat(range(len(tests)), list(map(len, tests)))
+    if isinstance(tests[0].array, np.memmap):
+        return Split(tests[0].array, **columns)
+    array = np.concatenate([test.array[test.rows] for test in tests])
+    columns["rows"] = np.arange(len(array))
+    return Split(array, **columns)

@@ -1,0 +1,210 @@
+"""A site's result and the federation's summary, from the aggregates that sites send."""
+
+import math
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from fedekd_app.evaluation.intervals import (
+    FEWEST_FOR_INTERVAL,
+    HARMED,
+    HELPED,
+    UNCLEAR,
+    Difference,
+    Interval,
+    Verdict,
+    mean_difference,
+    verdict,
+)
+from fedekd_app.evaluation.metrics import Metric
+
+#: What Δ is against. Results of format version 1 have only the twin.
+Baseline = Literal["alone", "twin"]
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class SiteResult(_Stored):
+    """`docs/files.md` describes each field. Those that begin with `local_` are the baseline's."""
+
+    n_train: int
+    n_validation: int | None = None
+    n_test: int | None = None
+    n_test_patients: int | None = None
+    baseline: Baseline | None = None
+    score: float | None = None
+    local_score: float | None = None
+    twin_score: float | None = None
+    delta: float | None = None
+    delta_interval: Interval | None = None
+    delta_standard_error: float | None = None
+    delta_reach: float | None = None
+    verdict: Verdict | None = None
+    patients_needed: int | None = None
+
+    accuracy: float | None = None
+    local_accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    local_balanced_accuracy: float | None = None
+    auroc: float | None = None
+    local_auroc: float | None = None
+    log_loss: float | None = None
+    local_log_loss: float | None = None
+    kappa: float | None = None
+    local_kappa: float | None = None
+    rmse: float | None = None
+    local_rmse: float | None = None
+    mae: float | None = None
+    local_mae: float | None = None
+
+    predictor: dict[str, float] | None = None
+    fine_tuned_epochs: int | None = None
+    fell_back: bool = False
+    private_score: float | None = None
+    private_delta: float | None = None
+
+    closing_seconds: float | None = None
+    closing_cpu_seconds: float | None = None
+    closing_alone_seconds: float | None = None
+    closing_twin_seconds: float | None = None
+    closing_validation: tuple[float | None, float | None] = (None, None)
+    precision: str | None = None
+    device: str | None = None
+    threads: int | None = None
+    class_counts: list[int] | None = None
+    samples_moved: int | None = None
+    honest: bool = True
+    undefined: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, metric: Metric, reported: Mapping[str, Any], *, honest: bool = True) -> Self:
+        """From all that a site said, in its handshake and at the close."""
+        said = {key.replace("-", "_"): value for key, value in reported.items()}
+        values = {key: said[key] for key in said.keys() & cls.model_fields.keys()}
+        values |= {ours: said[theirs] for ours, theirs in _REPORTED_AS.items() if theirs in said}
+        values["closing_validation"] = (said.get("val_score"), said.get("val_local_score"))
+        values["predictor"] = {key[len("blend_") :]: said[key] for key in said if key.startswith("blend_")} or None
+        values |= {metric.key: said.get("score"), f"local_{metric.key}": said.get("local_score")}
+        if "score" in said and "local_score" in said:
+            values |= _compared(metric, said)
+        reasons = _reasons(metric, said)
+        return cls(
+            **values, honest=honest, undefined={key: why for key, why in reasons.items() if values.get(key) is None}
+        )
+
+    @property
+    def difference(self) -> Difference | None:
+        if self.delta is None or self.delta_standard_error is None or self.delta_reach is None:
+            return None
+        return Difference(self.delta, self.delta_standard_error, self.delta_reach, self.n_test_patients or 0)
+
+    def arms(self, metric: Metric) -> tuple[float | None, float | None]:
+        """Any metric's value alone, and joined."""
+        return getattr(self, f"local_{metric.key}"), getattr(self, metric.key)
+
+
+_REPORTED_AS = {
+    "n_train": "num_examples",
+    "n_validation": "num_validation",
+    "n_test": "num_test",
+    "n_test_patients": "num_test_patients",
+    "samples_moved": "num_moved",
+    **{f"closing_{name}": name for name in ("seconds", "cpu_seconds", "alone_seconds", "twin_seconds")},
+}
+
+
+def _compared(metric: Metric, said: Mapping[str, Any]) -> dict[str, Any]:
+    delta, twin = said["score"] - said["local_score"], said.get("twin_score", said["local_score"])
+    interval = (said["delta_low"], said["delta_high"]) if {"delta_low", "delta_high"} <= said.keys() else None
+    values = {
+        "baseline": "alone" if "twin_score" in said else "twin",
+        "twin_score": twin,
+        "delta": delta,
+        "delta_interval": interval,
+        "verdict": verdict(metric, interval),
+        "private_delta": said["private_score"] - twin if "private_score" in said else None,
+    }
+    spread = [said.get(key) for key in ("delta_standard_error", "delta_reach", "num_test_patients")]
+    if values["verdict"] == UNCLEAR and None not in spread:
+        values["patients_needed"] = Difference(delta, *spread).patients_needed  # type: ignore[arg-type]
+    return values
+
+
+def _reasons(metric: Metric, said: Mapping[str, Any]) -> dict[str, str]:
+    if "score" not in said:
+        return {"score": f"the test samples cannot give {metric.label}: the site's own report says why"}
+    return {
+        "local_score": "twin = false switched the alone arm off",
+        "delta_interval": f"it needs the alone arm, and at least {FEWEST_FOR_INTERVAL} test samples or patients",
+        **({"auroc": "the test split holds a single class"} if "balanced_accuracy" in said else {}),
+    }
+
+
+class Summary(_Stored):
+    """Every site counts alike, except in `pooled_score`, where every test sample does."""
+
+    sites: list[str]
+    mean_score: float | None
+    pooled_score: float | None
+    mean_local_score: float | None
+    mean_twin_score: float | None
+    mean_balanced_accuracy: float | None
+    mean_local_balanced_accuracy: float | None
+    avg_delta: float | None
+    worst_delta: float | None
+    tail_delta: float | None
+    avg_private_delta: float | None
+    worst_private_delta: float | None
+    tail_private_delta: float | None
+    helped: int | None
+    harmed: int | None
+    delta_interval: Interval | None
+    verdict: Verdict | None
+    patients_needed: int | None
+
+    @classmethod
+    def of(cls, metric: Metric, results: Mapping[str, SiteResult], *, independent: bool = True) -> Self:
+        scored = {name: site for name, site in results.items() if site.honest and site.score is not None}
+        sites = scored.values()
+
+        def known(key: str) -> list[Any]:
+            return [value for site in sites if (value := getattr(site, key)) is not None]
+
+        def mean(key: str) -> float | None:
+            return fmean(values) if (values := known(key)) else None
+
+        def lowest(key: str, quantile: float) -> float | None:
+            gains = [metric.sign * value for value in known(key)]
+            return metric.sign * float(np.quantile(gains, quantile)) if gains else None
+
+        differences, verdicts, power = known("difference"), known("verdict"), metric.pooling_power
+        overall = mean_difference(differences, independent=independent) if 0 < len(differences) == len(sites) else None
+        answer = overall and verdict(metric, overall.interval)
+        sizes = [site.n_test or 1 for site in sites]
+        return cls(
+            sites=list(scored),
+            mean_score=mean("score"),
+            pooled_score=math.pow(fmean([x**power for x in known("score")], sizes), 1 / power)
+            if power and sizes
+            else None,
+            mean_local_score=mean("local_score"),
+            mean_twin_score=mean("twin_score"),
+            mean_balanced_accuracy=mean("balanced_accuracy"),
+            mean_local_balanced_accuracy=mean("local_balanced_accuracy"),
+            avg_delta=mean("delta"),
+            worst_delta=lowest("delta", 0),
+            tail_delta=lowest("delta", 0.1),
+            avg_private_delta=mean("private_delta"),
+            worst_private_delta=lowest("private_delta", 0),
+            tail_private_delta=lowest("private_delta", 0.1),
+            helped=verdicts.count(HELPED) if verdicts else None,
+            harmed=verdicts.count(HARMED) if verdicts else None,
+            delta_interval=overall.interval if overall else None,
+            verdict=answer or None,
+            patients_needed=overall.patients_needed if overall and answer == UNCLEAR else None,
+        )

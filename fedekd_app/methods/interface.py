@@ -1,0 +1,144 @@
+"""What a method declares, what it is given, and its four steps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from torch import Tensor, nn
+
+from fedekd_app.config.sections import Personalize, Training
+from fedekd_app.distill.tasks import Objective
+from fedekd_app.errors import SettingsError
+from fedekd_app.methods.averaging import Payloads, average
+from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.models.wrappers import Member
+from fedekd_app.seeds import derive
+from fedekd_app.tensorfile import Tensors
+from fedekd_app.training.engine import Engine
+from fedekd_app.training.loop import Learner, LocalEpochs, fit
+from fedekd_app.training.samples import Samples
+
+Weights = Literal["proxy", "model", "nothing"]
+#: The models that a site may predict with, as "private" and "proxy". One of weight 0 counts only in a blend.
+Candidates = dict[str, Member]
+C = TypeVar("C", bound=MethodConfig)
+
+
+@dataclass(frozen=True)
+class PayloadSpec:
+    """Whose weights travel: the proxy's, those of the private architecture, or none."""
+
+    up: Weights = "proxy"
+    down: Weights = "proxy"
+    #: Whether the method reads other sites' samples, which only a simulation allows.
+    pools_data: bool = False
+
+
+@dataclass(frozen=True)
+class State:
+    """All that a site carries from one round to the next. It is checkpointed, and so resumes and deploys."""
+
+    private: Learner
+    tensors: Tensors = field(default_factory=dict)
+    #: Whether the site has yet to make its first update.
+    fresh: bool = True
+
+
+@dataclass(frozen=True)
+class SiteRound:
+    """One site in one exchange: its data, and where its metrics go."""
+
+    name: str
+    #: 1 to `rounds`, 0 for `init`, and `rounds` + 1 for `finalize`.
+    round: int
+    rounds: int
+    seed: int
+    task: Objective
+    #: The [train] settings.
+    training: Training
+    engine: Engine
+    #: "train", and where the site has them "validation" and "unlabelled". Never the test split.
+    samples: Mapping[str, Samples]
+    #: The batch-mean loss of outputs against labels.
+    label_loss: Callable[[Tensor, Tensor], Tensor]
+    #: Builds the proxy's architecture.
+    new_proxy: Callable[[], nn.Module]
+    #: A model's validation score, where there is one.
+    score: Callable[[nn.Module], float | None]
+    #: Training samples at the average site.
+    mean_samples: float
+    #: For a method that pools data: every site's training samples, and whether this is the first site.
+    pooled: Callable[[], tuple[Samples, bool]] | None = None
+    #: In `finalize`, the finished twin.
+    twin: nn.Module | None = None
+    #: Only names on the closed list may leave.
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def train(self) -> Samples:
+        return self.samples["train"]
+
+    @property
+    def validation(self) -> Samples:
+        if "validation" not in self.samples:
+            raise SettingsError("this method, with these settings, needs validation data")
+        return self.samples["validation"]
+
+    def local_epochs(self, index: int | None = None) -> LocalEpochs:
+        """One of a private model's R + 1 turns to train, by default this exchange's. All methods share their batches."""
+        index = self.round - 1 if index is None else index
+        return LocalEpochs(derive(self.seed, self.name, "private", index), index, self.rounds + 1, self.training.epochs)
+
+    def proxy(self, weights: Tensors, training: Training) -> Learner:
+        """The proxy with these weights, and a fresh optimiser."""
+        model = self.new_proxy()
+        model.load_state_dict(weights)
+        return Learner.fresh(model, training, self.engine)
+
+    def fit_labels(self, learner: Learner, epochs: LocalEpochs, samples: Samples | None = None) -> float:
+        return fit(
+            [learner],
+            samples or self.train,
+            lambda batch: self.label_loss(learner(batch.inputs), batch.targets),
+            epochs,
+        )
+
+    def validate(self, model: nn.Module) -> None:
+        """Put this model on the learning curve."""
+        if (score := self.score(model)) is not None:
+            self.metrics["val-score"] = score
+
+
+@dataclass(frozen=True)
+class Method(ABC, Generic[C]):
+    """A state machine. It sees its own settings, and whatever it must remember goes in a state."""
+
+    config: C
+    Config: ClassVar[type[Any]] = MethodConfig
+    #: Whether the private model and its optimiser last from round to round.
+    keeps_private: ClassVar[bool] = True
+    #: Whether training itself reads validation data, which a fit on all rows must then still hold out.
+    trains_with_validation: ClassVar[bool] = False
+
+    def payload(self) -> PayloadSpec:
+        return PayloadSpec()
+
+    def personalization(self) -> Personalize:
+        """The defaults of [personalize]."""
+        return Personalize()
+
+    def init(self, private: Learner, site: SiteRound) -> State:
+        return State(private)
+
+    @abstractmethod
+    def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
+        """Take in the server's weights, and return the new state and the weights to send."""
+
+    def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
+        """The server's new state, and the weights to broadcast. By default, the mean weighted by samples."""
+        return state, average(payloads)
+
+    @abstractmethod
+    def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
+        """Take in the last broadcast."""

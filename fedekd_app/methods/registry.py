@@ -1,0 +1,48 @@
+"""From a plan to its method, and to the settings that the method cannot honour."""
+
+from typing import Any
+
+from fedekd_app.config.catalogue import METHODS
+from fedekd_app.config.settings import Plan, flatten
+from fedekd_app.errors import SettingsError
+from fedekd_app.methods.adapter import Adapter, ReleasedMethod
+from fedekd_app.methods.interface import Method
+from fedekd_app.references import resolve
+
+# Every other setting means the same under every method.
+_UP_TO_THE_METHOD = (
+    "proxy.", "gate.", "plus.", "baseline.", "options.", "model.proxy", "federation.aggregation", "federation.trim",
+)  # fmt: skip
+
+
+def method_for(plan: Plan) -> Method[Any]:
+    found = resolve(METHODS.get(plan.method, plan.method), plan.code_dir)
+    if isinstance(found, type) and issubclass(found, ReleasedMethod):
+        return Adapter(found.steps(plan).config, found, plan)
+    if isinstance(found, type) and issubclass(found, Method):
+        return found(found.Config.of(plan))
+    raise SettingsError(f"method: {plan.method!r} is not a subclass of fedekd_app.methods.interface.Method")
+
+
+def ignored_settings(plan: Plan) -> str | None:
+    """A sentence naming each setting that was changed from its default to no effect."""
+    method = method_for(plan)
+    if isinstance(method, Adapter):  # it is handed the whole plan
+        return None
+    tree = plan.model_dump(mode="json")
+    own = {key: value for key, value in flatten(tree) if key.startswith(_UP_TO_THE_METHOD)}
+    rest = {name: table for name, table in tree.items() if not f"{name}.".startswith(_UP_TO_THE_METHOD)}
+    for name in rest.keys() & {"model", "federation"}:
+        rest[name] = {key: value for key, value in rest[name].items() if f"{name}.{key}" not in own}
+    defaults = dict(flatten(type(plan).model_validate(rest).model_dump(mode="json")))
+    builds_proxy = method.payload().down == "proxy"
+    ignored = [
+        key
+        for key, value in own.items()
+        if value != defaults.get(key) and not (builds_proxy if key == "model.proxy" else method.Config.honours(key))
+    ]
+    return (
+        f"{plan.method} has no use for {', '.join(ignored)}, and ignores {'them' if ignored[1:] else 'it'}"
+        if ignored
+        else None
+    )

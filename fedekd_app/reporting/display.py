@@ -1,0 +1,74 @@
+"""How scores, Δs and verdicts are written for people."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from fedekd_app.evaluation.intervals import HARMED, HELPED, UNCLEAR
+from fedekd_app.evaluation.metrics import METRICS, Metric
+from fedekd_app.evaluation.results import SiteResult, Summary
+
+
+@dataclass(frozen=True)
+class Display:
+    metric: Metric
+
+    @classmethod
+    def of(cls, name: str) -> Self:
+        return cls(METRICS[name])
+
+    @property
+    def factor(self) -> int:
+        return 100 if self.metric.percent else 1
+
+    @property
+    def label(self) -> str:
+        return self.metric.label
+
+    @property
+    def delta_label(self) -> str:
+        return "Δ (points)" if self.metric.percent else f"Δ ({self.label})"
+
+    def number(self, value: float | None, sign: str = "") -> str:
+        if value is None:
+            return "–"
+        digits = ".2f" if self.metric.percent else ".1e" if 0 < abs(value) < 1e-4 else ".3f"
+        return format(value * self.factor, sign + digits).replace("-", "−")
+
+    def score(self, value: float | None) -> str:
+        return self.number(value) + "%" * (value is not None and self.metric.percent)
+
+    def change(self, alone: float | None, joined: float | None) -> str:
+        return self.score(joined) if alone is None else f"{self.score(alone)} → {self.score(joined)}"
+
+    def delta(self, value: float | None) -> str:
+        return self.number(value, "+z")
+
+    def interval(self, ends: Sequence[float] | None) -> str:
+        return f"{self.delta(ends[0])} to {self.delta(ends[1])}" if ends else "–"
+
+
+def headline(verdict: str | None, whom: str) -> str:
+    sentences: dict[str | None, str] = {
+        HELPED: "Joining helped",
+        HARMED: "Joining harmed",
+        UNCLEAR: "Can't tell whether joining helped",
+        None: "With nothing to compare, there is no telling whether joining helped",
+    }
+    return f"{sentences[verdict]} {whom}"
+
+
+def to_settle(result: SiteResult | Summary) -> str:
+    """What it would take to decide a "can't tell"."""
+    if result.verdict != UNCLEAR or (isinstance(result, SiteResult) and result.difference is None):
+        return ""
+    if result.patients_needed:
+        return f"about {result.patients_needed:,} more test patients would settle it"
+    return "no difference worth testing for"
+
+
+def describe_predictor(site: SiteResult) -> str:
+    weights = site.predictor or {}
+    parts = [f"{weights[role]:.0%} {role}" for role in ("private", "proxy", "twin") if role in weights]
+    parts += [f"fine-tuned for {site.fine_tuned_epochs} epoch(s)"] if site.fine_tuned_epochs else []
+    return "; ".join(filter(None, ["fell back to the site alone" * site.fell_back, ", ".join(parts)]))

@@ -1,0 +1,117 @@
+"""One method carried through the rounds at one site: with the federation, or as if this were the only site."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedekd_app import tensorfile
+from fedekd_app.methods.averaging import Payloads
+from fedekd_app.methods.interface import Candidates, Method, SiteRound, State
+from fedekd_app.models.wrappers import Member
+from fedekd_app.tensorfile import Tensors, group, nest
+
+Note = dict[str, Any]
+
+
+@dataclass
+class Arm:
+    method: Method[Any]
+    state: State
+    #: Set by the closing exchange.
+    candidates: Candidates = field(default_factory=dict)
+
+    def step(self, broadcast: Tensors, site: SiteRound) -> Tensors:
+        """Returns the weights to send: none at the close."""
+        if site.round > site.rounds:
+            self.candidates = self.method.finalize(self.state, broadcast, site)
+            return {}
+        state, payload = self.method.client_update(self.state, broadcast, site)
+        self.state = replace(state, fresh=False)
+        return payload
+
+    def stored(self) -> tuple[Tensors, Note]:
+        private = self.state.private.state() if self.method.keeps_private else {}
+        return nest({"private": private, "tensors": self.state.tensors}), {"fresh": self.state.fresh}
+
+    def load(self, tensors: Tensors, note: Note) -> None:
+        if self.method.keeps_private:
+            self.state.private.load(group(tensors, "private"))
+        self.state = State(self.state.private, group(tensors, "tensors"), note["fresh"])
+
+
+@dataclass
+class SoloArm(Arm):
+    """A federation of one, whose server is the site itself. It trains every round, and makes up any that it missed."""
+
+    broadcast: Tensors = field(default_factory=dict)
+    server: Tensors = field(default_factory=dict)
+    #: Its metrics in each round so far.
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    def catch_up(self, round: int, site_in: Callable[[int], SiteRound]) -> dict[str, float]:
+        """Returns that round's metrics."""
+        for missed in range(len(self.history) + 1, round + 1):
+            site = _only(site_in(missed))
+            payload = self.step(self.broadcast, site)
+            if payload and self.method.payload().up != "nothing":
+                self._serve(payload, site)
+            self.history.append(site.metrics)
+        return self.history[round - 1]
+
+    def _serve(self, payload: Tensors, site: SiteRound) -> None:
+        """As the real server does: it sees contiguous copies, and leaves integer buffers out of the method's rule."""
+        payload = {
+            key: payload[key].detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for key in payload
+        }
+        sent = {key: value for key, value in self.broadcast.items() if value.is_floating_point()}
+        payloads = Payloads(
+            sent, [{key: payload[key] for key in sent}], [len(site.train)], 1, site.round == site.rounds
+        )
+        self.server, combined = self.method.aggregate(self.server, payloads)
+        self.broadcast = payload | combined
+
+    def stored(self) -> tuple[Tensors, Note]:
+        tensors, note = super().stored()
+        return tensors | nest({"broadcast": self.broadcast, "server": self.server}), note | {"history": self.history}
+
+    def load(self, tensors: Tensors, note: Note) -> None:
+        super().load(tensors, note)
+        self.broadcast, self.server, self.history = (
+            group(tensors, "broadcast"),
+            group(tensors, "server"),
+            note["history"],
+        )
+
+
+def _only(site: SiteRound) -> SiteRound:
+    return replace(site, mean_samples=len(site.train), pooled=lambda: (site.train, True))
+
+
+@dataclass
+class Twin(SoloArm):
+    """The private model on its labels alone. A study's cells share finished twins, through the file at `shared`."""
+
+    shared: Path | None = None
+    test_outputs: Tensor | None = None
+
+    def catch_up(self, round: int, site_in: Callable[[int], SiteRound]) -> dict[str, float]:
+        if not (self.shared and self.shared.exists()):
+            return super().catch_up(round, site_in)
+        tensors, note = tensorfile.load(self.shared)
+        if round == len(note["history"]):
+            self.state.private.model.load_state_dict(group(tensors, "model"))
+            self.candidates, self.test_outputs = (
+                {"private": Member(self.state.private.model)},
+                tensors.get("test/outputs"),
+            )
+        return dict(note["history"][round - 1])
+
+    def lend(self, test_outputs: Tensor | None) -> None:
+        if self.shared and not self.shared.exists():
+            test = {} if test_outputs is None else {"outputs": test_outputs}
+            tensors = nest({"model": self.state.private.model.state_dict(), "test": test})
+            tensorfile.save(self.shared, tensors, {"history": self.history})

@@ -1,0 +1,176 @@
+"""A site's arms on one split of its data, from their first state to their final predictors."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedekd_app.config.settings import Plan
+from fedekd_app.distill.tasks import OBJECTIVES
+from fedekd_app.errors import DivergedError, SettingsError
+from fedekd_app.evaluation.metrics import METRICS, Labels
+from fedekd_app.methods.interface import Method, SiteRound, State
+from fedekd_app.methods.local import LocalMethod
+from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.personalize.evidence import Judge
+from fedekd_app.personalize.predictor import Choices, Personalizer, Predictor
+from fedekd_app.site.arms import Arm, Note, SoloArm, Twin
+from fedekd_app.site.setup import FoldData, SiteSetup
+from fedekd_app.tensorfile import Tensors, group, nest
+from fedekd_app.training.engine import Engine
+from fedekd_app.training.loop import Learner
+from fedekd_app.training.samples import outputs_on
+
+Metrics = dict[str, float]
+_TWINS_METHOD = LocalMethod(MethodConfig())
+
+
+@dataclass
+class Fold:
+    """A method that sends nothing has no joined arm, and one that is the twin's own has no alone arm beside it."""
+
+    name: str
+    plan: Plan
+    method: Method[Any]
+    setup: SiteSetup
+    data: FoldData
+    #: The joined arm trains this very one, since a plug-in's user may hold it. The others get copies.
+    private: Learner
+    mean_samples: float = 0.0
+    arms: dict[str, Arm] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        shares, is_twin = self.method.payload().up != "nothing", self.method == _TWINS_METHOD
+        if self.plan.twin or is_twin:
+            self.arms["twin"] = Twin(_TWINS_METHOD, State(self.private.copy()), shared=self.data.shared_twin)
+        if (self.plan.twin or not shares) and not is_twin:
+            self.arms["alone"] = SoloArm(self.method, State(self.private.copy() if shares else self.private))
+        if shares:
+            self.arms["joined"] = Arm(self.method, State(self.private))
+
+    @property
+    def twin(self) -> Twin | None:
+        return arm if isinstance(arm := self.arms.get("twin"), Twin) else None
+
+    @property
+    def alone(self) -> Arm | None:
+        return self.arms.get("alone") or self.twin
+
+    @property
+    def joined(self) -> Arm:
+        return self.arms.get("joined") or self.arms.get("alone") or self.arms["twin"]
+
+    def begin(self, initial: Tensors) -> None:
+        """`initial` is the server's first broadcast, from which the alone arm starts too."""
+        if (
+            self._personalizer().needs_validation
+            and "validation" not in self.data.samples
+            and not self.plan.cross_validation
+        ):
+            raise SettingsError("these settings choose the final predictor on validation data: pass validation=")
+        for arm in self.arms.values():
+            arm.state = arm.method.init(arm.state.private, self._site(0))
+        if isinstance(alone := self.arms.get("alone"), SoloArm):
+            alone.broadcast = initial
+
+    def stored(self) -> tuple[Tensors, Note]:
+        parts = {role: arm.stored() for role, arm in self.arms.items()}
+        return nest({role: part[0] for role, part in parts.items()}), {role: part[1] for role, part in parts.items()}
+
+    def load(self, tensors: Tensors, note: Note) -> None:
+        for role in note:
+            self.arms[role].load(group(tensors, role), note[role])
+
+    def step(self, round: int, broadcast: Tensors) -> tuple[Tensors, Metrics]:
+        """Take every arm through this round. Returns the weights to send, and the joined arm's metrics."""
+        metrics, payload = Metrics(), broadcast
+        for role, arm in self.arms.items():
+            with timed(metrics, "" if arm is self.joined else f"{role}-"):
+                if isinstance(arm, SoloArm):
+                    own = arm.catch_up(round, self._site)
+                else:
+                    site = self._site(round)
+                    payload, own = arm.step(broadcast, site), site.metrics
+            if arm is self.alone and "val-score" in own:
+                metrics["val-local-score"] = own["val-score"]
+            if arm is self.joined:
+                metrics |= own
+        return payload, metrics
+
+    def predictors(self, metrics: Metrics, given: Mapping[str, Choices]) -> dict[str, Predictor]:
+        """After the closing exchange: the "joined" predictor, and the "alone" one where there is that arm."""
+        personalizer = self._personalizer()
+
+        def predictor(role: str, arm: Arm) -> Predictor:
+            # Seeded, so that a user's shuffling loader shows both arms the validation samples in one order.
+            with timed(metrics, "" if arm is self.joined else "alone-"), self.private.engine.seeded(self.plan.seed):
+                return personalizer.predictor(arm.candidates, given.get(role))
+
+        joined = predictor("joined", self.joined)
+        if self.alone is None or self.alone is self.joined:
+            return {"joined": joined} | ({"alone": joined} if self.alone else {})
+        alone = predictor("alone", self.alone)
+        if personalizer.settings.fall_back and (
+            joined.choices.fell_back if given else personalizer.prefers(alone, joined)
+        ):
+            joined = Predictor(alone.members, replace(joined.choices, fell_back=True))
+        return {"joined": joined, "alone": alone}
+
+    def evaluate(self, split: str, models: list[nn.Module], engine: Engine) -> tuple[list[np.ndarray], Labels]:
+        """Several models' outputs in one pass, since a user's loader may shuffle."""
+        frozen = [engine.frozen(model) for model in models]
+        outputs, targets = outputs_on(
+            self.data.samples[split], lambda x: torch.stack([model(x) for model in frozen], 1)
+        )
+        if not outputs.isfinite().all():
+            raise DivergedError(f"a model's outputs on the {split} split are not finite")
+        centre, scale = self.data.units
+        labels = self.data.labels.get(split) or Labels(self.plan.task.regression, targets.cpu().numpy())
+        return [part.cpu().double().numpy() * scale + centre for part in outputs.unbind(1)], labels
+
+    def _score(self, model: nn.Module) -> float | None:
+        if "validation" not in self.data.samples:
+            return None
+        (outputs,), labels = self.evaluate("validation", [model], self.private.engine)
+        return METRICS[self.plan.task.metric].of(labels, outputs)
+
+    def _site(self, round: int) -> SiteRound:
+        task, samples, twin = OBJECTIVES[self.plan.task.kind], self.data.samples, self.twin
+        return SiteRound(
+            name=self.name,
+            round=round,
+            rounds=self.plan.rounds,
+            seed=self.plan.seed,
+            task=task,
+            training=self.plan.train,
+            engine=self.private.engine,
+            samples={split: part for split, part in samples.items() if split != "test"},
+            label_loss=self.setup.label_loss or (lambda outputs, targets: task.loss(outputs, targets).mean()),
+            new_proxy=self.setup.new_proxy,
+            score=self._score,
+            # Every site's fold is the same part of its data. In fractions, a lone site gets exactly its own size.
+            mean_samples=float(Fraction(self.mean_samples) * len(samples["train"]) / self.setup.size),
+            pooled=self.data.pooled,
+            twin=twin.state.private.model if twin and twin.candidates and twin is not self.joined else None,
+        )
+
+    def _personalizer(self) -> Personalizer:
+        asked = {key: value for key, value in self.plan.personalize if value is not None}
+        site = self._site(self.plan.rounds + 1)
+        judge = Judge(site.task, METRICS[self.plan.task.metric], site.train, self.data.units)
+        return Personalizer(self.method.personalization().model_copy(update=asked), judge, site)
+
+
+@contextmanager
+def timed(metrics: Metrics, prefix: str = "") -> Iterator[None]:
+    clocks = {f"{prefix}seconds": time.perf_counter} | ({} if prefix else {"cpu-seconds": time.process_time})
+    started = {name: clock() for name, clock in clocks.items()}
+    yield
+    for name, clock in clocks.items():
+        metrics[name] = metrics.get(name, 0.0) + clock() - started[name]
