@@ -15,3 +15,11 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     os.environ["FEDEKD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module")
+def no_pages():
+    """Drawing each site's page takes longer than a tiny run's training."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fedekd_app.reporting.site_report.write_site_report", lambda home: None)
+        yield

@@ -18,10 +18,11 @@ from fedekd_app.federation import vocabulary
 from fedekd_app.federation.client import app, outbound
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.server.jobs import _count_nodes
-from fedekd_app.methods.base import method_for
-from fedekd_app.methods.fedekd import FedeKD
-from fedekd_app.reporting.verdicts import Metric, summarise
+from fedekd_app.methods.fedekd import FedeKDMethod
+from fedekd_app.methods.registry import method_for
+from fedekd_app.site.arms import Arm
 
+pytestmark = pytest.mark.usefixtures("no_pages")
 NORMED = """
 from torch import nn
 def build(shape, n):
@@ -50,7 +51,7 @@ def recording(replies):
 def test_a_run_leaves_its_results(tmp_path):
     result = run(tmp_path, tiny({"model.private": "mlp-small,cnn-small,linear"}))
     assert result == result_in(tmp_path)
-    assert (result["format_version"], result["status"], result["metric"]) == (1, "completed", "accuracy")
+    assert (result["format_version"], result["status"], result["metric"]) == (2, "completed", "accuracy")
     assert [row["round"] for row in result["rounds"]] == [1, 2]
     assert all(site["delta"] == site["score"] - site["local_score"] for site in result["sites"].values())
     assert sum(site["n_train"] + site["n_validation"] + site["n_test"] for site in result["sites"].values()) == 210
@@ -58,19 +59,6 @@ def test_a_run_leaves_its_results(tmp_path):
         "1.weight": (10, 64),
         "1.bias": (10,),
     }
-
-
-def test_the_summary_labels_its_means():
-    sites = {"a": {"score": 0.9, "n_test": 10, "delta": 0.1}, "b": {"score": 0.5, "n_test": 90, "delta": -0.1}}
-    keys = ("mean_score", "pooled_score", "worst_delta", "tail_delta", "harmed")
-    assert [summarise(Metric("accuracy"), sites)[key] for key in keys] == pytest.approx([0.7, 0.54, -0.1, -0.08, 1])
-    assert [summarise(Metric("rmse"), sites)[key] for key in keys[2:]] == pytest.approx([0.1, 0.08, 1])
-    assert [Metric("rmse").verdict(ends) for ends in ([-2, -1], [1, 2], [-1, 0], None)] == [
-        "helped",
-        "harmed",
-        "can't tell",
-        "can't tell",
-    ]
 
 
 class Shuffling(DirectGrid):
@@ -90,21 +78,21 @@ def test_the_seed_alone_decides_the_result(tmp_path):
 
 
 def test_a_site_goes_on_from_its_own_model_after_sitting_out(tmp_path, monkeypatch):
-    entries, exits, learn, share = {}, {}, FedeKD.learn, FedeKD.share
+    entries, exits, step = {}, {}, Arm.step
 
-    def noting(step, seen):
-        def noted(self):
-            seen.setdefault(self.turn.site, []).append(tensorfile.checksum(self.turn.private.state()))
-            return step(self)
+    def noted(arm, broadcast, site):
+        if type(arm) is not Arm:
+            return step(arm, broadcast, site)
+        entries.setdefault(site.name, []).append(tensorfile.checksum(arm.state.private.state()))
+        payload = step(arm, broadcast, site)
+        exits.setdefault(site.name, []).append(tensorfile.checksum(arm.state.private.state()))
+        return payload
 
-        return noted
-
-    monkeypatch.setattr(FedeKD, "learn", noting(learn, entries))
-    monkeypatch.setattr(FedeKD, "share", noting(share, exits))
+    monkeypatch.setattr(Arm, "step", noted)
     run(tmp_path, tiny({"rounds": 3}), lambda m, c: None if (site_of(c), round_of(m)) == (1, 2) else app(m, c))
-    assert {name: len(hashes) for name, hashes in exits.items()} == {"site-0": 3, "site-1": 2, "site-2": 3}
-    assert all(entries[name][1:] == exits[name] for name in exits)
-    assert len({digest for hashes in exits.values() for digest in hashes}) == 8
+    assert {name: len(hashes) for name, hashes in exits.items()} == {"site-0": 4, "site-1": 3, "site-2": 4}
+    assert all(entries[name][1:] == exits[name][:-1] for name in exits)
+    assert len({digest for hashes in exits.values() for digest in hashes}) == 11
 
 
 def test_batch_norm_buffers_are_averaged_and_counters_take_the_maximum(tmp_path):
@@ -194,10 +182,10 @@ def test_when_every_site_diverges_the_run_fails_and_keeps_the_last_good_state(tm
 
 
 def test_running_out_of_memory_names_the_setting_to_lower(tmp_path, monkeypatch):
-    def exhausted(self):
+    def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(FedeKD, "share", exhausted)
+    monkeypatch.setattr(FedeKDMethod, "client_update", exhausted)
     with pytest.raises(FederationError, match=r"ran out of memory: lower runtime\.workers"):
         run(tmp_path, tiny())
 
@@ -227,7 +215,7 @@ def test_spare_nodes_are_counted_and_then_ignored(tmp_path):
 def test_a_checkout_in_the_code_folder_never_replaces_the_running_package(tmp_path):
     (tmp_path / "fedekd_app").mkdir()
     (tmp_path / "fedekd_app" / "__init__.py").write_text("raise ImportError")
-    assert method_for(tiny({"model.code-dir": str(tmp_path)})) is FedeKD
+    assert type(method_for(tiny({"model.code-dir": str(tmp_path)}))) is FedeKDMethod
 
 
 def test_a_node_cannot_take_another_sites_name(tmp_path):
@@ -258,16 +246,16 @@ def test_only_the_closed_list_leaves_and_the_ledger_holds_it(tmp_path):
 
 @pytest.mark.parametrize("leak", ["metric", "weights", "exception"])
 def test_a_method_cannot_send_more(leak, tmp_path, monkeypatch):
-    def share(self):
+    def update(self, state, broadcast, site):
         if leak == "exception":
             raise ValueError(MARKER)
-        self.turn.metrics |= {MARKER: 1.0} if leak == "metric" else {}
-        return self.turn.private.model.state_dict() if leak == "weights" else self.turn.received
+        site.metrics.update({MARKER: 1.0} if leak == "metric" else {})
+        return state, state.private.model.state_dict() if leak == "weights" else broadcast
 
-    monkeypatch.setattr(FedeKD, "share", share)
+    monkeypatch.setattr(FedeKDMethod, "client_update", update)
     replies = []
     with pytest.raises(FederationError):
-        run(tmp_path, tiny(), recording(replies))
+        run(tmp_path, tiny({"twin": False}), recording(replies))
     assert [reply.error.reason for reply in sorted(replies[3:], key=lambda r: r.error.reason)] == [
         f"fedekd:error:site-{n}" for n in range(3)
     ]

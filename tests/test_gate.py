@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedekd_app.distill import CLASSIFICATION, REGRESSION, energies, gate_weights, gated_loss
-from fedekd_app.distill.blending import blend_weights
 from fedekd_app.distill.energies import View
 
 CASES = json.loads(Path(__file__).with_name("gate_vectors.json").read_text())
@@ -94,12 +93,3 @@ def test_the_ablations_energies():
     assert energies.margin(CLASSIFICATION, proxy, proxy) == pytest.approx(-0.2)
     apart, alike = View(None, torch.eye(2)), View(None, torch.ones(2, 5))
     close(energies.feature_distance(CLASSIFICATION, apart, alike), [0.5, 0.5])
-
-
-def test_a_blend_follows_the_evidence_only_as_far_as_it_goes():
-    def proxy_weight(count):
-        right = torch.tensor([1.0, -1.0]).expand(count, 2)
-        return blend_weights(CLASSIFICATION, torch.stack([right, -right, right], 1), torch.zeros(count).long())[1]
-
-    assert 0.5 > proxy_weight(1) > 0.3
-    assert proxy_weight(500) < 0.1

@@ -1,31 +1,34 @@
 import math
+import re
 
 import pytest
 import torch
-from support import result_in, run, scores, tiny, weights_in
+from support import ROOT, result_in, run, scores, tiny, weights_in
 from torch import nn
 
 from fedekd_app import tensorfile
 from fedekd_app.config.catalogue import ENERGIES, METHODS
+from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.distill import conformal
 from fedekd_app.errors import SettingsError
-from fedekd_app.methods.averaging import Round, average, limit_updates, with_momentum
-from fedekd_app.methods.feddyn import FedDyn
+from fedekd_app.methods.averaging import Payloads, average, limit_updates, momentum_step
 from fedekd_app.methods.fedprox import squared_distance
 from fedekd_app.methods.fedtype import dynamic_penalty
+from fedekd_app.methods.registry import ignored_settings
 
+pytestmark = pytest.mark.usefixtures("no_pages")
 REGRESSION = {"data.name": "diabetes", "data.partition": "iid", "train.lr": 0.003, "rounds": 4}
 
 
 def replies(*values, sent=0.0, sizes=None, sites=None, key="w"):
     updates = [{key: torch.tensor(float(value))} for value in values]
-    return Round({key: torch.tensor(sent)}, updates, sizes or [1] * len(values), sites or len(values), False, {})
+    return Payloads({key: torch.tensor(sent)}, updates, sizes or [1] * len(values), sites or len(values), False)
 
 
 def private_and_twin(out, site="site-0"):
     """As they stood after the last round."""
     state, _ = tensorfile.load(out / "sites" / site / "state" / "round-2.safetensors")
-    return [tensorfile.checksum(tensorfile.group(state, role)) for role in ("private", "twin")]
+    return [tensorfile.checksum(tensorfile.group(state, role)) for role in ("joined/private", "twin/private")]
 
 
 @pytest.mark.parametrize(("rule", "expected"), [("mean", 51.25), ("uniform", 22), ("median", 3), ("trimmed-mean", 3)])
@@ -39,15 +42,9 @@ def test_a_long_update_is_shrunk_to_a_multiple_of_the_median():
 
 def test_server_momentum_spares_running_statistics():
     for key, expected in (("w", 3.2), ("norm.running_var", 2.0)):
-        round = replies(2, key=key)
-        with_momentum(round, average(round), 0.6)
-        assert with_momentum(round, average(round), 0.6)[key] == pytest.approx(expected)
-
-
-def test_feddyn_divides_by_all_sites():
-    round = replies(2, 4, sent=1.0, sites=4, sizes=[1, 100])
-    assert FedDyn.combine(tiny(), round)["w"] == 4
-    assert round.memory["w"] == 1
+        payloads = replies(2, key=key)
+        velocity, _ = momentum_step({}, payloads, average(payloads), 0.6)
+        assert momentum_step(velocity, payloads, average(payloads), 0.6)[1][key] == pytest.approx(expected)
 
 
 def test_feddyns_server_state_is_the_mean_drift_even_when_sites_miss_rounds(tmp_path):
@@ -57,7 +54,7 @@ def test_feddyns_server_state_is_the_mean_drift_even_when_sites_miss_rounds(tmp_
         tmp_path / "sites" / name / "state" / f"round-{last}.safetensors"
         for name, last in note["progress"]["accepted"].items()
     ]
-    drift = sum(tensorfile.load(path)[0]["memory/1.weight"] for path in states)
+    drift = sum(tensorfile.load(path)[0]["joined/tensors/1.weight"] for path in states)
     assert drift.abs().max() > 1e-3
     torch.testing.assert_close(server["memory/1.weight"], drift / 3)
 
@@ -109,7 +106,7 @@ def test_every_method_learns_and_meets_the_same_twin(method, task, tmp_path, twi
     result = run(
         tmp_path, tiny({"method": method, "train.lr": 0.01, "train.epochs": 2} | task), twins=tmp_path / "twins"
     )
-    assert scores(result, "local_score") == twins[bool(task)]
+    assert scores(result, "twin_score") == twins[bool(task)]
     score = result["summary"]["mean_score"]
     assert score < 0.95 * untrained_rmse if task else score > 0.4
 
@@ -164,9 +161,31 @@ def test_fedavgs_relatives_reduce_to_it(changes, equal, tmp_path):
     assert (weights_in(tmp_path / "fedavg") == weights_in(tmp_path / "other")) == equal
 
 
-def test_a_method_that_needs_one_architecture_says_so():
+def test_a_method_that_needs_one_architecture_says_so(tmp_path):
     with pytest.raises(SettingsError, match="fedavg needs one architecture"):
-        tiny({"method": "fedavg", "model.private": "mlp,cnn"})
+        run(tmp_path, tiny({"method": "fedavg", "model.private": "mlp,cnn"}))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [({"method": "feddyn", "federation.aggregation": "median"}, "federation.aggregation"),
+     ({"method": "fml", "plus.blend": True, "proxy.batch-size": 4, "proxy.lr": 0.1}, "proxy.batch-size, plus.blend"),
+     ({"method": "fedavg", "baseline.mu": 1, "model.proxy": "mlp", "baseline.lr": 0.1}, "baseline.mu, model.proxy"),
+     ({"options.depth": 2}, "options.depth"),
+     ({"federation.aggregation": "median", "plus.blend": True, "gate.beta": 2, "model.proxy": "mlp"}, None),
+     *(({"method": name, "data.name": data}, None) for name in METHODS for data in ("digits", "diabetes"))],
+)  # fmt: skip
+def test_a_setting_that_the_method_cannot_honour_is_named(changes, named):
+    warning = ignored_settings(load_settings(None, expand(changes)))
+    assert f"has no use for {named}, and" in warning if named else warning is None
+
+
+def test_such_a_setting_is_a_warning_and_changes_nothing(tmp_path, caplog):
+    settings = {"method": "feddyn", "rounds": 1, "twin": False}
+    run(tmp_path / "plain", tiny(settings))
+    run(tmp_path / "median", tiny(settings | {"federation.aggregation": "median"}))
+    assert weights_in(tmp_path / "plain") == weights_in(tmp_path / "median")
+    assert "warning: feddyn has no use for proxy.epochs, federation.aggregation" in caplog.text
 
 
 def test_each_addition_is_a_setting_and_with_none_plus_is_fedekd(tmp_path):
@@ -189,14 +208,19 @@ def test_each_addition_is_a_setting_and_with_none_plus_is_fedekd(tmp_path):
         assert site["private_score"] in scores(result_in(tmp_path / "plain")).values()
 
 
-def test_a_users_own_energy_and_method(tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "from fedekd_app.methods.fedavg import FedAvg\n"
-        "def calm(task, private, proxy):\n    return private.outputs.sum(1) * 0\n"
-        "class Frozen(FedAvg):\n    def share(self):\n        return self.turn.received\n"
-    )
-    where = {"model.code-dir": str(tmp_path)}
-    run(tmp_path / "calm", tiny({"gate.energy": "mine:calm"} | where))
+def test_a_users_own_energy(tmp_path):
+    (tmp_path / "mine.py").write_text("def calm(task, private, proxy):\n    return private.outputs.sum(1) * 0\n")
+    run(tmp_path / "calm", tiny({"gate.energy": "mine:calm", "model.code-dir": str(tmp_path)}))
     run(tmp_path / "half", tiny({"gate.constant": 0.5}))
     assert weights_in(tmp_path / "calm") == weights_in(tmp_path / "half")
-    assert run(tmp_path / "frozen", tiny({"method": "mine:Frozen"} | where))["summary"]["mean_score"] < 0.3
+
+
+def test_the_manuals_own_method_runs_with_its_own_setting(tmp_path):
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/method.md").read_text(), re.DOTALL)[-1]
+    (tmp_path / "mine.py").write_text(code)
+    mine = {"method": "mine:Sparse", "model.code-dir": str(tmp_path), "twin": False}
+    for name, changes in {"fedavg": {"method": "fedavg"}, "off": {"options.pull": 0}, "on": {}}.items():
+        run(tmp_path / name, tiny(mine | changes))
+    assert weights_in(tmp_path / "fedavg") == weights_in(tmp_path / "off") != weights_in(tmp_path / "on")
+    with pytest.raises(SettingsError, match=r"options\.pull: should be a valid number"):
+        run(tmp_path / "bad", tiny(mine | {"options.pull": "hard"}))

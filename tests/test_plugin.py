@@ -142,6 +142,23 @@ def test_a_wrong_output_shape_is_caught_before_round_one(tmp_path):
     assert "(16, 5) where the task needs (16, 2)" in next(tmp_path.glob("*/site-0/site.log")).read_text()
 
 
+def test_one_module_cannot_be_both_the_private_model_and_the_proxy(tmp_path):
+    with pytest.raises(FedeKDError, match="cannot build or run its model"):
+        FedeKD().start(grid(tmp_path, own=lambda _: dict.fromkeys(("private", "proxy"), proxy())), initial(), 1)
+    assert "private weights would leave" in next(tmp_path.glob("*/site-0/site.log")).read_text()
+
+
+def test_a_lone_site_gains_exactly_nothing(tmp_path):
+    lone = DirectGrid.simulating(grid(tmp_path).handler, 1)
+    settings = {"task.metric": "log-loss"}
+    strategy = FedeKD(
+        method="fedekd-plus", min_train_nodes=1, min_evaluate_nodes=1, min_available_nodes=1, settings=settings
+    )
+    strategy.start(lone, initial(), 2)
+    site = strategy.site_results["site-0"]
+    assert site["delta"] == 0 and site["score"] != site["twin-score"]
+
+
 def test_a_bad_test_loader_is_caught_before_round_one(tmp_path):
     wide = DataLoader(TensorDataset(torch.zeros(4, 7), torch.zeros(4).long()))
     with pytest.raises(FedeKDError, match="site site-0 cannot build or run its model"):

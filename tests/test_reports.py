@@ -13,7 +13,7 @@ from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.study import runner
 from fedekd_app.federation.study.runner import run_cells
 from fedekd_app.files import write_csv
-from fedekd_app.methods.base import Turn
+from fedekd_app.methods.local import LocalMethod
 from fedekd_app.reporting.comparison import Estimate
 from fedekd_app.reporting.figures import Charts, Line
 
@@ -31,13 +31,8 @@ def test_a_runs_report_opens_with_the_answer_and_needs_no_network(tmp_path):
     cli("report", tmp_path)
     text = text_of(tmp_path / "report.html")
     for name, site in result["sites"].items():
-        assert (
-            f"{name} {site['n_train']} training samples {site['verdict']} {site['delta'] * 100:+.2f}".replace(
-                " -", " −"
-            )
-            in text
-        )
-    assert "Δ of the private model alone" in text and "% proxy" in text
+        assert f"{name} {site['n_train']} trained, {site['n_test']} tested {site['verdict']}" in text
+    assert "All sites on average" in text and "not the luck of training" in text and "% proxy" in text
     assert all(
         source.startswith("data:")
         for source in re.findall(r'(?:src|href)="([^"]*)', (tmp_path / "report.html").read_text())
@@ -111,14 +106,11 @@ def test_a_study_shares_twins_survives_a_failed_cell_and_skips_finished_ones(tmp
             else app(message, context)
         )
 
-    fit_labels = Turn.fit_labels
-    monkeypatch.setattr(
-        Turn, "fit_labels", lambda turn, *a: (trained.append(turn.plan.method), fit_labels(turn, *a))[1]
-    )
+    update = LocalMethod.client_update
+    monkeypatch.setattr(LocalMethod, "client_update", lambda *a: (trained.append(a), update(*a))[1])
     with pytest.raises(FederationError, match="1 of 24 cells failed"):
         run_cells(DirectGrid.simulating(handler, 3), tmp_path, 1, cache_dir())
-    # Each site trains on labels alone three times as Local, and once, before the first round, as FedeKD.
-    assert (trained.count("local"), trained.count("fedekd")) == (6 * 3 * 3, 17 * 3)
+    assert len(trained) == 6 * 3 * 3  # Local's six cells, of three sites and three exchanges
     assert "2 of 3, 1 failed" in cli("report", tmp_path)
     assert "seed 1 failed: round 1 has 0 of the 2 replies" in text_of(tmp_path / "report.html")
 
@@ -131,6 +123,7 @@ def test_a_study_shares_twins_survives_a_failed_cell_and_skips_finished_ones(tmp
         local, fedekd = list(csv.DictReader(file))[:2]
     assert (local["dataset"], float(local["avg_delta"])) == (f"'{HOSTILE}", 0)
     assert float(local["paired_avg_delta"]) == -float(fedekd["avg_delta"])
+    assert local["mean_score"] == fedekd["mean_twin_score"]
     assert r"=\textless{}script\textgreater{}\$a\_\&\{" in (tmp_path / "table.tex").read_text()
     assert (
         r"\<script\>" in (tmp_path / "table.md").read_text() and "<script" not in (tmp_path / "report.html").read_text()

@@ -12,8 +12,9 @@ from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.server import loop
 from fedekd_app.federation.server.strategy import RoundStrategy
-from fedekd_app.methods.fedekd import FedeKD
+from fedekd_app.site.arms import Arm
 
+pytestmark = pytest.mark.usefixtures("no_pages")
 FOUR = {"rounds": 4}
 
 
@@ -53,19 +54,35 @@ def test_every_method_resumes_to_the_same_weights(method, tmp_path):
     result = run(tmp_path / "broken", settings, resume=True)
     assert weights_in(tmp_path / "broken") == weights_in(tmp_path / "whole")
     assert [row["round"] for row in result["rounds"]] == [1, 2, 3]
+    assert result["summary"] == result_in(tmp_path / "whole")["summary"]
+
+
+def test_a_resume_on_another_processor_keeps_the_precision_that_it_began_in(tmp_path, monkeypatch):
+    settings = tiny({"rounds": 3, "runtime.precision": "auto"})
+    monkeypatch.setattr("fedekd_app.training.engine._has_bfloat16", lambda _: False)
+    run(tmp_path / "whole", settings)
+    interrupted(tmp_path / "broken", settings, at=2)
+    monkeypatch.setattr("fedekd_app.training.engine._has_bfloat16", lambda _: True)
+    assert set(scores(run(tmp_path / "broken", settings, resume=True), "precision").values()) == {"float32"}
+    assert weights_in(tmp_path / "broken") == weights_in(tmp_path / "whole")
 
 
 def test_nobody_trains_a_round_twice(tmp_path, monkeypatch, unbroken):
     interrupted(tmp_path, tiny(FOUR))
-    rounds, learn = set(), FedeKD.learn
-    monkeypatch.setattr(FedeKD, "learn", lambda self: (rounds.add(self.turn.round), learn(self)))
+    rounds, step = set(), Arm.step
+    monkeypatch.setattr(Arm, "step", lambda arm, sent, site: (rounds.add(site.round), step(arm, sent, site))[1])
     run(tmp_path, tiny(FOUR), resume=True)
     assert rounds == {4, 5}
     assert weights_in(tmp_path) == unbroken
 
 
 @pytest.mark.parametrize(
-    ("changes", "named"), [({"model.private": "mlp"}, "model.private"), ({"seed": 1}, "seed was 0 and is now 1")]
+    ("changes", "named"),
+    [
+        ({"model.private": "mlp"}, "model.private"),
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"folds": 2}, "folds was 1"),
+    ],
 )
 def test_changed_settings_are_named(changes, named, tmp_path):
     interrupted(tmp_path, tiny(FOUR))

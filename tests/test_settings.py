@@ -25,6 +25,7 @@ def setting(*assignments, source=None):
         ("data.name=fashionmnist", "data.name: 'fashionmnist' is unknown; did you mean 'fashion-mnist'"),
         ("method=FedAvg", "did you mean 'fedavg'"),
         ("model.private=cnn,nope", "model.private.1: 'nope' is not a zoo model"),
+        ("task.metric=rmse", "metric 'rmse' is not one for classification"),
         ("train=3", "train: this is a table"),
         ("federation.min-sites", "write it as key=value"),
         ("stress.noise-proxy=nowhere", "no site 'nowhere'"),
@@ -82,7 +83,9 @@ def test_study_presets_load(path, tmp_path):
 
 
 def scalar_keys():
-    return {key for key, _ in flatten(setting().model_dump()) if not key.startswith(("task.", "sites."))}
+    return {key for key, _ in flatten(setting().model_dump()) if not key.startswith(("task.", "sites."))} | {
+        "task.metric"
+    }
 
 
 def test_flowers_run_config_declares_every_scalar_key():
@@ -100,7 +103,7 @@ def test_the_manual_lists_every_setting():
 
 def test_a_result_is_never_overwritten_unasked(tmp_path):
     (tmp_path / "result.json").write_text("precious")
-    with pytest.raises(FedeKDError, match="already holds a result"):
+    with pytest.raises(FedeKDError, match="not written by FedeKD"):
         cli("run", "--out", tmp_path)
     assert (tmp_path / "result.json").read_text() == "precious"
 

@@ -10,6 +10,7 @@ from support import cli, result_in, run, scores
 from fedekd_app import predict
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
+from fedekd_app.errors import SettingsError
 from fedekd_app.reporting.folder import RunFolder
 
 
@@ -20,9 +21,22 @@ def stored(request, tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_an_interrupted_run_resumes(stored):
-    settings = validate(Settings, RunFolder(stored / "interrupted").settings())
-    assert scores(run(stored / "interrupted", settings, resume=True)) == scores(result_in(stored / "finished"))
+def settings_of(folder, **changes):
+    return validate(Settings, RunFolder(folder).settings() | changes)
+
+
+def test_an_interrupted_run_resumes_with_an_alone_arm_that_has_trained_every_round(stored):
+    resumed = run(stored / "interrupted", settings_of(stored / "interrupted"), resume=True)
+    assert scores(resumed) == scores(result_in(stored / "finished"))
+    assert scores(resumed, "twin_score") == scores(RunFolder(stored / "finished").result(), "twin_score")
+    afresh = run(stored / "afresh", settings_of(stored / "interrupted"))
+    assert resumed["summary"] == afresh["summary"] and set(scores(resumed, "baseline").values()) == {"alone"}
+    assert scores(resumed, "local_log_loss") == pytest.approx(scores(afresh, "local_log_loss"), abs=1e-5)
+
+
+def test_a_resume_cannot_switch_on_a_setting_that_was_added_since(stored):
+    with pytest.raises(SettingsError, match="folds was 1 and is now 5"):
+        run(stored / "interrupted", settings_of(stored / "interrupted", folds=5), resume=True)
 
 
 def test_an_exported_model_predicts_as_it_did_and_the_reports_rebuild(stored):
@@ -32,3 +46,7 @@ def test_an_exported_model_predicts_as_it_did_and_the_reports_rebuild(stored):
     assert {row: found[row] for row in logged} == logged
     cli("report", "finished")
     assert len(list(stored.glob("finished/**/report.html"))) == 3
+    for page in stored.glob("finished/**/report.html"):
+        assert ("baseline was the plain twin" in page.read_text()) == (
+            result_in(stored / "finished")["format_version"] == 1
+        )

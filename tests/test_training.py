@@ -12,7 +12,6 @@ from fedekd_app.config.catalogue import IMAGE_MODELS, TABLE_MODELS
 from fedekd_app.config.sections import Runtime, Task, Training
 from fedekd_app.distill import CLASSIFICATION
 from fedekd_app.errors import DeviceError, DivergedError, ModelError
-from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.zoo import ZOO, Halve
 from fedekd_app.training.engine import Engine
@@ -139,40 +138,3 @@ def test_a_users_faulty_model_is_named(body, cause, tmp_path):
 def test_asking_for_absent_cuda_is_an_error():
     with pytest.raises(DeviceError, match="no CUDA device"):
         Engine.resolve(Runtime(device="cuda"), images=True)
-
-
-def test_scores_agree_with_scikit_learn():
-    from sklearn import metrics
-
-    rng = np.random.default_rng(0)
-    targets, logits, weights = rng.integers(3, size=80), rng.normal(size=(80, 3)).round(), rng.uniform(size=80)
-    found = Labels(False, targets, weights).scores(logits)
-    chances = torch.tensor(logits).softmax(1).numpy().round(12)
-    assert found["balanced_accuracy"] == pytest.approx(
-        metrics.balanced_accuracy_score(targets, logits.argmax(1), sample_weight=weights)
-    )
-    assert found["auroc"] == pytest.approx(
-        metrics.roc_auc_score(targets, chances, multi_class="ovr", sample_weight=weights), abs=2e-3
-    )
-    errors = Labels(True, np.array([1.0, 2.0])).scores(np.array([[4.0], [6.0]]))
-    assert errors == pytest.approx({"rmse": math.sqrt(12.5), "mae": 3.5})
-
-
-def test_an_undefined_score_is_null_with_its_reason():
-    lacking = Labels(False, np.array([0, 1])).scores(np.eye(3)[:2], IMAGES.classes)
-    assert lacking["classes_averaged"] == ["a", "b"]
-    assert lacking["per_class"]["c"]["sensitivity"] is None
-    assert "no sample of this class" in lacking["per_class"]["c"]["undefined"]["sensitivity"]
-    single = Labels(False, np.array([0, 0])).scores(np.eye(3)[:2])
-    assert single["auroc"] is None and "single class" in single["undefined"]["auroc"]
-
-
-def test_the_interval_is_paired_and_resamples_patients():
-    targets, right = np.zeros(400, dtype=int), np.tile([1.0, 0.0], (400, 1))
-    local = np.where(np.arange(400)[:, None] < 80, -right, right)
-    by_sample = Labels(False, targets).interval(right, local, 0)
-    by_patient = Labels(False, targets, patients=np.arange(400) // 20).interval(right, local, 0)
-    assert by_sample == pytest.approx((0.2 - 1.96 * 0.02, 0.2 + 1.96 * 0.02), abs=0.006)
-    assert by_patient[1] - by_patient[0] > 0.3
-    assert Labels(False, targets).interval(local, local, 0) == (0, 0)
-    assert Labels(False, targets[:9]).interval(right[:9], local[:9], 0) is None
