@@ -16,7 +16,11 @@ from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
 
 EVERY_STEP = {"personalize.blend": True, "personalize.fine-tune-epochs": 2, "task.metric": "log-loss"}
-NORMED = "from torch import nn\ndef build(s, n):\n    return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, n))"
+NORMED = """
+from torch import nn
+def build(shape, n):
+    return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, n))
+"""
 
 
 def study_cell(out, changes):

@@ -86,7 +86,7 @@ class SiteRound:
         return self.samples["validation"]
 
     def local_epochs(self, index: int | None = None) -> LocalEpochs:
-        """One of a private model's R + 1 turns to train, by default this exchange's. All methods share their batches."""
+        """One of a private model's R + 1 turns to train, by default this exchange's. All methods share the batches."""
         index = self.round - 1 if index is None else index
         return LocalEpochs(derive(self.seed, self.name, "private", index), index, self.rounds + 1, self.training.epochs)
 

@@ -49,7 +49,7 @@ class Contender:
 
     @property
     def test_margin(self) -> float | None:
-        """Half the width of one run's interval for the average Δ. Seeds reuse the test samples, so they don't shrink it."""
+        """Half the width of one run's interval for the average Δ. Seeds reuse the test samples, so it stays."""
         margins = self.estimate("test_margin")
         return margins.mean if margins else None
 

@@ -130,28 +130,27 @@ _PARTS = """
           site.score, show, place) }}{% endfor %}</div>
 {% for name, site in sites.items() if site.score is none %}
 <p class="alert">{{ name }} has no score: {{ site.undefined.score }}.</p>{% endfor %}
-{% if "twin" in baselines %}<p class="alert">
-{%- if "alone" in baselines %}At {{ sites | dictsort | selectattr("1.baseline", "eq", "twin") | map("first") | join(", ") }},
-this{% else %}This{% endif %} result is from release 0.1, whose baseline was the plain twin: one private model, trained
-on its labels, and only in the rounds that its site took part in. So Δ may include gains that needed no federation,
-such as a blend's, and its bootstrap interval is too narrow for few patients. A new run compares like with like.</p>
-{% endif %}
+{% if "twin" in baselines %}{% set old = sites | dictsort | selectattr("1.baseline", "eq", "twin") | map("first") %}
+<p class="alert">{{ "At " ~ old | join(", ") ~ ", this" if "alone" in baselines else "This" }} result is from release
+0.1, whose baseline was the plain twin: one private model, trained on its labels, and only in the rounds that its site
+took part in. So Δ may include gains that needed no federation, such as a blend's, and its bootstrap interval is too
+narrow for few patients. A new run compares like with like.</p>{% endif %}
 {% if "alone" in baselines %}
 <p class="note"><b>Alone</b> is the same method, models and choices, run as if this were the only site.
-{% if folds and folds > 1 %}In {{ folds }}-fold cross-validation, every patient was tested once, by models that had not seen them.
-The exported model was then fitted on all patients.
+{% if folds and folds > 1 %}In {{ folds }}-fold cross-validation, every patient was tested once, by models that had not
+seen them. The exported model was then fitted on all patients.
 {% else %}Both arms were scored once, after the last round, on test samples that neither had seen.{% endif %}
 <b>Helped</b> and <b>harmed</b> mean that the whole interval lies on one side of zero. <b>Can't tell</b> does not mean
-no effect. The patients needed would decide a true difference of the size seen four times in five, and are a rough guide.</p>
-<p class="note">The interval covers the choice of test patients, not the luck of training.
-{{ luck }}</p>{% endif %}
+no effect. The patients needed are a rough guide: they would decide a true difference of the size seen four times in
+five.</p>
+<p class="note">The interval covers the choice of test patients, not the luck of training. {{ luck }}</p>{% endif %}
 {% endmacro %}
 """
 
-# docs/results.md has the measurement.
+# docs/verdicts.md has the measurement.
 _LUCK = (
-    "In FedeKD's own studies of heart and stroke hospitals, training again with another seed typically moved a site's Δ "
-    "by LUCK of the distance from Δ to its interval's end. A study over seeds measures it on your data."
+    "In FedeKD's own studies of heart and stroke hospitals, another seed typically moved a site's Δ by LUCK of the "
+    "distance from Δ to its interval's end. A study over seeds measures that on your own data."
 )
 
 

@@ -34,11 +34,11 @@ that site alone. The verdict allows for both the luck of the seeds and the choic
 {{ parts.gallery(by_alpha, "wide") }}{% endif %}
 {% if sweeps %}<h2>Sweeps</h2>{{ parts.gallery(sweeps, "wide") }}{% endif %}
 <h2>Comparison</h2>
-<p class="note">Means over seeds, ± half the 95% t interval. Seeds reuse the test samples, whose own margin is given apart.
-A site is helped or harmed when its whole interval lies on that side of zero. Tail Δ is the 10th percentile from the worst.
-The luck of training is the standard deviation of a site's Δ over seeds. “Own model − twin” is the method's model,
-with no fine-tuning or blend, less a private model trained on the site's labels. Differences between methods are paired
-by seed.</p>
+<p class="note">Means over seeds, ± half the 95% t interval. Seeds reuse the test samples, whose own margin is given
+apart. A site is helped or harmed when its whole interval lies on that side of zero. Tail Δ is the 10th percentile from
+the worst. The luck of training is the standard deviation of a site's Δ over seeds. “Own model − twin” is the method's
+model, with no fine-tuning or blend, less a private model trained on the site's labels. Differences between methods are
+paired by seed.</p>
 {% for heading, table in tables %}<h3>{{ heading }}</h3>{{ parts.table(table) }}{% endfor %}
 """
 

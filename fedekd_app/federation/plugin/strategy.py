@@ -99,7 +99,7 @@ class FedeKD(RoundStrategy):
 
     @property
     def site_results(self) -> dict[str, dict[str, float]]:
-        """Each site's closing metrics, such as `score`, `local-score`, `twin-score`, `delta`, `delta-low` and `delta-high`."""
+        """Each site's closing metrics, such as `score`, `local-score`, `delta`, `delta-low` and `delta-high`."""
         return {
             name: metrics | ({"delta": metrics["score"] - metrics["local-score"]} if "local-score" in metrics else {})
             for name, metrics in self.progress.closed.items()
