@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test lint benchmark results install
+.PHONY: run test mutants lint benchmark results install
 
 run: install
 	$(BIN)/fedekd run
 
 test: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# Changes the maths one token at a time, and lists each change that no test notices.
+mutants: install
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt mutmut==3.10.0
+	$(BIN)/mutmut run
+	$(BIN)/mutmut results
 
 lint: install
 	$(BIN)/ruff check .

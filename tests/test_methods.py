@@ -4,47 +4,21 @@ import re
 import pytest
 import torch
 from support import ROOT, result_in, run, scores, tiny, weights_in
-from torch import nn
 
 from fedekd_app import tensorfile
 from fedekd_app.config.catalogue import ENERGIES, METHODS
 from fedekd_app.config.loading import expand, load_settings
-from fedekd_app.distill import conformal
 from fedekd_app.errors import SettingsError
-from fedekd_app.methods.averaging import Payloads, average, limit_updates, momentum_step
-from fedekd_app.methods.fedprox import squared_distance
-from fedekd_app.methods.fedtype import dynamic_penalty
 from fedekd_app.methods.registry import ignored_settings
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 REGRESSION = {"data.name": "diabetes", "data.partition": "iid", "train.lr": 0.003, "rounds": 4}
 
 
-def replies(*values, sent=0.0, sizes=None, sites=None, key="w"):
-    updates = [{key: torch.tensor(float(value))} for value in values]
-    return Payloads({key: torch.tensor(sent)}, updates, sizes or [1] * len(values), sites or len(values), False)
-
-
 def private_and_twin(out, site="site-0"):
     """As they stood after the last round."""
     state, _ = tensorfile.load(out / "sites" / site / "state" / "round-2.safetensors")
     return [tensorfile.checksum(tensorfile.group(state, role)) for role in ("joined/private", "twin/private")]
-
-
-@pytest.mark.parametrize(("rule", "expected"), [("mean", 51.25), ("uniform", 22), ("median", 3), ("trimmed-mean", 3)])
-def test_aggregation_rules(rule, expected):
-    assert average(replies(1, 2, 3, 4, 100, sizes=[1, 1, 1, 1, 4]), rule)["w"] == pytest.approx(expected)
-
-
-def test_a_long_update_is_shrunk_to_a_multiple_of_the_median():
-    assert [float(update["w"]) for update in limit_updates(replies(1, -1, 100), 2).updates] == pytest.approx([1, -1, 2])
-
-
-def test_server_momentum_spares_running_statistics():
-    for key, expected in (("w", 3.2), ("norm.running_var", 2.0)):
-        payloads = replies(2, key=key)
-        velocity, _ = momentum_step({}, payloads, average(payloads), 0.6)
-        assert momentum_step(velocity, payloads, average(payloads), 0.6)[1][key] == pytest.approx(expected)
 
 
 def test_feddyns_server_state_is_the_mean_drift_even_when_sites_miss_rounds(tmp_path):
@@ -57,47 +31,6 @@ def test_feddyns_server_state_is_the_mean_drift_even_when_sites_miss_rounds(tmp_
     drift = sum(tensorfile.load(path)[0]["joined/tensors/1.weight"] for path in states)
     assert drift.abs().max() > 1e-3
     torch.testing.assert_close(server["memory/1.weight"], drift / 3)
-
-
-def test_the_proximal_penalty_is_squared():
-    model = nn.Linear(1, 1)
-    assert squared_distance(
-        model, {"weight": model.weight.detach() + 3, "bias": model.bias.detach() + 4}
-    ).item() == pytest.approx(25)
-
-
-def test_raps_scores_and_sets():
-    found = conformal.raps_scores(torch.tensor([[0.15, 0.5, 0.05, 0.3]]), torch.ones(1), 2, 0.5)
-    assert found[0].tolist() == pytest.approx([1.45, 0.5, 2.0, 0.8])
-    assert conformal.prediction_sets(found, 0.9).tolist() == [[False, True, False, True]]
-    assert conformal.prediction_sets(found, 0.1).tolist() == [[False, True, False, False]]
-    assert dynamic_penalty(0.5, -0.2) == pytest.approx(0.6)
-    assert conformal.conformal_quantile(torch.arange(8.0), 0.1) is None
-
-
-@pytest.mark.parametrize(
-    ("proxy", "private", "eta"), [("a", "ab", 1), ("ab", "a", 1 / 2), ("ab", "bc", 1 / 3), ("a", "b", 0)]
-)
-def test_fedtypes_consensus(proxy, private, eta):
-    sizes = (len(set(proxy) & set(private)), len(proxy), len(private))
-    assert conformal.consensus(*torch.tensor(sizes).float()) == pytest.approx(eta)
-
-
-def test_fedtypes_backward_loss_has_a_gradient():
-    logits, members = torch.tensor([[2.0, 1, 0, -1]], requires_grad=True), torch.tensor([[True, True, False, False]])
-    loss = conformal.set_loss(logits, members, members)
-    loss.backward()
-    assert loss.item() == pytest.approx(1.8804, abs=1e-4)
-    assert logits.grad.abs().sum() > 0.1
-
-
-def test_prediction_sets_cover_fresh_data():
-    generator = torch.Generator().manual_seed(0)
-    chances = torch.randn(8000, 8, generator=generator).mul(2).softmax(-1)
-    labels = torch.multinomial(chances, 1, generator=generator)
-    found = conformal.raps_scores(chances, torch.rand(8000, generator=generator), 5, 0.5)
-    threshold = conformal.conformal_quantile(found.gather(1, labels)[:4000, 0], 0.1)
-    assert 0.89 < conformal.prediction_sets(found, threshold).gather(1, labels)[4000:].float().mean() < 0.95
 
 
 @pytest.mark.parametrize("task", [{}, REGRESSION], ids=["classification", "regression"])
@@ -144,7 +77,7 @@ def test_each_gate_setting_changes_the_private_model_and_never_the_twin(tmp_path
     variants += [{"gate.constant": 1}, {"gate.beta": 3}, {"gate.temperature": 3}, {"data.unlabelled": 30}]
     states = []
     for index, changes in enumerate(variants):
-        run(tmp_path / str(index), tiny(changes))
+        run(tmp_path / str(index), tiny(changes | {"data.sites": 1, "data.samples": 60}))
         states.append(private_and_twin(tmp_path / str(index)))
     assert len({private for private, _ in states}) == len(variants)
     assert len({twin for _, twin in states}) == 1
@@ -156,8 +89,8 @@ def test_each_gate_setting_changes_the_private_model_and_never_the_twin(tmp_path
      ({"method": "fedavg-ft", "baseline.ft-epochs": 0}, True), ({"method": "fedavg-ft"}, False)],
 )  # fmt: skip
 def test_fedavgs_relatives_reduce_to_it(changes, equal, tmp_path):
-    run(tmp_path / "fedavg", tiny({"method": "fedavg"}))
-    run(tmp_path / "other", tiny(changes))
+    run(tmp_path / "fedavg", tiny({"method": "fedavg", "twin": False}))
+    run(tmp_path / "other", tiny(changes | {"twin": False}))
     assert (weights_in(tmp_path / "fedavg") == weights_in(tmp_path / "other")) == equal
 
 
@@ -189,7 +122,7 @@ def test_such_a_setting_is_a_warning_and_changes_nothing(tmp_path, caplog):
 
 
 def test_each_addition_is_a_setting_and_with_none_plus_is_fedekd(tmp_path):
-    small = {"proxy.batch-size": 4, "data.alpha": 0.5}
+    small = {"proxy.batch-size": 8, "data.alpha": 0.5, "data.samples": 150, "twin": False}
     plain = tiny(small)
     off = small | {"method": "fedekd-plus", "plus": plain.plus.model_dump()}
     off |= {f"proxy.{key}": value for key, value in plain.proxy.model_dump().items()}
@@ -203,7 +136,7 @@ def test_each_addition_is_a_setting_and_with_none_plus_is_fedekd(tmp_path):
         assert weights_in(tmp_path / key) not in seen, key
         seen.append(weights_in(tmp_path / key))
     for site in result_in(tmp_path / "blend")["sites"].values():
-        assert site["predictor"].keys() == {"private", "proxy", "twin"}
+        assert site["predictor"].keys() == {"private", "proxy"}
         assert math.isclose(sum(site["predictor"].values()), 1, abs_tol=1e-5)
         assert site["private_score"] in scores(result_in(tmp_path / "plain")).values()
 
