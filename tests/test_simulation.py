@@ -2,6 +2,7 @@
 
 import csv
 import difflib
+import os
 import re
 import shutil
 import signal
@@ -130,6 +131,19 @@ def test_the_heart_example_as_its_readme_has_it(tmp_path):
     result = result_in(example / "results/heart")
     assert len(scores(result)) == 4 and result["summary"]["mean_score"] > 0.75
     assert len((example / "results/predictions.csv").read_text().splitlines()) == 1 + 303
+
+
+@needs_real_data
+def test_the_stroke_example_tests_every_patient_and_gives_the_federation_a_verdict(tmp_path):
+    shutil.copy(ROOT / "examples/stroke/stroke.toml", tmp_path)
+    (tmp_path / "data").symlink_to(Path(os.environ["FEDEKD_DATA_DIR"], "stroke"))
+    output = fedekd("run", "stroke.toml", "--set", "rounds=3", "--out", "out", cwd=tmp_path).stdout
+    result = result_in(tmp_path / "out")
+    for name, site in result["sites"].items():
+        assert site["n_test"] == site["n_train"] == len((tmp_path / f"data/{name}.csv").read_text().splitlines()) - 1
+    low, high = result["summary"]["delta_interval"]
+    assert len(result["sites"]) == 8 and low < result["summary"]["avg_delta"] < high
+    assert "the sites on average" in output
 
 
 @pytest.mark.parametrize("version", ["before", "after"])
