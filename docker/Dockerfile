@@ -4,9 +4,10 @@
 # PyTorch's CPU index as --build-arg TORCH_INDEX.
 FROM python:3.11-slim-bookworm
 
-# Debian keeps only the newest build of a package, so a pinned nginx would soon stop installing.
+# nginx is the gateway, and runtime.compile needs g++.
+# Debian keeps only the newest build of a package, so a pinned one would soon stop installing.
 # hadolint ignore=DL3008
-RUN apt-get update && apt-get install -y --no-install-recommends nginx-light && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install -y --no-install-recommends g++ nginx-light && rm -rf /var/lib/apt/lists/*
 
 ARG TORCH_INDEX=""
 WORKDIR /src
@@ -23,7 +24,11 @@ RUN pip install --no-cache-dir -c constraints.txt ".[dicom,timm]" \
 # Any uid can run the image, so that it can be the one that owns the mounted keys.
 USER 10001
 WORKDIR /state
+# Compiled kernels go in the volume, since Docker mounts /tmp so that nothing there can be run.
 ENV HOME=/tmp \
+    USER=fedekd \
+    TORCHINDUCTOR_CACHE_DIR=/state/compiled \
+    TRITON_CACHE_DIR=/state/compiled/triton \
     FEDEKD_STATE_DIR=/state \
     FLWR_HOME=/state/flwr \
     FLWR_TELEMETRY_ENABLED=0 \

@@ -1,7 +1,12 @@
 services:
+  # One service in each file extends this, so that the image is built once.
+  built:
+    extends: { service: fedekd }
+    build: { context: .., dockerfile: docker/Dockerfile }
+    pull_policy: build
   fedekd:
     image: fedekd:0.1.0
-    build: { context: .., dockerfile: docker/Dockerfile }
+    pull_policy: never
     # The owner of the provisioned folder, whose keys nobody else can read.
     user: ${FEDEKD_USER:-10001}
     init: true

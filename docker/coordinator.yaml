@@ -2,7 +2,7 @@
 name: fedekd-coordinator
 services:
   coordinator:
-    extends: { file: common.yaml, service: fedekd }
+    extends: { file: common.yaml, service: built }
     command: [coordinator, /federation]
     # Only the gateway is published. The SuperLink listens on the container's own loopback.
     ports: ["${FEDEKD_PORT:-8443}:${FEDEKD_PORT:-8443}"]

@@ -9,7 +9,7 @@ x-provisioned: &provisioned
 
 services:
   provision:
-    extends: { file: common.yaml, service: fedekd }
+    extends: { file: common.yaml, service: built }
     restart: "no"
     command: [provision, "coordinator:8443", site-0, site-1, --out, /federation]
     volumes: ["federation:/federation"]

@@ -1,7 +1,11 @@
 """Real Flower processes, for the tests that are marked `flower` or `drill`."""
 
+import http.server
 import os
+import select
+import socket
 import subprocess
+import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +15,8 @@ import psutil
 from support import fedekd
 
 from fedekd_app.cli.processes import Family, free_port, quiet_environment, simulation_environment
+
+HIDDEN_HOST = "coordinator.invalid"
 
 # A site's own model, which misbehaves in a round when a file beside it says so.
 FRAGILE = """
@@ -45,6 +51,10 @@ def until(condition, seconds=240):
     return outcome
 
 
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def marked(mark):
     """The live processes whose environment has FEDEKD_TEST_MARK=mark, whoever their parent now is."""
     found = []
@@ -53,6 +63,48 @@ def marked(mark):
             if process.environ().get("FEDEKD_TEST_MARK") == mark:
                 found.append(process)
     return found
+
+
+@contextmanager
+def serving(handler, wrap=None):
+    """An HTTP server on loopback, for as long as the block lasts."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.socket = wrap(server.socket) if wrap else server.socket
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def web_proxy(status=200):
+    """The only way to HIDDEN_HOST, which it takes for loopback. Yields its address, and what it was asked for."""
+    asked = []
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def parse_request(self):
+            if understood := super().parse_request():
+                asked.append(self.path)
+            return understood
+
+        def do_CONNECT(self):
+            host, _, port = self.path.partition(":")
+            if status != 200 or host != HIDDEN_HOST:
+                return self.send_error(status if host == HIDDEN_HOST else 403)
+            with suppress(OSError), socket.create_connection(("127.0.0.1", int(port))) as far:
+                self.send_response(200)
+                self.end_headers()
+                other = {far: self.connection, self.connection: far}
+                while data := (end := select.select(list(other), [], [])[0][0]).recv(65536):
+                    other[end].sendall(data)
+            return None
+
+        def log_message(self, *_):
+            pass
+
+    with serving(Proxy) as server:
+        yield f"127.0.0.1:{server.server_port}", asked
 
 
 def bare_flwr_run(app, *arguments):
@@ -109,10 +161,10 @@ class Service:
 class Federation:
     """A provisioned federation on loopback, started by its own scripts."""
 
-    def __init__(self, family, folder, sites, *options):
+    def __init__(self, family, folder, sites, *options, host="127.0.0.1"):
         self.family, self.folder, self.root, self.started = family, folder, folder / "federation", 0
-        self.address, self.hub = f"127.0.0.1:{free_port()}", self.root / "coordinator"
-        self.provision(*sites, "--control-port", free_port(), *options)
+        self.address, self.hub = f"{host}:{(port := free_port())}", self.root / "coordinator"
+        self.provision(*sites, "--control-port", free_port(), "--listen", f"127.0.0.1:{port}", *options)
         for name in sites:
             self.configure(name)
 
@@ -157,9 +209,9 @@ class Federation:
 
 
 @contextmanager
-def federation(folder, sites, *options):
+def federation(folder, sites, *options, **where):
     with Family() as family:
-        yield Federation(family, folder, sites, *options)
+        yield Federation(family, folder, sites, *options, **where)
 
 
 def finished(service, status=0):

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import yaml
-from processes import Service, federation, finished, until
+from processes import HIDDEN_HOST, Service, federation, finished, until, web_proxy
 from support import MARKER, ROOT, fedekd, result_in, run, scores, table_experiment, weights_in
 
 from fedekd_app.cli.processes import Family, free_port, quiet_environment
@@ -107,6 +107,18 @@ def test_sites_join_and_leave_a_running_federation_and_bare_flwr_run_works(tmp_p
         ]
         assert "FedeKD: completed" in finished(fed.start(*command))
     assert list(result_in(tmp_path / "out")["sites"]) == ["east"]
+
+
+def test_behind_a_proxy_a_site_uses_it_and_nothing_else_does(tmp_path, monkeypatch):
+    file = table_experiment(tmp_path, sites=["north"], head="rounds = 1")
+    with web_proxy() as (proxy, asked), federation(tmp_path, ["north"], host=HIDDEN_HOST) as fed:
+        for name in ("http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, f"http://{proxy}")
+        monkeypatch.setenv("no_proxy", "intranet.invalid")
+        fed.coordinator()
+        fed.site("north")
+        assert "round 1/1" in finished(fed.submit(file, "--out", tmp_path / "out"))
+    assert set(asked) == {fed.address}
 
 
 def compose(file):

@@ -2,15 +2,18 @@
 
 import os
 import shutil
+import signal
 import subprocess
 from contextlib import contextmanager
 
+import psutil
 import pytest
-from processes import federation, finished, until
+from processes import Service, federation, finished, until, web_proxy
 from support import ROOT, needs_real_data, result_in, round_of, run, scores, site_of, table_experiment, weights_in
 
+from fedekd_app.cli import guard
 from fedekd_app.cli.deployment.keys import Authority
-from fedekd_app.cli.processes import quiet_environment
+from fedekd_app.cli.processes import Family, quiet_environment
 from fedekd_app.config.loading import load_settings
 from fedekd_app.federation.client import app
 
@@ -26,6 +29,29 @@ def experiment(folder, rounds, sites=SITES, timeout=40):
 def unbroken(file):
     run(file.parent / "unbroken", load_settings(file))
     return weights_in(file.parent / "unbroken")
+
+
+def test_an_overwrite_behind_a_proxy_outlasts_a_hangup_under_nohup_and_dies_whole_when_killed(tmp_path, monkeypatch):
+    file, out = experiment(tmp_path, 40), tmp_path / "out"
+    run(out, load_settings(file, {"rounds": 1}))
+    earlier = weights_in(out)
+    with web_proxy() as (proxy, asked), Family() as family:
+        monkeypatch.setenv("http_proxy", f"http://{proxy}")
+        monkeypatch.setenv("no_proxy", "intranet.invalid")
+        command = ["fedekd", "run", file, "--out", out, "--set", "runtime.workers=1"]
+        first = Service(family, ["nohup", *command, "--overwrite"], tmp_path / "first.log")
+        first.says("round 1/40")
+        first.process.send_signal(signal.SIGHUP)
+        first.says("round 4/40")
+        started = psutil.Process(first.process.pid).children(recursive=True)
+        scratch = first.descendant("flower-superlink").cwd()
+        first.process.kill()
+        until(lambda: not any(map(guard._alive, started)), 30)
+        assert len(started) > 8 and not os.path.exists(scratch)  # noqa: PTH110
+        assert weights_in(out) == earlier and len(result_in(out)["rounds"]) == 1
+        output = finished(Service(family, [*command, "--resume"], tmp_path / "second.log"))
+    assert "resuming after round" in output and not asked
+    assert weights_in(out) == unbroken(file)
 
 
 def test_a_site_killed_in_mid_round_and_while_writing_its_checkpoint(tmp_path):

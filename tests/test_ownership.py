@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from processes import contents
 from support import cli, result_in, round_of, run, table_experiment, weights_in
 
 from fedekd_app.cli import launch
@@ -22,10 +23,6 @@ from fedekd_app.site.store import locked
 
 RELEASED = Path(__file__).with_name("released") / "folders-1.zip"
 HEAD = 'rounds = 2\nmodel = { private = "mlp-small", proxy = "linear" }'
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def plant(folder, *names):

@@ -1,19 +1,13 @@
-import socket
-import ssl
-import threading
-from contextlib import contextmanager, nullcontext, suppress
-
 import pytest
-from support import cli
+import yaml
+from processes import contents
+from support import ROOT, cli
 
-from fedekd_app.cli.deployment import keys
-from fedekd_app.cli.deployment.node import await_coordinator
+from fedekd_app.cli.deployment import hub
+from fedekd_app.cli.deployment.gateway import find_nginx
+from fedekd_app.cli.processes import free_port
 from fedekd_app.config.loading import load_site
 from fedekd_app.errors import FedeKDError
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_each_folder_holds_its_owners_secrets_alone(tmp_path):
@@ -66,44 +60,41 @@ def test_a_mistake_changes_nothing(arguments, cause, tmp_path, monkeypatch):
     assert contents(tmp_path) == before
 
 
-@contextmanager
-def server(folder):
-    """Labels one connection: with the folder's certificate, or in plain text."""
-
-    def answer():
-        with listener.accept()[0] as connection, suppress(OSError):
-            if folder is None:
-                connection.recv(4096)
-                connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
-            else:
-                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-                context.load_cert_chain(folder / "server.crt", folder / "server.key")
-                context.wrap_socket(connection, server_side=True).close()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=answer, daemon=True).start()
-        yield f"127.0.0.1:{listener.getsockname()[1]}"
+def test_an_old_nginx_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (nginx := tmp_path / "nginx").write_text("#!/bin/sh\necho 'nginx version: nginx/1.18.0 (Ubuntu)' >&2")
+    nginx.chmod(0o755)
+    with pytest.raises(FedeKDError, match=r"needs nginx 1\.19\.5 or later, and .* is 1\.18\.0"):
+        find_nginx()
+    nginx.write_text(nginx.read_text().replace("1.18.0", "1.19.10"))
+    assert find_nginx() == str(nginx)
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
+    ("command", "file"),
     [
-        (None, None),
-        ("name", "mismatch"),
-        ("authority", "unable to get local issuer"),
-        ("expired", "has expired"),
-        ("plain", "does not speak TLS"),
+        (["site", "sites/north"], "sites/north/node.key"),
+        (["site", "sites/north"], "sites/north/ca.crt"),
+        (["coordinator", "coordinator"], "coordinator/server.crt"),
+        (["coordinator", "coordinator"], "coordinator/state/gateway/nginx.conf"),
+        (["provision", "127.0.0.1", "--days", 9, "--out", "."], "authority/ca.key"),
+        (["provision", "127.0.0.1", "--days", 9, "--out", "."], "coordinator/server.key"),
     ],
 )
-def test_only_the_right_certificate_connects(fault, cause, tmp_path):
-    ours, other = keys.Authority(tmp_path / "ours"), keys.Authority(tmp_path / "other")
-    ours.create()
-    other.create()
-    (other if fault == "authority" else ours).issue(
-        tmp_path, ["elsewhere" if fault == "name" else "127.0.0.1"], -0.5 if fault == "expired" else 1
+def test_a_damaged_or_foreign_file_is_named_and_kept(command, file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "find_nginx", lambda: "nginx")
+    cli("provision", "127.0.0.1", "north", "--control-port", free_port(), "--out", ".")
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("something else")
+    with pytest.raises(FedeKDError, match=file):
+        cli(*command)
+    assert (tmp_path / file).read_text() == "something else"
+
+
+@pytest.mark.parametrize("file", ["demo.yaml", "coordinator.yaml", "site.yaml"])
+def test_compose_builds_the_image_once(file):
+    common, services = (
+        yaml.safe_load((ROOT / "docker" / name).read_text())["services"] for name in ("common.yaml", file)
     )
-    with (
-        server(None if fault == "plain" else tmp_path) as address,
-        pytest.raises(FedeKDError, match=cause) if fault else nullcontext(),
-    ):
-        await_coordinator(address, ours.certificate, pytest.fail)
+    assert sum("build" in common[service["extends"]["service"]] for service in services.values()) == 1

@@ -16,13 +16,16 @@ import psutil
 import tomli_w
 
 import fedekd_app
+from fedekd_app.cli import proxies
 from fedekd_app.cli.processes import Family, free_port, quiet_environment, simulation_environment
 from fedekd_app.cli.terminal import Show
 from fedekd_app.config.sections import Runtime
 from fedekd_app.errors import DeviceError, FederationError, SettingsError
 from fedekd_app.federation import notices
 
-_SUPERLINK_START_SECONDS = 120
+_SUPERLINK_SECONDS = 120
+# Flower logs this, in this spelling, and then leaves the ServerApp waiting for sites that will never answer.
+_RAY_CRASH = re.compile(r"An exception occured!! (.*)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -69,6 +72,7 @@ def resources(runtime: Runtime, nodes: int) -> tuple[int, dict[str, float]]:
 
 def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, show: Show) -> None:
     """Run the job on a SuperLink of its own, which ends with it."""
+    proxies.check_usable()
     workers, config = resources(runtime, nodes)
     job = {**job, "workers": workers}
     if "RAY_ADDRESS" in os.environ and "FLWR_HOME" not in os.environ:
@@ -81,8 +85,10 @@ def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, sh
         with (
             tempfile.TemporaryDirectory(dir=shared) as home,
             Family() as family,
-            log.open("a", encoding="utf-8") as file,
+            log.open("a", encoding="utf-8", buffering=1) as file,
         ):
+            for folder in (home, temporary):
+                family.if_killed(remove=folder)
             environment = simulation_environment(scratch) | {"FLWR_HOME": home}
             port = free_port()
             connection = {"superlink": {"default": "own", "own": {"address": f"127.0.0.1:{port}", "insecure": True}}}
@@ -97,14 +103,16 @@ def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, sh
 
 def submit(job: Mapping[str, Any], connection: str, show: Show) -> None:
     """Run the job on the SuperLink that the user's Flower configuration knows by this name."""
+    proxies.check_usable()
     with tempfile.TemporaryDirectory() as scratch, Family() as family:
+        family.if_killed(remove=scratch)
         _follow(
             family, _arguments(Path(scratch), job, connection), quiet_environment(), connection, show, len, stop=True
         )
 
 
 def await_port(port: int, process: "subprocess.Popen[str]", hint: str) -> None:
-    deadline = time.monotonic() + _SUPERLINK_START_SECONDS
+    deadline = time.monotonic() + _SUPERLINK_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with socket.socket() as probe:
             if probe.connect_ex(("127.0.0.1", port)) == 0:
@@ -120,9 +128,11 @@ def _arguments(scratch: Path, job: Mapping[str, Any], connection: str) -> list[s
 
 
 def flwr_json(arguments: list[str], environment: Mapping[str, str]) -> dict[str, Any]:
-    done = subprocess.run(
-        ["flwr", *arguments, "--format", "json"], env=environment, capture_output=True, text=True, timeout=120
-    )
+    command = ["flwr", *arguments, "--format", "json"]
+    try:
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_SUPERLINK_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise FederationError(f"flwr {arguments[0]}: no answer from the SuperLink in {_SUPERLINK_SECONDS} s") from None
     try:
         answer: dict[str, Any] = json.loads(done.stdout)
     except ValueError:
@@ -130,6 +140,15 @@ def flwr_json(arguments: list[str], environment: Mapping[str, str]) -> dict[str,
     if not answer.get("success"):
         raise FederationError(f"flwr {arguments[0]}: {' '.join(str(answer.get('error-message')).split())}")
     return answer
+
+
+def _ray_failure(cause: str) -> str:
+    if re.search("timed out|timeout", cause, re.IGNORECASE):
+        return (
+            "Ray did not start within its own time limit, as happens on a busy machine or a slow disk: "
+            f"lower runtime.workers or let the load pass, and --resume. Ray said: {cause}"
+        )
+    return f"Ray stopped: {cause}; flower.log has more, and --resume goes on from the last round"
 
 
 def _follow(
@@ -152,7 +171,12 @@ def _follow(
             _, ours, notice = line.rstrip().partition(notices.PREFIX)
             if not ours:
                 others = [*others[-5:], line.strip(" \n│╭╮╰╯─")]
-                run_id = run_id or next(iter(re.findall(r"started run (\d+)", line)), None)
+                if not run_id and (started := re.search(r"started run (\d+)", line)):
+                    run_id = started[1]
+                    if stop:
+                        family.if_killed(run=["flwr", "stop", run_id, connection])
+                if crash := _RAY_CRASH.search(line):
+                    raise FederationError(_ray_failure(crash[1].strip()))
             elif notice == notices.COMPLETED:
                 return
             elif notice.startswith(notices.FAILED):

@@ -1,7 +1,9 @@
 """Starting Flower's programs so that they call nobody, and ending them with all that they started."""
 
 import ctypes
+import json
 import os
+import secrets
 import signal
 import site
 import socket
@@ -11,13 +13,13 @@ import sysconfig
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
 from filelock import Timeout
 
+from fedekd_app.cli import guard, proxies
 from fedekd_app.errors import FedeKDError
 from fedekd_app.files import lock, unwritable
 
@@ -36,7 +38,14 @@ def quiet_environment() -> dict[str, str]:
     """Flower starts its helpers by name, so this interpreter's scripts come first on the path."""
     scripts = [sysconfig.get_path("scripts"), str(Path(sys.argv[0]).absolute().parent)]
     path = os.pathsep.join([*(p for p in scripts if Path(p, "flwr").exists()), os.environ.get("PATH", "")])
-    return {**os.environ, **QUIET, "PATH": path, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+    return {
+        **os.environ,
+        **QUIET,
+        **proxies.loopback_exempted(),
+        "PATH": path,
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+    }
 
 
 def simulation_environment(scratch: Path) -> dict[str, str]:
@@ -73,84 +82,56 @@ def holding(state: Path) -> Iterator[None]:
 
 
 def exit_on_signals() -> None:
-    """Make a polite kill or a closed terminal unwind like Ctrl-C, so that clean-up runs."""
-    for name in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    """Make a polite kill or a closed terminal unwind like Ctrl-C, so that clean-up runs. `nohup` is obeyed."""
+    for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Family:
-    """Child processes and their descendants, remembered even after a parent in between has died."""
+    """Child processes and all that they start. They end with the `with` block, or with us if we are killed."""
 
     def __init__(self, grace: float = 0.0) -> None:
-        self._grace = grace
-        self._members: set[psutil.Process] = set()
+        self._grace, self._mark = grace, f"FEDEKD_FAMILY_{secrets.token_hex(8).upper()}"
         self._children: list[subprocess.Popen[str]] = []
-        self._over = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._guard = subprocess.Popen(
+            [sys.executable, "-P", guard.__file__, self._mark, str(self._grace)],
+            env=quiet_environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            text=True,
+        )
+        return self
 
     def start(
         self, command: Sequence[str | Path], environment: Mapping[str, str], **options: Any
     ) -> "subprocess.Popen[str]":
-        if sys.platform == "linux":
-            # Flower's and Ray's helpers each watch their parent, so this reaches them all should we be killed outright.
+        if sys.platform == "linux":  # for when the guard is killed along with us
             prctl = ctypes.CDLL(None).prctl
             options["preexec_fn"] = lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-        options |= {"stdin": subprocess.DEVNULL, "start_new_session": True}
-        child = subprocess.Popen(command, env=environment, encoding="utf-8", errors="replace", **options)
-        self._children.append(child)
+        # In a session of its own, which `guard.members` counts on.
+        options |= {"stdin": subprocess.DEVNULL, "start_new_session": True, "env": {**environment, self._mark: "1"}}
+        self._children.append(child := subprocess.Popen(command, encoding="utf-8", errors="replace", **options))
         return child
 
-    def members(self) -> list[psutil.Process]:
-        for child in self._children:
-            if child.poll() is None:
-                with suppress(psutil.Error):
-                    process = psutil.Process(child.pid)
-                    self._members |= {process, *process.children(recursive=True)}
-        self._members = {member for member in self._members if member.is_running()}
-        return list(self._members)
-
-    def _watch(self) -> None:
-        while not self._over.wait(2.0):
-            self.members()
-
-    def __enter__(self) -> Self:
-        self._watcher.start()
-        return self
+    def if_killed(self, **wish: str | list[str]) -> None:
+        """Leave the guard a command to `run`, or a scratch folder to `remove`."""
+        print(json.dumps(wish), file=self._guard.stdin, flush=True)
 
     def __exit__(self, *_: object) -> None:
         # A second Ctrl-C must not cut the clean-up short.
         main = threading.current_thread() is threading.main_thread()
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if main else None
-        self._over.set()
-        self._watcher.join()
-        if self._grace:
-            psutil.wait_procs(self._signal("terminate"), self._grace)
-        # Stopped first, so that none can start another while they are being killed.
-        stopped: set[psutil.Process] = set()
-        while not stopped.issuperset(self.members()):
-            stopped.update(self._signal("suspend"))
-        killed = self._signal("kill")
-        for child in self._children:
-            child.wait()
-        for _attempt in range(100):
-            if not any(map(_alive, killed)):
-                break
-            threading.Event().wait(0.05)
+        guard.end(self._mark, self._grace)
+        for process in (*self._children, self._guard):
+            process.kill()
+            process.wait()
+        assert self._guard.stdin
+        self._guard.stdin.close()
         if main:
             signal.signal(signal.SIGINT, handler)
-
-    def _signal(self, action: str) -> list[psutil.Process]:
-        members = self.members()
-        for member in members:
-            with suppress(psutil.Error):
-                getattr(member, action)()
-        return members
-
-
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False

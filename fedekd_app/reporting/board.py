@@ -6,13 +6,18 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from fedekd_app.files import replacing
 
 
 def log_round(folder: Path, row: Mapping[str, Any]) -> None:
+    """One whole file a round. TensorBoard's own writer works in a thread, which a full disk kills."""
     scalars = {f"round/{key}": row[key] for key in ("seconds", "bytes_up", "bytes_down")}
     scalars |= {f"{key}/{name}": value for name, site in row["sites"].items() for key, value in site.items()}
     summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])
-    writer = EventFileWriter(str(folder))
-    writer.add_event(Event(wall_time=row["finished_at"], step=row["round"], summary=summary))
-    writer.close()
+    when = row["finished_at"]
+    with replacing(folder / f"events.out.tfevents.{when:.6f}") as scratch, scratch.open("wb") as file:
+        for event in (Event(file_version="brain.Event:2"), Event(step=row["round"], summary=summary)):
+            event.wall_time = when
+            RecordWriter(file).write(event.SerializeToString())

@@ -1,10 +1,15 @@
 """The one door that sites can reach. Flower's own port also serves its unauthenticated Control API."""
 
+import os
+import re
+import shutil
+import subprocess
 from pathlib import Path
 
 from fedekd_app.config.deployment import CoordinatorFile
-from fedekd_app.errors import SettingsError
+from fedekd_app.errors import FedeKDError, SettingsError
 
+_OLDEST_NGINX = (1, 19, 5)  # the first with -e
 _NGINX = """\
 daemon off;
 master_process off;
@@ -38,6 +43,18 @@ http {{
     }}
 }}
 """
+
+
+def find_nginx() -> str:
+    if not (nginx := shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")):
+        raise FedeKDError("the gateway needs nginx: on Debian or Ubuntu, apt-get install nginx-light")
+    version = re.search(r"/(\d+\.\d+\.\d+)", subprocess.run([nginx, "-v"], capture_output=True, text=True).stderr)
+    if version and tuple(map(int, version[1].split("."))) < _OLDEST_NGINX:
+        raise FedeKDError(
+            f"the gateway needs nginx {'.'.join(map(str, _OLDEST_NGINX))} or later, and {nginx} is {version[1]}: "
+            "put a newer one on the PATH, such as nginx.org's package"
+        )
+    return nginx
 
 
 def nginx_configuration(folder: Path, config: CoordinatorFile) -> str:

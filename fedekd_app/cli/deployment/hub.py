@@ -1,7 +1,5 @@
 """The coordinator's processes: a SuperLink on loopback, and the gateway in front of it."""
 
-import os
-import shutil
 import socket
 import time
 from collections.abc import Mapping
@@ -10,15 +8,16 @@ from pathlib import Path
 
 import tomli_w
 
+from fedekd_app.cli import proxies
 from fedekd_app.cli.deployment import keys
 from fedekd_app.cli.deployment.folders import CONNECTION
-from fedekd_app.cli.deployment.gateway import nginx_configuration
+from fedekd_app.cli.deployment.gateway import find_nginx, nginx_configuration
 from fedekd_app.cli.launch import await_port, flwr_json
 from fedekd_app.cli.processes import Family, holding, quiet_environment
 from fedekd_app.cli.terminal import Show
 from fedekd_app.config.deployment import CoordinatorFile
 from fedekd_app.config.loading import read_toml, state_dir, validate
-from fedekd_app.errors import FedeKDError, FederationError, SettingsError
+from fedekd_app.errors import FedeKDError, FederationError, InTheWayError, SettingsError
 from fedekd_app.files import read_versioned, write_json, write_text
 
 _REGISTRY_VERSION = 1
@@ -28,20 +27,15 @@ def serve(folder: Path, show: Show) -> None:
     """Runs until it is stopped, or until one of the two processes ends."""
     config = validate(CoordinatorFile, read_toml(folder / "coordinator.toml"))
     state, port = state_dir() or folder / "state", config.control_port
-    nginx = shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
-    if not nginx:
-        raise FedeKDError("the gateway needs nginx: on Debian or Ubuntu, apt-get install nginx-light")
+    nginx = find_nginx()
+    proxies.check_usable()
     if (expiry := keys.expiry(folder / "server.crt")) < datetime.now(UTC):
         raise SettingsError(f"the server certificate expired on {expiry:%Y-%m-%d}: `fedekd provision --days` renews it")
     with holding(state), Family(grace=5) as family:
         with socket.socket() as probe:
             if probe.connect_ex(("127.0.0.1", port)) == 0:
                 raise SettingsError(f"port {port} is in use: change control-port in {folder / 'coordinator.toml'}")
-        connection = {"address": f"127.0.0.1:{port}", "root-certificates": str(folder / "ca.crt")}
-        write_text(
-            state / "flwr/config.toml", tomli_w.dumps({"superlink": {"default": CONNECTION, CONNECTION: connection}})
-        )
-        write_text(state / "gateway/nginx.conf", nginx_configuration(folder, config))
+        _configure(folder, state, config)
         environment = quiet_environment() | {"FLWR_HOME": str(state / "flwr")}
         options = {
             "--host": "127.0.0.1",
@@ -64,6 +58,19 @@ def serve(folder: Path, show: Show) -> None:
             registry.update()
             time.sleep(1)
         raise FederationError(f"the {'SuperLink' if gateway.poll() is None else 'gateway'} ended; its output is above")
+
+
+def _configure(folder: Path, state: Path, config: CoordinatorFile) -> None:
+    """Point Flower and nginx at the SuperLink. Any other connections in Flower's file are the user's, and stay."""
+    flower, gateway = state / "flwr/config.toml", state / "gateway/nginx.conf"
+    if gateway.exists() and (text := gateway.read_bytes()) and b"proxy_pass https://superlink/v1/fleet/" not in text:
+        raise InTheWayError(gateway)
+    before = read_toml(flower) if flower.exists() else {}
+    ours = {"address": f"127.0.0.1:{config.control_port}", "root-certificates": str(folder / "ca.crt")}
+    connections = {"default": CONNECTION, **before.get("superlink", {}), CONNECTION: ours}
+    if connections != before.get("superlink"):
+        write_text(flower, tomli_w.dumps(before | {"superlink": connections}))
+    write_text(gateway, nginx_configuration(folder, config))
 
 
 class Registry:

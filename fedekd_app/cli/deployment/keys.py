@@ -42,6 +42,15 @@ def new_node_key(secret: Path, public: Path) -> None:
     _write_pair(secret, key, PrivateFormat.OpenSSH, public, text)
 
 
+def check_node_key(path: Path) -> None:
+    try:
+        serialization.load_ssh_private_key(path.read_bytes(), None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise SettingsError(
+            f"{path} is damaged or has a passphrase: restore it, or have a new key provisioned"
+        ) from None
+
+
 def read_public_key(path: Path) -> bytes:
     """In one spelling, so that two copies of a key compare equal."""
     with path.open("rb") as file:

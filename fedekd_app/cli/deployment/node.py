@@ -1,17 +1,17 @@
 """A site's process: a SuperNode that is checked before it starts, and started again when it ends."""
 
-import socket
-import ssl
+import os
 import time
 from pathlib import Path
 
+from fedekd_app.cli import proxies
+from fedekd_app.cli.deployment import keys
+from fedekd_app.cli.deployment.reaching import MOST_SECONDS_FAST, RETRY_SECONDS, await_coordinator, clock_fault
 from fedekd_app.cli.processes import Family, free_port, holding, quiet_environment
 from fedekd_app.cli.terminal import Show
-from fedekd_app.config.deployment import split_address
 from fedekd_app.config.loading import load_site
 from fedekd_app.errors import DataError, FederationError, SettingsError
 
-_RETRY_SECONDS = 3
 # A node that lasted this long had been let in.
 _ADMITTED_SECONDS = 20
 
@@ -25,8 +25,10 @@ def serve(folder: Path, patience: float, show: Show) -> None:
     for name in ("ca.crt", "node.key"):
         if not (folder / name).is_file():
             raise SettingsError(f"{folder / name} is missing")
-    if site.data and not site.data.exists():
-        raise DataError(f"{site.data} does not exist: say where this site's files are, as data in {file}")
+    keys.check_node_key(folder / "node.key")
+    if site.data:
+        _check_data(site.data, file)
+    proxies.check_usable()
     with holding(site.state):
         environment = quiet_environment() | {
             "FLWR_HOME": str(site.state / "flwr"),
@@ -35,7 +37,7 @@ def serve(folder: Path, patience: float, show: Show) -> None:
         }
         refused_since = None
         while True:
-            await_coordinator(site.coordinator, folder / "ca.crt", show)
+            ahead = await_coordinator(site.coordinator, folder / "ca.crt", show)
             options = {
                 "--superlink": site.coordinator,
                 "--root-certificates": folder / "ca.crt",
@@ -50,35 +52,23 @@ def serve(folder: Path, patience: float, show: Show) -> None:
             now = time.monotonic()
             refused_since = now if now - started > _ADMITTED_SECONDS else refused_since or started
             if now - refused_since > patience:
+                clock = f"{clock_fault(ahead)}. Failing that, " if ahead >= MOST_SECONDS_FAST else ""
                 raise FederationError(
-                    f"the coordinator does not admit {site.name}: "
+                    f"the coordinator does not admit {site.name}: {clock}"
                     f"either {folder / 'node.key'} is not registered there, or another node is using it"
                 )
             show("the SuperNode ended; trying again, since a node that was killed is refused for up to a minute")
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(RETRY_SECONDS)
 
 
-def await_coordinator(address: str, authority: Path, show: Show) -> None:
-    """Flower retries a bad certificate for ever and in silence, so it is checked here first."""
-    host, port = split_address(address)
-    context, said = ssl.create_default_context(cafile=authority), False
-    while True:
-        try:
-            with (
-                socket.create_connection((host, port), timeout=10) as raw,
-                context.wrap_socket(raw, server_hostname=host),
-            ):
-                return
-        except ssl.SSLCertVerificationError as error:
-            raise FederationError(
-                f"the certificate of {address} is not trusted: {error.verify_message} (checked against {authority})"
-            ) from None
-        except OSError as error:
-            if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
-                raise FederationError(
-                    f"{address} does not speak TLS ({error.reason}), and nothing else is used"
-                ) from None
-            if not said:
-                show(f"waiting for the coordinator at {address}: {error.strerror or error}")
-            said = True
-            time.sleep(_RETRY_SECONDS)
+def _check_data(data: Path, file: Path) -> None:
+    try:
+        os.scandir(data).close() if data.is_dir() else data.open("rb").close()
+    except PermissionError:
+        groups = ", ".join(map(str, sorted({os.getgid(), *os.getgroups()})))
+        raise DataError(
+            f"cannot read {data} as uid {os.getuid()} in the groups {groups}: "
+            "join the group that owns it, which in Docker is FEDEKD_DATA_GROUP"
+        ) from None
+    except FileNotFoundError:
+        raise DataError(f"{data} does not exist: say where this site's files are, as data in {file}") from None

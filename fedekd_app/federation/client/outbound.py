@@ -1,9 +1,11 @@
 """Every reply is made here, and nowhere else, from the closed list in `vocabulary.py`."""
 
+import errno
 import hashlib
 import json
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -19,8 +21,15 @@ from fedekd_app.federation.vocabulary import ALLOWED_METRICS, ALLOWED_WORDS, ARR
 from fedekd_app.files import append_line
 
 _CLIENT_APP_RAISED = 2  # Flower's error code
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 log = logging.getLogger("fedekd.site")
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802 (logging's name)
+        """One line in place of a traceback. In a simulation it reaches the server, so it names no path."""
+        print("warning: a site cannot add to its site.log", file=sys.stderr)
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class Outbox:
         except (Exception, SystemExit) as error:
             code = _code(error)
             with self.logging():
-                expected = isinstance(error, FedeKDError)
+                expected = isinstance(error, FedeKDError) or code == StateError.code
                 if str(error) or not expected:
                     log.error("%s", error if expected else f"{type(error).__name__}: {error}", exc_info=not expected)
             reason = f"fedekd:{code}:{self.name}"
@@ -66,9 +75,7 @@ class Outbox:
         if self.home:
             with suppress(OSError):
                 self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-                handlers.append(
-                    logging.FileHandler(self.home / "site.log", encoding="utf-8", errors="backslashreplace")
-                )
+                handlers.append(_LogFile(self.home / "site.log", encoding="utf-8", errors="backslashreplace"))
         log.setLevel(logging.INFO)
         log.propagate = False
         log.handlers = handlers or [logging.StreamHandler()]
@@ -131,6 +138,8 @@ class Outbox:
 def _code(error: BaseException) -> str:
     if isinstance(error, FedeKDError):
         return error.code
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return StateError.code
     out_of_memory = (
         isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__ or "allocate memory" in str(error)
     )

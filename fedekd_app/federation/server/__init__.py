@@ -17,7 +17,7 @@ def main(grid: Grid, context: Context) -> None:
             from fedekd_app.federation.server.jobs import run_job
 
         run_job(grid, context.run_config)
-    except FedeKDError as error:
+    except (FedeKDError, OSError) as error:
         notices.say(f"{notices.FAILED}{error}")
         raise
     notices.say(notices.COMPLETED)

@@ -9,6 +9,10 @@ from flwr.serverapp import Grid
 _DISPATCH_SECONDS = 0.11
 
 
+def is_simulation(grid: Grid) -> bool:
+    return type(grid).__name__ == "InMemoryGrid"
+
+
 def exchange(grid: Grid, messages: list[Message], timeout: float, *, workers: int | None = None) -> list[Message]:
     """With `workers`, for a simulation, messages go out in growing waves so that they start in the order given."""
     if getattr(grid, "synchronous", False):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flwr.serverapp import Grid
+from safetensors import SafetensorError
 
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.settings import Settings
@@ -16,6 +17,7 @@ from fedekd_app.federation import notices
 from fedekd_app.federation.server.checkpoints import Checkpoints
 from fedekd_app.federation.server.loop import RoundLoop, initial_weights
 from fedekd_app.federation.server.progress import Progress
+from fedekd_app.files import unwritable
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import build_result
 from fedekd_app.tensorfile import Tensors
@@ -68,6 +70,8 @@ class Experiment:
             with suppress(StateError):
                 if not (progress.closed and self.folder.completed):
                     self.record_failure(error, progress, timing)
+            if isinstance(error, SafetensorError):
+                raise unwritable(self.folder.path, error) from error
             raise
         return self._write_result(progress, timing, None)
 

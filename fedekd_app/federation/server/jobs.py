@@ -17,7 +17,7 @@ from fedekd_app.config.loading import cache_dir, expand, load_settings, normalis
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
-from fedekd_app.federation.server.exchanging import exchange
+from fedekd_app.federation.server.exchanging import exchange, is_simulation
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.federation.vocabulary import CONFIG, METRICS
 from fedekd_app.federation.wire import CENSUS
@@ -32,8 +32,7 @@ def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
     # The server's sums are small, and must not depend on the machine's cores.
     torch.set_num_threads(1)
     job = json.loads(run_config["job"]) if run_config.get("job") else _bare_job(run_config)
-    simulated = type(grid).__name__ == "InMemoryGrid"
-    workers = (job.get("workers") or os.cpu_count()) if simulated else None
+    workers = (job.get("workers") or os.cpu_count()) if is_simulation(grid) else None
     cache = Path(job.get("cache") or cache_dir())
     if "study" in job:
         from fedekd_app.federation.study.runner import run_cells
@@ -89,7 +88,7 @@ def _count_nodes(grid: Grid, timeout: float) -> int:
     question = [
         Message(RecordDict({CONFIG: ConfigRecord({CENSUS: True})}), node, MessageType.QUERY) for node in nodes[:1]
     ]
-    for reply in exchange(grid, question, timeout):
+    for reply in (replies := exchange(grid, question, timeout)):
         if (
             reply.has_content()
             and isinstance(count := reply.content.metric_records[METRICS]["num-nodes"], int)
@@ -97,5 +96,7 @@ def _count_nodes(grid: Grid, timeout: float) -> int:
         ):
             return count
     raise FederationError(
-        "no node could say how many sites there are: set data.sites, or add a [sites.NAME] table for each"
+        f"Ray had not started after {timeout:g} s: federation.start-timeout sets how long to wait"
+        if is_simulation(grid) and not replies
+        else "no node could say how many sites there are: set data.sites, or add a [sites.NAME] table for each"
     )

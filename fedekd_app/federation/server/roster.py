@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
+from fedekd_app.federation.server.exchanging import is_simulation
 from fedekd_app.federation.vocabulary import ALLOWED_WORDS, METRICS, REFUSAL, SITE
 from fedekd_app.federation.wire import BadReplyError, Refusal, read_metrics, refusal_in
 
@@ -77,6 +78,7 @@ class Roster:
             raise FederationError(
                 f"after {timeout:g} s only {len(present)} of the {needed} sites needed had joined"
                 + (absent and f"; absent: {absent}")
+                + f". {self._why_late(grid)}: federation.start-timeout sets how long to wait"
             )
         for refusal in refusals:
             notices.warn(f"{refusal}; its own log has the cause")
@@ -84,6 +86,13 @@ class Roster:
             notices.warn(f"starting without {absent}")
         self._started = True
         return present
+
+    def _why_late(self, grid: Grid) -> str:
+        if not self._pending and not is_simulation(grid):
+            return "The others are not connected"
+        if is_simulation(grid) and not (self.nodes or self._refusals):
+            return "Ray is still starting, or the first sites are still reading their data"
+        return f"{len(self._pending)} node(s) have yet to answer, and may still be reading their data"
 
     def _refusals_among(self, among: Sequence[str] | None) -> list[str]:
         others = set(self.expected or ()) - set(among or ())
