@@ -156,7 +156,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     except OSError as error:
         raise FedeKDError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError) as error:
-        raise FedeKDError(f"{path} is damaged, or was not written by FedeKD") from error
+        raise FedeKDError(f"{path} is damaged, or was not written by FedeKD: restore it, or move it away") from error
     return content
 
 

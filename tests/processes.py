@@ -126,10 +126,10 @@ def bare_flwr_run(app, *arguments):
 class Service:
     """A long-running command, with its output in a file."""
 
-    def __init__(self, family, command, log, **environment):
+    def __init__(self, family, command, log, base=None, **environment):
         self.log = log
         with log.open("w") as file:
-            self.process = family.start(command, quiet_environment() | environment, stdout=file, stderr=file)
+            self.process = family.start(command, (base or quiet_environment()) | environment, stdout=file, stderr=file)
 
     @property
     def output(self):

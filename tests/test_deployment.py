@@ -1,6 +1,7 @@
 """A gateway, a SuperLink and SuperNodes over TLS, started by the provisioned scripts."""
 
 import http.client
+import re
 import shutil
 import ssl
 import subprocess
@@ -109,13 +110,17 @@ def test_sites_join_and_leave_a_running_federation_and_bare_flwr_run_works(tmp_p
     assert list(result_in(tmp_path / "out")["sites"]) == ["east"]
 
 
-def test_behind_a_proxy_a_site_uses_it_and_nothing_else_does(tmp_path, monkeypatch):
+def test_only_a_site_uses_the_proxy_and_a_killed_command_stops_its_run(tmp_path, monkeypatch):
     file = table_experiment(tmp_path, sites=["north"], head="rounds = 1")
     with web_proxy() as (proxy, asked), federation(tmp_path, ["north"], host=HIDDEN_HOST) as fed:
         for name in ("http_proxy", "https_proxy"):
             monkeypatch.setenv(name, f"http://{proxy}")
         monkeypatch.setenv("no_proxy", "intranet.invalid")
-        fed.coordinator()
+        coordinator = fed.coordinator()
+        killed = fed.submit(file, "--out", tmp_path / "killed")
+        killed.says("waiting for 1 site(s)")
+        killed.process.kill()
+        until(lambda: not coordinator.descendant("flwr-serverapp"))
         fed.site("north")
         assert "round 1/1" in finished(fed.submit(file, "--out", tmp_path / "out"))
     assert set(asked) == {fed.address}
@@ -127,7 +132,11 @@ def compose(file):
 
 def test_the_commands_in_the_compose_files(tmp_path):
     demo, address = compose("demo.yaml"), f"127.0.0.1:{free_port()}"
-    assert 'ENTRYPOINT ["fedekd"]' in (ROOT / "docker/Dockerfile").read_text()
+    dockerfile = (ROOT / "docker/Dockerfile").read_text()
+    assert 'ENTRYPOINT ["fedekd"]' in dockerfile
+    # A container has the image's variables and no others.
+    image = dict(re.findall(r"(\w+)=(\S+)", dockerfile.partition("\nENV ")[2])) | {"HOME": str(tmp_path)}
+    image |= {"PATH": quiet_environment()["PATH"], "PYTHONPATH": str(ROOT)}
     for service, file, folder in (
         ("coordinator", "coordinator.yaml", "/coordinator"),
         ("site-0", "site.yaml", "/sites/site-0"),
@@ -143,8 +152,8 @@ def test_the_commands_in_the_compose_files(tmp_path):
                 for word in demo[name]["command"]
             ]
             state = tmp_path / demo[name]["volumes"][-1].partition(":")[0]
-            volumes = {"FEDEKD_STATE_DIR": str(state), "FLWR_HOME": str(state / "flwr")}
-            return Service(family, ["fedekd", *words, *extra], tmp_path / f"{name}.log", **volumes)
+            environment = {key: re.sub("^/state", str(state), value) for key, value in image.items()}
+            return Service(family, ["fedekd", *words, *extra], tmp_path / f"{name}.log", environment)
 
         finished(container("provision", "--control-port", str(free_port())))
         provisioned = sorted((tmp_path / "federation").rglob("*"))

@@ -16,6 +16,8 @@ from fedekd_app.errors import FedeKDError, FederationError, InTheWayError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.server import jobs
+from fedekd_app.federation.server.checkpoints import Checkpoints
+from fedekd_app.federation.server.progress import Progress
 from fedekd_app.federation.study.runner import run_cells
 from fedekd_app.reporting import site_report
 from fedekd_app.reporting.folder import RunFolder
@@ -82,24 +84,18 @@ def test_the_coordinator_refuses_too_where_no_command_has_looked(settings, tmp_p
 
 def test_a_users_files_inside_our_folders_survive_an_overwrite(released, settings):
     out = released / "finished"
+    before = contents(out)
     folders = ("figures", "checkpoints", "tensorboard", "sites/north", "sites/north/model", "sites/north/state")
     plant(out, "figures/mine.svg", *(f"{folder}/{name}" for folder in folders for name in ("notes.txt", ".hidden")))
     for name in ("checkpoints/round-3.safetensors", "figures/gate.svg", "sites/north/model/weights.safetensors"):
         shutil.copy(out / name, (out / name).with_stem(f"{Path(name).stem} copy"))
     shutil.copytree(out / "sites/south", out / "sites/south-backup")
-    own = {name: data for name, data in contents(out).items() if name not in contents_of_release() or "backup" in name}
+    own = {name: data for name, data in contents(out).items() if name not in before}
     run(out, settings, overwrite=True)
     assert len(own) > 20 and own.items() <= contents(out).items()
     assert len(result_in(out)["rounds"]) == 2
     assert not {"figures/gate.svg", "checkpoints/round-3.safetensors"} & contents(out).keys()
     assert not list(out.glob("overwrite*")) and not list(out.glob("tensorboard/events*"))
-
-
-def contents_of_release():
-    from zipfile import ZipFile
-
-    with ZipFile(RELEASED) as archive:
-        return {name.removeprefix("finished/") for name in archive.namelist()}
 
 
 def test_a_failed_overwrite_loses_nothing_and_resumes(released, settings):
@@ -118,15 +114,25 @@ def test_a_failed_overwrite_loses_nothing_and_resumes(released, settings):
     assert weights_in(out) == weights_in(released / "unbroken") and not list(out.glob("overwrite*"))
 
 
+def test_an_overwrite_that_never_began_does_not_hide_an_interrupted_run(settings, tmp_path):
+    with pytest.raises(FederationError):
+        run(out := tmp_path / "out", settings, lambda m, c: None if round_of(m) == 2 else app(m, c))
+    typo = load_settings(tmp_path / "experiment.toml", {"model": {"private": "absent:build"}})
+    with pytest.raises(FederationError, match="cannot build"):
+        run(out, typo, overwrite=True)
+    assert run(out, settings, resume=True)["status"] == "completed" and not list(out.glob("overwrite*"))
+
+
 def test_a_run_killed_before_its_first_checkpoint_starts_afresh(settings, tmp_path):
+    with pytest.raises(FedeKDError, match="holds no experiment to resume"):
+        run(tmp_path / "mistyped", settings, resume=True)
     with RunFolder(out := tmp_path / "out").claimed():
         RunFolder(out).start(settings, simulated=True, overwrite=False)
     assert run(out, settings, resume=True)["status"] == "completed"
     # The first release wrote this checkpoint before settings.json.
-    with pytest.raises(KeyboardInterrupt):
-        run(early := tmp_path / "early", settings, lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
-    (early / "settings.json").unlink()
-    assert run(early, settings)["status"] == "completed"
+    early = RunFolder(tmp_path / "early")
+    Checkpoints(early.path / "checkpoints", settings).save({}, Progress())
+    assert early.start(settings, simulated=True, overwrite=False) == early and not early.has_checkpoint
 
 
 @pytest.mark.parametrize(

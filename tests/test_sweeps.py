@@ -1,6 +1,7 @@
 """A kill, a full disk and a damaged file, at every point of a run in this process. None may lose anything."""
 
 import itertools
+import json
 import os
 import re
 import shutil
@@ -52,10 +53,15 @@ def skip_site_pages(monkeypatch):
     monkeypatch.setattr(site_report, "write_site_report", lambda _: None)
 
 
+def settings_files(out):
+    return [*out.glob("settings.json"), *out.glob("overwrite*/settings.json")]
+
+
 def assert_whole(out, weights, *, own):
     assert weights_in(out) == weights
     assert [row["round"] for row in result_in(out)["rounds"]] == [1, 2, 3]
     assert not list(out.glob("overwrite*")) and (not own or OWN.items() <= contents(out).items())
+    assert not list(out.rglob("*.partial"))
     assert all(path.read_text().endswith("}\n") for path in out.rglob("*.jsonl"))
 
 
@@ -75,7 +81,8 @@ def test_a_kill_at_every_point(overwrite, world, tmp_path, monkeypatch):
         """What a kill at this moment would leave."""
         state = {name: data for name, data in contents(out).items() if ".partial" not in name or data}
         key = frozenset([*state.items(), *(path.name for path in out.glob("overwrite*"))])
-        if key not in moments:
+        # Past its first round, a plain run does nothing that an --overwrite does not.
+        if key not in moments and (overwrite or not any(name.endswith("round-2.safetensors") for name in state)):
             moments[key] = shutil.copytree(out, tmp_path / f"moment-{len(moments)}")
 
     sys.addaudithook(watcher := Watcher())
@@ -85,12 +92,12 @@ def test_a_kill_at_every_point(overwrite, world, tmp_path, monkeypatch):
     finally:
         watcher.act = None
     skip_site_pages(monkeypatch)
-    assert len(moments) > 60
+    assert len(moments) > (100 if overwrite else 20)
     for moment in moments.values():
-        begun = not overwrite or list(moment.glob("overwrite*/settings.json")) or not (moment / "result.json").exists()
         if overwrite:
             assert_one_result_is_whole(moment, earlier)
-        run(moment, settings, **{"resume" if begun or result_in(moment)["config"]["seed"] == 0 else "overwrite": True})
+        begun = any(json.loads(path.read_text())["config"]["seed"] == 0 for path in settings_files(moment))
+        run(moment, settings, resume=begun, overwrite=overwrite and not begun)
         assert_whole(moment, weights, own=overwrite)
 
 
@@ -114,7 +121,8 @@ def test_a_disk_that_fills_at_every_point(world, tmp_path, monkeypatch, capfd):
             (disk / "filler").unlink()
             with monkeypatch.context() as patch:
                 skip_site_pages(patch)
-                run(out, settings, **{"resume" if list(out.glob("overwrite*/settings.json")) else "overwrite": True})
+                begun = len(settings_files(out)) > 1
+                run(out, settings, resume=begun, overwrite=not begun)
             assert_whole(out, weights, own=True)
             shutil.rmtree(out)
     finally:

@@ -116,7 +116,8 @@ def study(
 
 
 def _settings_to_resume(folder: RunFolder, config: str | None, overrides: dict[str, Any]) -> Settings:
-    if config and folder.path.is_dir() and not (folder.to_resume().path / "settings.json").exists():
+    folder.check_started()
+    if config and not (folder.to_resume().path / "settings.json").exists():
         return load_settings(config, overrides).with_sites(DEFAULT_SITES)
     before = validate(Settings, stored := folder.settings_to_resume())
     if config:

@@ -5,7 +5,7 @@ import json
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -147,8 +147,14 @@ class RunFolder:
         newest = self.newest()
         return newest if newest == self or newest.holds_work or self.completed else self
 
+    def check_started(self) -> None:
+        """A mistyped --out must not start an experiment afresh."""
+        if not (self.has_checkpoint or any((self.path / name).exists() for name in (_LOCK, "settings.json"))):
+            raise FedeKDError(f"{self.path} holds no experiment to resume")
+
     def settings_to_resume(self) -> Json:
-        with self.claimed() if self.path.is_dir() else nullcontext():
+        self.check_started()
+        with self.claimed():
             return self.to_resume().settings()
 
     def check_resumable(self, settings: Settings, *, simulated: bool) -> None:
@@ -178,9 +184,13 @@ class RunFolder:
         if taken := [path for path in targets if path not in but and (path.exists() or path.is_symlink())]:
             raise InTheWayError(*taken)
 
-    def discard(self, files: list[Path]) -> None:
-        for folder in {self.path, *(path.parent for path in files)}:
+    def tidy(self) -> None:
+        """Remove the scratch files of writers that were killed."""
+        for folder in {self.path, *(path.parent for path in self.files())}:
             remove_scratch(folder)
+
+    def discard(self, files: list[Path]) -> None:
+        self.tidy()
         remove(files, self.path.parent if self.path.name == _REPLACEMENT else self.path)
 
     def write_settings(self, settings: Settings) -> None:
@@ -191,7 +201,7 @@ class RunFolder:
     def settings(self) -> Json:
         if not (self.path / "settings.json").exists():
             way_on = ": name its settings file too" if self.has_checkpoint else ": run it again without --resume"
-            raise FedeKDError(f"{self.path} holds no experiment to resume, for it has no settings.json{way_on}")
+            raise FedeKDError(f"{self.path} has no settings.json to resume from{way_on}")
         ownership.refuse_obstacles(self.path, ownership.SETTINGS)
         config: Json = read_versioned(self.path / "settings.json", FORMAT_VERSION)["config"]
         return config
@@ -208,7 +218,7 @@ class RunFolder:
                 rows.append(row | {key: row[key] for key in _ROUND_KEYS})
             except (ValueError, KeyError, TypeError):
                 raise DamagedStateError(
-                    f"line {number} of {log} is damaged: delete that line, and --resume goes on without its figures"
+                    f"line {number} of {log} is damaged: delete that line, and --resume goes on without its metrics"
                 ) from None
         return rows
 
@@ -234,5 +244,5 @@ def _contents(folder: Path) -> list[Path]:
 
 
 def _line(row: Mapping[str, Any]) -> str:
-    figures = {name: underscored(site) for name, site in row["sites"].items()}
-    return json.dumps({"format_version": FORMAT_VERSION, **row, "sites": figures})
+    metrics = {name: underscored(site) for name, site in row["sites"].items()}
+    return json.dumps({"format_version": FORMAT_VERSION, **row, "sites": metrics})

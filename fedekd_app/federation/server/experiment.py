@@ -37,28 +37,43 @@ class Experiment:
         """Returns the result. One that failed is written too, before the error is raised."""
         if self.settings.runtime.tensorboard and not find_spec("tensorboard"):
             raise SettingsError("runtime.tensorboard needs the tensorboard extra: install fedekd[tensorboard]")
-        simulated = self.workers is not None
+        if resume:
+            self.folder.check_started()
         with self.folder.claimed():
             work = self.folder.to_resume() if resume else None
             if work and (work.has_checkpoint or work.holds_work):
-                work.check_resumable(self.settings, simulated=simulated)
-                weights, progress = self._checkpoints(work).load(rewind=rewind)
-                work.write_settings(self.settings)
-                self.say(f"resuming after round {progress.round}")
+                weights, progress = self._resume(work, rewind=rewind)
             else:
                 if work:
                     self.say("the run had not reached its first checkpoint, so it starts afresh")
                 weights, progress = initial_weights(self.settings), Progress()
-                work = self.folder.start(self.settings, simulated=simulated, overwrite=overwrite or resume)
+                work = self.folder.start(self.settings, simulated=self._simulated, overwrite=overwrite or resume)
                 self._checkpoints(work).save(weights, progress)
             if work != self.folder:
-                self.say(f"working in {work.path}; the earlier result stays until this run has completed")
+                self.say(f"the earlier result stays until this run completes; to abandon the run, delete {work.path}")
             result = replace(self, folder=work)._run_rounds(grid, weights, progress)
+            work.tidy()
             self.folder.finish_overwrite()
             return result
 
+    @property
+    def _simulated(self) -> bool:
+        return self.workers is not None
+
+    def _resume(self, work: RunFolder, *, rewind: bool) -> tuple[Tensors, Progress]:
+        work.check_resumable(self.settings, simulated=self._simulated)
+        weights, progress = self._checkpoints(work).load(rewind=rewind)
+        if (unbegun := self.folder.newest()) != work:
+            self.say("an --overwrite here never did a round, so it is dropped")
+            unbegun.discard(unbegun.files())
+        if lost := set(range(1, progress.round + 1)) - {row["round"] for row in work.rounds()}:
+            notices.warn(f"{work.path / 'rounds.jsonl'} lacks {len(lost)} round(s), and so will the report")
+        work.write_settings(self.settings)
+        self.say(f"resuming after round {progress.round}")
+        return weights, progress
+
     def _checkpoints(self, folder: RunFolder) -> Checkpoints:
-        return Checkpoints(folder.path / "checkpoints", self.settings, durable=self.workers is None)
+        return Checkpoints(folder.path / "checkpoints", self.settings, durable=not self._simulated)
 
     def _run_rounds(self, grid: Grid, weights: Tensors, progress: Progress) -> dict[str, Any]:
         timing: dict[str, float] = {}

@@ -21,6 +21,7 @@ from fedekd_app.federation.server.exchanging import exchange, is_simulation
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.federation.vocabulary import CONFIG, METRICS
 from fedekd_app.federation.wire import CENSUS
+from fedekd_app.reporting import ownership
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import describe_result
 
@@ -52,7 +53,7 @@ def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
         result = Experiment(settings, folder, workers, cache).run(grid, **{key: job[key] for key in _SWITCHES})
     except FederationError:
         with suppress(FedeKDError):  # the run's own error is the one to tell
-            _report(folder.to_resume() if job["resume"] else folder.newest())
+            _report(folder.newest())
         raise
     notices.say(describe_result(result))
     _report(folder)
@@ -62,6 +63,7 @@ def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
 def _report(folder: RunFolder) -> None:
     from fedekd_app.reporting.run_report import write_run_report
 
+    ownership.refuse_obstacles(folder.path, ownership.RUN_REPORT)
     write_run_report(folder.path)
 
 
