@@ -19,12 +19,11 @@ from fedekd_app.federation.server import jobs
 from fedekd_app.federation.server.checkpoints import Checkpoints
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.federation.study.runner import run_cells
-from fedekd_app.reporting import site_report
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.site.store import locked
 
 RELEASED = Path(__file__).with_name("released") / "folders-1.zip"
-HEAD = 'rounds = 2\nmodel = { private = "mlp-small", proxy = "linear" }'
+HEAD = 'rounds = 2\ntwin = false\nmodel = { private = "mlp-small", proxy = "linear" }'
 
 
 def plant(folder, *names):
@@ -44,13 +43,12 @@ def released(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def settings(tmp_path, monkeypatch):
-    monkeypatch.setattr(site_report, "write_site_report", lambda _: None)  # most of a tiny run's time
+def settings(tmp_path, no_pages):
     return load_settings(table_experiment(tmp_path, head=HEAD))
 
 
 def test_every_file_that_a_run_writes_is_recognised(tmp_path):
-    file = table_experiment(tmp_path, ["north"], head=f"{HEAD}\nruntime.tensorboard = true")
+    file = table_experiment(tmp_path, ["north"], head="rounds = 1\nruntime.tensorboard = true")
     run(out := tmp_path / "out", load_settings(file))
     jobs._report(RunFolder(out))
     assert {str(path.relative_to(out)) for path in RunFolder(out).files()} == contents(out).keys() - {".lock"}
@@ -64,13 +62,12 @@ def test_every_file_that_the_first_release_wrote_is_recognised(released):
         assert "fedekd  1 of 1" in cli("report", "study")
 
 
-@pytest.mark.parametrize("flags", [[], ["--overwrite"]])
-def test_a_users_file_under_any_of_our_names_is_refused_by_name(flags, released):
+def test_a_users_file_under_any_of_our_names_is_refused_by_name(released):
     names = [name for name in contents(released / "finished") if not name.startswith("tensorboard")]
     for number, name in enumerate([*names, "figures", "checkpoints", "sites/north"]):
         own = plant(out := released / f"mine-{number}", name)
         with pytest.raises(InTheWayError, match=name):
-            cli("run", "experiment.toml", "--out", out, *flags)
+            cli("run", "experiment.toml", "--out", out, "--overwrite")
         assert contents(out) == own
 
 

@@ -15,6 +15,7 @@ from fedekd_app.federation import notices
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.files import set_aside
+from fedekd_app.methods.registry import method_for
 from fedekd_app.reporting.folder import RunFolder
 
 # A cell's workers idle while its largest site finishes, so other cells fill the gaps.
@@ -51,6 +52,14 @@ def _set_damaged_twins_aside(twins: Path) -> None:
             notices.warn(f"{error}, so that twin is trained again; it is kept as {set_aside(path).name}")
 
 
+def _lends_twins(cell: Cell) -> bool:
+    """A cell whose sites receive nothing goes first: its models are every other cell's twins."""
+    try:
+        return method_for(cell.settings).payload().down == "nothing"
+    except Exception:  # the cell meets the same error when it runs, and fails alone
+        return False
+
+
 def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None:
     manifest = read_manifest(study)
     home = manifest.cells_dir(study)
@@ -77,10 +86,9 @@ def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None
         return None
 
     def outcomes() -> Iterator[tuple[Cell, str | None]]:
-        # Local goes first: its models are every other cell's twins.
-        for local in (True, False):
+        for first in (True, False):
             with ThreadPoolExecutor(_CELLS_AT_ONCE) as pool:
-                running = {pool.submit(run, cell): cell for cell in todo if (cell.settings.method == "local") == local}
+                running = {pool.submit(run, cell): cell for cell in todo if _lends_twins(cell) == first}
                 yield from ((running[future], future.result()) for future in as_completed(running))
 
     started, failed = time.monotonic(), 0
