@@ -106,10 +106,14 @@ class RunFolder:
             self.finish_overwrite()
             yield
 
-    def files(self, *, empty: bool = True) -> list[Path]:
-        """The run's files that we can prove we wrote. Its settings say which folders under sites/ are its own."""
+    def _sites(self) -> list[str]:
+        """The run's settings say which folders under sites/ are its own."""
         known = ownership.ours(self.path, ownership.SETTINGS, empty=False)
-        sites = validate(Settings, self.settings()).site_names if known else []
+        return validate(Settings, self.settings()).site_names if known else []
+
+    def files(self, *, empty: bool = True) -> list[Path]:
+        """The run's files that we can prove we wrote."""
+        sites = self._sites()
         extras = ownership.ours(self.path, ownership.freely_named(sites), empty=False)
         return list(dict.fromkeys([*extras, *ownership.ours(self.path, ownership.run_layout(sites), empty=empty)]))
 
@@ -186,8 +190,9 @@ class RunFolder:
 
     def tidy(self) -> None:
         """Remove the scratch files of writers that were killed."""
-        for folder in {self.path, *(path.parent for path in self.files())}:
-            remove_scratch(folder)
+        patterns = [*ownership.run_layout(sites := self._sites()), *ownership.freely_named(sites)]
+        for folder in {Path(pattern).parent for pattern in patterns}:
+            remove_scratch(self.path / folder)
 
     def discard(self, files: list[Path]) -> None:
         self.tidy()
