@@ -45,9 +45,9 @@ def tiny(changes=None):
     return load_settings(None, expand(TINY | (changes or {})))
 
 
-def run(out, settings, handler=app, grid=None, twins=None, **switches):
+def run(out, settings, handler=app, grid=None, twins=None, say=len, **switches):
     grid = grid or DirectGrid.simulating(handler, len(settings.site_names))
-    return Experiment(settings, RunFolder(out), workers=1, twins=twins, say=len).run(grid, **switches)
+    return Experiment(settings, RunFolder(out), workers=1, twins=twins, say=say).run(grid, **switches)
 
 
 def round_of(message):

@@ -113,12 +113,13 @@ def test_a_setting_that_the_method_cannot_honour_is_named(changes, named):
     assert f"has no use for {named}, and" in warning if named else warning is None
 
 
-def test_such_a_setting_is_a_warning_and_changes_nothing(tmp_path, caplog):
+def test_such_a_setting_is_a_warning_and_changes_nothing(tmp_path):
     settings = {"method": "feddyn", "rounds": 1, "twin": False}
     run(tmp_path / "plain", tiny(settings))
-    run(tmp_path / "median", tiny(settings | {"federation.aggregation": "median"}))
+    said = []
+    run(tmp_path / "median", tiny(settings | {"federation.aggregation": "median"}), say=said.append)
     assert weights_in(tmp_path / "plain") == weights_in(tmp_path / "median")
-    assert "warning: feddyn has no use for proxy.epochs, federation.aggregation" in caplog.text
+    assert said[0].startswith("warning: feddyn has no use for proxy.epochs, federation.aggregation")
 
 
 def test_each_addition_is_a_setting_and_with_none_plus_is_fedekd(tmp_path):

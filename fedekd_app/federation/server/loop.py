@@ -20,6 +20,7 @@ from fedekd_app.federation.server.strategy import Quorum, RoundStrategy
 from fedekd_app.federation.vocabulary import REFUSALS
 from fedekd_app.federation.wire import to_record, to_tensors
 from fedekd_app.files import replacing
+from fedekd_app.methods.registry import ignored_settings
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import describe_round
 from fedekd_app.site.configured import shared_architecture
@@ -64,6 +65,8 @@ class RoundLoop:
             return
         initial = initial_weights(settings) if progress.round else weights
         strategy.initial = unpack(initial, settings.cross_validation)[-1]
+        if ignored := ignored_settings(settings):
+            self.say(f"warning: {ignored}")
         if progress.closed:
             self._await_the_rest(grid, strategy)
         else:

@@ -88,8 +88,6 @@ class RoundStrategy(Strategy):
         return present
 
     def begin(self, grid: Grid) -> list[str]:
-        if ignored := ignored_settings(self.plan):
-            notices.warn(ignored)
         return self.handshake(
             grid, wanted=len(self.quorum.names or ()) or self.quorum.to_start, needed=self.quorum.to_start
         )
@@ -101,8 +99,10 @@ class RoundStrategy(Strategy):
             raise FederationError(
                 f"the strategy was told num_rounds={self.plan.rounds}, and this is round {server_round}"
             )
-        if server_round == 1 and not self.roster.nodes:
+        if not self.roster.nodes:  # under Flower's own `start`, this is the first that we hear of the run
             self.initial = to_tensors(arrays)
+            if ignored := ignored_settings(self.plan):
+                notices.warn(ignored)
         self._set_buffers_aside(arrays)
         fewest = self.quorum.to_aggregate
         present = self.handshake(grid, wanted=fewest, needed=fewest) if self.roster.nodes else self.begin(grid)

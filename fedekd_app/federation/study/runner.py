@@ -1,5 +1,6 @@
 """Running a study's cells inside one Flower run, so that Ray starts once."""
 
+import functools
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -71,9 +72,15 @@ def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None
     for cell in cells.values():
         hardware.note(cell, RunFolder(home / cell.key))
 
+    @functools.cache
+    def warn_once(line: str) -> None:
+        """Of all that a cell says, only its warnings are shown."""
+        if line.startswith("warning: "):
+            notices.say(line)
+
     def run(cell: Cell) -> str | None:
         folder = RunFolder(home / cell.key)
-        experiment = Experiment(cell.settings, folder, workers, cache, twins=home / "twins", say=lambda _: None)
+        experiment = Experiment(cell.settings, folder, workers, cache, twins=home / "twins", say=warn_once)
         try:
             experiment.run(grid, resume=folder.holds_work, overwrite=True)
         except Exception as error:  # one cell's failure must not cost the rest
