@@ -5,7 +5,7 @@ from support import table
 from fedekd_app.config.loading import cache_dir, load_settings
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data import sheets
+from fedekd_app.data import delimited
 from fedekd_app.data.prepare import prepare
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.errors import DataError
@@ -88,7 +88,7 @@ def test_the_site_settles_what_is_ambiguous(tmp_path):
 
 
 def test_too_many_rows_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(sheets, "MAX_ROWS", 2)
+    monkeypatch.setattr(delimited, "MAX_ROWS", 2)
     with pytest.raises(DataError, match="limit of 2 rows"):
         read(tmp_path, CLEAN)
 

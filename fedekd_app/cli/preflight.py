@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import typer
+
 from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.loading import data_dir
 from fedekd_app.config.settings import Settings
@@ -20,12 +22,21 @@ def find_data(experiments: Iterable[Settings], cache: Path) -> None:
             elif settings.data.name:
                 benchmark_files(settings.data.name, settings.data.dir or data_dir())
             else:
-                from fedekd_app.data.sources import read_labelled
+                _read_sites(settings, cache)
 
-                for name, site in settings.sites.items():
-                    if site.data is None:
-                        raise SettingsError(f"sites.{name}.data: say where this site's files are")
-                    try:
-                        read_labelled(site.data, settings.task, site, cache)
-                    except DataError as error:
-                        raise DataError(f"site {name}: {error}") from None
+
+def _read_sites(settings: Settings, cache: Path) -> None:
+    """Simulated sites are on this machine, so the warnings that go to their logs can be shown."""
+    from fedekd_app.data.doubts import collected_warnings
+    from fedekd_app.data.prepare import select
+
+    for name, site in settings.sites.items():
+        if site.data is None:
+            raise SettingsError(f"sites.{name}.data: say where this site's files are")
+        try:
+            with collected_warnings() as warnings:
+                select(settings, name, site, cache)
+        except DataError as error:
+            raise DataError(f"site {name}: {error}") from None
+        for warning in warnings:
+            typer.echo(f"warning: site {name}: {warning}", err=True)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fedekd_app.cli.outputs import own_file
 from fedekd_app.cli.running import Overrides
 from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.loading import cache_dir, load_settings, load_site, parse_overrides, settings_at
@@ -58,22 +59,36 @@ def check(
 
 def predict(
     model_dir: ModelDir,
-    inputs: Annotated[Path, typer.Argument(help="An image, a folder, a CSV that lists images, a table, or an .npy.")],
+    inputs: Annotated[Path, typer.Argument(help="An image, a folder, a list of images, a table, or an .npy.")],
     out: Annotated[Path, typer.Option(help="The CSV file to write: id, prediction, then p_CLASS.")],
     code_dir: CodeDir = None,
     decimal: Annotated[str | None, typer.Option(help='A table\'s decimal mark, "." or ",".')] = None,
     encoding: Annotated[str | None, typer.Option(help="A table's encoding, if it is not the site's.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="The sheet, in a workbook that has several.")] = None,
+    image_dir: Annotated[Path | None, typer.Option(help="Where listed images are, if not beside the list.")] = None,
+    window: Annotated[tuple[float, float] | None, typer.Option(help="Black and white, if not the site's.")] = None,
 ) -> None:
     """Predict with a site's exported model."""
+    from fedekd_app.data.doubts import collected_warnings
     from fedekd_app.site import prediction
 
-    if out.is_file() and out.stat().st_size:
-        with out.open("rb") as existing:
-            if not existing.readline(100).startswith(b"id,prediction") or (inputs.exists() and out.samefile(inputs)):
-                raise FedeKDError(f"{out} exists and is not a file of earlier predictions: choose another --out")
-    with site_messages():
-        predictions = prediction.predict(model_dir, inputs, code_dir=code_dir, decimal=decimal, encoding=encoding)
-    predictions.to_csv(out)
+    if out.exists() and inputs.exists() and out.samefile(inputs):
+        raise FedeKDError(f"{out} is the input: choose another --out")
+    with own_file(out, "a file of earlier predictions", prediction.holds_predictions):
+        with site_messages(), collected_warnings() as warnings:
+            predictions = prediction.predict(
+                model_dir,
+                inputs,
+                code_dir=code_dir,
+                decimal=decimal,
+                encoding=encoding,
+                sheet=sheet,
+                image_dir=image_dir,
+                window=window,
+            )
+        predictions.to_csv(out)
+    for warning in warnings:
+        typer.echo(f"warning: {warning}", err=True)
     typer.echo(f"{len(predictions.ids)} prediction(s) are in {out}")
 
 
@@ -85,5 +100,6 @@ def export(
 
     if out.suffix.lower() != ".onnx":
         raise SettingsError(f"--out: {out} should end in .onnx")
-    difference = write_onnx(model_dir, out, code_dir and code_dir.absolute())
+    with own_file(out, "an earlier export"):
+        difference = write_onnx(model_dir, out, code_dir and code_dir.absolute())
     typer.echo(f"{out} gives PyTorch's outputs to within {difference:.1e}")

@@ -13,7 +13,7 @@ from fedekd_app.config.catalogue import MEDMNIST
 from fedekd_app.config.sections import Task
 from fedekd_app.data import downloads
 from fedekd_app.data.cache import cached, stamps
-from fedekd_app.data.npz import read_splits
+from fedekd_app.data.npz import read_npz
 from fedekd_app.data.pool import SPLITS, Pool, mapped
 from fedekd_app.errors import DataError
 
@@ -33,6 +33,8 @@ def load_benchmark(name: str, task: Task, folder: Path, cache: Path) -> dict[str
                 inputs = inputs.reshape(*inputs.shape[:3], -1)
                 if inputs.dtype != np.uint8 or inputs.shape != (len(targets), *task.image[1:], task.image[0]):
                     raise DataError(f"{files[0]}: {name} has one {task.image} image a label, but found {inputs.shape}")
+            if targets.ndim > 1:
+                raise DataError(f"{files[0]}: {name} has one label an image, but found {targets.shape[1]}")
             if not task.regression and not 0 <= targets.min() <= targets.max() < task.outputs:
                 raise DataError(f"{files[0]}: {name} has {task.outputs} classes, but found label {targets.max()}")
             np.save(entry / f"{split}-inputs.npy", np.ascontiguousarray(inputs))
@@ -48,7 +50,7 @@ def load_benchmark(name: str, task: Task, folder: Path, cache: Path) -> dict[str
 
 def _read(name: str, files: list[Path], task: Task) -> Arrays:
     if name in MEDMNIST:
-        yield from read_splits(files[0])
+        yield from read_npz(files[0])
     elif name == "fashion-mnist":
         yield "train", _idx(files[0]), _idx(files[1])
         yield "test", _idx(files[2]), _idx(files[3])

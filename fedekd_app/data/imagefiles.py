@@ -3,9 +3,12 @@
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +16,30 @@ from PIL import Image
 
 from fedekd_app.config.site import Site
 from fedekd_app.data.cache import cached, stamps
-from fedekd_app.data.pictures import Shape, UnreadableError, fit, read_picture
-from fedekd_app.data.pool import mapped
+from fedekd_app.data.pictures import NoImageError, Picture, Shape, UnreadableError, blank, examine, fit
+from fedekd_app.data.pool import READER_VERSION, mapped
 from fedekd_app.errors import DataError
 
 MAX_IMAGES = 2_000_000
-_AT_ONCE = 256
+_MOST_AT_ONCE = 256
+_VALUES_AT_ONCE = 2**24
+_MASK = re.compile(
+    r"(?<![a-z])(masks?|seg|segm|segmentations?|gt|annotations?|overlay|superpixels)(?![a-z])", re.IGNORECASE
+)
 _MOST_THREADS = 8  # each may hold a whole photograph in memory
 _PROGRESS_SECONDS = 2.0
+_CHOICE_OF_PIXELS = {
+    "window",
+    "skip_unreadable",
+    "ignore",
+    "image_column",
+    "image_dir",
+    "sheet",
+    "skip_unlabelled",
+    "labels",
+    "missing",
+    "columns",
+}
 _SYSTEM_NAMES = {
     "thumbs.db",
     "ehthumbs.db",
@@ -45,6 +64,9 @@ _DOCUMENTS = {
     ".yaml",
     ".yml",
     ".xlsx",
+    ".xlsm",
+    ".xls",
+    ".ods",
     ".docx",
     ".pdf",
     ".log",
@@ -56,86 +78,143 @@ _DOCUMENTS = {
 log = logging.getLogger("fedekd.site")
 
 
+def ignored(name: str, site: Site) -> bool:
+    """Whether one of the site's patterns matches the end of this path, or of a folder on it."""
+    path = "/" + name.replace("\\", "/").casefold() + "/"
+    return any(fnmatchcase(path, f"*/{pattern.strip('/').casefold()}/*") for pattern in site.ignore)
+
+
 def entries(folder: Path) -> list[Path]:
     """A folder's content in a fixed order, without what operating systems leave there and without documents."""
     try:
         found = sorted(folder.iterdir(), key=lambda path: (path.name.casefold(), path.name))
     except OSError as error:
         raise DataError(f"cannot read the folder {folder}: {error.strerror}") from None
-    visible = [
+    return [
         path
         for path in found
         if not path.name.startswith((".", "~$"))
         and not path.name.endswith("Zone.Identifier")
         and path.name.lower() not in _SYSTEM_NAMES
+        and (path.suffix.lower() not in _DOCUMENTS or path.is_dir())
     ]
-    documents = {path for path in visible if path.suffix.lower() in _DOCUMENTS and not path.is_dir()}
-    if documents:
-        log.info(
-            "ignoring %d file(s) in %s that are not images, such as %s", len(documents), folder, min(documents).name
-        )
-    return [path for path in visible if path not in documents]
 
 
-def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if folder.resolve() in above:
-        raise DataError(f"{folder} links back to a folder that contains it")
-    for path in entries(folder):
-        yield from files_under(path, (*above, folder.resolve())) if path.is_dir() else [path]
+def files_under(root: Path, site: Site) -> Iterator[Path]:
+    def walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+        if folder.resolve() in above:
+            raise DataError(f"{folder} links back to a folder that contains it")
+        for path in entries(folder):
+            if not (site.ignore and ignored(path.relative_to(root).as_posix(), site)):
+                yield from walk(path, (*above, folder.resolve())) if path.is_dir() else [path]
+
+    return walk(root, ())
 
 
-def decode(files: Sequence[Path], shape: Shape, site: Site) -> Iterator[np.ndarray | str]:
-    """Each file's pixels in order, or why it was skipped."""
+def decode(files: Sequence[Path], shape: Shape, site: Site, version: int = READER_VERSION) -> Iterator[Picture | str]:
+    """Each file's picture in order, or why it was skipped."""
     if len(files) > MAX_IMAGES:
         raise DataError(f"{len(files):,} images are over the limit of {MAX_IMAGES:,}")
 
-    def one(file: Path) -> np.ndarray | str:
+    def one(file: Path) -> Picture | str:
         try:
-            return read_picture(file, shape, site.window)
+            return examine(file, shape, site.window, version)
         except UnreadableError as error:
-            if not site.skip_unreadable:
+            if not site.skip_unreadable and not isinstance(error, NoImageError):
                 raise
             return str(error)
 
-    told = time.monotonic()
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        for start in range(0, len(files), _AT_ONCE):
-            for done, result in enumerate(pool.map(one, files[start : start + _AT_ONCE]), start + 1):
+    told, threads = time.monotonic(), min(os.cpu_count() or 1, _MOST_THREADS)
+    at_once = int(np.clip(_VALUES_AT_ONCE // np.prod(shape), threads, _MOST_AT_ONCE))
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(files), at_once):
+            for done, result in enumerate(pool.map(one, files[start : start + at_once]), start + 1):
                 if time.monotonic() - told > _PROGRESS_SECONDS:
                     log.info("decoded %d of %d images", done, len(files))
                     told = time.monotonic()
                 yield result
 
 
-def read_images(
-    source: Path, files: Sequence[Path], shape: Shape, site: Site, cache: Path
-) -> tuple[np.ndarray, list[int]]:
-    """The pixels of the files that could be read, and those files' positions."""
+@dataclass(frozen=True)
+class Decoded:
+    """The files that could be read."""
+
+    pixels: np.ndarray
+    #: Their positions among the files that were asked for.
+    kept: list[int]
+    patients: list[str]
+
+
+def read_images(source: Path, files: Sequence[Path], shape: Shape, site: Site, cache: Path) -> Decoded:
     if not files:
         raise DataError(f"{source} holds no images")
 
     def fill(entry: Path) -> None:
-        skipped = {}
+        notes: list[str | tuple[bool, bool, str]] = []
         # Appended rather than mapped, so that a full disk is an error and not a crash.
         with (entry / "pixels.npy").open("wb") as out:
             header = {"descr": "|u1", "fortran_order": False, "shape": (len(files), *shape[1:], shape[0])}
             np.lib.format.write_array_header_1_0(out, header)
-            for position, result in enumerate(decode(files, shape, site)):
+            size = out.tell() + len(files) * int(np.prod(shape))
+            for result in decode(files, shape, site):
                 if isinstance(result, str):
-                    skipped[position] = result
+                    notes.append(result)
                 else:
-                    out.write(result.tobytes())
-            out.truncate(out.tell() + len(skipped) * int(np.prod(shape)))
-        (entry / "skipped.json").write_text(json.dumps(skipped))
+                    out.write(result.pixels.tobytes())
+                    notes.append((blank(result.pixels), result.two_valued, result.patient))
+            out.truncate(size)
+        (entry / "notes.json").write_text(json.dumps(notes))
 
-    entry = cached(cache, [str(source.resolve()), shape, site.window, site.skip_unreadable], stamps(files), fill)
-    skipped = json.loads((entry / "skipped.json").read_text())
-    kept = [position for position in range(len(files)) if str(position) not in skipped]
-    for reason in skipped.values():
+    # Two sites may take different files from one source, and must not evict each other.
+    reading = site.model_dump(mode="json", include=_CHOICE_OF_PIXELS)
+    entry = cached(cache, [str(source.resolve()), shape, reading, READER_VERSION], stamps(files), fill)
+    notes = json.loads((entry / "notes.json").read_text())
+    kept = [position for position, note in enumerate(notes) if not isinstance(note, str)]
+    warn_of_skipped([note for note in notes if isinstance(note, str)], len(files))
+    if not kept:
+        raise DataError(f"{source} holds no images that can be read")
+    blanks, two_valued, patients = zip(*(notes[position] for position in kept), strict=True)
+    used = [files[position] for position in kept]
+    warn_of_blanks([str(file) for file, flagged in zip(used, blanks, strict=True) if flagged], len(used))
+    _warn_of_masks(used, two_valued)
+    return Decoded(mapped(entry / "pixels.npy")[: len(kept)], kept, list(patients))
+
+
+def warn_of_skipped(reasons: Sequence[str], total: int) -> None:
+    for reason in reasons:
         log.warning("skipped: %s", reason)
-    if skipped:
-        log.warning("%d of %d images are used", len(kept), len(files))
-    return mapped(entry / "pixels.npy")[: len(kept)], kept
+    if reasons:
+        log.warning("%d of %d images are used", total - len(reasons), total)
+
+
+def warn_of_blanks(names: Sequence[str], total: int) -> None:
+    if names:
+        share = "every image is" if len(names) == total else f"{len(names)} of {total} images are"
+        shown = ", ".join(names[:3])
+        log.warning("%s nearly black or all white, such as %s; for 12-bit data, set window = [0, 4095]", share, shown)
+
+
+def mask_patterns(files: Sequence[Path]) -> dict[Path, str]:
+    """For each file that is named as a mask while others are not, an `ignore` pattern that leaves it out."""
+    shared = len(os.path.commonpath([file.parent.absolute() for file in files]))
+    patterns = {}
+    for file in files:
+        if found := _MASK.search(path := file.absolute().as_posix()[shared:]):
+            before = path[found.start() - 1]
+            patterns[file] = f"{found[0]}*" if before == "/" else f"*{before}{found[0]}*"
+    return patterns if len(patterns) < len(files) else {}
+
+
+def _warn_of_masks(files: Sequence[Path], two_valued: Sequence[bool]) -> None:
+    named = mask_patterns(files)
+    masks = [file for file, flagged in zip(files, two_valued, strict=True) if flagged or file in named]
+    if named or 0 < len(masks) < len(files):
+        patterns = sorted(set(named.values()))[:3] or [masks[0].name]
+        log.warning(
+            "%d of %d images look like masks by their names or their two colours, such as %s. "
+            "To leave them out, set the site's ignore = %s",
+            *(len(masks), len(files), masks[0], json.dumps(patterns, ensure_ascii=False)),
+        )
 
 
 def fit_array(images: np.ndarray, shape: Shape) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Dealing samples out to sites, and cutting a site's share into splits. A patient is never divided."""
+"""Sharing samples out among sites, and dividing a site's share into splits. A patient is never divided."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from fedekd_app.errors import DataError
 
 _DRAWS = 200
 _TARGET_BINS = 5
+_SHARE_TOLERANCE = 0.05
 _CLUSTERS = 10
 _CLUSTERING_SAMPLE = 5000
 
@@ -16,7 +17,13 @@ def unit_of(count: int, patients: np.ndarray | None) -> np.ndarray:
 
 
 def label_strata(targets: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """Classes and grades as they are, and continuous targets by the quantiles of `reference`."""
+    """Classes and grades as they are, and continuous targets by the quantiles of `reference`.
+
+    Under multi-label, a sample goes by the rarest label that it has.
+    """
+    if targets.ndim == 2:
+        rarity = np.where(targets == 1, (reference == 1).sum(0), np.inf)
+        return np.asarray(np.where((targets == 1).any(1), rarity.argmin(1), targets.shape[1]))
     if np.issubdtype(targets.dtype, np.integer):
         return targets
     grades = np.unique(reference)
@@ -85,13 +92,36 @@ def assign_sites(
 def assign_splits(
     strata: np.ndarray, patients: np.ndarray | None, pattern: list[int], rng: np.random.Generator
 ) -> np.ndarray:
-    """Give each sample a split by repeating `pattern` along the units, shuffled within each stratum."""
-    _, first, unit = np.unique(unit_of(len(strata), patients), return_index=True, return_inverse=True)
+    """Give each sample a split by repeating `pattern` along the units, shuffled within each stratum.
+
+    Where patients' sizes are too uneven for that to give the pattern's shares of the samples, they are packed instead.
+    """
+    _, first, unit, sizes = np.unique(unit_of(len(strata), patients), True, True, True)
     order = rng.permutation(len(first))
     order = order[np.argsort(strata[first][order], kind="stable")]
     splits = np.empty(len(first), dtype=np.int64)
     splits[order] = np.resize(pattern, len(first))
+    shares = np.bincount(pattern) / len(pattern)
+
+    def error(chosen: np.ndarray) -> float:
+        return float(np.abs(np.bincount(chosen, sizes, len(shares)) / sizes.sum() - shares).max())
+
+    if len(first) and np.ptp(sizes) and error(splits) > _SHARE_TOLERANCE:
+        packed = _packed(strata[first], sizes, order, shares)
+        if error(packed) < error(splits) and set(packed) >= set(splits):
+            splits = packed
     return splits[unit]
+
+
+def _packed(strata: np.ndarray, sizes: np.ndarray, order: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Largest first, each unit goes to the split that has the most room left, in its stratum and in all."""
+    strata = np.unique(strata, return_inverse=True)[1]
+    room = np.outer(np.bincount(strata, sizes), shares)
+    splits = np.empty(len(sizes), dtype=np.int64)
+    for unit in order[np.argsort(-sizes[order], kind="stable")]:
+        splits[unit] = np.where(shares > 0, room[strata[unit]] + room.sum(0), -np.inf).argmax()
+        room[strata[unit], splits[unit]] -= sizes[unit]
+    return splits
 
 
 def divided_patients(patients: np.ndarray | None, splits: np.ndarray) -> list[str]:

@@ -1,32 +1,63 @@
 """One image file, of any supported kind, as H×W×C bytes. Training and prediction both come through here."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from fedekd_app.data import dicom
+from fedekd_app.data.dicom import Window, windowed
+from fedekd_app.data.pool import READER_VERSION
 from fedekd_app.errors import DataError
 
 MAX_PIXELS = 80_000_000
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF")
-_DICOM_MARK = slice(128, 132)
+_DARK = 32  # 12-bit values read as 16-bit reach only 16
 
 Shape = tuple[int, int, int]
-Window = tuple[float, float] | None
 
 
 class UnreadableError(DataError):
     """The file itself is at fault, so a site may choose to skip it."""
 
 
+class NoImageError(UnreadableError):
+    """A sound DICOM file of another kind, which exports put among the images."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: np.ndarray
+    #: Before resizing, it had just two colours, as a segmentation mask has.
+    two_valued: bool = False
+    #: DICOM's PatientID.
+    patient: str = ""
+
+
+def blank(pixels: np.ndarray) -> bool:
+    return bool(pixels.max() < _DARK or pixels.min() > 255 - _DARK // 4)
+
+
 def read_picture(path: Path, shape: Shape, window: Window = None) -> np.ndarray:
+    return examine(path, shape, window).pixels
+
+
+def examine(path: Path, shape: Shape, window: Window, version: int = READER_VERSION) -> Picture:
+    """An exported model asks for the `version` of the reader that it was trained with."""
+    image, patient = open_picture(path, 4 * max(shape[1:]), window, version)
+    return Picture(fit(image, shape), len(image.getcolors(2) or ()) == 2, patient)
+
+
+def open_picture(path: Path, side: int, window: Window, version: int = READER_VERSION) -> tuple[Image.Image, str]:
+    """The upright 8-bit image, perhaps shrunk to no less than `side`, and its patient."""
     try:
         with path.open("rb") as file:
-            if file.read(_DICOM_MARK.stop)[_DICOM_MARK] == b"DICM" or path.suffix.lower() == ".dcm":
-                return fit(_dicom(path, window), shape)
+            if dicom.is_dicom(path, file.read(132)):
+                return _dicom(path, window, version)
             # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that lies on its side.
             with Image.open(file, formats=_FORMATS) as image:
-                return fit(_upright(path, image, shape, window), shape)
+                return _upright(path, image, side, window, version), ""
     except DataError:
         raise
     except UnidentifiedImageError:
@@ -34,7 +65,8 @@ def read_picture(path: Path, shape: Shape, window: Window = None) -> np.ndarray:
     except Image.DecompressionBombError:
         raise DataError(f"{path} is over the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # decoders raise many kinds
-        raise UnreadableError(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from None
+        cause = " ".join(str(getattr(error, "strerror", None) or error).split())
+        raise UnreadableError(f"cannot read the image {path}: {cause}") from None
 
 
 def fit(image: Image.Image, shape: Shape) -> np.ndarray:
@@ -53,15 +85,22 @@ def _check_size(path: Path, pixels: int, frames: int) -> None:
         raise DataError(f"{path} holds {frames} frames; stacks and volumes are not supported")
 
 
-def _upright(path: Path, image: Image.Image, shape: Shape, window: Window) -> Image.Image:
+def _upright(path: Path, image: Image.Image, side: int, window: Window, version: int) -> Image.Image:
     # A camera's JPEG may carry a preview as a second frame.
     _check_size(path, image.width * image.height, 1 if image.format == "MPO" else getattr(image, "n_frames", 1))
-    if window and image.mode.startswith("RGB") and ";16" in str(getattr(image, "tile", "")):
+    packing = str(getattr(image, "tile", ""))
+    if window and image.mode.startswith("RGB") and ";16" in packing:
         raise DataError(f"{path} is 16-bit colour, of which only the top 8 bits are read, so a window cannot apply")
-    image.draft(None, (4 * max(shape[1:]),) * 2)  # a large JPEG decodes many times faster at a fraction of its size
+    image.draft(None, (side, side))  # a large JPEG decodes many times faster at a fraction of its size
     white_is_zero = image.format == "TIFF" and image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
     image = ImageOps.exif_transpose(image)
+    transparent = image.info.get("transparency") if version > 1 else None
     if not image.mode.startswith(("I", "F")):
+        # Pillow brings a PNG's pixels to 8 bits, but not the colour that it declares transparent.
+        if transparent and image.mode == "RGB" and ";16" in packing:
+            image.info["transparency"] = tuple(value >> 8 for value in transparent)
+        elif transparent and image.mode == "L" and (bits := next((n for n in (2, 4) if f"L;{n}" in packing), 0)):
+            image.info["transparency"] = transparent * 255 // (2**bits - 1)
         return image
     values = np.asarray(image)
     full = (0.0, 1.0 if image.mode == "F" else 65535.0)
@@ -69,32 +108,19 @@ def _upright(path: Path, image: Image.Image, shape: Shape, window: Window) -> Im
         raise DataError(
             f"{path} has values from {values.min()} to {values.max()}: set the site's window = [black, white]"
         )
-    return _windowed(values, window or full, invert=white_is_zero)  # Pillow inverts only 8 bits or fewer
+    shares = windowed(values, window or full)
+    shares = 1 - shares if white_is_zero else shares  # Pillow inverts only 8 bits or fewer
+    return _in_bytes(shares if transparent is None else np.where(values == transparent, 0, shares))
 
 
-def _windowed(values: np.ndarray, window: tuple[float, float], *, invert: bool = False) -> Image.Image:
-    black, white = window
-    shares = ((values.astype(np.float32) - black) / ((white - black) or 1)).clip(0, 1)
-    return Image.fromarray(np.rint(255 * (1 - shares if invert else shares)).astype(np.uint8))
+def _in_bytes(shares: np.ndarray) -> Image.Image:
+    return Image.fromarray(np.rint(255 * shares).astype(np.uint8))
 
 
-def _dicom(path: Path, window: Window) -> Image.Image:
-    """Windowed by the site's setting, else by the file's own, else from its darkest to its brightest value."""
-    try:
-        import pydicom
-        from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
-    except ImportError:
-        raise DataError(f"{path} is DICOM, which needs the dicom extra: install fedekd[dicom]") from None
-    dataset = pydicom.dcmread(path, defer_size="1 MB")
+def _dicom(path: Path, window: Window, version: int) -> tuple[Image.Image, str]:
+    dataset = dicom.open_dicom(path)
+    if dataset is None:
+        raise NoImageError(f"{path} is a DICOM file that holds no image")
     _check_size(path, dataset.Rows * dataset.Columns, int(dataset.get("NumberOfFrames") or 1))
-    values, kind = dataset.pixel_array, dataset.PhotometricInterpretation
-    if kind == "PALETTE COLOR":
-        colours = apply_color_lut(values, dataset)
-        return _windowed(colours, (0, np.iinfo(colours.dtype).max))
-    if values.ndim == 3:
-        return _windowed(values, (0, 2**dataset.BitsStored - 1))
-    values = apply_modality_lut(values, dataset)
-    if not window and dataset.get("WindowWidth") and dataset.get("WindowCenter") is not None:
-        centre, width = (float(np.ravel(value)[0]) for value in (dataset.WindowCenter, dataset.WindowWidth))
-        window = (centre - width / 2, centre + width / 2 - 1)
-    return _windowed(values, window or (float(values.min()), float(values.max())), invert=kind == "MONOCHROME1")
+    brightness = dicom.brightness if version > 1 else dicom.brightness_in_version_1
+    return _in_bytes(brightness(dataset, window)), str(dataset.get("PatientID") or "")

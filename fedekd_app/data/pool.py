@@ -1,31 +1,40 @@
-"""Samples as they were read, before any are dealt out or split."""
+"""Samples as they were read, before any are shared out or split."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 SPLITS = ("train", "validation", "test")
+TRAIN, VALIDATION, TEST = range(3)
+#: Raised whenever files that an earlier release read would now give a model other inputs or other splits.
+READER_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Pool:
     #: N×H×W×C bytes, memory-mapped; or a table's numbers and category indices, with NaN for missing.
     inputs: np.ndarray
-    #: Class indices, or regression targets in their own units.
+    #: Class indices; regression targets in their own units; or N×L ones and zeros, with NaN for a masked label.
     targets: np.ndarray
     ids: list[str] | None = None
     patients: np.ndarray | None = None
     #: Each sample's index into SPLITS, where the source says.
     splits: np.ndarray | None = None
+    #: Where the patients were found, in words.
+    patients_from: str = ""
+    #: What might be patients but is not taken for them, by the warning to give if one spans two splits.
+    possible_patients: Mapping[str, np.ndarray] = field(default_factory=dict)
+    #: Each sample's value in each of the site's `groups` columns.
+    groups: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.targets)
 
-    def aligned(self, kept: list[int]) -> "Pool":
-        """Drop the labels of the images that `inputs` lacks because they were skipped."""
-        patients, splits = (None if column is None else column[kept] for column in (self.patients, self.splits))
-        return Pool(self.inputs, self.targets[kept], self.ids and [self.ids[row] for row in kept], patients, splits)
+
+#: Some rows of a pool, and optionally a weight for each.
+Selection = tuple[Pool, np.ndarray, np.ndarray | None]
 
 
 def mapped(path: Path) -> np.ndarray:

@@ -1,8 +1,10 @@
 """From settings to one site's data: its share of a benchmark, or its own files."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,17 +14,22 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.data import partition
 from fedekd_app.data.benchmarks import load_benchmark
-from fedekd_app.data.pool import SPLITS, Pool
-from fedekd_app.data.sitedata import Selection, SiteData
+from fedekd_app.data.pool import SPLITS, TEST, TRAIN, VALIDATION, Pool, Selection
 from fedekd_app.errors import DataError
 from fedekd_app.seeds import derive
 
-TRAIN, VALIDATION, TEST = range(3)
+if TYPE_CHECKING:
+    from fedekd_app.data.sitedata import SiteData
+
 _SIXTY_TWENTY_TWENTY = [TRAIN, TEST, TRAIN, VALIDATION, TRAIN]
 _MOST_SPARE_FOR_TUNING = 3000
 
+log = logging.getLogger("fedekd.site")
 
-def prepare(settings: Settings, name: str, site: Site, cache: Path) -> SiteData:
+
+def prepare(settings: Settings, name: str, site: Site, cache: Path) -> "SiteData":
+    from fedekd_app.data.sitedata import SiteData  # which brings torch, and `select` needs none
+
     return SiteData.assemble(name, settings.task, *select(settings, name, site, cache))
 
 
@@ -52,31 +59,38 @@ def _select(
     pool: Pool, rows: np.ndarray, splits: np.ndarray, data: Data, rng: np.random.Generator
 ) -> dict[str, Selection]:
     if data.test == "validation" and (splits == TEST).any():
-        # Tuning: set the test samples aside unseen, and cut the rest afresh.
+        # Tuning: set the test samples aside unseen, and split the rest afresh.
         rows = rows[splits != TEST]
         splits = _split(pool, rows, _SIXTY_TWENTY_TWENTY, rng)
     return {name: (pool, rows[splits == index], None) for index, name in enumerate(SPLITS)}
 
 
 def _own_data(settings: Settings, name: str, site: Site, cache: Path, rng: np.random.Generator) -> dict[str, Selection]:
+    from fedekd_app.data.doubts import warn_of_doubts
     from fedekd_app.data.sources import read_labelled, read_unlabelled
 
     if site.data is None:
         raise DataError(f"sites.{name}.data: say where this site's files are")
     pool = read_labelled(site.data, settings.task, site, cache)
+    if pool.patients is not None:
+        log.info("%d samples are of %d patients, by %s", len(pool), len(set(pool.patients)), pool.patients_from)
     rows = np.arange(len(pool))
     splits = _split(pool, rows, _SIXTY_TWENTY_TWENTY, rng) if pool.splits is None else _complete(pool, pool.splits, rng)
     selections = _select(pool, rows, splits, settings.data, rng)
     if site.unlabelled:
         extra = read_unlabelled(site.unlabelled, settings.task, site, cache)
         selections["unlabelled"] = (extra, np.arange(len(extra)), None)
+    warn_of_doubts(settings.task, selections)
     return selections
 
 
 def _complete(pool: Pool, declared: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Keep the source's own splits, and cut any that it lacks from its training samples."""
+    """Keep the source's own splits, and take any that it lacks from its training samples."""
     if divided := partition.divided_patients(pool.patients, declared):
-        raise DataError(f"{len(divided)} patient(s) appear in more than one split, such as {', '.join(divided[:5])}")
+        raise DataError(
+            f"{len(divided)} patient(s) appear in more than one split, such as {', '.join(divided[:5])}, going by "
+            f"{pool.patients_from}. Correct the splits; or, if these are no patients, set the site's patient = false"
+        )
     lacking = [split for split in (VALIDATION, TEST) if split not in declared]
     splits, training = declared.copy(), np.flatnonzero(declared == TRAIN)
     if lacking and len(training):
@@ -86,7 +100,7 @@ def _complete(pool: Pool, declared: np.ndarray, rng: np.random.Generator) -> np.
 
 @dataclass(frozen=True)
 class _Partitioned:
-    """A benchmark dealt out. Every site works this out alike, from the seed."""
+    """A benchmark shared out. Every site works this out alike, from the seed."""
 
     pools: dict[str, Pool]
     strata: dict[str, np.ndarray]

@@ -7,18 +7,19 @@ import numpy as np
 
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.cells import column_key
-from fedekd_app.data.imagefiles import entries, files_under, read_images
-from fedekd_app.data.pool import Pool
+from fedekd_app.data.imagefiles import files_under, read_images
+from fedekd_app.data.pool import TRAIN, Pool
 from fedekd_app.data.sheets import read_sheet
+from fedekd_app.data.spelling import column_key
+from fedekd_app.data.splitcolumn import split_named
 from fedekd_app.errors import DataError
 
 _GRADE_FOLDERS = ("no dr", "mild", "moderate", "severe", "proliferate dr")
-_COLUMNS = {"image": ("image", "id_code", "Image name"), "grade": ("level", "diagnosis", "Retinopathy grade")}
+_IMAGE, _GRADE = ("image", "id_code", "Image name"), ("level", "diagnosis", "Retinopathy grade")
 _LABEL_FILE = re.compile(r"(trainlabels|train|.*training labels)\.csv", re.IGNORECASE)
 _ONE_EYE = re.compile(r"_(left|right)$", re.IGNORECASE)
 _SUFFIXES = (".jpeg", ".jpg", ".png", ".tif", ".tiff")
-_DEPTH = 3
+_DEPTH = 6
 
 
 def read_retinopathy(folder: Path, task: Task, cache: Path) -> Pool:
@@ -29,11 +30,12 @@ def read_retinopathy(folder: Path, task: Task, cache: Path) -> Pool:
         path
         for depth in range(_DEPTH)
         for path in sorted(root.glob("*/" * depth + "*"))
-        if not path.name.startswith(".")
+        if not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
     ]
-    if by_grade := next((path.parent for path in nearby if column_key(path.name) == _GRADE_FOLDERS[0]), None):
-        graded = _by_folder(by_grade)
-    elif labels := next((path for path in nearby if _LABEL_FILE.fullmatch(path.name)), None):
+    by_grade = [path.parent for path in nearby if column_key(path.name) == _GRADE_FOLDERS[0] and path.is_dir()]
+    if by_grade:
+        graded = _by_folder(min(by_grade, key=lambda parent: split_named(parent.name) not in (TRAIN, None)))
+    elif labels := next((path for path in nearby if _LABEL_FILE.fullmatch(path.name) and path.is_file()), None):
         graded = _by_label_file(root, labels)
     else:
         raise DataError(
@@ -42,25 +44,43 @@ def read_retinopathy(folder: Path, task: Task, cache: Path) -> Pool:
             "or name its folder in data.dir"
         )
     files = [file for file, _ in graded]
-    pixels, _ = read_images(root, files, task.image, Site(), cache)
+    pixels = read_images(root, files, task.image, Site(), cache).pixels
     patients = np.array([_ONE_EYE.sub("", file.stem) for file in files])
     return Pool(pixels, np.array([grade for _, grade in graded], np.float64), [file.name for file in files], patients)
 
 
+def _images(root: Path) -> list[Path]:
+    return [file for file in files_under(root, Site()) if file.suffix.lower() in _SUFFIXES]
+
+
 def _by_folder(root: Path) -> list[tuple[Path, float]]:
-    folders = [path for path in entries(root) if path.is_dir()]
-    if unknown := [folder for folder in folders if column_key(folder.name) not in _GRADE_FOLDERS]:
-        raise DataError(f"{unknown[0]} is not a grade: expected No_DR, Mild, Moderate, Severe and Proliferate_DR")
-    return [(file, _GRADE_FOLDERS.index(column_key(folder.name))) for folder in folders for file in files_under(folder)]
+    folders = {file: file.relative_to(root).parts[0] for file in _images(root) if file.parent != root}
+    if unknown := [name for name in folders.values() if column_key(name) not in _GRADE_FOLDERS]:
+        raise DataError(
+            f"{root / unknown[0]} is not a grade: expected No_DR, Mild, Moderate, Severe and Proliferate_DR"
+        )
+    return [(file, _GRADE_FOLDERS.index(column_key(name))) for file, name in folders.items()]
 
 
 def _by_label_file(root: Path, labels: Path) -> list[tuple[Path, float]]:
-    sheet = read_sheet(labels, Site(), _COLUMNS)
-    grades = sheet.codes("grade", {str(grade): grade for grade in range(5)}, required=True)
-    images = [file for file in files_under(root) if file.suffix.lower() in _SUFFIXES]
-    # IDRiD's test images reuse the training images' names.
-    by_name = {file.stem: file for file in sorted(images, key=lambda file: "train" in file.parent.name.lower())}
-    for name in sheet.columns["image"]:
+    sheet = read_sheet(labels, Site(), [_IMAGE, _GRADE])
+    image, grade = sheet.find(*_IMAGE), sheet.find(*_GRADE)
+    if image is None or grade is None:
+        raise sheet.lacks(" or ".join(map(repr, _IMAGE if image is None else _GRADE)), "use the release's own file")
+    grades = sheet.codes(grade, list("01234"))
+    if np.isnan(grades).any():
+        raise sheet.error(grade, int(np.isnan(grades).argmax()), "is a missing grade")
+
+    def closeness(file: Path) -> tuple[bool, int]:
+        """IDRiD's test images and those of its other two parts reuse the training images' names."""
+        folders = file.relative_to(root).parts[:-1]
+        return "train" in "/".join(folders).lower(), sum(parent in labels.parents for parent in file.parents)
+
+    by_name = {file.stem: file for file in sorted(_images(root), key=closeness)}
+
+    def find(name: str) -> Path:
         if name.strip() not in by_name:
-            raise sheet.error("image", name, f"is not among the images under {root}")
-    return [(by_name[name.strip()], grade) for name, grade in zip(sheet.columns["image"], grades, strict=True)]
+            raise ValueError(f"is not among the images under {root}")
+        return by_name[name.strip()]
+
+    return list(zip(sheet.convert(image, find, object), grades, strict=True))

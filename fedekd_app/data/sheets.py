@@ -1,186 +1,248 @@
-"""Delimited text files, found by their header wherever it starts and whatever separates it."""
+"""A table's columns as text, categories or numbers. Every error names the line and the column."""
 
-import csv
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import io
+import warnings
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedekd_app.config.site import Site
-from fedekd_app.data.cells import MISSING, column_key, decimal_mark, folded, readings, value_key
+from fedekd_app.data.delimited import Layout, Sought, read_layout
+from fedekd_app.data.spelling import MISSING, Vocabulary, column_key, folded, readings
 from fedekd_app.errors import DataError
 
-MAX_BYTES = 2**30
-MAX_ROWS = 2_000_000
-MAX_COLUMNS = 10_000
-MAX_LINE = 1_000_000
-_HEADER_WITHIN = 100  # lines
-_DELIMITERS = ",;\t|"
+_SAMPLE_ROWS = 200
+_CELLS_AT_ONCE = 1_000_000
+_LARGEST = float(np.finfo(np.float32).max)
 
-#: For each thing that is wanted, the names that its column may have.
-Wanted = Mapping[str, Sequence[str]]
+
+def read_sheet(path: Path, site: Site, sought: Sought = ()) -> "Sheet":
+    """`sought` finds the header, and in a workbook the sheet."""
+    layout = read_layout(path, site, [_spellings(site, names) for names in sought])
+    return Sheet(path, site, layout, np.arange(len(layout.lines)))
+
+
+def _spellings(site: Site, names: Collection[str]) -> list[str]:
+    keys = set(map(column_key, names))
+    return [*(own for own, shared in site.columns.items() if column_key(shared) in keys), *names]
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """A column is given by its position, and a row by its position among `rows`."""
+
     path: Path
-    delimiter: str
-    columns: dict[str, list[str]]
-    lines: list[int]
+    site: Site
+    layout: Layout
+    #: Which of the layout's rows are in use.
+    rows: np.ndarray
+    _texts: dict[int, pd.Categorical] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(self.lines)
+        return len(self.rows)
 
-    def error(self, column: str, text: str, problem: str) -> DataError:
-        line = self.lines[self.columns[column].index(text)]
-        return DataError(f"{self.path}, line {line}, column {column!r}: {text[:60]!r} {problem}")
+    def keep(self, rows: np.ndarray) -> "Sheet":
+        return replace(self, rows=self.rows[rows])
 
-    def _spread(self, column: str, values: Mapping[str, float], required: bool) -> np.ndarray:
-        for text, value in values.items():
-            if required and np.isnan(value):
-                raise self.error(column, text, "is a missing value, and every row needs one here")
-        return np.fromiter(map(values.__getitem__, self.columns[column]), np.float64, len(self))
+    @property
+    def header(self) -> list[str]:
+        return self.layout.header
 
-    def codes(self, column: str, names: Mapping[str, int], *, required: bool = False) -> np.ndarray:
-        """Each cell's number in `names`, or NaN where it is missing."""
-        known = {value_key(name): code for name, code in names.items()}
-        values: dict[str, float] = {}
-        for text in dict.fromkeys(self.columns[column]):
-            if value_key(text) not in known and folded(text) not in MISSING:
-                raise self.error(column, text, f"is not one of {', '.join(itertools.islice(names, 30))}")
-            values[text] = known.get(value_key(text), np.nan)
-        return self._spread(column, values, required)
+    @property
+    def ids(self) -> list[str]:
+        """Empty rows are counted too, so that an id finds its row in the file."""
+        return list(map(str, self.layout.numbers[self.rows].tolist()))
 
-    def numbers(
-        self, columns: Sequence[str], decimal: str | None, *, required: str | None = None
-    ) -> dict[str, np.ndarray]:
-        """Columns are read together, so that one cell's 1,5 settles another's 1,234."""
-        parsed = {column: {text: readings(text) for text in dict.fromkeys(self.columns[column])} for column in columns}
-        mark = decimal_mark((cell for cells in parsed.values() for cell in cells.values()), self.delimiter, decimal)
+    @cached_property
+    def sample(self) -> dict[int, list[str]]:
+        """Each named column's first cells, to guess at what it holds."""
+        columns = [column for column, name in enumerate(self.header) if name]
+        frame = self._parse(columns, dtype=object, na_filter=False, nrows=_SAMPLE_ROWS)
+        return {column: [text.strip() for text in frame[column].tolist()] for column in columns}
+
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        """By the task's name for a column, where the site's `columns` gives one, and by its own."""
+        own: dict[str, list[int]] = {}
+        for column, name in enumerate(self.header):
+            own.setdefault(column_key(name), []).append(column)
+        renames = {column_key(name): column_key(shared) for name, shared in self.site.columns.items()}
+        return own | {shared: own[name] for name, shared in renames.items() if name in own}
+
+    def find(self, *names: str) -> int | None:
+        found = sorted({column for name in names for column in self._positions.get(column_key(name), [])})
+        if len(found) > 1:
+            raise DataError(
+                f"{self.path}: columns {found[0] + 1} and {found[1] + 1} could both be {names[0]!r}; rename one"
+            )
+        if found and (short := self.layout.widths[self.rows] <= found[0]).any():
+            row = int(short.argmax())
+            raise DataError(
+                f"{self.path}, line {self.line(row)} has {self.layout.widths[self.rows[row]]} cells "
+                f"where the header has {len(self.header)}"
+            )
+        return found[0] if found else None
+
+    def require(self, name: str, remedy: str) -> int:
+        if (column := self.find(name)) is None:
+            raise self.lacks(repr(name), remedy)
+        return column
+
+    def lacks(self, what: str, remedy: str) -> DataError:
+        shown = ", ".join(filter(None, self.header))[:200]
+        return DataError(f"{self.path} has no column {what}: {remedy}. Line {self.layout.header_line} has: {shown}")
+
+    def line(self, row: int) -> int:
+        return int(self.layout.lines[self.rows[row]])
+
+    def cell(self, column: int, row: int) -> str:
+        return f"{self.path}, line {self.line(row)}, column {self.header[column]!r}"
+
+    def error(self, column: int, row: int, problem: str) -> DataError:
+        return DataError(f"{self.cell(column, row)}: {self.text(column)[row][:60]!r} {problem}")
+
+    def _parse(self, columns: Collection[int], **options: Any) -> Any:
+        return pd.read_csv(
+            io.BytesIO(self.layout.body),
+            sep=self.layout.delimiter,
+            names=range(len(self.header)),
+            usecols=columns,
+            index_col=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            **options,
+        )
+
+    def preload(self, columns: Iterable[int]) -> None:
+        """Read these columns' text in one pass over the file, rather than one each."""
+        if lacking := set(columns) - set(self._texts):
+            frame = self._parse(lacking, dtype=object, na_filter=False)
+            for column in lacking:
+                codes, texts = pd.factorize(frame[column].to_numpy())
+                self._texts[column] = pd.Categorical.from_codes(codes, pd.Index(texts, dtype=object))
+
+    def text(self, column: int) -> pd.Categorical:
+        self.preload([column])
+        return self._texts[column][self.rows]
+
+    def convert(self, column: int, value: Callable[[str], Any], dtype: type = np.float64) -> np.ndarray:
+        """`value` is called once for each distinct text. A ValueError from it says what is wrong with that text."""
+        codes, texts = pd.factorize(self.text(column))
+        values = []
+        for code, text in enumerate(texts.tolist()):
+            try:
+                values.append(value(text))
+            except ValueError as problem:
+                raise self.error(column, int(np.argmax(codes == code)), str(problem)) from None
+        converted: np.ndarray = np.array(values, dtype)[codes]
+        return converted
+
+    def missing(self, column: int) -> Vocabulary:
+        """What stands for no value in this column."""
+        declared = self.site.missing
+        if isinstance(declared, dict):
+            own = (codes for name, codes in declared.items() if column in self._positions.get(column_key(name), []))
+            declared = sum(own, ())
+        return Vocabulary((*MISSING, *declared))
+
+    def codes(self, column: int, names: Sequence[str]) -> np.ndarray:
+        """Each cell's index into `names`, or NaN where it is missing."""
+        known, missing = Vocabulary(names), self.missing(column)
+
+        def code(text: str) -> float:
+            if (index := known.find(text)) is not None:
+                return index
+            if missing.matches(text):
+                return np.nan
+            raise ValueError(f"{known.objection(text)}; if it means no value, add it to the site's missing")
+
+        return self.convert(column, code)
+
+    def numbers(self, columns: Sequence[int]) -> np.ndarray:
+        """Rows × columns, with NaN for missing. They are read together, so that one's 1,5 settles another's 1,234."""
+        values = np.empty((len(self), len(columns)), order="F")
+        sampled = (cell for column in columns for cell in map(readings, self.sample[column]) if len(cell) == 1)
+        evidence: set[str] = {self.site.decimal} if self.site.decimal else _marks(islice(sampled, 1))
+        mark = next(iter(evidence), "." if self.layout.delimiter == "," else None)
+        untidy = self._plain_numbers(columns, mark, values) if mark and columns else set(columns)
+        cells = self._readings(untidy)
+        if untidy and (not evidence or not _marks(cells.values()) <= evidence):
+            untidy = set(columns)  # the mark is in doubt after all, and with it what pandas read
+            cells = self._readings(untidy)
+        mark = _agreed_mark(_marks(cells.values()) | evidence, cells.values(), self.layout.delimiter)
+        for place, column in enumerate(columns):
+            missing, numbers = self.missing(column), values[:, place]
+            if column in untidy:
+                numbers[:] = self.convert(column, self._number(cells, mark, missing))
+            for code in filter(None, map(readings, missing.names)):
+                numbers[numbers == float(next(iter(code.values())))] = np.nan
+            if (huge := np.abs(numbers) > _LARGEST).any():
+                problem = "is not a number that a model can take; if it means no value, add it to the site's missing"
+                raise self.error(column, int(huge.argmax()), problem)
+        return values
+
+    def _plain_numbers(self, columns: Sequence[int], mark: str, values: np.ndarray) -> set[int]:
+        """Fill in the columns that pandas reads as numbers, and return the others."""
+        untidy, start = set(), 0
+        usual = {form for text in MISSING for form in (text, text.upper(), text.title())} | {"NaN", " "}
+        blanks = {
+            column: [*usual, *(text for text in self.missing(column).names if not readings(text))] for column in columns
+        }
+        options = {"decimal": mark, "na_values": blanks, "keep_default_na": False, "low_memory": False}
+        size = max(1, _CELLS_AT_ONCE // len(self.header))
+        with warnings.catch_warnings(action="ignore"), self._parse(columns, chunksize=size, **options) as chunks:
+            for chunk in chunks:
+                first, last = np.searchsorted(self.rows, [start, start + len(chunk)])
+                untidy |= {column for column, dtype in chunk.dtypes.items() if dtype.kind not in "iuf"}
+                places = [place for place, column in enumerate(columns) if column not in untidy]
+                block = chunk[[columns[place] for place in places]].to_numpy(np.float64)
+                values[first:last, places] = block[self.rows[first:last] - start]
+                start += len(chunk)
+        return untidy
+
+    def _readings(self, columns: Collection[int]) -> dict[str, dict[str, Decimal]]:
+        self.preload(columns)
+        texts = {text for column in columns for text in self.text(column).unique().tolist()}
+        return {text: readings(text) for text in texts}
+
+    def _number(
+        self, cells: dict[str, dict[str, Decimal]], mark: str | None, missing: Vocabulary
+    ) -> Callable[[str], float]:
+        blanks = set(map(folded, missing.names))
         remedy = (
-            f'decimal is "{decimal}", but other cells use the other mark'
-            if decimal
+            f'decimal is "{self.site.decimal}", but other cells use the other mark'
+            if self.site.decimal
             else 'use one decimal mark throughout, and set the site\'s decimal to "." or ","'
         )
 
-        def value(column: str, text: str, cell: dict[str, float]) -> float:
-            if not cell and folded(text) not in MISSING:
-                raise self.error(column, text, "is not a number")
+        def number(text: str) -> float:
+            cell = cells[text]
+            if not cell and folded(text) not in blanks:
+                raise ValueError("is not a number; if it means no value, add it to the site's missing")
             if len(set(cell.values())) < 2:
-                return next(iter(cell.values()), np.nan)
+                return float(next(iter(cell.values()), np.nan))
             if mark is None:
-                raise self.error(column, text, f"could be {cell['.']:g} or {cell[',']:g}: {remedy}")
-            return cell[mark]
+                raise ValueError(f"could be {float(cell['.']):g} or {float(cell[',']):g}: {remedy}")
+            return float(cell[mark])
 
-        return {
-            column: self._spread(
-                column, {text: value(column, text, cell) for text, cell in cells.items()}, column == required
-            )
-            for column, cells in parsed.items()
-        }
+        return number
 
 
-def read_sheet(path: Path, site: Site, needed: Wanted, optional: Wanted | None = None) -> Sheet:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise DataError(f"{path} is a workbook: save the sheet as CSV")
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise DataError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a table")
-        with path.open(encoding=site.encoding, newline="") as file:
-            lines = _lines(path, file)
-            top = list(itertools.islice(lines, _HEADER_WITHIN))
-            start, delimiter, header = _find_header(path, top, needed)
-            places = _places(path, header, {**needed, **(optional or {})})
-            if lacking := [" or ".join(map(repr, names)) for key, names in needed.items() if key not in places]:
-                shown = ", ".join(filter(None, header))[:200]
-                raise DataError(f"{path} has no column {', '.join(lacking)}; line {start + 1} has: {shown}")
-            return _read_rows(path, itertools.chain(top[start:], lines), start, delimiter, places)
-    except (UnicodeError, LookupError) as error:
-        raise DataError(
-            f"{path} is not {site.encoding} text ({error}): save it as UTF-8, "
-            'or set the site\'s encoding, such as "cp1252" or "utf-16"'
-        ) from None
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from None
+def _marks(cells: Iterable[dict[str, Decimal]]) -> set[str]:
+    """The decimal marks of the cells that leave no doubt."""
+    return {mark for cell in cells if len(cell) == 1 for mark in cell}
 
 
-def _lines(path: Path, file: TextIO) -> Iterator[str]:
-    while line := file.readline(MAX_LINE + 1):
-        if len(line) > MAX_LINE:
-            raise DataError(f"{path} has a line over the limit of {MAX_LINE:,} characters")
-        yield line
-
-
-def _find_header(path: Path, top: list[str], needed: Wanted) -> tuple[int, str, list[str]]:
-    """The first line, and the separator, that name the most of the needed columns."""
-    if not any(line.strip() for line in top):
-        raise DataError(f"{path} is empty")
-    wanted = [set(map(column_key, names)) for names in needed.values()]
-    best, most = (0, ",", [""]), (-1, 0)
-    for (number, line), delimiter in itertools.product(enumerate(top), _DELIMITERS):
-        if line.count(delimiter) >= MAX_COLUMNS:
-            raise DataError(f"{path} is over the limit of {MAX_COLUMNS:,} columns")
-        try:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        except csv.Error:
-            continue
-        keys = set(map(column_key, cells))
-        found = (sum(not keys.isdisjoint(names) for names in wanted), len(cells))
-        if found[0] > most[0] or (found > most and number == best[0]):
-            best, most = (number, delimiter, cells), found
-        if most[0] == len(wanted) and delimiter == _DELIMITERS[-1]:
-            break
-    return best
-
-
-def _places(path: Path, header: list[str], wanted: Wanted) -> dict[str, int]:
-    positions: dict[str, list[int]] = {}
-    for position, cell in enumerate(header):
-        positions.setdefault(column_key(cell), []).append(position)
-    places = {}
-    for key, names in wanted.items():
-        found = [position for name in names for position in positions.get(column_key(name), [])]
-        if len(found) > 1:
-            raise DataError(f"{path}: columns {found[0] + 1} and {found[1] + 1} could both be {key!r}; rename one")
-        if found:
-            places[key] = found[0]
-    return places
-
-
-def _read_rows(path: Path, lines: Iterator[str], start: int, delimiter: str, places: dict[str, int]) -> Sheet:
-    sheet = Sheet(path, delimiter, {key: [] for key in places}, [])
-    records, interned = _records(path, lines, start, delimiter), dict[str, str]()
-    width, last = len(next(records)[1]), max(places.values())
-    for line, row in records:
-        if not any(map(str.strip, row)):
-            continue
-        if len(row) <= last or any(map(str.strip, row[width:])):
-            raise DataError(f"{path}, line {line} has {len(row)} cells where the header has {width}")
-        if len(sheet) == MAX_ROWS:
-            raise DataError(f"{path} is over the limit of {MAX_ROWS:,} rows")
-        sheet.lines.append(line)
-        for key, position in places.items():
-            sheet.columns[key].append(interned.setdefault(row[position], row[position]))
-    if not len(sheet):
-        raise DataError(f"{path} has a header but no rows")
-    return sheet
-
-
-def _records(path: Path, lines: Iterator[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each record and its first line. A quoted cell may span lines, but a stray quotation mark may not swallow rows."""
-    lines, unparsed = itertools.tee(lines)
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), start + 1
-    try:
-        for row in reader:
-            spanned = [text for text in itertools.islice(unparsed, start + reader.line_num - line + 1) if text.strip()]
-            if len(spanned) > 1:
-                next(csv.reader(spanned, delimiter=delimiter, skipinitialspace=True, strict=True))
-                if all(text.count(delimiter) == len(row) - 1 for text in spanned):
-                    raise csv.Error("a quoted cell runs on through the next row")
-            yield line, row
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise DataError(f"{path}, line {line}: {error}; is a quotation mark left open?") from None
+def _agreed_mark(seen: set[str], cells: Iterable[dict[str, Decimal]], delimiter: str) -> str | None:
+    """The one mark that was seen. Failing any, a point where commas separate."""
+    if seen:
+        return next(iter(seen)) if len(seen) == 1 else None
+    has_commas = any(len(cell) == 2 and abs(cell["."]) > abs(cell[","]) for cell in cells)
+    return "." if delimiter == "," and not has_commas else None

@@ -1,7 +1,9 @@
 """One site's samples, split and scaled, and the snapshot that spares later messages from reading them again."""
 
+import logging
 import zlib
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,14 @@ import torch
 
 from fedekd_app import tensorfile
 from fedekd_app.config.sections import Task
-from fedekd_app.data.pool import SPLITS, Pool, mapped
+from fedekd_app.data.pool import READER_VERSION, SPLITS, Pool, Selection, mapped
 from fedekd_app.data.scaling import Scaling, encode_rows, fit_scaling
-from fedekd_app.errors import DataError, MissingStateError
+from fedekd_app.errors import DataError, ForeignStateError, MissingStateError, StateError
 
 _FEWEST = {"train": 2, "validation": 1, "test": 1}
 _ROWS_HASHED_AT_ONCE = 256
+
+log = logging.getLogger("fedekd.site")
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,11 @@ class Split:
     ids: list[str]
     patients: np.ndarray | None = None
     weights: np.ndarray | None = None
+    #: Each sample's value in each of the site's `groups` columns, with "" for missing.
+    groups: Mapping[str, list[str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
-
-
-#: Some rows of a pool, and optionally a weight for each.
-Selection = tuple[Pool, np.ndarray, np.ndarray | None]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class SiteData:
     checksum: str
     #: How many samples were moved between sites to give each its minimum.
     moved: int = 0
+    reader_version: int = READER_VERSION
 
     @classmethod
     def assemble(cls, name: str, task: Task, selections: dict[str, Selection], moved: int = 0) -> "SiteData":
@@ -53,15 +56,16 @@ class SiteData:
             found = ", ".join(f"{size} {split}" for split, size in sizes.items())
             raise DataError(f"site {name} has {found} samples, and needs at least 2, 1 and 1")
         pool, rows, _ = selections["train"]
-        scaling = fit_scaling(task, None if task.image else pool.inputs[rows], pool.targets[rows])
+        scaling = fit_scaling(task, pool.inputs, pool.targets, rows)
 
         def split(pool: Pool, rows: np.ndarray, weights: np.ndarray | None) -> Split:
             ids = [pool.ids[row] if pool.ids else str(row) for row in rows]
             patients = None if pool.patients is None else np.unique(pool.patients[rows], return_inverse=True)[1]
+            groups = {name: values[rows].tolist() for name, values in pool.groups.items()}
             if task.image:
-                return Split(pool.inputs, rows, pool.targets[rows], ids, patients, weights)
-            encoded = encode_rows(task, scaling, pool.inputs[rows])
-            return Split(encoded, np.arange(len(rows)), pool.targets[rows], ids, patients, weights)
+                return Split(pool.inputs, rows, pool.targets[rows], ids, patients, weights, groups)
+            encoded = encode_rows(task, scaling, pool.inputs, rows)
+            return Split(encoded, np.arange(len(rows)), pool.targets[rows], ids, patients, weights, groups)
 
         splits = {key: split(*selection) for key, selection in selections.items()}
         return cls(splits, scaling, _checksum(splits), moved)
@@ -70,17 +74,14 @@ class SiteData:
         arrays, notes = {}, {}
         for name, split in self.splits.items():
             file = str(split.array.filename) if isinstance(split.array, np.memmap) else None
-            notes[name] = {"file": file, "ids": split.ids}
+            notes[name] = {"file": file, "ids": split.ids, "groups": split.groups}
             kept = {
                 key: getattr(split, key)
                 for key in ("rows", "targets", "patients", "weights", *([] if file else ["array"]))
             }
             arrays[name] = {key: torch.from_numpy(array) for key, array in kept.items() if array is not None}
-        tensorfile.save(
-            path,
-            tensorfile.nest(arrays),
-            {"splits": notes, "scaling": self.scaling, "checksum": self.checksum, "moved": self.moved},
-        )
+        note = {"splits": notes, "scaling": self.scaling, "checksum": self.checksum, "moved": self.moved}
+        tensorfile.save(path, tensorfile.nest(arrays), note | {"reader_version": self.reader_version})
 
     @classmethod
     def load(cls, path: Path) -> "SiteData":
@@ -92,13 +93,38 @@ class SiteData:
                 if not Path(entry["file"]).exists():
                     raise MissingStateError(f"the decoded images in {entry['file']} are gone; a resume rebuilds them")
                 arrays["array"] = mapped(Path(entry["file"]))
-            splits[name] = Split(ids=entry["ids"], **arrays)
+            splits[name] = Split(ids=entry["ids"], groups=entry.get("groups", {}), **arrays)
         return cls(
             splits,
             {key: (centre, scale) for key, (centre, scale) in note["scaling"].items()},
             note["checksum"],
             note["moved"],
+            note.get("reader_version", 1),
         )
+
+    @classmethod
+    def resumed(cls, snapshot: Path, read: Callable[[], "SiteData"]) -> "SiteData":
+        """What `read` gives, unless an earlier release began this run: then the samples as that release read them."""
+        try:
+            note = tensorfile.load(snapshot)[1]
+        except StateError:
+            return read()
+        if note.get("reader_version", 1) == READER_VERSION:
+            return read()
+        if all(not entry["file"] or Path(entry["file"]).exists() for entry in note["splits"].values()):
+            log.warning(
+                "an earlier release began this run, so it goes on with the samples and splits that it stored, and the "
+                "files are not read again. A new run would also look for patients that span splits"
+            )
+            return cls.load(snapshot)
+        data = read()
+        if data.checksum != note["checksum"]:
+            raise ForeignStateError(
+                "an earlier release began this run, and its decoded images are gone from the cache. Either the files "
+                "have changed, or this release reads their pixels or patients differently: finish the run with the "
+                "earlier release, or start a new one"
+            )
+        return data
 
 
 def _checksum(splits: dict[str, Split]) -> str:

@@ -1,40 +1,43 @@
-"""A site's own files as a pool: class folders, a CSV that lists images, an npz, or a table."""
+"""A site's own files as a pool: class folders, a label file that lists images, an npz, or a table."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
+from fedekd_app.data import patients
 from fedekd_app.data.cache import cached, stamps
-from fedekd_app.data.cells import MISSING, column_key, folded, readings, value_key
-from fedekd_app.data.imagefiles import entries, files_under, fit_array, read_images
-from fedekd_app.data.npz import check_images, read_splits
-from fedekd_app.data.pictures import Shape
+from fedekd_app.data.delimited import SHEETS
+from fedekd_app.data.imagefiles import files_under, fit_array, read_images, warn_of_blanks
+from fedekd_app.data.imagelists import IMAGE_COLUMNS, listed_images, one_row_an_image
+from fedekd_app.data.labels import LabelColumns, folder_target, multi_label, target_names, target_type
+from fedekd_app.data.npz import channels_last, read_npz
+from fedekd_app.data.pictures import Shape, blank
 from fedekd_app.data.pool import SPLITS, Pool, mapped
-from fedekd_app.data.sheets import Sheet, Wanted, read_sheet
+from fedekd_app.data.scaling import Scaling
+from fedekd_app.data.sheets import Sheet, read_sheet
+from fedekd_app.data.spelling import Vocabulary, folded
+from fedekd_app.data.splitcolumn import read_splits, split_column, split_named
+from fedekd_app.data.tables import input_columns, read_rows, warn_of_outliers
 from fedekd_app.errors import DataError
 
-SHEETS = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
-_SPLIT_NAMES = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
-_IMAGE_COLUMN = {"image": ("image", "file", "filename", "file name", "path", "filepath", "file path", "image path")}
-_PATIENT_COLUMNS = ("patient", "patient id", "patientid", "subject", "subject id")
-# These two keys cannot be the names of a task's own columns.
-_PATIENT, _SPLIT = "the patient", "the split"
+_COLUMN_KEYS = ("patient", "split_column", "image_column", "groups")
 
 
 def read_labelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     _check_kind(path, task)
-    if task.image and path.is_dir():
-        pool = _class_folders(path, task, task.image, site, cache)
-    elif task.image and path.suffix.lower() == ".npz":
-        pool = _npz(path, task, task.image, cache)
-    else:
-        pool = _labelled_sheet(path, task, site, cache)
-    if site.patient and pool.patients is None:
-        raise DataError(f"{path} has no columns, so the site's patient setting cannot apply: list the images in a CSV")
-    return pool
+    if not task.image or not (path.is_dir() or path.suffix.lower() == ".npz"):
+        return _labelled_sheet(path, task, site, cache)
+    for key in (*_COLUMN_KEYS, *([] if path.is_dir() else ["patient_pattern"])):
+        if getattr(site, key):
+            raise DataError(
+                f"{path} has no columns, so the site's {key.replace('_', '-')} setting cannot apply: "
+                "list the images in a CSV"
+            )
+    return _class_folders(path, task, task.image, site, cache) if path.is_dir() else _npz(path, task, task.image, cache)
 
 
 def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
@@ -42,7 +45,7 @@ def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     _check_kind(path, task)
     ids = None
     if not task.image:
-        inputs = read_table(path, task, site)
+        ids, inputs = read_table(path, task, site, task.scale)
     elif path.suffix.lower() == ".npy":
         shape = task.image
         entry = cached(
@@ -54,25 +57,30 @@ def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
         inputs = mapped(entry / "pixels.npy")
     else:
         names, files = list_images(path, site)
-        inputs, kept = read_images(path / "unlabelled", files, task.image, site, cache)
-        ids = [names[position] for position in kept]
-    return Pool(inputs, np.zeros(len(inputs), np.float64 if task.regression else np.int64), ids)
+        decoded = read_images(path / "unlabelled", files, task.image, site, cache)
+        ids, inputs = [names[position] for position in decoded.kept], decoded.pixels
+    each = (task.outputs,) if multi_label(task) else ()
+    return Pool(inputs, np.zeros((len(inputs), *each), target_type(task)), ids)
 
 
-def read_table(path: Path, task: Task, site: Site) -> np.ndarray:
-    """A table's inputs alone."""
+def read_table(path: Path, task: Task, site: Site, scaling: Scaling) -> tuple[list[str], np.ndarray]:
+    """A table's row numbers and inputs. Values far from `scaling` get a warning."""
     _check_kind(path, task)
-    return _table_rows(read_sheet(path, site, {column: [column] for column in task.columns}), task, site)[0]
+    sheet, inputs = read_rows(read_sheet(path, site, [[name] for name in task.columns]), task, scaling)
+    return sheet.ids, inputs
 
 
 def list_images(path: Path, site: Site) -> tuple[list[str], list[Path]]:
-    """The names and files of a folder's images, of those that a CSV lists, or of one image."""
+    """The names and files of a folder's images, of those that a table lists, or of one image."""
     if path.is_dir():
-        files = list(files_under(path))
+        files = list(files_under(path, site))
         return [file.relative_to(path).as_posix() for file in files], files
-    if path.suffix.lower() in SHEETS:
-        return _listed(read_sheet(path, site, _IMAGE_COLUMN))
-    return [path.name], [path]
+    if path.suffix.lower() not in SHEETS:
+        return [path.name], [path]
+    sheet = read_sheet(path, site, [_image_names(site)])
+    if site.image_column and sheet.find(site.image_column) is None:  # that is the labelled file's name for it
+        sheet = replace(sheet, site=site.model_copy(update={"image_column": None}))
+    return listed_images(sheet)[2:]
 
 
 def open_npy(path: Path) -> np.ndarray:
@@ -80,8 +88,7 @@ def open_npy(path: Path) -> np.ndarray:
         images = mapped(path)
     except (OSError, ValueError, EOFError) as error:
         raise DataError(f"cannot read {path} as an .npy file: {error}") from None
-    check_images(images, str(path))
-    return images
+    return channels_last(images, str(path))
 
 
 def _check_kind(path: Path, task: Task) -> None:
@@ -91,112 +98,122 @@ def _check_kind(path: Path, task: Task) -> None:
         raise DataError(f"{path} is not a table, and the task has columns rather than images")
 
 
-def _listed(sheet: Sheet) -> tuple[list[str], list[Path]]:
-    names = [name.strip() for name in sheet.columns["image"]]
-    if "" in names:
-        raise sheet.error("image", sheet.columns["image"][names.index("")], "names no file")
-    return names, [sheet.path.parent / name.replace("\\", "/") for name in names]
-
-
-def _indices(names: tuple[str, ...]) -> dict[str, int]:
-    return {name: index for index, name in enumerate(names)}
-
-
-def _table_rows(
-    sheet: Sheet, task: Task, site: Site, target: str | None = None
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """The inputs, and the regression target if one is named."""
-    numbers = sheet.numbers([*task.numeric, *filter(None, [target])], site.decimal, required=target)
-    codes = [sheet.codes(column, _indices(names)) for column, names in task.categorical.items()]
-    columns = [*(numbers[column] for column in task.numeric), *codes]
-    return np.stack(columns, axis=1) if columns else np.empty((len(sheet), 0)), numbers.get(target or "")
+def _image_names(site: Site) -> Sequence[str]:
+    return [site.image_column] if site.image_column else IMAGE_COLUMNS
 
 
 def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
-    target = task.target_name
-    needed: dict[str, tuple[str, ...]] = (
-        dict(_IMAGE_COLUMN) if task.image else {column: (column,) for column in task.columns}
-    )
-    needed[target] = (task.target,) if task.target else ("label", "class", "target")
-    taken = {column_key(name) for names in needed.values() for name in names}
-    if site.patient and column_key(site.patient) in taken:
-        raise DataError(f"the patient column {site.patient!r} cannot also be an input or the target")
-    optional: Wanted = {
-        key: [name for name in names if name not in taken]
-        for key, names in ((_PATIENT, _PATIENT_COLUMNS), (_SPLIT, ("split",)))
-    }
-    if site.patient:
-        needed[_PATIENT], optional = (site.patient,), {_SPLIT: optional[_SPLIT]}
-    sheet = read_sheet(path, site, needed, optional)
+    inputs = [_image_names(site)] if task.image else [[name] for name in task.columns]
+    sheet = read_sheet(path, site, [*inputs, target_names(task)])
+    taken = input_columns(sheet, task)
+    labels = LabelColumns.of(sheet, task)
+    categorical, taken = taken[len(task.numeric) :], [*taken, *labels.columns]
+    groups = {name: sheet.require(name, "correct the site's groups") for name in site.groups}
+    declared, ids = split_column(sheet, taken), patients.id_like(sheet, taken)
+    sheet.preload([*categorical, *labels.columns, *groups.values(), *ids, *([] if declared is None else [declared])])
+    patient = patients.patient_column(sheet, taken)
+    sheet = sheet.keep(~labels.unlabelled(sheet))
 
-    inputs, targets = _table_rows(sheet, task, site, target if task.regression else None)
-    if targets is None:
-        targets = sheet.codes(target, _indices(task.classes), required=True).astype(np.int64)
-    splits = sheet.codes(_SPLIT, _SPLIT_NAMES, required=True).astype(np.int64) if _SPLIT in sheet.columns else None
-    patients = _patients(sheet) if _PATIENT in sheet.columns else None
+    def finished(pool: Pool, sheet: Sheet) -> Pool:
+        splits = None if declared is None else read_splits(sheet, declared)
+        named = {name: _groups(sheet, column) for name, column in groups.items()}
+        others = [column for column in ids if column != declared]
+        return patients.with_column(replace(pool, splits=splits, groups=named), sheet, patient, others)
+
     if not task.image:
-        return Pool(inputs, targets, None, patients, splits)
-    names, files = _listed(sheet)
-    pixels, kept = read_images(path, files, task.image, site, cache)
-    return Pool(pixels, targets, names, patients, splits).aligned(kept)
+        if site.patient_pattern and patient is None:
+            raise DataError(f"{path} lists no images, so patient-pattern needs the site's patient to name a column")
+        together = task.regression and not site.labels
+        sheet, rows = read_rows(sheet, task, task.scale, labels.single if together else None)
+        targets = rows[:, -1].copy() if together else labels.read(sheet).astype(target_type(task))
+        return finished(Pool(rows[:, : len(task.columns)], targets, sheet.ids), sheet)
+
+    sheet, column, names, files = listed_images(sheet, taken)
+    targets = labels.read(sheet).astype(target_type(task))
+    if task.regression:
+        warn_of_outliers(sheet, labels.columns[0], targets, task.scale.get(task.target_name))
+    splits = None if declared is None else read_splits(sheet, declared)
+    first, targets = one_row_an_image(sheet, column, files, targets, splits)
+    decoded = read_images(path, [files[row] for row in first], task.image, site, cache)
+    rows = first[decoded.kept]
+    pool = finished(Pool(decoded.pixels, targets[decoded.kept], [names[row] for row in rows]), sheet.keep(rows))
+    return patients.with_images(pool, site, [_shown(files[row], names[row]) for row in rows], decoded.patients)
 
 
-def _patients(sheet: Sheet) -> np.ndarray:
-    keys = {text: value_key(text) for text in sheet.columns[_PATIENT]}
-    for text in keys:
-        if folded(text) in MISSING:
-            raise sheet.error(_PATIENT, text, "is missing, so this row's split cannot be chosen safely")
-    return np.array([keys[text] for text in sheet.columns[_PATIENT]], dtype=object)
+def _shown(file: Path, name: str) -> str:
+    """An image's path as listed, or its file's name where the list gives just an id."""
+    return name if "/" in name or "\\" in name else file.name
+
+
+def _groups(sheet: Sheet, column: int) -> np.ndarray:
+    missing, spellings = sheet.missing(column), dict[str, str]()
+    return sheet.convert(
+        column, lambda text: "" if missing.matches(text) else spellings.setdefault(folded(text), text.strip()), object
+    )
 
 
 def _class_folders(root: Path, task: Task, shape: Shape, site: Site, cache: Path) -> Pool:
     """`class/…`, or `split/class/…`. For regression, a folder's name is its images' target."""
-    classes = {value_key(name): index for name, index in _indices(task.classes).items()}
-
-    def subfolders(folder: Path) -> list[Path]:
-        found = entries(folder)
-        if loose := [path for path in found if not path.is_dir()]:
+    if multi_label(task):
+        raise DataError(f"{root} is a folder, which gives an image one class: for multi-label, name a label file")
+    classes, files = Vocabulary(task.classes), list(files_under(root, site))
+    parts = [file.relative_to(root).parts for file in files]
+    splits = {name: split_named(name) for name in {own[0] for own in parts}}
+    by_split = all(split is not None and classes.find(name) is None for name, split in splits.items())
+    depth, labels = 1 + by_split, dict[str, float]()
+    for file, own in zip(files, parts, strict=True):
+        if len(own) <= depth:
             raise DataError(
-                f"{loose[0]} is in no class folder; use one folder a class, or a CSV that lists images and labels"
+                f"{file} is in no class folder; use one folder a class, or give a label file as the site's data"
             )
-        return found
-
-    def labelled(folders: list[Path]) -> Iterator[tuple[Path, float]]:
-        for folder in folders:
-            label = readings(folder.name).get(".") if task.regression else classes.get(value_key(folder.name))
-            if label is None:
+        if (name := own[depth - 1]) not in labels:
+            if (label := folder_target(name, classes, task, site)) is None:
                 expected = "a number" if task.regression else f"one of the task's classes: {', '.join(task.classes)}"
-                raise DataError(f"the name of the folder {folder} is not {expected}")
-            yield from ((file, label) for file in files_under(folder))
-
-    top = subfolders(root)
-    by_split = bool(top) and all(folded(f.name) in _SPLIT_NAMES and value_key(f.name) not in classes for f in top)
-    groups = [(_SPLIT_NAMES[folded(folder.name)], subfolders(folder)) for folder in top] if by_split else [(0, top)]
-    found = [(file, label, split) for split, folders in groups for file, label in labelled(folders)]
-    files = [file for file, _, _ in found]
-    pixels, kept = read_images(root, files, shape, site, cache)
-    targets = np.array([label for _, label, _ in found], np.float64 if task.regression else np.int64)
-    splits = np.array([split for _, _, split in found]) if by_split else None
-    return Pool(pixels, targets, [file.relative_to(root).as_posix() for file in files], None, splits).aligned(kept)
+                raise DataError(
+                    f"the name of the folder {root.joinpath(*own[:depth])} is not {expected}. "
+                    "The site's labels can say what it means, and its ignore can leave it out"
+                )
+            labels[name] = label
+    decoded = read_images(root, files, shape, site, cache)
+    parts = [parts[position] for position in decoded.kept]
+    targets: np.ndarray = np.array([labels[own[depth - 1]] for own in parts], target_type(task))
+    ids = ["/".join(own) for own in parts]
+    pool = Pool(decoded.pixels, targets, ids, splits=np.array([splits[own[0]] for own in parts]) if by_split else None)
+    return patients.with_images(pool, site, ids, decoded.patients, depth)
 
 
 def _npz(path: Path, task: Task, shape: Shape, cache: Path) -> Pool:
     def fill(entry: Path) -> None:
         parts = [
             (fit_array(images, shape), labels, np.full(len(labels), SPLITS.index(split)))
-            for split, images, labels in read_splits(path)
+            for split, images, labels in read_npz(path)
         ]
+        if len({labels.shape[1:] for _, labels, _ in parts}) > 1:
+            raise DataError(f"{path}: the splits have different numbers of labels for an image")
         for name, arrays in zip(("pixels", "labels", "splits"), zip(*parts, strict=True), strict=True):
             np.save(entry / f"{name}.npy", np.concatenate(arrays))
 
     entry = cached(cache, [str(path.resolve()), shape], stamps([path]), fill)
-    labels, splits = np.load(entry / "labels.npy"), np.load(entry / "splits.npy")
-    if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all():
-        raise DataError(f"{path}: labels must be finite numbers, not {labels.dtype} or missing values")
-    if not task.regression and (wrong := np.setdiff1d(labels, np.arange(task.outputs))).size:
-        raise DataError(f"{path}: label {wrong[0]} is not an index into the task's {task.outputs} classes")
+    pixels, splits = mapped(entry / "pixels.npy"), np.load(entry / "splits.npy")
+    targets = _npz_targets(path, task, np.load(entry / "labels.npy"))
     starts = {split: int(np.argmax(splits == split)) for split in range(len(SPLITS))}
     ids = [f"{SPLITS[split]}/{row - starts[split]}" for row, split in enumerate(splits)]
-    return Pool(
-        mapped(entry / "pixels.npy"), labels.astype(np.float64 if task.regression else np.int64), ids, None, splits
-    )
+    warn_of_blanks([name for name, image in zip(ids, pixels, strict=True) if blank(image)], len(ids))
+    return Pool(pixels, targets.astype(target_type(task)), ids, None, splits)
+
+
+def _npz_targets(path: Path, task: Task, labels: np.ndarray) -> np.ndarray:
+    if labels.dtype.kind not in "biuf" or not (multi_label(task) or np.isfinite(labels).all()):
+        raise DataError(f"{path}: labels must be finite numbers, not {labels.dtype} or missing values")
+    binary = labels.shape[1:] == (task.outputs,) and (np.isin(labels, (0, 1, -1)) | np.isnan(labels)).all()
+    if multi_label(task):
+        if not binary:
+            raise DataError(f"{path}: each image needs {task.outputs} labels, each 1, 0, or -1 or NaN for unknown")
+        return np.where(labels == -1, np.nan, labels)
+    if labels.ndim == 2:
+        if not binary or ((labels != 0).sum(1) != 1).any() or (labels < 0).any():
+            raise DataError(f'{path} has {labels.shape[1]} labels for an image: set task.kind = "multi-label"')
+        labels = labels.argmax(1)
+    if not task.regression and (wrong := np.setdiff1d(labels, np.arange(task.outputs))).size:
+        raise DataError(f"{path}: label {wrong[0]} is not an index into the task's {task.outputs} classes")
+    return labels

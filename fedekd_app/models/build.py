@@ -1,8 +1,11 @@
 """From a model's name to a checked module."""
 
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +58,24 @@ class Architecture:
             raise ModelError(f"{self.name!r} needs the timm extra: install fedekd[timm]") from None
         kind, _, name = self.name.partition("/")
         pretrained = pretrained and kind == "timm-pretrained"
-        return timm.create_model(name, pretrained=pretrained, in_chans=task.input_shape[0], num_classes=task.outputs)
+        sizing = _timm_sizing(name, task.input_shape)
+        return timm.create_model(name, pretrained, in_chans=task.input_shape[0], num_classes=task.outputs, **sizing)
+
+
+@cache
+def _timm_sizing(name: str, shape: tuple[int, ...]) -> dict[str, Any]:
+    """A transformer is built for one image size: the task's, if its usual one will not do."""
+    import timm
+
+    usual = timm.models.get_pretrained_cfg(name)
+    if not usual or not usual.fixed_input_size or tuple(usual.input_size[1:]) == shape[1:]:
+        return {}
+    for sizing in (dict[str, Any](), {"img_size": shape[1:]}):
+        # These trials must not move the generator from which the real model draws its weights.
+        with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
+            timm.create_model(name, in_chans=shape[0], **sizing).eval()(torch.zeros(1, *shape))
+            return sizing
+    raise ModelError(f"timm's {name} cannot take these images: set task.image to {[shape[0], *usual.input_size[1:]]}")
 
 
 def _in_usual_layout(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:

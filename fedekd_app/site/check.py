@@ -1,8 +1,6 @@
 """Trying a site's data, models and state folder before anyone federates."""
 
-import hashlib
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,16 +9,15 @@ import numpy as np
 
 from fedekd_app import tensorfile
 from fedekd_app.config.sections import Task
+from fedekd_app.data.doubts import collected_warnings, warn_of_doubts
 from fedekd_app.data.pool import SPLITS
+from fedekd_app.data.prepare import select
 from fedekd_app.data.sitedata import SiteData
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.evaluation.intervals import FEWEST_FOR_INTERVAL
 from fedekd_app.files import unwritable
 from fedekd_app.site.configured import ConfiguredSite
 from fedekd_app.training.loop import LocalEpochs, fit
-
-_DARK = 32  # 12-bit values read as 16-bit reach only 16
-_SHOWN = 5
 
 
 @dataclass
@@ -33,12 +30,20 @@ class Findings:
 
 def check_site(site: ConfiguredSite, state: Path) -> Findings:
     """Raises what a run would raise."""
-    data, task = site.read(), site.settings.task
-    findings = Findings(list(_counts(task, data)), warnings=[*_duplicates(data), *_doubts(task, data)])
+    task = site.settings.task
+    with collected_warnings() as warnings:
+        data = site.read()
+        if site.settings.data.name:  # a run spares a benchmark these, since its user can change nothing about them
+            warn_of_doubts(task, select(site.settings, site.name, site.own, site.cache)[0])
+    findings, test = Findings(list(_counts(task, data)), warnings=warnings), data.splits["test"]
+    if len(test if test.patients is None else set(test.patients)) < FEWEST_FOR_INTERVAL:
+        warnings.append(
+            f"with fewer than {FEWEST_FOR_INTERVAL} test samples or patients, this site's Δ gets no interval"
+        )
     if all(data.splits[split].patients is not None for split in SPLITS):
         findings.notes.append("no patient spans two splits")
-    elif not site.settings.data.name:
-        findings.notes.append("no patient column: if a patient has several samples, they may span splits")
+    elif not site.settings.data.name and site.own.patient is not False:
+        findings.notes.append("no patients were found: if one has several samples, set patient or patient-pattern")
 
     learner, objective = site.new_private(True), OBJECTIVES[task.kind]
     loss = fit(
@@ -70,35 +75,7 @@ def _counts(task: Task, data: SiteData) -> Iterator[list[str]]:
     for index, name in enumerate(task.classes):
         yield [name, *(str(np.count_nonzero(part == index)) for part in targets)]
     if task.regression:
+        digits = max(4, len(f"{np.abs(targets[0]).max():.0f}"))
         for label, statistic in (("least", np.min), ("mean", np.mean), ("most", np.max)):
-            yield [f"{label} {task.target_name}", *(f"{statistic(part):.4g}" for part in targets)]
+            yield [f"{label} {task.target_name}", *(f"{statistic(part):.{digits}g}" for part in targets)]
     yield ["all samples", *(str(len(part)) for part in targets)]
-
-
-def _duplicates(data: SiteData) -> Iterator[str]:
-    copies = defaultdict(list)
-    for name, split in data.splits.items():
-        for row, sample in zip(split.rows, split.ids, strict=True):
-            copies[hashlib.sha256(split.array[row].tobytes()).digest()].append((sample, name))
-    groups = [group for group in copies.values() if len(group) > 1]
-    across = [group for group in groups if len({split for _, split in group}) > 1]
-    within = [group for group in groups if len({split for _, split in group}) == 1]
-    for found, where in ((across, "across splits, which flatters the scores"), (within, "within a split")):
-        if found:
-            shown = "; ".join(
-                " = ".join(f"{sample} ({split})" for sample, split in group[:3]) for group in found[:_SHOWN]
-            )
-            yield f"{len(found)} duplicate(s) {where}: {shown}"
-
-
-def _doubts(task: Task, data: SiteData) -> Iterator[str]:
-    train, test = data.splits["train"], data.splits["test"]
-    if lacking := [name for index, name in enumerate(task.classes) if index not in train.targets]:
-        yield f"no training sample of {', '.join(lacking)}"
-    if len(test if test.patients is None else set(test.patients)) < FEWEST_FOR_INTERVAL:
-        yield f"with fewer than {FEWEST_FOR_INTERVAL} test samples or patients, this site's Δ gets no interval"
-    if task.image and all(train.array[row].max() < _DARK for row in train.rows):
-        yield "every image is nearly black; for 12-bit data, set window = [0, 4095]"
-    flags = list(train.array[:, len(task.numeric) : 2 * len(task.numeric)].T) if task.numeric else []
-    if empty := [name for name, missing in zip(task.numeric, flags, strict=True) if missing.all()]:
-        yield f"no training row has a value for {', '.join(empty)}"

@@ -1,6 +1,8 @@
 """A site's final model as a self-contained folder, and reading one back."""
 
 import copy
+import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,16 +16,22 @@ from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Task
 from fedekd_app.config.settings import Plan
 from fedekd_app.config.site import Site
+from fedekd_app.data.pool import READER_VERSION
 from fedekd_app.data.scaling import Scaling, target_scale
 from fedekd_app.errors import ModelError
 from fedekd_app.files import read_versioned, write_json
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.wrappers import Blend, Member
+from fedekd_app.seeds import derive
 from fedekd_app.site.setup import Outcome
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CARD, WEIGHTS = "model.json", "weights.safetensors"
-_READING = {"window", "decimal", "encoding"}
+_READING = {"window", "decimal", "encoding", "columns", "missing", "image_column", "ignore"}
+_PROBE_TOLERANCE = 1e-3  # of the largest output, which leaves room for another CPU's rounding
+_MOST_SCALES_IN_FLOAT32 = 1e4  # of a target's centre, beyond which float32 blurs its differences
+
+log = logging.getLogger("fedekd.site")
 
 
 def export(
@@ -34,6 +42,7 @@ def export(
     architectures: Mapping[str, Architecture] | None = None,
     scaling: Scaling | None = None,
     site: Site | None = None,
+    reader_version: int = READER_VERSION,
 ) -> None:
     """`architectures` are those of "private" and "proxy". A plug-in site has none to record."""
     members = []
@@ -44,9 +53,17 @@ def export(
             "weight": member.weight,
             "offset": None if member.offset is None else member.offset.tolist(),
             "architecture": architecture and architecture.name,
+            "seed": 0 if role == "proxy" else derive(plan.seed, "private"),
             "found_in": str(architecture.folder) if architecture and architecture.own and architecture.folder else None,
         })  # fmt: skip
-    weights = {role: member.model.state_dict() for role, member in outcome.predictor.members.items()}
+    weights: dict[str, Mapping[str, Tensor]] = {}
+    for role, member in outcome.predictor.members.items():
+        state = weights[role] = member.model.state_dict()
+        # A state_dict leaves these out, and a new model may draw them afresh.
+        buffers = member.model.named_buffers(remove_duplicate=False)
+        weights[f"{role}-buffers"] = {name: buffer for name, buffer in buffers if name not in state}
+    if architectures:
+        weights["probe"] = {"outputs": _probe(outcome.predictor, plan.task)}
     tensorfile.save(folder / WEIGHTS, tensorfile.nest(weights), {}, durable=True)
     card = {
         "format_version": FORMAT_VERSION,
@@ -56,10 +73,27 @@ def export(
         "task": plan.task.model_dump(mode="json"),
         "scaling": scaling or {},
         "reading": (site or Site()).model_dump(mode="json", include=_READING),
+        "reader_version": reader_version,
         "members": members,
         "scores": outcome.scores,
     }
     write_json(folder / CARD, card)
+    if architectures and any(architecture.own for architecture in architectures.values()):
+        try:
+            Exported.open(folder).blend()
+        except ModelError as error:
+            log.warning("%s", error)
+
+
+def _probe(model: nn.Module, task: Task) -> Tensor:
+    """Outputs on fixed made-up inputs, by which a rebuilt model shows that it is the one that was scored."""
+    inputs = torch.arange(2 * math.prod(task.input_shape), dtype=torch.float64).sin().float()
+    device = next(model.parameters()).device
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = model if device.type == "cpu" else copy.deepcopy(model).cpu()
+        outputs: Tensor = model.eval()(inputs.reshape(2, *task.input_shape))
+    return outputs
 
 
 def _kind(role: str) -> str:
@@ -72,8 +106,9 @@ class InUnits(nn.Module):
         self.model, self.centre, self.scale = model, centre, scale
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self.model(inputs) * self.scale + self.centre
-        return outputs
+        outputs: Tensor = self.model(inputs)
+        precise = abs(self.centre) > _MOST_SCALES_IN_FLOAT32 * self.scale
+        return (outputs.double() if precise else outputs) * self.scale + self.centre
 
 
 @dataclass(frozen=True)
@@ -83,17 +118,22 @@ class Exported:
     scaling: Scaling
     reading: Site
     members: list[dict[str, Any]]
+    reader_version: int
 
     @classmethod
     def open(cls, folder: Path) -> "Exported":
         if not (folder / CARD).exists():
             raise ModelError(f"{folder} is not a model folder: it has no {CARD}. A run's are in sites/NAME/model")
         card = read_versioned(folder / CARD, FORMAT_VERSION)
-        return cls(
-            folder, validate(Task, card["task"]), card["scaling"], validate(Site, card["reading"]), card["members"]
-        )
+        task, reading = validate(Task, card["task"]), validate(Site, card["reading"])
+        return cls(folder, task, card["scaling"], reading, card["members"], card.get("reader_version", 1))
 
     def model(self, given: Mapping[str, nn.Module | None] | None = None, code_dir: Path | None = None) -> nn.Module:
+        blend = self.blend(given, code_dir)
+        return InUnits(blend, *target_scale(self.task, self.scaling)).eval() if self.task.regression else blend
+
+    def blend(self, given: Mapping[str, nn.Module | None] | None = None, code_dir: Path | None = None) -> nn.Module:
+        """Logits, or a regression target as it was scaled for training."""
         weights, _ = tensorfile.load(self.folder / WEIGHTS)
         members = {}
         for entry in self.members:
@@ -101,12 +141,22 @@ class Exported:
             model = self._build(entry, code_dir) if model is None else copy.deepcopy(model)
             try:
                 model.load_state_dict(tensorfile.group(weights, role))
-            except RuntimeError as error:
+                for name, buffer in tensorfile.group(weights, f"{role}-buffers").items():
+                    owner, _, attribute = name.rpartition(".")
+                    setattr(model.get_submodule(owner), attribute, buffer)
+            except (RuntimeError, AttributeError) as error:
                 detail = " ".join(str(error).split())
                 raise ModelError(f"the {role} model no longer fits the weights in {self.folder}: {detail}") from None
             members[role] = Member(model, entry["weight"], entry["offset"] and torch.tensor(entry["offset"]))
-        blend = Blend(members)
-        return (InUnits(blend, *target_scale(self.task, self.scaling)) if self.task.regression else blend).eval()
+        blend = Blend(members).eval()
+        if (scored := weights.get("probe/outputs")) is not None:
+            tolerance = _PROBE_TOLERANCE * max(1.0, float(scored.nan_to_num(0, 0, 0).abs().max()))
+            if not torch.allclose(_probe(blend, self.task), scored, atol=tolerance, equal_nan=True):
+                raise ModelError(
+                    f"rebuilt from {self.folder}, the model does not give the outputs of the one that was scored: its "
+                    "code has changed, or it keeps random values outside its parameters and buffers"
+                )
+        return blend
 
     def _build(self, entry: Mapping[str, Any], code_dir: Path | None) -> nn.Module:
         if entry["architecture"] is None:
@@ -115,7 +165,7 @@ class Exported:
             )
         architecture = Architecture(entry["architecture"], code_dir or (entry["found_in"] and Path(entry["found_in"])))
         try:
-            return architecture.build(self.task)
+            return architecture.build(self.task, entry.get("seed", 0))
         except ModelError as error:
             if not architecture.own:
                 raise

@@ -1,6 +1,9 @@
 """Using an exported model, with no Flower running."""
 
+import csv
 import itertools
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +13,14 @@ import numpy as np
 import torch
 
 from fedekd_app.config.loading import validate
+from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.imagefiles import decode, fit_array
-from fedekd_app.data.npz import check_images
-from fedekd_app.data.scaling import encode_rows
+from fedekd_app.data.imagefiles import decode, fit_array, warn_of_blanks, warn_of_skipped
+from fedekd_app.data.npz import channels_last
+from fedekd_app.data.pictures import Shape, blank
+from fedekd_app.data.scaling import encode_rows, target_scale
 from fedekd_app.data.sources import list_images, open_npy, read_table
+from fedekd_app.data.spelling import id_key
 from fedekd_app.errors import DataError
 from fedekd_app.evaluation.metrics import probabilities
 from fedekd_app.files import write_csv
@@ -22,14 +28,17 @@ from fedekd_app.site.export import Exported
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.images import to_inputs
 
-_AT_ONCE = 256
+_VALUES_AT_ONCE = 2**20  # of input; a model's activations take hundreds of times as much memory
+
+#: Some inputs' ids, and those inputs as they are stored for training.
+Batch = tuple[list[str], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Predictions:
     """One entry for each input, in the inputs' order."""
 
-    #: A file's name, or a row's number counted from 0.
+    #: A file's name, or a row's number counted from 0 below the header, empty rows included.
     ids: list[str]
     #: Class names, or values in the target's units.
     predictions: list[Any]
@@ -43,6 +52,23 @@ class Predictions:
         write_csv(Path(path), itertools.chain([["id", "prediction", *(f"p_{name}" for name in self.classes)]], rows))
 
 
+def holds_predictions(path: Path) -> bool:
+    """Whether this is exactly what `to_csv` writes for classes: every digit kept, and nothing added or corrected."""
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        header = file.readline(2**20)
+        if not re.fullmatch(r'id,prediction(,p_[^,"]*|,"p_.*"){2,}\r\n', header):
+            return False
+        classes = [name.removeprefix("p_") for name in next(csv.reader([header]))[2:]]
+        try:
+            return all(
+                [repr(float(text)) for text in chances] == chances
+                and dict(zip(classes, map(float, chances), strict=True))[call] == max(map(float, chances))
+                for _, call, *chances in csv.reader(file)
+            )
+        except (ValueError, KeyError, csv.Error):
+            return False
+
+
 def predict(
     model_dir: str | Path,
     inputs: str | Path | np.ndarray,
@@ -50,6 +76,9 @@ def predict(
     code_dir: str | Path | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    sheet: str | None = None,
+    image_dir: str | Path | None = None,
+    window: tuple[float, float] | None = None,
 ) -> Predictions:
     """Predict with a site's exported model, in float32 on the CPU.
 
@@ -58,41 +87,71 @@ def predict(
     model_dir : str or Path
         The site's `model` folder.
     inputs : str, Path or numpy.ndarray
-        An image, a folder of images, a CSV that lists images, a table, or uint8 images
+        An image, a folder of images, a table that lists images, a table, or uint8 images
         (N×H×W or N×H×W×C) as an array or an `.npy` file.
     code_dir : str or Path, optional
         Where a `module:factory` model's code is, if it has moved.
-    decimal, encoding : str, optional
-        For a table that is saved differently from the site's training data.
+    decimal, encoding, sheet, image_dir, window : optional
+        As the site's keys of these names, for files that are saved differently from its training data.
     """
     exported = Exported.open(Path(model_dir))
-    model = Engine().frozen(exported.model(code_dir=Path(code_dir).absolute() if code_dir else None))
-    given = {key: value for key, value in (("decimal", decimal), ("encoding", encoding)) if value}
-    ids, chunks = _read(exported, validate(Site, exported.reading.model_dump() | given), inputs)
+    task = exported.task
+    model = Engine().frozen(exported.blend(code_dir=Path(code_dir).absolute() if code_dir else None))
+    given: dict[str, Any] = {"decimal": decimal, "encoding": encoding, "sheet": sheet, "window": window}
+    given["image-dir"] = image_dir and Path(image_dir).absolute()
+    reading = validate(Site, exported.reading.model_dump() | {key: value for key, value in given.items() if value})
+    ids, parts, blanks = [], [], []
+    for names, batch in _batches(exported, reading, inputs if isinstance(inputs, np.ndarray) else Path(inputs)):
+        ids += names
+        parts.append(model(to_inputs(torch.tensor(batch))))
+        blanks += [name for name, image in zip(names, batch, strict=True) if blank(image)] if task.image else []
     if not ids:
         raise DataError(f"{'the array' if isinstance(inputs, np.ndarray) else inputs} holds no images")
-    outputs = torch.cat([model(to_inputs(torch.tensor(chunk))) for chunk in chunks]).numpy()
-    if exported.task.regression:
-        return Predictions(ids, outputs[:, 0].tolist())
-    classes = exported.task.classes
-    return Predictions(ids, [classes[index] for index in outputs.argmax(1)], classes, probabilities(outputs))
+    warn_of_blanks(blanks, len(ids))
+    outputs = torch.cat(parts).numpy()
+    if task.regression:
+        centre, scale = target_scale(task, exported.scaling)
+        return Predictions(ids, (outputs[:, 0].astype(np.float64) * scale + centre).tolist())
+    return Predictions(ids, [task.classes[index] for index in outputs.argmax(1)], task.classes, probabilities(outputs))
 
 
-def _read(exported: Exported, reading: Site, source: str | Path | np.ndarray) -> tuple[list[str], Iterator[np.ndarray]]:
-    task, shape = exported.task, exported.task.image
-    if not isinstance(source, np.ndarray):
-        path = Path(source)
-        if not path.exists():
-            raise DataError(f"{path} does not exist")
-        if shape and path.suffix.lower() != ".npy":
-            names, files = list_images(path, reading)
-            pictures = decode(files, shape, reading)
-            return names, (np.array(list(itertools.islice(pictures, _AT_ONCE))) for _ in files[::_AT_ONCE])
-        source = open_npy(path) if shape else read_table(path, task, reading)
-    elif shape:
-        check_images(source, "the array")
+def _batches(exported: Exported, reading: Site, source: Path | np.ndarray) -> Iterator[Batch]:
+    task, size = exported.task, max(1, _VALUES_AT_ONCE // math.prod(exported.task.input_shape))
+    if isinstance(source, Path) and not source.exists():
+        raise DataError(f"{source} does not exist")
+    if not task.image:
+        if isinstance(source, np.ndarray):
+            raise DataError("this model takes a table: pass the path of a CSV file")
+        ids, table = read_table(source, task, reading, exported.scaling)
+        if exported.reader_version == 1:
+            _merge_categories(task, table)
+        for rows in np.split(np.arange(len(ids)), range(size, len(ids), size)):
+            yield [ids[row] for row in rows], encode_rows(task, exported.scaling, table, rows)
+    elif isinstance(source, np.ndarray) or source.suffix.lower() == ".npy":
+        images = channels_last(source, "the array") if isinstance(source, np.ndarray) else open_npy(source)
+        for start in range(0, len(images), size):
+            batch = fit_array(images[start : start + size], task.image)
+            yield list(map(str, range(start, start + len(batch)))), batch
     else:
-        raise DataError("this model takes a table: pass the path of a CSV file")
-    parts = (source[start : start + _AT_ONCE] for start in range(0, len(source), _AT_ONCE))
-    chunks = (fit_array(part, shape) if shape else encode_rows(task, exported.scaling, part) for part in parts)
-    return list(map(str, range(len(source)))), chunks
+        pictures = _pictures(source, task.image, reading, exported.reader_version)
+        while some := list(itertools.islice(pictures, size)):
+            yield [name for name, _ in some], np.array([pixels for _, pixels in some])
+
+
+def _pictures(source: Path, shape: Shape, reading: Site, version: int) -> Iterator[tuple[str, np.ndarray]]:
+    names, files = list_images(source, reading)
+    skipped = []
+    for name, picture in zip(names, decode(files, shape, reading, version), strict=True):
+        if isinstance(picture, str):
+            skipped.append(picture)
+        else:
+            yield name, picture.pixels
+    warn_of_skipped(skipped, len(files))
+
+
+def _merge_categories(task: Task, table: np.ndarray) -> None:
+    """Version 1 of the reader took categories such as 250 and 250.0 for the later of the two, so its models do."""
+    for codes, names in zip(table.T[len(task.numeric) :], task.categorical.values(), strict=True):
+        last = {id_key(name): code for code, name in enumerate(names)}
+        known = ~np.isnan(codes)
+        codes[known] = np.array([last[id_key(name)] for name in names])[codes[known].astype(int)]

@@ -1,0 +1,1 @@
+"""What `fedekd init` makes of files that nobody has described yet."""

@@ -1,0 +1,185 @@
+"""How one site's files are laid out, and the site keys that say so."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedekd_app.config.loading import validate
+from fedekd_app.config.site import Site
+from fedekd_app.data import patients
+from fedekd_app.data.delimited import SHEETS
+from fedekd_app.data.guessing.draft import Draft
+from fedekd_app.data.imagefiles import files_under, mask_patterns
+from fedekd_app.data.imagelists import IMAGE_COLUMNS, IMAGE_NAME, ImageFolder, image_column, listed_images
+from fedekd_app.data.npz import read_npz
+from fedekd_app.data.pictures import UnreadableError, blank, open_picture
+from fedekd_app.data.sheets import Sheet, read_sheet
+from fedekd_app.data.splitcolumn import read_splits, split_like, split_named
+from fedekd_app.errors import DataError
+
+LARGEST_SIDE = 64
+_SAMPLED_IMAGES = 12
+_LABEL_FILE_DEPTH = 4
+_LABEL_FILE = re.compile(r"train|label|truth|meta|entry", re.IGNORECASE)
+_TWELVE_BITS = (0, 4095)
+_GREY = 2  # how far a grey image's channels differ on average, after lossy compression
+
+
+@dataclass
+class Source:
+    #: The site's keys.
+    draft: Draft
+    sheet: Sheet | None = None
+    #: The sheet's columns that name images, patients or splits.
+    taken: list[int] = field(default_factory=list)
+    #: Each row's or sample's image file.
+    files: list[Path] = field(default_factory=list)
+    #: Each sample's label, where there is no sheet.
+    labels: np.ndarray | None = None
+    #: Some of the images, as H×W×C bytes.
+    images: list[np.ndarray] = field(default_factory=list)
+    has_splits: bool = False
+
+    def __len__(self) -> int:
+        return len(set(self.files)) or len(self.sheet or (() if self.labels is None else self.labels))
+
+    @property
+    def site(self) -> Site:
+        return validate(Site, self.draft.values)
+
+
+def survey(path: Path, given: Mapping[str, Any]) -> Source:
+    """`given` are the site keys that the user has set."""
+    if not path.exists():
+        raise DataError(f"{path} does not exist")
+    source = Source(Draft({"data": path, **given}))
+    if path.suffix.lower() == ".npz":
+        parts = list(read_npz(path))
+        source.images = [image.reshape(*image.shape[:2], -1) for image in parts[0][1][:_SAMPLED_IMAGES]]
+        source.labels, source.has_splits = np.concatenate([labels for _, _, labels in parts]), len(parts) > 1
+        return source
+    if path.is_dir():
+        _survey_folder(source, path)
+    else:
+        source.sheet = read_sheet(path, source.site)
+    if source.sheet:
+        _survey_sheet(source, source.sheet)
+    if source.files:
+        _sample_images(source)
+    return source
+
+
+def _survey_folder(source: Source, root: Path) -> None:
+    draft, site = source.draft, source.site
+    if not (files := list(files_under(root, site))):
+        raise DataError(f"{root} holds no images; for tables, name each site's file")
+    if masks := sorted(set(mask_patterns(files).values())):
+        draft.guess("ignore", masks, "these look like segmentation masks")
+        site = source.site
+        files = list(files_under(root, site))
+    tables = [path for depth in range(_LABEL_FILE_DEPTH) for path in sorted(root.glob("*/" * depth + "[!.~]*"))]
+    lists, unread, whole = [], [], ImageFolder(site.image_dir or root, site)
+    for path in (path for path in tables if path.suffix.lower() in SHEETS and path.is_file()):
+        try:
+            sheet = read_sheet(path, site)
+            if (
+                len(sheet.sample) > 1
+                and "submission" not in path.name.lower()
+                and image_column(sheet, whole) is not None
+            ):
+                lists.append(sheet)
+        except DataError as error:
+            unread += [] if path.suffix.lower() == ".txt" else [error]
+    if lists:
+        sheet = max(lists, key=lambda sheet: (bool(_LABEL_FILE.search(sheet.path.name)), len(sheet)))
+        others = ", ".join(other.path.name for other in lists if other is not sheet)
+        del draft.values["data"]
+        draft.guess("data", sheet.path, "it lists the images" + (f", as do {others}" if others else ""))
+        if sheet.path.parent != root and not _finds_images(sheet):
+            draft.guess("image-dir", root, "the images are not beside the label file")
+        source.sheet = read_sheet(sheet.path, source.site)
+        return
+    parts = [file.relative_to(root).parts for file in files]
+    source.has_splits = all(split_named(name) is not None for name in {own[0] for own in parts})
+    loose = [file for file, own in zip(files, parts, strict=True) if len(own) <= 1 + source.has_splits]
+    names = [] if loose else [own[source.has_splits] for own in parts]
+    if unread and len(set(names)) < 2:
+        raise unread[0]
+    if loose:
+        raise DataError(f"{loose[0]} is in no class folder, and no table under {root} lists the images")
+    source.files, source.labels = files, np.array(names, object)
+
+
+def _finds_images(sheet: Sheet) -> bool:
+    folder = ImageFolder.beside(sheet)
+    column = image_column(sheet, folder)
+    return column is not None and any(folder.candidates([name for name in sheet.sample[column] if name]))
+
+
+def _survey_sheet(source: Source, sheet: Sheet) -> None:
+    draft, folder = source.draft, ImageFolder.beside(sheet)
+    named = sheet.site.image_column or any(all(map(IMAGE_NAME.fullmatch, cells)) for cells in sheet.sample.values())
+    # Ids without extensions are sought among the files only where that is not a search of someone's whole home.
+    likely = named or "data" in draft.guesses or sheet.site.image_dir or folder.has_images_nearby()
+    if likely and (named or _finds_images(sheet)):
+        sheet, column, _, source.files = listed_images(_with_missing_images(source, sheet))
+        source.sheet, source.taken = sheet, [column]
+        if column != sheet.find(*IMAGE_COLUMNS):
+            draft.guess("image-column", sheet.header[column], "its cells name the images")
+    for column in split_like(sheet, source.taken):
+        source.taken.append(column)
+        with suppress(DataError):
+            source.has_splits = len(set(read_splits(sheet, column))) > 1
+            if source.has_splits:
+                draft.guess("split-column", sheet.header[column], "it looks like the source's own splits")
+                break
+    repeated = patients.repeated_ids(sheet, patients.id_like(sheet, source.taken))
+    patient = patients.patient_column(sheet, source.taken)
+    if patient is None and repeated:
+        patient = sheet.header.index(min(repeated, key=lambda name: len(set(repeated[name]))))
+    if patient is not None:
+        source.taken.append(patient)
+        if "" not in (ids := set(patients.ids_in(sheet, patient))) and len(ids) >= patients.FEWEST:
+            draft.guess("patient", sheet.header[patient], "rows that share this id stay in one split")
+
+
+def _with_missing_images(source: Source, sheet: Sheet) -> Sheet:
+    """A release's label file often lists more images than were downloaded."""
+    folder = ImageFolder.beside(sheet)
+    if (column := image_column(sheet, folder)) is not None:
+        found = folder.candidates([name for text in sheet.text(column).unique() if (name := text.strip())])
+        if 0 < (lost := sum(not files for files in found)) < len(found):
+            source.draft.guess("skip-unreadable", True, f"{lost} of the {len(found)} listed images are not there")
+            return read_sheet(sheet.path, source.site)
+    return sheet
+
+
+def _sample_images(source: Source) -> None:
+    def sampled(window: tuple[float, float] | None) -> list[np.ndarray]:
+        images = []
+        for file in source.files[:: max(1, len(source.files) // _SAMPLED_IMAGES)]:
+            with suppress(UnreadableError):
+                image = open_picture(file, 4 * LARGEST_SIDE, window)[0].convert("RGB")
+                image.thumbnail((2 * LARGEST_SIDE, 2 * LARGEST_SIDE))
+                images.append(np.asarray(image))
+        return images
+
+    source.images = sampled(source.site.window)
+    if not source.images:
+        open_picture(source.files[0], LARGEST_SIDE, None)  # raises the cause
+    if all(map(blank, source.images)) and not all(map(blank, sampled(_TWELVE_BITS))):
+        source.draft.guess("window", _TWELVE_BITS, "the images look like 12-bit data")
+
+
+def image_shape(images: list[np.ndarray]) -> tuple[int, int, int]:
+    """Their own size where they are all alike and small, and otherwise a size that trains quickly on a CPU."""
+    channels = 3 if any(np.ptp(image[..., :3], axis=2).mean() > _GREY for image in images) else 1
+    (height, width), *others = {image.shape[:2] for image in images}
+    if others or max(height, width) > LARGEST_SIDE:
+        height = width = min(LARGEST_SIDE, max(max(image.shape[:2]) for image in images))
+    return channels, height, width

@@ -1,0 +1,111 @@
+"""A table's rows as a task's inputs, and the values in them that look like no measurement."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedekd_app.config.sections import Task
+from fedekd_app.data.scaling import Scaling
+from fedekd_app.data.sheets import Sheet
+
+#: What registries and statistics packages write for "not known", "not asked" and "refused".
+_CODES = np.array(
+    [-1, -7, -8, -9, 99.9, 999.9, 99.99, 999.99, -99.9, -999.9]
+    + [
+        sign * code
+        for digits in range(2, 10)
+        for code in (10**digits - 1, 10**digits - 2, 10**digits - 3, int("8" * digits), int("7" * digits))
+        for sign in (1, -1)
+    ]
+)
+_FAR = 10  # scales from the centre, or widths of the other values' range
+_FEWEST_TO_JUDGE = 4
+_MANY_VALUES = 20
+
+log = logging.getLogger("fedekd.site")
+
+
+def input_columns(sheet: Sheet, task: Task) -> list[int]:
+    remedy = 'if this file has another name for it, set the site\'s columns = {{ "THAT NAME" = "{}" }}'
+    return [sheet.require(name, remedy.format(name)) for name in task.columns]
+
+
+def read_rows(sheet: Sheet, task: Task, scaling: Scaling, target: int | None = None) -> tuple[Sheet, np.ndarray]:
+    """The rows that are samples, and their numbers, then category indices, then any regression `target`."""
+    columns = input_columns(sheet, task)
+    numeric, categorical = columns[: len(task.numeric)], columns[len(task.numeric) :]
+    names = [*task.numeric, task.target_name]
+    numeric += [] if target is None else [target]
+    numbers = sheet.numbers(numeric)
+    if _ends_in_sums(numbers):
+        log.warning("%s, line %d is left out: it holds the sums of the rows above", sheet.path, sheet.line(-1))
+        sheet, numbers = sheet.keep(np.arange(len(sheet) - 1)), numbers[:-1]
+    for column, name, values in zip(numeric, names, numbers.T, strict=False):
+        warn_of_outliers(sheet, column, values, scaling.get(name))
+    if not categorical:
+        return sheet, numbers
+    sheet.preload(categorical)
+    codes = map(sheet.codes, categorical, task.categorical.values())
+    return sheet, np.column_stack([numbers[:, : len(task.numeric)], *codes, numbers[:, len(task.numeric) :]])
+
+
+def _ends_in_sums(numbers: np.ndarray) -> bool:
+    known = ~np.isnan(numbers[-1])
+    last = numbers[-1, known]
+    if not last.any():
+        return False
+    above = np.nan_to_num(numbers[:-1, known.argmax()])
+    if not np.isclose(above.sum(), last[0], rtol=1e-4):  # one column first, which spares a pass over a large table
+        return False
+    above = np.nan_to_num(numbers[:-1, known])
+    summed = np.count_nonzero(above, axis=0).max() >= _FEWEST_TO_JUDGE and (last > 2 * above.max(0)).any()
+    return bool(summed and np.allclose(above.sum(0), last, rtol=1e-4))
+
+
+def missing_codes(values: np.ndarray) -> list[float]:
+    """The usual codes for no value that lie well apart from all of a column's other values."""
+    extremes = np.array([np.fmin.reduce(values), np.fmax.reduce(values)])
+    if not np.isin(extremes, _CODES).any():
+        return []
+    coded = np.isin(values, _CODES)
+    others = values[~coded & ~np.isnan(values)]
+    if len(others) < _FEWEST_TO_JUDGE:
+        return []
+    low, high = others.min(), others.max()
+    reach = max(high - low, 10)
+    return [
+        code
+        for code in np.unique(values[coded]).tolist()
+        if code > high + reach or code < low - reach or (code < 0 <= low and high >= 10)
+    ]
+
+
+def warn_of_outliers(sheet: Sheet, column: int, values: np.ndarray, scale: Sequence[float] | None) -> None:
+    if codes := missing_codes(values):
+        odd, doubt = np.isin(values, codes), "looks like a code for no value"
+    elif scale and (odd := np.abs(values - scale[0]) > _FAR * scale[1]).any():
+        doubt = f"is far from this column's scale of {scale[0]:g} ± {scale[1]:g}"
+    elif (odd := _apart(values)).any():
+        doubt = "lies far from all of this column's other values"
+    else:
+        return
+    shown = ", ".join(f'"{value:.15g}"' for value in np.unique(values[odd])[:3])
+    log.warning(
+        '%s: %.15g %s (%d such row(s)). If it is no measurement, set the site\'s missing = { "%s" = [%s] }',
+        *(sheet.cell(column, int(odd.argmax())), values[odd][0], doubt, odd.sum(), sheet.header[column], shown),
+    )
+
+
+def _apart(values: np.ndarray) -> np.ndarray:
+    """The rows of an extreme value with a gulf between it and the rest, such as 0 for a blood pressure."""
+    least, most = np.fmin.reduce(values), np.fmax.reduce(values)
+    others = values[(least < values) & (values < most)]
+    if len(np.unique(others[:1000])) >= _MANY_VALUES // 2:
+        low, high = others.min(), others.max()
+        if most > high + _FAR * (high - low):
+            return np.asarray(values == most)
+        zeros = least == 0 and len(others) >= _MANY_VALUES and low > 1.5 * np.ptp(np.quantile(others, [0.25, 0.75]))
+        if zeros or least < low - _FAR * (high - low):
+            return np.asarray(values == least)
+    return np.zeros(len(values), bool)
