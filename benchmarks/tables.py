@@ -2,7 +2,7 @@
 
     python benchmarks/tables.py [ROWS [COLUMNS]]
 
-Each runs in a process of its own, imports included. Fails if the check takes over 5 times the CPU or 3 times the memory.
+Each runs in its own process, imports included. Fails if the check takes over 5 times the CPU or 3 times the memory.
 """
 
 import json

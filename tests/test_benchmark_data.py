@@ -150,7 +150,25 @@ def by_grade(root):
         photograph(root / name / f"{grade}.png", grade)
 
 
-@pytest.mark.parametrize("layout", [kaggle, aptos, idrid, by_grade])
+def whole_idrid(root):
+    idrid(root / "archive" / "B. Disease Grading" / "B. Disease Grading")
+    for grade in range(5):
+        photograph(root / "archive" / "C. Localization" / "a. Training Set" / f"IDRiD_00{grade}.jpg", 0)
+
+
+def unzipped_kaggle(root):
+    kaggle(root)
+    (root / "trainLabels.csv").rename(root / "labels")
+    (root / "trainLabels.csv").mkdir()
+    (root / "labels").rename(root / "trainLabels.csv" / "trainLabels.csv")
+
+
+def by_split(root):
+    by_grade(root / "a" / "b" / "train")
+    photograph(root / "a" / "b" / "test" / "No_DR" / "0.png", 4)
+
+
+@pytest.mark.parametrize("layout", [kaggle, aptos, idrid, by_grade, whole_idrid, unzipped_kaggle, by_split])
 def test_retinopathy_layouts(layout, tmp_path):
     layout(tmp_path)
     pool = benchmark("diabetic-retinopathy", tmp_path)["train"]

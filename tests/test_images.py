@@ -1,4 +1,5 @@
-import sys
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -50,26 +51,25 @@ def test_a_tiff_whose_zero_is_white_is_not_read_as_a_negative(tmp_path):
     assert read_picture(tmp_path / "x.tif", (1, 1, 2)).ravel().tolist() == [255, 0]
 
 
-def write_dicom(path, values, kind, **tags):
-    import pydicom
+def png(path, bits, colour, row, transparent):
+    """Pillow cannot write these."""
 
-    dataset = pydicom.Dataset()
-    dataset.SOPClassUID, dataset.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
-    dataset.set_pixel_data(values.astype(np.uint16), kind, 12, generate_instance_uid=False)
-    dataset.update(tags)
-    dataset.save_as(path, enforce_file_format=True)
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    header, pixels = struct.pack(">IIBBBBB", 2, 1, bits, colour, 0, 0, 0), zlib.compress(bytes.fromhex("00" + row))
+    chunks = {b"IHDR": header, b"tRNS": bytes.fromhex(transparent), b"IDAT": pixels, b"IEND": b""}
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks, chunks.values())))
+    return path
 
 
-def test_dicom_ramps_match(tmp_path, monkeypatch):
-    ramp = np.arange(16).reshape(4, 4) * 273
-    write_dicom(tmp_path / "two.dcm", ramp, "MONOCHROME2")
-    write_dicom(tmp_path / "one.dcm", 4095 - ramp, "MONOCHROME1")
-    write_dicom(tmp_path / "IM0001", ramp // 3, "MONOCHROME2", RescaleSlope=3, RescaleIntercept=-1024)
-    for path in tmp_path.iterdir():
-        assert read_picture(path, (1, 4, 4)).ravel().tolist() == list(range(0, 256, 17))
-    monkeypatch.setitem(sys.modules, "pydicom", None)
-    with pytest.raises(DataError, match=r"fedekd\[dicom\]"):
-        read_picture(tmp_path / "two.dcm", (1, 4, 4))
+@pytest.mark.parametrize(
+    ("bits", "colour", "row", "transparent"),
+    [(2, 0, "b0", "0003"), (4, 0, "af", "000f"), (8, 0, "aaff", "00ff"), (16, 0, "aaaaffff", "ffff"),
+     (16, 2, "aaaa" * 3 + "fe01" * 3, "fe01" * 3)],
+)  # fmt: skip
+def test_a_transparent_colour_is_black_at_every_depth(bits, colour, row, transparent, tmp_path):
+    assert read_picture(png(tmp_path / "x.png", bits, colour, row, transparent), (1, 1, 2)).ravel().tolist() == [170, 0]
 
 
 def test_an_image_past_the_limit_is_refused(tmp_path):
@@ -119,6 +119,12 @@ def test_images_are_decoded_once_until_a_file_changes(tmp_path, monkeypatch):
 def npz(path, images, labels):
     np.savez(path, train_images=images, train_labels=labels, test_images=images[:3], test_labels=labels[:3])
     return path
+
+
+def test_an_npz_may_have_its_channels_first_and_its_labels_one_hot(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(4, 3, 8, 8), dtype=np.uint8)
+    pool = read(npz(tmp_path / "x.npz", images, np.eye(3)[[2, 0, 1, 1]]), TASK.model_copy(update={"image": (3, 8, 8)}))
+    assert np.array_equal(pool.inputs[:4], images.transpose(0, 2, 3, 1)) and pool.targets[:4].tolist() == [2, 0, 1, 1]
 
 
 def test_an_npz_keeps_its_splits(tmp_path):

@@ -1,4 +1,7 @@
+import io
+
 import numpy as np
+import pandas as pd
 import pytest
 from support import table
 
@@ -6,8 +9,10 @@ from fedekd_app.config.loading import cache_dir, load_settings
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data import delimited
+from fedekd_app.data.doubts import collected_warnings
 from fedekd_app.data.prepare import prepare
-from fedekd_app.data.sources import read_labelled
+from fedekd_app.data.sitedata import SiteData
+from fedekd_app.data.sources import read_labelled, read_table
 from fedekd_app.errors import DataError
 
 TASK = Task(classes=("well", "ill"), target="outcome", numeric=("age", "dose"), categorical={"ward": ("east", "west")})
@@ -39,6 +44,10 @@ def read(tmp_path, text, task=TASK, encoding="utf-8", **site):
         CLEAN.replace("\n", ",,\n"),
         "Ward census, 2025\n\n" + CLEAN,
         "sep=,\n" + CLEAN,
+        CLEAN.rstrip(),
+        CLEAN + "Total,,,\n",
+        CLEAN + ',Sum,,\n"Mean (n = 3):",433,.9\n',
+        '"age" "dose" "ward" "outcome"\n"1" 61 1.5 "east" "ill"\n"2" 40 NA "west" "well"\n"7" 1200 0.25 NA "well"\n',
         NOTED.format('5" scar', '"pale" at first', '"cough,\n\nfever, rash"'),
         'note,Outcome,ward,dose,age\n"a, b\nc",ill,east,1.5,61\n,well,west,,40\nx,well,,.25,1.2e3\n',
     ],
@@ -57,6 +66,12 @@ def test_tables_as_people_save_them(text, tmp_path):
         (CLEAN.replace("west", "north"), "line 3, column 'ward': 'north' is not one of east, west"),
         (CLEAN.replace("61", "old"), "'old' is not a number"),
         (CLEAN.replace("61", "inf"), "'inf' is not a number"),
+        (CLEAN.replace("0.25", "-1e308"), "line 4, column 'dose': '-1e308' is not a number that a model can take"),
+        (CLEAN.replace("61", "TRUE").replace("40", "TRUE").replace("1200", "FALSE"), "'TRUE' is not a number"),
+        (CLEAN.replace("\n", "\n1,")[:-2], "line 2 has 5 cells where the header has 4.*row.names = FALSE"),
+        (CLEAN.replace(",west,well", ""), "line 3 has 2 cells"),
+        (NOTED.format('"a\nb"', "", "").replace("40", "\nold"), "line 5, column 'age'"),
+        (CLEAN.replace("61", "6\x001"), "line 2 has a NUL"),
         (CLEAN.replace("ill", ""), "line 2, column 'outcome'.*missing"),
         (CLEAN.replace("1.5", "1,5"), "line 2 has 5 cells"),
         (CLEAN.replace("outcome", "outcome,AGE"), "could both be 'age'"),
@@ -140,3 +155,165 @@ def test_a_site_too_small_to_split_is_refused_by_name(tmp_path):
     assert len(site_data(table(tmp_path / "t.csv", 5)).splits["train"]) == 3
     with pytest.raises(DataError, match="site a has 1 train, 0 validation, 0 test samples"):
         site_data(table(tmp_path / "t.csv", 1))
+
+
+def warnings_of(path, task=TASK, **site):
+    with collected_warnings() as found:
+        site_data(path, task, **site)
+    return "\n".join(found)
+
+
+def frame(rows=40, **columns):
+    index = np.arange(rows)
+    usual = {"age": 30 + index, "dose": 1 + index / 16, "ward": "east", "outcome": np.where(index % 3, "well", "ill")}
+    return pd.DataFrame(usual | columns)
+
+
+def saved(tmp_path, rows):
+    rows.to_csv(tmp_path / "t.csv", index=False)
+    return tmp_path / "t.csv"
+
+
+def test_a_decimal_mark_far_down_the_file_still_counts(tmp_path):
+    rows = "age;dose;ward;outcome\n" + "61;1.234;east;ill\n" * 300
+    assert read(tmp_path, rows + "40;1,5;east;well\n").inputs[[0, -1], 1].tolist() == [1234, 1.5]
+    with pytest.raises(DataError, match=r"line 2, column 'dose': '1\.234' could be"):
+        read(tmp_path, rows.replace("61", "61.5") + "40,5;2;east;well\n")
+
+
+def test_numbers_are_read_to_the_last_bit(tmp_path):
+    values = np.random.default_rng(0).normal(size=40) * 10.0 ** np.arange(-20, 20)
+    assert read_labelled(saved(tmp_path, frame(dose=values)), TASK, Site(), cache_dir()).inputs[:, 1].tolist() == list(
+        values
+    )
+
+
+def test_a_workbook_is_read_from_the_sheet_that_has_the_columns(tmp_path):
+    rows, book = pd.read_csv(io.StringIO(NOTED.format('"a\nb"', "", ""))), tmp_path / "t.xlsx"
+    with pd.ExcelWriter(book) as writer:
+        pd.DataFrame({"Read me": ["Age is in years"]}).to_excel(writer, sheet_name="Notes", index=False)
+        rows.to_excel(writer, sheet_name="2024", index=False, startrow=2)
+    np.testing.assert_array_equal(read_labelled(book, TASK, Site(), cache_dir()).inputs, INPUTS)
+    with pd.ExcelWriter(book, mode="a") as writer:
+        rows.replace(40, "old").to_excel(writer, sheet_name="2025", index=False, startrow=2)
+    with pytest.raises(DataError, match=r"\(2024, 2025\): set the site's sheet"):
+        read_labelled(book, TASK, Site(), cache_dir())
+    with pytest.raises(DataError, match="line 5, column 'age': 'old'"):
+        read_labelled(book, TASK, Site(sheet="2025"), cache_dir())
+    with pd.ExcelWriter(book) as writer:
+        writer.book.create_sheet().cell(1, 1, "a").parent.cell(1_000_000, 16_000, "stray")
+    with pytest.raises(DataError, match="over the limit of 50,000,000 cells"):
+        read_labelled(book, TASK, Site(), cache_dir())
+
+
+def test_classes_match_by_spelling_and_then_by_value(tmp_path):
+    def targets(classes, cells):
+        task = Task(classes=classes, target="y", numeric=("x",))
+        return read(tmp_path, "x;y\n" + "".join(f"1;{cell}\n" for cell in cells), task).targets.tolist()
+
+    assert targets(("0", "1"), [".00", "1.00", ",00", "1.000000", "1e+00", "1.000"]) == [0, 1, 0, 1, 1, 1]
+    assert targets(("250", "250.0"), ["250", "250.0"]) == [0, 1]
+    with pytest.raises(DataError, match=r"'250\.00' could be 250 or 250\.0"):
+        targets(("250", "250.0"), ["250.00"])
+
+
+def test_a_site_has_its_own_names_labels_and_missing_values(tmp_path):
+    text = "Alter,dose,ward,Befund\n61,1.5,east,1.0\n40,999.0,west,2\n7,7,east,\n1200,0.25,#NULL!,well\n"
+    own = {"columns": {"Alter": "age", "Befund": "outcome"}, "labels": {"1": "ill", "2": "well"}}
+    with pytest.raises(DataError, match=r"line 4, column 'Befund'.*skip-unlabelled = true to leave out the 1 "):
+        read(tmp_path, text, **own)
+    with collected_warnings() as found:
+        pool = read(tmp_path, text, missing=[999, "#NULL!"], skip_unlabelled=True, **own)
+    np.testing.assert_array_equal(pool.inputs, INPUTS)
+    assert (pool.targets.tolist(), pool.ids) == ([1, 0, 0], ["0", "1", "3"]) and "1 of 4 rows have no label" in found[0]
+    own["labels"][""] = "ill"
+    pool = read(tmp_path, text, missing={"age": 7, "ward": "#NULL!"}, **own)
+    np.testing.assert_array_equal(pool.inputs[1:3, :2], [[40, 999], [np.nan, 7]])
+    assert pool.targets[2] == 1
+
+
+def test_an_id_finds_its_row_past_empty_ones(tmp_path):
+    (tmp_path / "t.csv").write_text(NOTED.format('"a\nb"', "\n", "").replace("1200", ",,,,\n1200"))
+    assert read_table(tmp_path / "t.csv", TASK, Site(), {})[0] == ["0", "1", "4"]
+
+
+@pytest.mark.parametrize(
+    ("value", "scale", "doubt"),
+    [
+        (999, {}, "999 looks like a code"),
+        (-9, {}, "-9 looks like a code"),
+        (8888, {}, "8888 looks like a code"),
+        (6100, {}, "6100 lies far from"),
+        (0, {}, "0 lies far from"),
+        (200, {"age": (50, 10)}, "200 is far from this column's scale of 50 ± 10"),
+        (99, {}, None),
+    ],
+)
+def test_a_value_that_is_no_measurement_is_named(value, scale, doubt, tmp_path):
+    path = saved(tmp_path, frame(age=[41, value, *range(42, 80)]))
+    task = TASK.model_copy(update={"scale": scale})
+    assert f"line 3, column 'age': {doubt}" in warnings_of(path, task) if doubt else not warnings_of(path, task)
+    assert not warnings_of(path, task, missing={"age": value})
+
+
+def test_a_totals_row_is_left_out_and_a_total_operation_is_not(tmp_path):
+    task, rows = Task(kind="regression", target="dose", numeric=("age",)), frame(10)[["age", "dose"]]
+    with collected_warnings() as found:
+        pool = read_labelled(saved(tmp_path, pd.concat([rows, rows.sum().to_frame().T])), task, Site(), cache_dir())
+    assert len(pool) == 10 and "line 12 is left out: it holds the sums" in found[0]
+    rows.insert(0, "operation", ["partial", "total"] * 5)
+    assert len(read_labelled(saved(tmp_path, rows), task, Site(), cache_dir())) == 10
+
+
+def patients_by_split(path, **site):
+    return [{int(row) // 2 for row in split.ids} for split in site_data(path, **site).splits.values()]
+
+
+@pytest.mark.parametrize("name", ["PatientID", "patient_nbr", "Pat. No.", "USUBJID", "MRN", "record_id", "lesion_id"])
+def test_the_patient_column_is_found_in_any_usual_spelling(name, tmp_path):
+    path = saved(tmp_path, frame(**{name: np.arange(40) // 2}))
+    assert sum(map(len, patients_by_split(path))) == 20 < sum(map(len, patients_by_split(path, patient=False)))
+
+
+def test_ids_that_never_repeat_leave_the_splits_as_they_were(tmp_path):
+    plain = site_data(saved(tmp_path, frame())).checksum
+    assert site_data(saved(tmp_path, frame(record_id=np.arange(40)))).checksum == plain
+
+
+def test_what_could_leak_is_named_with_the_key_that_settles_it(tmp_path):
+    rows = frame(admission_no=np.arange(40) // 2, cohort=["Train", "test"] * 20, reader_id=np.arange(40) % 3)
+    found = warnings_of(saved(tmp_path, rows))
+    assert 'patient = "admission_no"' in found and 'split-column = "cohort"' in found and "reader_id" not in found
+    assert not warnings_of(saved(tmp_path, rows.drop(columns="cohort")), patient="admission_no")
+    rounded = frame(patient=[f"1.2345{row // 4}E+11" for row in range(40)])
+    assert "line 2, column 'patient': '1.23450E+11' looks like an id" in warnings_of(saved(tmp_path, rounded))
+    visits = saved(tmp_path, frame(visit=[f"P{row // 2}-V{row}" for row in range(40)]))
+    assert sum(map(len, patients_by_split(visits, patient="visit", patient_pattern=r"P(\d+)"))) == 20
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "splits"),
+    [
+        ("set", ["Training", "validate", "hold-out", "train"], [0, 1, 2, 0]),
+        ("fold", [1, 10, 9, 2], [0, 2, 1, 0]),
+        ("is_valid", [False, True, True, False], [0, 1, 1, 0]),
+    ],
+)
+def test_a_split_column_in_its_usual_forms(name, cells, splits, tmp_path):
+    path = saved(tmp_path, frame(4, **{name: cells}))
+    assert read_labelled(path, TASK, Site(split_column=name), cache_dir()).splits.tolist() == splits
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_uneven_patients_still_give_even_shares(seed, tmp_path):
+    patients = np.random.default_rng(seed).permutation(20).repeat([30, 30, *[2] * 18])
+    splits = site_data(saved(tmp_path, frame(96, patient=patients))).splits
+    assert [len(split) / 96 for split in splits.values()] == pytest.approx([0.6, 0.2, 0.2], abs=0.07)
+    lopsided = frame(96, patient=np.arange(5).repeat([92, 1, 1, 1, 1]))
+    assert "a few patients have most of the samples" in warnings_of(saved(tmp_path, lopsided))
+
+
+def test_groups_follow_their_rows_into_the_snapshot(tmp_path):
+    site_data(saved(tmp_path, frame(sex=["F", "m", "f", "M"] * 9 + ["?"] * 4)), groups=["sex"]).save(tmp_path / "s")
+    for split in SiteData.load(tmp_path / "s").splits.values():
+        assert split.groups == {"sex": ["" if int(row) > 35 else "Fm"[int(row) % 2] for row in split.ids]}

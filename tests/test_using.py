@@ -11,6 +11,7 @@ from PIL import Image
 from support import TABLE_TASK, class_folders, cli, fedekd, run, table_experiment
 
 from fedekd_app import FedeKDError, predict
+from fedekd_app.cli.preflight import find_data
 from fedekd_app.config.loading import load_settings
 from fedekd_app.references import resolve
 
@@ -140,3 +141,13 @@ def test_regression_is_in_the_targets_units(method, tmp_path):
     assert 1 < site["score"] < 120  # the target's deviation is 200
     with pytest.raises(FedeKDError, match="not a file of earlier predictions"):
         cli("predict", tmp_path / "out/sites/north/model", tmp_path / "north.csv", "--out", tmp_path / "south.csv")
+
+
+def test_a_sites_warnings_are_shown_before_a_run_and_stay_at_the_site(tmp_path, capsys):
+    file = table_experiment(tmp_path, head="rounds = 1")
+    (tmp_path / "north.csv").write_text((tmp_path / "north.csv").read_text() + "9999,1,east,,ill,1\n")
+    find_data([load_settings(file)], tmp_path / "cache")
+    assert "warning: site north: " in capsys.readouterr().err
+    run(tmp_path / "out", load_settings(file))
+    told = [path for path in (tmp_path / "out").rglob("*.*") if b"looks like a code" in path.read_bytes()]
+    assert told == [tmp_path / "out/sites/north/site.log"]

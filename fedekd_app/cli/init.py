@@ -137,8 +137,9 @@ def _key(name: str) -> str:
 def _value(value: Any, out: Path) -> str:
     """One line of TOML, whose strings, numbers and lists are JSON's."""
     if isinstance(value, Path):
-        near = Path(os.path.relpath(value.resolve(), out.parent.resolve()))
-        value = (value if near.parts[:3] == ("..",) * 3 else near).as_posix()
+        path, here = value.parent.resolve() / value.name, out.parent.resolve()
+        related = path.parts[:2] == here.parts[:2]
+        value = (Path(os.path.relpath(path, here)) if related else path).as_posix()
     if isinstance(value, Mapping):
         return "{ " + ", ".join(f"{_key(key)} = {_value(entry, out)}" for key, entry in value.items()) + " }"
     return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -90,16 +90,16 @@ def _worksheet(path: Path, site: Site, sought: Sought) -> TextIO:
             names = [name for name in book.sheet_names if not site.sheet or folded(name) == folded(site.sheet)]
             if not names:
                 raise DataError(f"{path} has no sheet {site.sheet!r}; it has: {', '.join(book.sheet_names)}")
-            texts = {name: as_csv(book.parse(name, header=None, dtype=object, na_filter=False)) for name in names}
+            texts = {
+                name: as_csv(pd.read_excel(book, name, header=None, dtype=object, na_filter=False)) for name in names
+            }
     except (DataError, OSError):
         raise
     except Exception as error:  # calamine's errors share no narrower class with pandas' and zipfile's
         raise DataError(f"cannot read {path} as a workbook: {error}") from None
-    found = {
-        name: _find_header(path, text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN], sought, ",")[0]
-        for name, text in texts.items()
-        if text.strip()
-    }
+    tops = {name: text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN] for name, text in texts.items() if text.strip()}
+    # A sheet of notes has one column.
+    found = {name: (_find_header(path, top, sought, ",")[0], "," in top[0]) for name, top in tops.items()}
     best = [name for name, count in found.items() if count == max(found.values())]
     if len(best) > 1:
         raise DataError(f"{path} has several sheets that could hold the data ({', '.join(best)}): set the site's sheet")
@@ -219,7 +219,9 @@ def _scan(path: Path, lines: Iterator[str], header_line: int, delimiter: str) ->
         if summary := _SUMMARY.match(text):
             summaries[len(rows)] = summary[1], body.tell()
         rows.append((line, number, width))
-        body.write((text.removesuffix("\n") + delimiter * (len(header) - width) + "\n").encode())
+        if width < len(header):
+            text = text.removesuffix("\n") + delimiter * (len(header) - width) + "\n"
+        body.write(text.encode())
     # A word such as "total" that starts other rows too is a value, as in a column of operations.
     values = {word.lower() for row, (word, _) in summaries.items() if row + 1 not in summaries and row + 1 < len(rows)}
     while len(rows) - 1 in summaries and summaries[len(rows) - 1][0].lower() not in values:

@@ -74,7 +74,7 @@ def id_like(sheet: Sheet, taken: Collection[int]) -> list[int]:
 
 def ids_in(sheet: Sheet, column: int) -> np.ndarray:
     """With "" for a missing id."""
-    return sheet.convert(column, lambda text: "" if folded(text) in MISSING else id_key(text), object)
+    return sheet.convert(column, lambda text: "" if (key := id_key(text)) in MISSING else key, object)
 
 
 def _repeats(keys: np.ndarray) -> bool:

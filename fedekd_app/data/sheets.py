@@ -19,7 +19,7 @@ from fedekd_app.data.spelling import MISSING, Vocabulary, column_key, folded, re
 from fedekd_app.errors import DataError
 
 _SAMPLE_ROWS = 200
-_CELLS_AT_ONCE = 1_000_000
+_USUAL_BLANKS = {form for text in MISSING for form in (text, text.upper(), text.title())} | {"NaN", " "}
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -44,6 +44,8 @@ class Sheet:
     #: Which of the layout's rows are in use.
     rows: np.ndarray
     _texts: dict[int, pd.Categorical] = field(default_factory=dict)
+    #: Columns as pandas reads them as numbers, or None for one in which some cell is not a plain number.
+    _plain: dict[int, np.ndarray | None] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -120,13 +122,25 @@ class Sheet:
             **options,
         )
 
-    def preload(self, columns: Iterable[int]) -> None:
-        """Read these columns' text in one pass over the file, rather than one each."""
-        if lacking := set(columns) - set(self._texts):
-            frame = self._parse(lacking, dtype=object, na_filter=False)
-            for column in lacking:
-                codes, texts = pd.factorize(frame[column].to_numpy())
-                self._texts[column] = pd.Categorical.from_codes(codes, pd.Index(texts, dtype=object))
+    def preload(self, texts: Iterable[int], numeric: Sequence[int] = ()) -> None:
+        """Read these columns in one pass over the file, rather than one each."""
+        texts = set(texts) - set(self._texts)
+        mark = next(iter(self.first_mark(numeric)), "." if self.layout.delimiter == "," else None)
+        numbers = set(numeric) - set(self._plain) - texts if mark else set()
+        if not texts and not numbers:
+            return
+        blanks = {
+            column: [*_USUAL_BLANKS, *(text for text in self.missing(column).names if not readings(text))]
+            for column in numbers
+        }
+        options = {"decimal": mark or ".", "na_values": blanks, "keep_default_na": False}
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = self._parse(texts | numbers, dtype=dict.fromkeys(texts, object), **options)
+        for column in texts:
+            codes, distinct = pd.factorize(frame[column].to_numpy())
+            self._texts[column] = pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object))
+        for column in numbers:
+            self._plain[column] = frame[column].to_numpy() if frame[column].dtype.kind in "iuf" else None
 
     def text(self, column: int) -> pd.Categorical:
         self.preload([column])
@@ -167,11 +181,9 @@ class Sheet:
 
     def numbers(self, columns: Sequence[int]) -> np.ndarray:
         """Rows × columns, with NaN for missing. They are read together, so that one's 1,5 settles another's 1,234."""
-        values = np.empty((len(self), len(columns)), order="F")
-        sampled = (cell for column in columns for cell in map(readings, self.sample[column]) if len(cell) == 1)
-        evidence: set[str] = {self.site.decimal} if self.site.decimal else _marks(islice(sampled, 1))
-        mark = next(iter(evidence), "." if self.layout.delimiter == "," else None)
-        untidy = self._plain_numbers(columns, mark, values) if mark and columns else set(columns)
+        self.preload((), columns)
+        values, evidence = np.empty((len(self), len(columns)), order="F"), self.first_mark(columns)
+        untidy = {column for column in columns if self._plain.get(column) is None}
         cells = self._readings(untidy)
         if untidy and (not evidence or not _marks(cells.values()) <= evidence):
             untidy = set(columns)  # the mark is in doubt after all, and with it what pandas read
@@ -179,8 +191,11 @@ class Sheet:
         mark = _agreed_mark(_marks(cells.values()) | evidence, cells.values(), self.layout.delimiter)
         for place, column in enumerate(columns):
             missing, numbers = self.missing(column), values[:, place]
-            if column in untidy:
+            plain = self._plain.pop(column, None)
+            if plain is None or column in untidy:
                 numbers[:] = self.convert(column, self._number(cells, mark, missing))
+            else:
+                numbers[:] = plain[self.rows]
             for code in filter(None, map(readings, missing.names)):
                 numbers[numbers == float(next(iter(code.values())))] = np.nan
             if (huge := np.abs(numbers) > _LARGEST).any():
@@ -188,24 +203,10 @@ class Sheet:
                 raise self.error(column, int(huge.argmax()), problem)
         return values
 
-    def _plain_numbers(self, columns: Sequence[int], mark: str, values: np.ndarray) -> set[int]:
-        """Fill in the columns that pandas reads as numbers, and return the others."""
-        untidy, start = set(), 0
-        usual = {form for text in MISSING for form in (text, text.upper(), text.title())} | {"NaN", " "}
-        blanks = {
-            column: [*usual, *(text for text in self.missing(column).names if not readings(text))] for column in columns
-        }
-        options = {"decimal": mark, "na_values": blanks, "keep_default_na": False, "low_memory": False}
-        size = max(1, _CELLS_AT_ONCE // len(self.header))
-        with warnings.catch_warnings(action="ignore"), self._parse(columns, chunksize=size, **options) as chunks:
-            for chunk in chunks:
-                first, last = np.searchsorted(self.rows, [start, start + len(chunk)])
-                untidy |= {column for column, dtype in chunk.dtypes.items() if dtype.kind not in "iuf"}
-                places = [place for place, column in enumerate(columns) if column not in untidy]
-                block = chunk[[columns[place] for place in places]].to_numpy(np.float64)
-                values[first:last, places] = block[self.rows[first:last] - start]
-                start += len(chunk)
-        return untidy
+    def first_mark(self, columns: Sequence[int]) -> set[str]:
+        """The site's decimal mark, or else that of the first cell that leaves no doubt, if there is one."""
+        sampled = (cell for column in columns for cell in map(readings, self.sample[column]) if len(cell) == 1)
+        return {self.site.decimal} if self.site.decimal else _marks(islice(sampled, 1))
 
     def _readings(self, columns: Collection[int]) -> dict[str, dict[str, Decimal]]:
         self.preload(columns)

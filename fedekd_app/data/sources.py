@@ -107,10 +107,10 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     sheet = read_sheet(path, site, [*inputs, target_names(task)])
     taken = input_columns(sheet, task)
     labels = LabelColumns.of(sheet, task)
-    categorical, taken = taken[len(task.numeric) :], [*taken, *labels.columns]
+    numeric, taken = taken[: len(task.numeric)], [*taken, *labels.columns]
     groups = {name: sheet.require(name, "correct the site's groups") for name in site.groups}
     declared, ids = split_column(sheet, taken), patients.id_like(sheet, taken)
-    sheet.preload([*categorical, *labels.columns, *groups.values(), *ids, *([] if declared is None else [declared])])
+    sheet.preload([*taken[len(numeric) :], *groups.values(), *ids, *([] if declared is None else [declared])], numeric)
     patient = patients.patient_column(sheet, taken)
     sheet = sheet.keep(~labels.unlabelled(sheet))
 

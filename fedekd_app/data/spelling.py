@@ -8,6 +8,7 @@ from decimal import Decimal
 MISSING = frozenset({"", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "-", "–", "—", "."})
 
 _SPACES = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
+_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
 _NUMBER = {
     mark: re.compile(
         rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:\{group}\d{{3}})+)(?:\{mark}\d*)?|\{mark}\d+)(?:e[+-]?\d{{1,4}})?", re.ASCII
@@ -18,6 +19,8 @@ _NUMBER = {
 
 def folded(text: str) -> str:
     """Without what a reader would not see as a difference: case, spacing and the form of accents."""
+    if text.isascii():
+        return " ".join(text.lower().split())
     visible = unicodedata.normalize("NFKC", text).replace("\ufeff", "").replace("\u200b", "")
     return " ".join(visible.casefold().split()).replace("−", "-")
 
@@ -34,7 +37,7 @@ def words(name: str) -> str:
 
 def id_key(text: str) -> str:
     """For ids, where a spreadsheet may have turned 1 into 1.0."""
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", folded(text))
+    return whole[1] if (whole := _WHOLE.fullmatch(key := folded(text))) else key
 
 
 def readings(text: str) -> dict[str, Decimal]:

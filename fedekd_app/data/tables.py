@@ -37,17 +37,19 @@ def read_rows(sheet: Sheet, task: Task, scaling: Scaling, target: int | None = N
     numeric, categorical = columns[: len(task.numeric)], columns[len(task.numeric) :]
     names = [*task.numeric, task.target_name]
     numeric += [] if target is None else [target]
+    sheet.preload(categorical, numeric)
     numbers = sheet.numbers(numeric)
     if _ends_in_sums(numbers):
         log.warning("%s, line %d is left out: it holds the sums of the rows above", sheet.path, sheet.line(-1))
         sheet, numbers = sheet.keep(np.arange(len(sheet) - 1)), numbers[:-1]
     for column, name, values in zip(numeric, names, numbers.T, strict=False):
         warn_of_outliers(sheet, column, values, scaling.get(name))
-    if not categorical:
-        return sheet, numbers
-    sheet.preload(categorical)
-    codes = map(sheet.codes, categorical, task.categorical.values())
-    return sheet, np.column_stack([numbers[:, : len(task.numeric)], *codes, numbers[:, len(task.numeric) :]])
+    if codes := list(map(sheet.codes, categorical, task.categorical.values())):
+        numbers = np.column_stack([numbers[:, : len(task.numeric)], *codes, numbers[:, len(task.numeric) :]])
+    if (empty := np.isnan(numbers[:, : len(columns)]).all(1)).any():
+        line = sheet.line(int(empty.argmax()))
+        log.warning("%s, line %d has no value in any input column (%d such row(s))", sheet.path, line, empty.sum())
+    return sheet, numbers
 
 
 def _ends_in_sums(numbers: np.ndarray) -> bool:

@@ -104,6 +104,11 @@ def _whole_numbers(texts: Iterable[str], most: int) -> bool:
     return all(value == value.to_integral_value() for value in values)
 
 
+def _digits(texts: Iterable[str]) -> bool:
+    """Codes for categories are small, where a few ages or doses need not be."""
+    return all(len(name.lstrip("-")) == 1 for name in _names(texts))
+
+
 def _guess_kind(draft: Draft, sources: Sequence[Source], columns: Sequence[list[int]]) -> None:
     texts, reason = list[str](), ""
     for source, own in zip(sources, columns, strict=True):
@@ -118,7 +123,7 @@ def _guess_kind(draft: Draft, sources: Sequence[Source], columns: Sequence[list[
     if texts and all(map(readings, texts)) and not _whole_numbers(texts, _MOST_NUMBERED_CLASSES if tabulated else 1000):
         draft.guess("kind", "regression", "the labels are numbers with many values")
         parts = [
-            s.sheet.numbers(own)[:, 0] if s.sheet else np.array(s.labels, float)
+            _numbers(s, own[0]) if s.sheet else np.array(s.labels, float)
             for s, own in zip(sources, columns, strict=True)
         ]
         draft.values["scale"] = {draft.values.get("target", "label"): _scale(np.concatenate(parts))}
@@ -157,7 +162,8 @@ def _labels(source: Source, columns: list[int]) -> tuple[list[str], str]:
         return texts, several
     if source.files:
         labels = Counter(file for file, _ in set(zip(source.files, map(folded, sheet.text(columns[0])), strict=True)))
-        if (disputed := sum(count > 1 for count in labels.values())) > (1 - _MOSTLY) * len(labels):
+        disputed, findings = sum(count > 1 for count in labels.values()), set(map(folded, texts)) - set(NO_FINDING)
+        if disputed > (1 - _MOSTLY) * len(labels) and len(findings) > 2:
             return texts, f"{disputed} image(s) have several rows with different labels"
         if disputed:
             source.draft.guess("skip-unlabelled", True, f"{disputed} image(s) have rows whose labels conflict")
@@ -179,14 +185,14 @@ def _guess_inputs(draft: Draft, sources: Sequence[Source]) -> None:
         cells = sum((_cells(sheets[index], column) for index, column in own.items()), Counter[str]())
         wordy = [text for text in cells if not readings(text)]
         numbers = sum(map(cells.__getitem__, wordy)) <= (1 - _MOSTLY) * cells.total() and len(wordy) < len(cells) / 2
-        many = len(cells) > min(_MOST_CATEGORIES, max(_MOST_NUMBERED_CLASSES, cells.total() // 4))
+        many = len(cells) > min(_MOST_CATEGORIES, cells.total() / len(own) / 2)
         if len(own) < len(sheets):
             why = "some sites lack them (a site's columns key gives its own names)"
         elif len(cells) < 2:
             why = "they never vary"
-        elif (many and not numbers) or (column in ids[first] and (many or len(cells) > cells.total() / 2)):
+        elif (many and (not numbers or column in ids[first])) or "date" in words(name).split():
             why = "they look like ids, dates or free text"
-        elif not numbers or (not wordy and _whole_numbers(cells, _MOST_NUMBERED_CATEGORIES)):
+        elif not numbers or (not wordy and _whole_numbers(cells, _MOST_NUMBERED_CATEGORIES) and _digits(cells)):
             categorical[name] = _names(cells)
             continue
         else:
@@ -210,7 +216,8 @@ def _numbers(source: Source, column: int) -> np.ndarray:
     sheet, draft = source.sheet, source.draft
     assert sheet
     codes = [text for text in _cells(sheet, column) if not readings(text)]
-    declared = sheet.site.model_copy(update={"missing": (*sheet.missing(column).names, *codes)})
+    mark = next(iter(sheet.first_mark([column, *sheet.sample])), None)  # as when the columns are read together
+    declared = sheet.site.model_copy(update={"missing": (*sheet.missing(column).names, *codes), "decimal": mark})
     values = replace(sheet, site=declared).numbers([column])[:, 0]
     numbered = missing_codes(values)
     if codes := [*codes, *(f"{code:.15g}" for code in numbered)]:

@@ -1,0 +1,96 @@
+"""`fedekd init` writes settings under which the same files are read rightly."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from support import class_folders, cli
+
+from fedekd_app import FedeKDError
+from fedekd_app.cli.deployment.folders import _SITE
+from fedekd_app.config.loading import cache_dir, load_settings, load_site
+from fedekd_app.data.sources import read_labelled
+
+
+def init(tmp_path, *arguments):
+    cli("init", *arguments, "--out", tmp_path / "e.toml")
+    settings = load_settings(tmp_path / "e.toml")
+    return settings, [read_labelled(site.data, settings.task, site, cache_dir()) for site in settings.sites.values()]
+
+
+def visits(path, target="outcome", **changes):
+    row = np.arange(40)
+    columns = {
+        "row_id": row,
+        "MRN": 500 + row // 2,
+        "seen": [f"2024-{1 + n % 12}-{1 + n // 2}" for n in row],
+        target: ["yes", "no", "no", "no"] * 9 + ["", "", "yes", "no"],
+        'age "y" [x]': [999, *range(41, 80)],
+        "smoker": ["None", "light", "heavy", ""] * 10,
+        "stage": [1.0, 2.0] * 20,
+        "days": 10 + row * 1.5,
+    }
+    path.parent.mkdir(exist_ok=True)
+    pd.DataFrame(columns | changes).to_csv(path, index=False)
+    return path
+
+
+def test_tables_from_two_sites(tmp_path):
+    north = visits(tmp_path / "north" / "data.csv", only_here=range(40))
+    south = visits(
+        tmp_path / "St. Mary's" / "data.csv", "Diagnosis", stage=[2, 3] * 20, part=["train"] * 30 + ["test"] * 10
+    )
+    settings, pools = init(tmp_path, north, south)
+    task, age = settings.task, 'age "y" [x]'
+    assert (task.target, task.classes, task.numeric) == ("outcome", ("no", "yes"), (age, "days"))
+    assert task.categorical == {"smoker": ("None", "heavy", "light"), "stage": ("1", "2", "3")}
+    assert task.scale[age] == (60, 11) and list(settings.sites) == ["north", "St-Mary-s"]
+    assert [(len(pool), len(set(pool.patients)), np.isnan(pool.inputs[0, 0])) for pool in pools] == [(38, 19, True)] * 2
+    assert pools[0].splits is None and np.bincount(pools[1].splits).tolist() == [30, 0, 8]
+    assert 'patient = "MRN"  # guess' in (tmp_path / "e.toml").read_text()
+    task = init(tmp_path, north, "--target", "days")[0].task
+    assert task.regression and task.scale["days"] == (39, 17)
+
+
+def test_a_folder_with_its_label_file(tmp_path):
+    root = tmp_path / "skin"
+    for folder in ("images", "masks", "meta"):
+        (root / folder).mkdir(parents=True)
+    for number in range(12):
+        Image.new("RGB", (90, 70), (200, 10 * number, 0)).save(root / "images" / f"IMG_{number}.jpg")
+        Image.new("1", (90, 70)).save(root / "masks" / f"IMG_{number}.png")
+    rows = (f"L{number // 2},IMG_{number},{('nv', 'mel')[number // 2 % 2]},{number}" for number in range(13))
+    (root / "meta" / "about.csv").write_text("\n".join(["lesion_id,image_id,dx,age", *rows]))
+    settings, (pool,) = init(tmp_path, root)
+    assert (settings.task.image, settings.task.classes) == ((3, 64, 64), ("mel", "nv"))
+    assert (len(pool), len(set(pool.patients))) == (12, 6)
+
+
+def test_class_folders_of_twelve_bits(tmp_path):
+    for name in ("ill", "normal"):
+        (tmp_path / "d" / name).mkdir(parents=True)
+        Image.fromarray(np.full((9, 12), 2048, np.uint16)).save(tmp_path / "d" / name / "x.png")
+    settings, (pool,) = init(tmp_path, tmp_path / "d")
+    assert (settings.task.image, settings.task.classes, pool.inputs.max()) == ((1, 9, 12), ("normal", "ill"), 128)
+
+
+def test_only_our_own_unedited_file_is_replaced(tmp_path):
+    data, file = class_folders(tmp_path / "d", "ab", 2), tmp_path / "e.toml"
+    init(tmp_path, data)
+    init(tmp_path, data, "--set", "skip-unreadable=true")
+    file.write_text(edited := file.read_text() + "# mine\n")
+    with pytest.raises(FedeKDError, match=r"e\.toml exists and is not"):
+        init(tmp_path, data)
+    assert file.read_text() == edited
+
+
+def test_a_provisioned_site_file_keeps_its_name_and_coordinator(tmp_path):
+    (tmp_path / "site.toml").write_text(_SITE.format(name="north", address="localhost:8443"))
+    cli("init", visits(tmp_path / "t.csv"), "--out", tmp_path / "site.toml")
+    site = load_site(tmp_path / "site.toml")
+    assert (site.name, site.coordinator, site.data, site.patient) == (
+        "north",
+        "localhost:8443",
+        tmp_path / "t.csv",
+        "MRN",
+    )
