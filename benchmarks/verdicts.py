@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 from scipy.optimize import brentq
 
+from fedekd_app.config.catalogue import TASK_METRICS
 from fedekd_app.evaluation.intervals import UNCLEAR, compare, mean_difference, verdict
 from fedekd_app.evaluation.metrics import METRICS, Labels, UndefinedError
 
@@ -28,6 +29,8 @@ class World:
     #: Whether the two models err in different ways, and not just on different patients.
     unlike: bool = False
     sites: int = 1
+    #: With more than one, the task is multi-label, and one label in five is masked.
+    labels: int = 1
 
 
 WORLDS = {
@@ -37,12 +40,23 @@ WORLDS = {
     "unlike models": World(unlike=True),
     "the mean of four sites": World(sites=4),
     "the mean of four sites, unlike models": World(unlike=True, sites=4),
+    "four labels, each in one patient in eight": World(prevalence=0.125, samples=2, labels=4),
 }
 
 
 def draw(world, metric, patients, rng, noise):
     """Labels and the two arms' outputs. `noise` is the size of the second model's own errors."""
     patient = np.repeat(np.arange(patients), rng.integers(1, world.samples + 1, patients))
+    if world.labels == 1:
+        return draw_label(world, metric, patient, rng, noise)
+    labels, *arms = zip(*(draw_label(world, metric, patient, rng, noise) for _ in range(world.labels)), strict=True)
+    targets = np.stack([one.targets for one in labels], 1)
+    masked = np.where(rng.random(targets.shape) < 0.2, np.nan, targets)
+    return Labels("multi-label", masked, patients=patient), *(np.stack(arm, 1)[..., 1] for arm in arms)
+
+
+def draw_label(world, metric, patient, rng, noise):
+    patients = patient[-1] + 1
     positive = (rng.random(patients) < world.prevalence)[patient]
     common, first, second = rng.normal(size=(3, patients))[:, patient] + 0.3 * rng.normal(size=(3, len(patient)))
     boldness = 1.0
@@ -50,9 +64,9 @@ def draw(world, metric, patients, rng, noise):
         first, boldness = first * np.where(rng.random(patients) < 0.1, 2.5, 0.5)[patient], 1.5
     errors = (common + 0.6 * first, common + noise * second)
     if metric in ("rmse", "mae"):
-        return Labels(True, 2.0 * positive, patients=patient), *((2.0 * positive + e)[:, None] for e in errors)
+        return Labels("regression", 2.0 * positive, patients=patient), *((2.0 * positive + e)[:, None] for e in errors)
     logits = (boldness * (2.0 * positive - 1 + errors[0]), 2.0 * positive - 1 + errors[1])
-    return Labels(False, positive.astype(int), patients=patient), *(np.stack([0 * z, z], 1) for z in logits)
+    return Labels("classification", positive.astype(int), patients=patient), *(np.stack([0 * z, z], 1) for z in logits)
 
 
 @cache
@@ -85,7 +99,10 @@ if __name__ == "__main__":
     print(f"| Percent decided at {' / '.join(map(str, SIZES))} patients a site | " + " | ".join(METRICS) + " |")
     print("|---" + "|--:" * len(METRICS) + "|")
     for name, world in WORLDS.items():
-        rates = ([decided(world, metric, size, trials) for size in SIZES] for metric in METRICS)
+        suited = METRICS if world.labels == 1 else TASK_METRICS["multi-label"]
+        rates = (
+            [decided(world, metric, size, trials) for size in SIZES] if metric in suited else [] for metric in METRICS
+        )
         print(
             f"| {name} | " + " | ".join(" / ".join(f"{100 * x:.1f}" for x in row) for row in rates) + " |", flush=True
         )

@@ -47,9 +47,10 @@ def test_tables_from_two_sites(tmp_path):
     assert task.scale[age] == (60, 11) and list(settings.sites) == ["north", "St-Mary-s"]
     assert [(len(pool), len(set(pool.patients)), np.isnan(pool.inputs[0, 0])) for pool in pools] == [(38, 19, True)] * 2
     assert pools[0].splits is None and np.bincount(pools[1].splits).tolist() == [30, 0, 8]
+    assert (settings.folds, task.metric) == (1, "log-loss")  # one site has its own splits
     assert 'patient = "MRN"  # guess' in (tmp_path / "e.toml").read_text()
-    task = init(tmp_path, north, "--target", "days")[0].task
-    assert task.regression and task.scale["days"] == (39, 17)
+    settings, _ = init(tmp_path, visits(north, MRN=range(40)), "--target", "days")
+    assert (settings.folds, settings.task.metric, settings.task.scale["days"]) == (5, "rmse", (39, 17))
 
 
 def test_a_folder_with_its_label_file(tmp_path):
@@ -64,6 +65,21 @@ def test_a_folder_with_its_label_file(tmp_path):
     settings, (pool,) = init(tmp_path, root)
     assert (settings.task.image, settings.task.classes) == ((3, 64, 64), ("mel", "nv"))
     assert (len(pool), len(set(pool.patients))) == (12, 6)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["Image Index,Finding Labels", "a0,Mass|Edema", "a1,No Finding", "a2,Mass", "a3,Hernia"],
+        ["Path,Sex,Mass,Edema,Hernia", "a0,F,1.0,1.0,", "a1,F,,,", "a2,M,1.0,,", "a3,M,,,1.0"],
+        ["image_id,class_name", "a0,Mass", "a0,Edema", "a1,No finding", "a2,Mass", "a3,Hernia"],
+    ],
+)
+def test_several_findings_make_it_multi_label(rows, tmp_path):
+    (class_folders(tmp_path / "d", "a", 4) / "labels.csv").write_text("\n".join(rows))
+    settings, (pool,) = init(tmp_path, tmp_path / "d")
+    assert settings.task.classes == ("Edema", "Hernia", "Mass")
+    assert pool.targets.tolist() == [[1, 0, 1], [0, 0, 0], [0, 0, 1], [0, 1, 0]]
 
 
 def test_class_folders_of_twelve_bits(tmp_path):

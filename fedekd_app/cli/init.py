@@ -23,6 +23,7 @@ _HEAD = "# Written by `fedekd init`. Check each line that is marked as a guess. 
 _SITE_FILE = "site.toml"
 _PLAIN_NAMES = re.compile(r"(train|training|labels?|data|images?|metadata|table|export)[\W_]*(labels?)?", re.IGNORECASE)
 _SMALL_SITE = 1000  # samples
+_FOLDS, _FEWEST_FOR_FOLDS = 5, 25
 _WIDTH = 118
 
 
@@ -86,6 +87,12 @@ def _experiment(sources: Mapping[str, "Source"], task: "Draft", out: Path) -> It
 
     top, model = Draft({"method": "fedekd-plus"}), Draft()
     small = min(map(len, sources.values())) < _SMALL_SITE
+    if (
+        small
+        and min(source.patients for source in sources.values()) >= _FEWEST_FOR_FOLDS
+        and not any(source.has_splits for source in sources.values())
+    ):
+        top.guess("folds", _FOLDS, "a small site needs every patient tested, at about six times the training")
     if "image" in task.values:
         model.guess("private", "cnn", "each site's own model")
     else:

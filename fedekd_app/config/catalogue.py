@@ -42,6 +42,7 @@ METHOD_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
 TASK_METRICS = {
     "classification": ("accuracy", "balanced-accuracy", "auroc", "log-loss", "kappa"),
     "regression": ("rmse", "mae", "kappa"),
+    "multi-label": ("auroc", "log-loss", "balanced-accuracy", "accuracy"),
 }
 
 ENERGIES = {

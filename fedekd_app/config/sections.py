@@ -90,7 +90,7 @@ class Section(BaseModel):
 class Task(Section):
     """What all sites agree on."""
 
-    kind: Literal["classification", "regression"] = "classification"
+    kind: Literal["classification", "regression", "multi-label"] = "classification"
     classes: Names = ()
     image: tuple[Literal[1, 3], Side, Side] | None = None
     target: str | None = None
@@ -126,6 +126,10 @@ class Task(Section):
     @property
     def regression(self) -> bool:
         return self.kind == "regression"
+
+    @property
+    def multi_label(self) -> bool:
+        return self.kind == "multi-label"
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -146,9 +146,11 @@ class Settings(Plan):
             raise ValueError(
                 "task: give image = [channels, height, width], or a table's numeric or categorical columns"
             )
-        if self.task.columns and not self.task.target:
+        if self.task.columns and not self.task.target and not self.task.multi_label:
             raise ValueError("task.target: name the column to predict")
-        if not self.task.regression and len(self.task.classes) < 2:
+        if self.task.multi_label and not self.task.classes:
+            raise ValueError("task.classes: list the labels")
+        if self.task.kind == "classification" and len(self.task.classes) < 2:
             raise ValueError('task.classes: list at least two, or set kind = "regression"')
         if self.data.name:
             self._check_benchmark(self.data.name)

@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fedekd_app.config.sections import ModelName, Names, Real, Section
 
 
-def _pattern(text: str) -> str:
+def _pattern(text: str | None) -> str | None:
     try:
-        re.compile(text)
+        re.compile(text or "")
     except re.error as error:
         raise ValueError(f"{text!r} is not a regular expression: {error}") from None
     return text
@@ -22,6 +22,8 @@ def _one_or_more(value: Any) -> Any:
 
 
 Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_more)]
+# A study's cells are named by a digest of these settings, so a key that is unused must not change it.
+_IF_SET = Field(exclude_if=lambda value: not value)
 
 
 class Site(Section):
@@ -31,18 +33,18 @@ class Site(Section):
     unlabelled: Path | None = None
     model: ModelName | None = None
     code_dir: Path | None = None
-    sheet: str | None = None
-    columns: dict[str, str] = {}
-    labels: dict[str, str] = {}
-    missing: Annotated[tuple[str, ...] | dict[str, Texts], BeforeValidator(_one_or_more)] = ()
-    skip_unlabelled: bool = False
-    image_column: str | None = None
-    image_dir: Path | None = None
-    ignore: Texts = ()
+    sheet: Annotated[str | None, _IF_SET] = None
+    columns: Annotated[dict[str, str], _IF_SET] = {}
+    labels: Annotated[dict[str, str], _IF_SET] = {}
+    missing: Annotated[tuple[str, ...] | dict[str, Texts], BeforeValidator(_one_or_more), _IF_SET] = ()
+    skip_unlabelled: Annotated[bool, _IF_SET] = False
+    image_column: Annotated[str | None, _IF_SET] = None
+    image_dir: Annotated[Path | None, _IF_SET] = None
+    ignore: Annotated[Texts, _IF_SET] = ()
     patient: Literal[False] | str | None = None
-    patient_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
-    split_column: str | None = None
-    groups: Names = ()
+    patient_pattern: Annotated[str | None, AfterValidator(_pattern), _IF_SET] = None
+    split_column: Annotated[str | None, _IF_SET] = None
+    groups: Annotated[Names, _IF_SET] = ()
     decimal: Literal[".", ","] | None = None
     encoding: str = "utf-8-sig"
     window: tuple[Real, Real] | None = None

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedekd_app.data import partition
-from fedekd_app.data.pool import SPLITS
-from fedekd_app.data.sitedata import Selection, Split
+from fedekd_app.data.pool import SPLITS, Selection
+from fedekd_app.data.sitedata import Split
 from fedekd_app.errors import DataError
 
 _ONE_IN_FOUR = [0, 1, 0, 0]

@@ -22,12 +22,8 @@ MARKS = {"1": 1, "yes": 1, "y": 1, "true": 1, "0": 0, "no": 0, "n": 0, "false": 
 log = logging.getLogger("fedekd.site")
 
 
-def multi_label(task: Task) -> bool:
-    return str(task.kind) == "multi-label"
-
-
 def target_type(task: Task) -> type:
-    return np.float64 if task.regression or multi_label(task) else np.int64
+    return np.float64 if task.regression or task.multi_label else np.int64
 
 
 def target_names(task: Task) -> tuple[str, ...]:
@@ -68,7 +64,7 @@ class LabelColumns:
         renamed = {classes.find(spelled(name)): name for name in sheet.header if name and spelled(name) != name}
         found = {index: sheet.find(renamed.get(index, name)) for index, name in enumerate(task.classes)}
         by_class = {index: column for index, column in found.items() if column is not None}
-        if len(by_class) < (1 if multi_label(task) else 2):
+        if len(by_class) < (1 if task.multi_label else 2):
             one_each = "" if task.regression else ", nor a column for each class"
             remedy = f'set task.target, or the site\'s columns = {{ "ITS NAME HERE" = "{task.target_name}" }}'
             raise sheet.lacks(" or ".join(map(repr, target_names(task))) + one_each, remedy)
@@ -82,8 +78,8 @@ class LabelColumns:
         """Class indices or values, or rows × classes for multi-label. NaN stands for no label."""
         sheet.preload(self.columns)
         if self.single is None:
-            return self._marks(sheet) if multi_label(self.task) else self._one_hot(sheet)
-        if multi_label(self.task):
+            return self._marks(sheet) if self.task.multi_label else self._one_hot(sheet)
+        if self.task.multi_label:
             return self._findings(sheet, self.single)
         missing, spelled = sheet.missing(self.single), Spellings(sheet.site)
         if self.task.regression and not sheet.site.labels:
@@ -108,7 +104,7 @@ class LabelColumns:
         if self.task.regression:  # told from the text, since the table's other columns may settle the decimal mark
             missing, spelled = sheet.missing(self.columns[0]), Spellings(sheet.site)
             blank = sheet.convert(self.columns[0], lambda text: bool(missing.matches(spelled(text))), bool)
-        elif multi_label(self.task) and not sheet.site.skip_unlabelled:
+        elif self.task.multi_label and not sheet.site.skip_unlabelled:
             return np.zeros(len(sheet), bool)
         else:
             blank = np.isnan(self.read(sheet)).reshape(len(sheet), -1).all(1)

@@ -37,6 +37,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def class_counts(self, task: Task) -> list[int]:
+        counts = (self.targets == 1).sum(0) if task.multi_label else np.bincount(self.targets, minlength=task.outputs)
+        return list(counts.tolist())
+
 
 @dataclass(frozen=True)
 class SiteData:

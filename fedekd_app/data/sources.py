@@ -13,7 +13,7 @@ from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.delimited import SHEETS
 from fedekd_app.data.imagefiles import files_under, fit_array, read_images, warn_of_blanks
 from fedekd_app.data.imagelists import IMAGE_COLUMNS, listed_images, one_row_an_image
-from fedekd_app.data.labels import LabelColumns, folder_target, multi_label, target_names, target_type
+from fedekd_app.data.labels import LabelColumns, folder_target, target_names, target_type
 from fedekd_app.data.npz import channels_last, read_npz
 from fedekd_app.data.pictures import Shape, blank
 from fedekd_app.data.pool import SPLITS, Pool, mapped
@@ -59,7 +59,7 @@ def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
         names, files = list_images(path, site)
         decoded = read_images(path / "unlabelled", files, task.image, site, cache)
         ids, inputs = [names[position] for position in decoded.kept], decoded.pixels
-    each = (task.outputs,) if multi_label(task) else ()
+    each = (task.outputs,) if task.multi_label else ()
     return Pool(inputs, np.zeros((len(inputs), *each), target_type(task)), ids)
 
 
@@ -154,7 +154,7 @@ def _groups(sheet: Sheet, column: int) -> np.ndarray:
 
 def _class_folders(root: Path, task: Task, shape: Shape, site: Site, cache: Path) -> Pool:
     """`class/…`, or `split/class/…`. For regression, a folder's name is its images' target."""
-    if multi_label(task):
+    if task.multi_label:
         raise DataError(f"{root} is a folder, which gives an image one class: for multi-label, name a label file")
     classes, files = Vocabulary(task.classes), list(files_under(root, site))
     parts = [file.relative_to(root).parts for file in files]
@@ -203,10 +203,10 @@ def _npz(path: Path, task: Task, shape: Shape, cache: Path) -> Pool:
 
 
 def _npz_targets(path: Path, task: Task, labels: np.ndarray) -> np.ndarray:
-    if labels.dtype.kind not in "biuf" or not (multi_label(task) or np.isfinite(labels).all()):
+    if labels.dtype.kind not in "biuf" or not (task.multi_label or np.isfinite(labels).all()):
         raise DataError(f"{path}: labels must be finite numbers, not {labels.dtype} or missing values")
     binary = labels.shape[1:] == (task.outputs,) and (np.isin(labels, (0, 1, -1)) | np.isnan(labels)).all()
-    if multi_label(task):
+    if task.multi_label:
         if not binary:
             raise DataError(f"{path}: each image needs {task.outputs} labels, each 1, 0, or -1 or NaN for unknown")
         return np.where(labels == -1, np.nan, labels)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedekd_app.distill import tasks
+from fedekd_app.distill.multilabel import two_classes
 
 
 class View(NamedTuple):
@@ -30,10 +31,14 @@ def disagreement(task: tasks.Objective, private: View, proxy: View) -> Tensor:
 
 
 def entropy(task: tasks.Objective, private: View, proxy: View) -> Tensor:
+    if task is tasks.MULTI_LABEL:
+        return tasks.entropy(two_classes(proxy.outputs)).sum(-1)
     return tasks.entropy(proxy.outputs.log_softmax(-1))
 
 
 def margin(task: tasks.Objective, private: View, proxy: View) -> Tensor:
+    if task is tasks.MULTI_LABEL:
+        return -(2 * proxy.outputs.sigmoid() - 1).abs().mean(-1)
     first, second = proxy.outputs.softmax(-1).topk(2).values.unbind(-1)
     return second - first
 

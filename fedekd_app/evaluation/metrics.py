@@ -3,8 +3,10 @@
 Each also says how much every sample moves it, which a Δ's interval needs and libraries do not give.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import wraps
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +23,8 @@ class UndefinedError(Exception):
 class Labels:
     """A split's labels, with each sample's weight and patient where it has them."""
 
-    regression: bool
+    #: As `task.kind`. Multi-label targets are samples × labels, with NaN or a negative number for a masked one.
+    kind: str
     targets: np.ndarray
     weights: np.ndarray | None = None
     patients: np.ndarray | None = None
@@ -34,6 +37,15 @@ class Labels:
     @property
     def classes(self) -> np.ndarray:
         return self.targets.ravel().astype(np.int64)
+
+    def by_label(self, log_odds: np.ndarray) -> Iterator[tuple[np.ndarray, "Labels", np.ndarray]]:
+        """Each label of a multi-label task as two classes: the samples where it is known, their labels and logits."""
+        for targets, odds in zip(self.targets.reshape(log_odds.shape).T, log_odds.T, strict=True):
+            known = targets >= 0
+            labels = Labels(
+                "classification", np.rint(targets[known]), None if self.weights is None else self.weights[known]
+            )
+            yield known, labels, np.stack([np.zeros(known.sum()), odds[known]], 1)
 
 
 class Measured(NamedTuple):
@@ -55,6 +67,37 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
     return np.asarray(scaled / scaled.sum(1, keepdims=True))
 
 
+def label_probabilities(log_odds: np.ndarray) -> np.ndarray:
+    return np.asarray(np.exp(-np.logaddexp(0, -log_odds.astype(np.float64))))
+
+
+Measure = Callable[[Labels, np.ndarray], Measured]
+
+
+def _averaged_over_labels(measure: Measure) -> Measure:
+    """Under multi-label, the mean of a metric for two classes over the labels that can give it."""
+
+    @wraps(measure)
+    def averaged(labels: Labels, outputs: np.ndarray) -> Measured:
+        if labels.kind != "multi-label":
+            return measure(labels, outputs)
+        values, (influence, marks, leverage) = [], np.zeros((3, len(outputs)))
+        for known, own, logits in labels.by_label(outputs):
+            with suppress(UndefinedError):
+                if known.any():
+                    part = measure(own, logits)
+                    values.append(part.value)
+                    influence[known] += part.influence
+                    marks[known] += part.marks * part.leverage
+                    leverage[known] += part.leverage
+        if not values:
+            raise UndefinedError("no label is known to be present in some test samples and absent in others")
+        marks /= np.maximum(leverage, _TINY)
+        return Measured(float(np.mean(values)), influence / len(values), marks, leverage / len(values))
+
+    return averaged
+
+
 def _mean(labels: Labels, marks: np.ndarray) -> Measured:
     value = float(np.average(marks, weights=labels.weights))
     return Measured(value, labels.shares * (marks - value), marks, labels.shares)
@@ -68,10 +111,12 @@ def _errors(labels: Labels, outputs: np.ndarray) -> np.ndarray:
     return np.asarray(outputs.astype(np.float64) - labels.targets.reshape(outputs.shape))
 
 
+@_averaged_over_labels
 def accuracy(labels: Labels, outputs: np.ndarray) -> Measured:
     return _mean(labels, _hits(labels, outputs))
 
 
+@_averaged_over_labels
 def balanced_accuracy(labels: Labels, outputs: np.ndarray) -> Measured:
     """The mean sensitivity over the classes that are present."""
     group, hits = np.unique(labels.classes, return_inverse=True)[1], _hits(labels, outputs)
@@ -81,6 +126,7 @@ def balanced_accuracy(labels: Labels, outputs: np.ndarray) -> Measured:
     return Measured(float(sensitivity.mean()), leverage * (hits - sensitivity[group]), hits, leverage)
 
 
+@_averaged_over_labels
 def log_loss(labels: Labels, outputs: np.ndarray) -> Measured:
     return _mean(labels, -log_probabilities(outputs)[np.arange(len(outputs)), labels.classes])
 
@@ -95,6 +141,7 @@ def binary_auroc(positive: np.ndarray, chance: np.ndarray, shares: np.ndarray) -
     return Measured(value, leverage * (marks - value), marks, leverage)
 
 
+@_averaged_over_labels
 def auroc(labels: Labels, outputs: np.ndarray) -> Measured:
     """The mean over the classes that are present, each against the rest."""
     present, chances = np.unique(labels.classes), probabilities(outputs)
@@ -110,7 +157,7 @@ def kappa(labels: Labels, outputs: np.ndarray) -> Measured:
     truth = np.rint(labels.targets.ravel())
     if not np.ptp(truth):
         raise UndefinedError("the test split holds a single class or grade")
-    if labels.regression:
+    if regression := labels.kind == "regression":
         if np.ptp(truth) >= _MOST_GRADES or not np.allclose(truth, labels.targets.ravel(), atol=1e-3):
             raise UndefinedError(f"the target is not one of at most {_MOST_GRADES} whole-numbered grades")
         called = np.rint(outputs.ravel()).clip(truth.min(), truth.max())
@@ -118,7 +165,7 @@ def kappa(labels: Labels, outputs: np.ndarray) -> Measured:
         called = outputs.argmax(1)
     levels, codes = np.unique(np.stack([truth, called]), return_inverse=True)
     rows, columns, shares = *codes.reshape(2, -1), labels.shares
-    cost = (levels[:, None] - levels) ** 2 if labels.regression else 1 - np.eye(len(levels))
+    cost = (levels[:, None] - levels) ** 2 if regression else 1 - np.eye(len(levels))
     by_row = (cost @ np.bincount(columns, shares, len(levels)))[rows]
     by_column = (np.bincount(rows, shares, len(levels)) @ cost)[columns]
     marks = cost[rows, columns]
@@ -141,7 +188,7 @@ def mae(labels: Labels, outputs: np.ndarray) -> Measured:
 class Metric:
     name: str
     label: str
-    measure: Callable[[Labels, np.ndarray], Measured]
+    measure: Measure
     #: 1 where higher is better, and -1 where lower is.
     sign: int = 1
     #: Whether it is shown in percent, and its Δ in points.

@@ -1,7 +1,7 @@
 """FedType (Wang et al., 2024): the private model learns the classes in the proxy's conformal set.
 
 The released code's backward loss has no gradient, so this follows descriptions of the paper
-(see docs/method.md). The regression form, with conformal intervals, is our adaptation.
+(see docs/method.md). The forms for regression, with conformal intervals, and for multi-label are our adaptations.
 """
 
 import logging
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from fedekd_app.distill import conformal
-from fedekd_app.distill.tasks import REGRESSION
+from fedekd_app.distill.multilabel import two_classes
+from fedekd_app.distill.tasks import MULTI_LABEL, REGRESSION
 from fedekd_app.methods.fml import MutualConfig, MutualMethod
 from fedekd_app.methods.interface import SiteRound, State
 from fedekd_app.methods.settings import Key
@@ -58,7 +59,8 @@ class FedTypeMethod(MutualMethod[FedTypeConfig]):
             if site.task is REGRESSION:
                 backward = self._intervals(*held_out)
             else:
-                state, backward = self._sets(state, derive(epoch.seed, epoch.index, "u"), *held_out)
+                sets = self._sets_by_label if site.task is MULTI_LABEL else self._sets
+                state, backward = sets(state, derive(epoch.seed, epoch.index, "u"), *held_out)
             if backward:
                 site.metrics["train-loss"] = _distil(state.private, proxy, backward, site, epoch)
             else:
@@ -90,6 +92,20 @@ class FedTypeMethod(MutualMethod[FedTypeConfig]):
         if proxy_sets is None or private_sets is None:
             return state, None
         return state, lambda p, q: conformal.set_loss(p, proxy_sets(q), private_sets(p.detach()))
+
+    def _sets_by_label(
+        self, state: State, seed: int, private: HeldOut, proxy: HeldOut
+    ) -> tuple[State, Distillation | None]:
+        """Each label of each sample is a case of two classes, and the known ones calibrate them all."""
+
+        def cases(logits: Tensor) -> Tensor:
+            return two_classes(logits).flatten(0, 1)
+
+        def known(logits: Tensor, targets: Tensor) -> HeldOut:
+            return cases(logits)[targets.flatten() >= 0], targets[targets >= 0].round()
+
+        state, term = self._sets(state, seed, known(*private), known(*proxy))
+        return state, term and (lambda p, q: term(cases(p), cases(q)).view_as(p).sum(1))
 
     def _calibrate(self, logits: Tensor, targets: Tensor, penalty: float, generator: torch.Generator) -> Teacher | None:
         """A function from logits to prediction sets."""

@@ -12,7 +12,7 @@ from fedekd_app.training.samples import Samples
 
 
 class Calibration(NamedTuple):
-    """Logits become logits / temperature − tilt · log class shares."""
+    """Logits become logits / temperature − tilt · the prior: log class shares, or each label's log odds."""
 
     temperature: float = 1.0
     tilt: float = 0.0
@@ -52,7 +52,7 @@ class Judge:
             losses = self.task.loss(outputs, targets)
             return -0.5 * count * (losses.mean() + EPSILON).log() if regression else -losses.sum()
         outputs, targets = (x.numpy() * self.units[1] + self.units[0] for x in (outputs.double(), targets.double()))
-        score = torch.tensor(self.metric.of(Labels(regression, targets), outputs) or 0.0)
+        score = torch.tensor(self.metric.of(Labels(self.task.kind, targets), outputs) or 0.0)
         return count * (score if self.metric.sign > 0 else -(score + EPSILON).log())
 
     def by_calibration(self, options: list[Calibration], outputs: Tensor, targets: Tensor) -> Tensor:

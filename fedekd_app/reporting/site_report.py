@@ -26,8 +26,11 @@ that learned from this site's labels and nothing else.</p>{% endif %}
 {{ parts.table(scores) }}
 {% for name, reason in undefined %}<p class="note">There is no {{ name }}, since {{ reason }}.</p>{% endfor %}
 {% if classes %}<p class="note">By class, from alone to joined. A dash means that the test samples cannot tell.</p>
-{{ parts.table(classes) }}
-<h2>Where it is right and wrong</h2>
+{{ parts.table(classes) }}{% endif %}
+{% if groups %}<h2>By group</h2><p class="note">The {{ show.label }} among each group's test samples.
+These get no verdict: a small group's scores vary widely by chance.</p>
+{% for table in groups %}{{ parts.table(table) }}{% endfor %}{% endif %}
+{% if "confusion" in record %}<h2>Where it is right and wrong</h2>
 {% if mistakes %}<p class="note">The final model's most frequent mistakes.</p>{{ parts.table(mistakes) }}
 {% else %}<p class="note">Each row is a true class, and each column what the final model called it.</p>
 {{ parts.heat("true class", record.classes, confusion) }}{% endif %}{% endif %}
@@ -72,7 +75,9 @@ def write_site_report(home: Path) -> None:
         undefined=[(metric.label, undefined[metric.key]) for metric in METRICS.values() if metric.key in undefined],
         classes="per_class" in final and _classes(final["per_class"], local.get("per_class", {})),
         confusion=zip(record["classes"], record.get("confusion", ()), strict=True),
-        mistakes=len(record["classes"]) > MOST_CLASSES_SHOWN and _mistakes(record["classes"], record["confusion"]),
+        mistakes=len(record["classes"]) > MOST_CLASSES_SHOWN
+        and _mistakes(record["classes"], record.get("confusion", [])),
+        groups=[_groups(show, column, groups) for column, groups in record.get("groups", {}).items()],
         charts=drawn,
     )
 
@@ -88,6 +93,14 @@ def _classes(final: Json, local: Json) -> list[list[Any]]:
         for name, entry in final.items()
     ]
     return [["class", "samples", "sensitivity", "specificity", "AUROC"], *rows]
+
+
+def _groups(show: Display, column: str, groups: Json) -> list[list[Any]]:
+    rows = [
+        [value or "(missing)", group["samples"], show.score(group["local_score"]), show.score(group["score"])]
+        for value, group in groups.items()
+    ]
+    return [[column, "samples", "alone", "joined"], *rows]
 
 
 def _mistakes(classes: list[str], confusion: list[list[int]]) -> list[list[Any]]:

@@ -72,8 +72,10 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
 def _counts(task: Task, data: SiteData) -> Iterator[list[str]]:
     targets = [data.splits[split].targets for split in SPLITS]
     yield ["", *SPLITS]
+    counts = [data.splits[split].class_counts(task) for split in SPLITS if task.classes]
     for index, name in enumerate(task.classes):
-        yield [name, *(str(np.count_nonzero(part == index)) for part in targets)]
+        masked = [np.isnan(part[:, index]).sum() if task.multi_label else 0 for part in targets]
+        yield [name, *(f"{own[index]}" + f" ({n} masked)" * bool(n) for own, n in zip(counts, masked, strict=True))]
     if task.regression:
         digits = max(4, len(f"{np.abs(targets[0]).max():.0f}"))
         for label, statistic in (("least", np.min), ("mean", np.mean), ("most", np.max)):

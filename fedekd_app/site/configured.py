@@ -96,7 +96,7 @@ class ConfiguredSite:
 
     def read(self) -> SiteData:
         """Read the site's files, and check that its models suit the task. Returns the first fold."""
-        from fedekd_app.data.prepare import select
+        from fedekd_app.data.prepare import prepare, select
 
         settings, method, shared = self.settings, method_for(self.settings), shared_architecture(self.settings)
         if shared and method.payload().down == "model" and shared[0].name != self.private.name:
@@ -109,12 +109,14 @@ class ConfiguredSite:
             logging.getLogger("fedekd.site").warning("%s", ignored)
         if shared:
             shared[0].build(settings.task)
-        selections, moved = select(settings, self.name, self.own, self.cache)
-        folds = [selections]
         if settings.cross_validation:
+            selections, moved = select(settings, self.name, self.own, self.cache)
             rng = np.random.default_rng(derive(settings.seed, self.name, "folds"))
             folds = into_folds(selections, settings.cross_validation, rng, hold_out=method.trains_with_validation)
-        self.folds = [SiteData.assemble(self.name, settings.task, fold, moved) for fold in folds]
+            self.folds = [SiteData.assemble(self.name, settings.task, fold, moved) for fold in folds]
+        else:
+            afresh = partial(prepare, settings, self.name, self.own, self.cache)
+            self.folds = [SiteData.resumed(self._snapshots(self.home)[-1], afresh)]
         return self.folds[0]
 
     def join(self, accepted: int, initial: Tensors) -> None:
@@ -163,8 +165,7 @@ class ConfiguredSite:
             samples={split: self.samples(split, data) for split in data.splits},
             units=target_scale(task, data.scaling) if task.regression else (0.0, 1.0),
             labels={
-                name: Labels(task.regression, part.targets, part.weights, part.patients)
-                for name, part in data.splits.items()
+                name: Labels(task.kind, part.targets, part.weights, part.patients) for name, part in data.splits.items()
             },
             shared_twin=self.twins and self.twins / f"{self._twin_key(data)}.safetensors",
             pooled=None if self.deployed else cache(partial(self._pooled, index)),

@@ -131,7 +131,7 @@ class Fold:
         if not outputs.isfinite().all():
             raise DivergedError(f"a model's outputs on the {split} split are not finite")
         centre, scale = self.data.units
-        labels = self.data.labels.get(split) or Labels(self.plan.task.regression, targets.cpu().numpy())
+        labels = self.data.labels.get(split) or Labels(self.plan.task.kind, targets.cpu().numpy())
         return [part.cpu().double().numpy() * scale + centre for part in outputs.unbind(1)], labels
 
     def _score(self, model: nn.Module) -> float | None:

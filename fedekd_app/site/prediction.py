@@ -22,7 +22,8 @@ from fedekd_app.data.scaling import encode_rows, target_scale
 from fedekd_app.data.sources import list_images, open_npy, read_table
 from fedekd_app.data.spelling import id_key
 from fedekd_app.errors import DataError
-from fedekd_app.evaluation.metrics import probabilities
+from fedekd_app.evaluation.metrics import label_probabilities, probabilities
+from fedekd_app.evaluation.scores import calls
 from fedekd_app.files import write_csv
 from fedekd_app.site.export import Exported
 from fedekd_app.training.engine import Engine
@@ -40,7 +41,7 @@ class Predictions:
 
     #: A file's name, or a row's number counted from 0 below the header, empty rows included.
     ids: list[str]
-    #: Class names, or values in the target's units.
+    #: Class names; or the labels likelier than not, joined by `|`; or values in the target's units.
     predictions: list[Any]
     classes: tuple[str, ...] = ()
     #: Inputs × classes, or None for regression.
@@ -112,7 +113,8 @@ def predict(
     if task.regression:
         centre, scale = target_scale(task, exported.scaling)
         return Predictions(ids, (outputs[:, 0].astype(np.float64) * scale + centre).tolist())
-    return Predictions(ids, [task.classes[index] for index in outputs.argmax(1)], task.classes, probabilities(outputs))
+    chances = label_probabilities(outputs) if task.multi_label else probabilities(outputs)
+    return Predictions(ids, calls(task, outputs), task.classes, chances)
 
 
 def _batches(exported: Exported, reading: Site, source: Path | np.ndarray) -> Iterator[Batch]:

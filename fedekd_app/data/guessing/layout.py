@@ -44,9 +44,15 @@ class Source:
     #: Some of the images, as H×W×C bytes.
     images: list[np.ndarray] = field(default_factory=list)
     has_splits: bool = False
+    #: How many there are, where a column says.
+    named_patients: int = 0
 
     def __len__(self) -> int:
         return len(set(self.files)) or len(self.sheet or (() if self.labels is None else self.labels))
+
+    @property
+    def patients(self) -> int:
+        return self.named_patients or len(self)
 
     @property
     def site(self) -> Site:
@@ -145,6 +151,7 @@ def _survey_sheet(source: Source, sheet: Sheet) -> None:
     if patient is not None:
         source.taken.append(patient)
         if "" not in (ids := set(patients.ids_in(sheet, patient))) and len(ids) >= patients.FEWEST:
+            source.named_patients = len(ids)
             draft.guess("patient", sheet.header[patient], "rows that share this id stay in one split")
 
 

@@ -45,6 +45,7 @@ def guess_task(sources: Sequence[Source], target: str | None) -> Draft:
             if column_key(name) != column_key(shared):
                 source.draft.guess("columns", {name: shared}, "this site's name for the target")
     _guess_kind(draft, sources, columns)
+    draft.guess("metric", *_metric(draft))
     if sources[0].images:
         shape = image_shape([image for source in sources for image in source.images])
         draft.guess("image", shape, "channels, height and width; images are resized to this")
@@ -53,6 +54,14 @@ def guess_task(sources: Sequence[Source], target: str | None) -> Draft:
             source.taken += own
         _guess_inputs(draft, sources)
     return draft
+
+
+def _metric(task: Draft) -> tuple[str, str]:
+    if task.values["kind"] == "regression":
+        return "rmse", "the typical error, in the target's units"
+    if task.values["kind"] == "multi-label":
+        return "auroc", "averaged over the labels, it gives a rare finding its due"
+    return "log-loss", "it tells a gain from chance with fewer patients than accuracy or auroc do"
 
 
 def _cells(sheet: Sheet, column: int) -> Counter[str]:

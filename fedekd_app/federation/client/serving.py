@@ -8,7 +8,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from flwr.app import Message, MessageType
 
@@ -102,7 +101,7 @@ def _introduction(site: ConfiguredSite) -> Reply:
     return Reply(
         {**sizes, "threads": site.settings.runtime.threads},
         words={"precision": site.engine.precision, "device": site.engine.device.type},
-        class_counts=np.bincount(splits["train"].targets, minlength=task.outputs).tolist() if shares else None,
+        class_counts=splits["train"].class_counts(task) if shares else None,
     )
 
 
@@ -114,6 +113,15 @@ def _publish(site: ConfiguredSite, outcome: Outcome) -> None:
         from fedekd_app.site.record import write_record
 
         architectures = {"private": site.private, "proxy": site.proxy}
-        export(site.home / "model", site.name, site.settings, outcome, architectures, site.data.scaling, site.own)
+        export(
+            site.home / "model",
+            site.name,
+            site.settings,
+            outcome,
+            architectures,
+            site.data.scaling,
+            site.own,
+            site.data.reader_version,
+        )
         write_record(site.home, site.name, site.settings, site.splits, outcome)
         write_site_report(site.home)

@@ -65,7 +65,7 @@ def respond(
     optimizer : torch.optim.Optimizer, optional
         For `private`. By default, the one that the strategy's `train.*` settings describe.
     loss : callable, optional
-        From outputs and targets to the loss on labels. By default, cross-entropy or squared error.
+        From outputs and targets to the loss on labels. By default, the task's.
     batch_keys : (str, str), optional
         The keys of inputs and targets, for dict batches that use unusual ones.
     name : str, optional
@@ -144,13 +144,18 @@ def _check(
             raise DataError(f"the {split} loader gives no batch")
     if {*map(id, private.parameters())} & {*map(id, proxy.parameters())}:
         raise ModelError("the private model and the proxy share parameters, so private weights would leave the site")
-    inputs = next(samples["train"].in_order())[0]
+    inputs, targets = next(samples["train"].in_order())
     outputs = check_outputs(private, "the private model", inputs, check_outputs(proxy, "the proxy", inputs, None))
     for split in samples.keys() - {"train"}:
         check_outputs(
             private, f"the private model, on the {split} loader,", next(samples[split].in_order())[0], outputs
         )
-    if outputs < 2 and not plan.task.regression:
+    if plan.task.multi_label and targets.numel() != len(inputs) * outputs:
+        raise DataError(f"multi-label targets need a column for each of {outputs} outputs, not {tuple(targets.shape)}")
+    one_class = plan.task.kind == "classification"
+    if one_class and targets.shape[1:] == (outputs,) != (1,) and not (targets.float().sum(1) - 1).abs().max() < 0.01:
+        raise DataError('the targets give a sample several labels, or none: pass the strategy task="multi-label"')
+    if outputs < 2 and one_class:
         raise ModelError('classification needs an output for each class, even for two; or pass task="regression"')
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]} if optimizer else set()
     if not held <= set(map(id, private.parameters())):

@@ -46,7 +46,8 @@ class FedeKD(RoundStrategy):
         With fewer sound replies in a round, the run stops with `FedeKDError`. So it does if no site can close.
     aggregation : "mean", "uniform", "median" or "trimmed-mean" (default: "mean")
         "mean" weights by training samples.
-    task : "classification" or "regression" (default: "classification")
+    task : "classification", "regression" or "multi-label" (default: "classification")
+        Multi-label targets are samples × labels, each 1 or 0, or NaN or -1 to mask it.
     method : str (default: "fedekd")
         Also "fedekd-plus", which needs a validation loader at every site.
     beta, lambda_kd, temperature : float (default: 1.0)
@@ -68,7 +69,7 @@ class FedeKD(RoundStrategy):
         min_available_nodes: int = 2,
         min_replies: int = 1,
         aggregation: Literal["mean", "uniform", "median", "trimmed-mean"] = "mean",
-        task: Literal["classification", "regression"] = "classification",
+        task: Literal["classification", "regression", "multi-label"] = "classification",
         method: str = "fedekd",
         beta: float = 1.0,
         lambda_kd: float = 1.0,
