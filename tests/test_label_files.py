@@ -118,6 +118,13 @@ def test_a_path_that_may_show_the_patient_gets_its_pattern(tmp_path):
         split(tmp_path, patient_pattern=r"DME-(\d+)")
 
 
+@pytest.mark.parametrize("pattern", [r"^(\d+)_", r"ward/(\w+)/"])
+def test_a_pattern_may_fit_the_id_or_the_path(pattern, tmp_path):
+    images(tmp_path, [f"batch1/ward/{n // 2}/{n // 2}_{n}.png" for n in range(4)])
+    pool = read(tmp_path, ["id,label", *(f"{n // 2}_{n},a" for n in range(4))], patient_pattern=pattern)
+    assert pool.patients.tolist() == ["0", "0", "1", "1"]
+
+
 def test_a_leak_in_the_sources_own_splits_is_named(tmp_path):
     paired(tmp_path / "train", "patient{}_{}.png")
     shutil.copytree(tmp_path / "train/a", tmp_path / "test/b", ignore=shutil.ignore_patterns("*[1-9]*"))

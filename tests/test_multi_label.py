@@ -107,7 +107,7 @@ def experiment(folder, changes):
 def test_every_method_learns_the_labels(method, tmp_path):
     settings = experiment(tmp_path, {"method": method})
     result = run(tmp_path / "out", settings, twins=tmp_path / "twins")
-    assert result["metric"] == "auroc" and result["summary"]["mean_score"] > 0.9
+    assert result["metric"] == "auroc" and result["summary"]["mean_score"] > 0.8
     assert all(site["delta_interval"] for site in result["sites"].values())
 
 

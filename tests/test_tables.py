@@ -226,6 +226,8 @@ def test_a_site_has_its_own_names_labels_and_missing_values(tmp_path):
         pool = read(tmp_path, text, missing=[999, "#NULL!"], skip_unlabelled=True, **own)
     np.testing.assert_array_equal(pool.inputs, INPUTS)
     assert (pool.targets.tolist(), pool.ids) == ([1, 0, 0], ["0", "1", "3"]) and "1 of 4 rows have no label" in found[0]
+    with pytest.raises(DataError, match="no column 'doze': correct the site's missing"):
+        read(tmp_path, text, missing={"doze": 999}, **own)
     own["labels"][""] = "ill"
     pool = read(tmp_path, text, missing={"age": 7, "ward": "#NULL!"}, **own)
     np.testing.assert_array_equal(pool.inputs[1:3, :2], [[40, 999], [np.nan, 7]])

@@ -47,7 +47,6 @@ def init(
     if out.name == _SITE_FILE and len(data) > 1:
         raise SettingsError(f"{_SITE_FILE} is one site's file, and {len(data)} sites' data is given")
     given = normalise({"sites": {"": parse_overrides(assignments or [])}}, Path.cwd())["sites"][""]
-    given |= {key: Path(given[key]).absolute() for key in ("image-dir", "unlabelled") if key in given}
     with own_file(out, "a file that `fedekd init` wrote", _as_provisioned), collected_warnings():
         sources = dict(zip(_site_names(data), (survey(path.absolute(), given) for path in data), strict=True))
         task = guess_task(list(sources.values()), target)

@@ -28,14 +28,14 @@ def find_data(experiments: Iterable[Settings], cache: Path) -> None:
 def _read_sites(settings: Settings, cache: Path) -> None:
     """Simulated sites are on this machine, so the warnings that go to their logs can be shown."""
     from fedekd_app.data.doubts import collected_warnings
-    from fedekd_app.data.prepare import select
+    from fedekd_app.site.reading import read_samples
 
     for name, site in settings.sites.items():
         if site.data is None:
             raise SettingsError(f"sites.{name}.data: say where this site's files are")
         try:
             with collected_warnings() as warnings:
-                select(settings, name, site, cache)
+                read_samples(settings, name, site, cache)
         except DataError as error:
             raise DataError(f"site {name}: {error}") from None
         for warning in warnings:

@@ -124,7 +124,8 @@ def with_images(pool: Pool, site: Site, paths: Sequence[str], tagged: Sequence[s
     if site.patient is False or (pool.patients is not None and (site.patient or len(set(pool.patients)) < len(pool))):
         return pool
     if site.patient_pattern:
-        return _with_patients(pool, _extract(site.patient_pattern, paths), "patient-pattern")
+        names = [path.rpartition("/")[2] for path in paths]
+        return _with_patients(pool, _extract(site.patient_pattern, pool.ids or paths, names, paths), "patient-pattern")
     unique = None if pool.patients is None else pool
     for source, keys in _found_in_images(paths, tagged, depth):
         found = _with_found(pool, keys, source)
@@ -165,8 +166,10 @@ def _search(pattern: re.Pattern[str], texts: Sequence[str]) -> np.ndarray:
     return np.array([folded(" ".join(match.groups("") or [match[0]])) if match else "" for match in matches], object)
 
 
-def _extract(pattern: str, texts: Sequence[str]) -> np.ndarray:
-    keys = _search(re.compile(pattern), texts)
+def _extract(pattern: str, *forms: Sequence[str]) -> np.ndarray:
+    """From the first form of the samples' names in all of which the pattern finds something."""
+    tried = [_search(re.compile(pattern), texts) for texts in forms]
+    keys, texts = min(zip(tried, forms, strict=True), key=lambda pair: np.count_nonzero(pair[0] == ""))
     if (keys == "").any():
         raise DataError(f"patient-pattern '{pattern}' finds no patient in {texts[int((keys == '').argmax())]!r}")
     return keys

@@ -73,7 +73,9 @@ def _own_data(settings: Settings, name: str, site: Site, cache: Path, rng: np.ra
         raise DataError(f"sites.{name}.data: say where this site's files are")
     pool = read_labelled(site.data, settings.task, site, cache)
     if pool.patients is not None:
-        log.info("%d samples are of %d patients, by %s", len(pool), len(set(pool.patients)), pool.patients_from)
+        log.info(
+            "%s has %d samples of %d patients, by %s", name, len(pool), len(set(pool.patients)), pool.patients_from
+        )
     rows = np.arange(len(pool))
     splits = _split(pool, rows, _SIXTY_TWENTY_TWENTY, rng) if pool.splits is None else _complete(pool, pool.splits, rng)
     selections = _select(pool, rows, splits, settings.data, rng)

@@ -12,7 +12,7 @@ from fedekd_app.data import patients
 from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.delimited import SHEETS
 from fedekd_app.data.imagefiles import files_under, fit_array, read_images, warn_of_blanks
-from fedekd_app.data.imagelists import IMAGE_COLUMNS, listed_images, one_row_an_image
+from fedekd_app.data.imagelists import IMAGE_COLUMNS, ImageFolder, listed_images, one_row_an_image
 from fedekd_app.data.labels import LabelColumns, folder_target, target_names, target_type
 from fedekd_app.data.npz import channels_last, read_npz
 from fedekd_app.data.pictures import Shape, blank
@@ -109,6 +109,8 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     labels = LabelColumns.of(sheet, task)
     numeric, taken = taken[: len(task.numeric)], [*taken, *labels.columns]
     groups = {name: sheet.require(name, "correct the site's groups") for name in site.groups}
+    for name in site.missing if isinstance(site.missing, dict) else ():
+        sheet.require(name, "correct the site's missing")
     declared, ids = split_column(sheet, taken), patients.id_like(sheet, taken)
     sheet.preload([*taken[len(numeric) :], *groups.values(), *ids, *([] if declared is None else [declared])], numeric)
     patient = patients.patient_column(sheet, taken)
@@ -137,12 +139,11 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     decoded = read_images(path, [files[row] for row in first], task.image, site, cache)
     rows = first[decoded.kept]
     pool = finished(Pool(decoded.pixels, targets[decoded.kept], [names[row] for row in rows]), sheet.keep(rows))
-    return patients.with_images(pool, site, [_shown(files[row], names[row]) for row in rows], decoded.patients)
-
-
-def _shown(file: Path, name: str) -> str:
-    """An image's path as listed, or its file's name where the list gives just an id."""
-    return name if "/" in name or "\\" in name else file.name
+    root = ImageFolder.beside(sheet).root
+    paths = [
+        (files[row].relative_to(root) if files[row].is_relative_to(root) else files[row]).as_posix() for row in rows
+    ]
+    return patients.with_images(pool, site, paths, decoded.patients)
 
 
 def _groups(sheet: Sheet, column: int) -> np.ndarray:

@@ -14,7 +14,6 @@ from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.prepare import select
 from fedekd_app.data.sitedata import SiteData
 from fedekd_app.distill.tasks import OBJECTIVES
-from fedekd_app.evaluation.intervals import FEWEST_FOR_INTERVAL
 from fedekd_app.files import unwritable
 from fedekd_app.site.configured import ConfiguredSite
 from fedekd_app.training.loop import LocalEpochs, fit
@@ -35,11 +34,7 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
         data = site.read()
         if site.settings.data.name:  # a run spares a benchmark these, since its user can change nothing about them
             warn_of_doubts(task, select(site.settings, site.name, site.own, site.cache)[0])
-    findings, test = Findings(list(_counts(task, data)), warnings=warnings), data.splits["test"]
-    if len(test if test.patients is None else set(test.patients)) < FEWEST_FOR_INTERVAL:
-        warnings.append(
-            f"with fewer than {FEWEST_FOR_INTERVAL} test samples or patients, this site's Δ gets no interval"
-        )
+    findings = Findings(list(_counts(task, data)), warnings=warnings)
     if all(data.splits[split].patients is not None for split in SPLITS):
         findings.notes.append("no patient spans two splits")
     elif not site.settings.data.name and site.own.patient is not False:

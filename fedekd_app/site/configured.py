@@ -96,7 +96,7 @@ class ConfiguredSite:
 
     def read(self) -> SiteData:
         """Read the site's files, and check that its models suit the task. Returns the first fold."""
-        from fedekd_app.data.prepare import prepare, select
+        from fedekd_app.site.reading import read_samples
 
         settings, method, shared = self.settings, method_for(self.settings), shared_architecture(self.settings)
         if shared and method.payload().down == "model" and shared[0].name != self.private.name:
@@ -109,14 +109,15 @@ class ConfiguredSite:
             logging.getLogger("fedekd.site").warning("%s", ignored)
         if shared:
             shared[0].build(settings.task)
+        read = partial(read_samples, settings, self.name, self.own, self.cache)
         if settings.cross_validation:
-            selections, moved = select(settings, self.name, self.own, self.cache)
+            selections, moved = read()
             rng = np.random.default_rng(derive(settings.seed, self.name, "folds"))
             folds = into_folds(selections, settings.cross_validation, rng, hold_out=method.trains_with_validation)
             self.folds = [SiteData.assemble(self.name, settings.task, fold, moved) for fold in folds]
         else:
-            afresh = partial(prepare, settings, self.name, self.own, self.cache)
-            self.folds = [SiteData.resumed(self._snapshots(self.home)[-1], afresh)]
+            (snapshot,) = self._snapshots(self.home)
+            self.folds = [SiteData.resumed(snapshot, lambda: SiteData.assemble(self.name, settings.task, *read()))]
         return self.folds[0]
 
     def join(self, accepted: int, initial: Tensors) -> None:
