@@ -19,7 +19,6 @@ from fedekd_app.data.imagefiles import decode, fit_array, warn_of_blanks, warn_o
 from fedekd_app.data.npz import channels_last
 from fedekd_app.data.pictures import Shape, blank
 from fedekd_app.data.scaling import encode_rows, target_scale
-from fedekd_app.data.sources import list_images, open_npy, read_table
 from fedekd_app.data.spelling import id_key
 from fedekd_app.errors import DataError
 from fedekd_app.evaluation.metrics import label_probabilities, probabilities
@@ -118,30 +117,33 @@ def predict(
 
 
 def _batches(exported: Exported, reading: Site, source: Path | np.ndarray) -> Iterator[Batch]:
+    from fedekd_app.data import sources  # which brings pandas, and importing `predict` should not
+
     task, size = exported.task, max(1, _VALUES_AT_ONCE // math.prod(exported.task.input_shape))
     if isinstance(source, Path) and not source.exists():
         raise DataError(f"{source} does not exist")
     if not task.image:
         if isinstance(source, np.ndarray):
             raise DataError("this model takes a table: pass the path of a CSV file")
-        ids, table = read_table(source, task, reading, exported.scaling)
+        ids, table = sources.read_table(source, task, reading, exported.scaling)
         if exported.reader_version == 1:
             _merge_categories(task, table)
         for rows in np.split(np.arange(len(ids)), range(size, len(ids), size)):
             yield [ids[row] for row in rows], encode_rows(task, exported.scaling, table, rows)
     elif isinstance(source, np.ndarray) or source.suffix.lower() == ".npy":
-        images = channels_last(source, "the array") if isinstance(source, np.ndarray) else open_npy(source)
+        images = channels_last(source, "the array") if isinstance(source, np.ndarray) else sources.open_npy(source)
         for start in range(0, len(images), size):
             batch = fit_array(images[start : start + size], task.image)
             yield list(map(str, range(start, start + len(batch)))), batch
     else:
-        pictures = _pictures(source, task.image, reading, exported.reader_version)
+        pictures = _pictures(*sources.list_images(source, reading), task.image, reading, exported.reader_version)
         while some := list(itertools.islice(pictures, size)):
             yield [name for name, _ in some], np.array([pixels for _, pixels in some])
 
 
-def _pictures(source: Path, shape: Shape, reading: Site, version: int) -> Iterator[tuple[str, np.ndarray]]:
-    names, files = list_images(source, reading)
+def _pictures(
+    names: list[str], files: list[Path], shape: Shape, reading: Site, version: int
+) -> Iterator[tuple[str, np.ndarray]]:
     skipped = []
     for name, picture in zip(names, decode(files, shape, reading, version), strict=True):
         if isinstance(picture, str):
