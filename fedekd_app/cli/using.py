@@ -12,6 +12,7 @@ from fedekd_app.config.loading import cache_dir, load_settings, load_site, parse
 from fedekd_app.config.sections import suggest
 from fedekd_app.config.site import Site
 from fedekd_app.errors import FedeKDError, SettingsError
+from fedekd_app.federation.startup import quick_imports
 from fedekd_app.reporting.results import aligned
 
 ModelDir = Annotated[Path, typer.Argument(help="A site's model folder.")]
@@ -37,8 +38,9 @@ def check(
         state, cache = out.absolute(), cache_dir()
         sites = {name: settings.sites.get(name, Site()) for name in ([site] if site else settings.site_names)}  # type: ignore[misc]
 
-    from fedekd_app.site.check import check_site
-    from fedekd_app.site.configured import ConfiguredSite
+    with quick_imports():
+        from fedekd_app.site.check import check_site
+        from fedekd_app.site.configured import ConfiguredSite
 
     failed = []
     for name, entry in sites.items():

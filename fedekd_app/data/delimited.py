@@ -179,9 +179,10 @@ def _records(path: Path, lines: Iterator[str], line: int, delimiter: str) -> Ite
             yield text
         raise csv.Error("the file ends inside a quoted cell")
 
+    padding = delimiter + " \t\n\xa0"
     for text in lines:
         if '"' not in text and delimiter != " ":
-            content = text.rstrip(delimiter + " \t\n\xa0")
+            content = text.rstrip(padding)
             width = text.count(delimiter) + 1
             yield line, text, width, width - text.count(delimiter, len(content)) if content else 0
             line += 1

@@ -117,7 +117,7 @@ class Sheet:
             names=range(len(self.header)),
             usecols=columns,
             index_col=False,
-            skipinitialspace=True,
+            skipinitialspace=b" " in self.layout.body,  # it slows the parser
             skip_blank_lines=False,
             **options,
         )

@@ -62,9 +62,8 @@ def export(
         # A state_dict leaves these out, and a new model may draw them afresh.
         buffers = member.model.named_buffers(remove_duplicate=False)
         weights[f"{role}-buffers"] = {name: buffer for name, buffer in buffers if name not in state}
-    if architectures:
-        weights["probe"] = {"outputs": _probe(outcome.predictor, plan.task)}
-    tensorfile.save(folder / WEIGHTS, tensorfile.nest(weights), {}, durable=True)
+    note = {"probe": _probe(outcome.predictor, plan.task).tolist()} if architectures else {}
+    tensorfile.save(folder / WEIGHTS, tensorfile.nest(weights), note, durable=True)
     card = {
         "format_version": FORMAT_VERSION,
         "fedekd": __version__,
@@ -93,7 +92,7 @@ def _probe(model: nn.Module, task: Task) -> Tensor:
         torch.default_generator.manual_seed(0)
         model = model if device.type == "cpu" else copy.deepcopy(model).cpu()
         outputs: Tensor = model.eval()(inputs.reshape(2, *task.input_shape))
-    return outputs
+    return outputs.float()
 
 
 def _kind(role: str) -> str:
@@ -134,7 +133,7 @@ class Exported:
 
     def blend(self, given: Mapping[str, nn.Module | None] | None = None, code_dir: Path | None = None) -> nn.Module:
         """Logits, or a regression target as it was scaled for training."""
-        weights, _ = tensorfile.load(self.folder / WEIGHTS)
+        weights, note = tensorfile.load(self.folder / WEIGHTS)
         members = {}
         for entry in self.members:
             role, model = entry["role"], (given or {}).get(_kind(entry["role"]))
@@ -149,7 +148,8 @@ class Exported:
                 raise ModelError(f"the {role} model no longer fits the weights in {self.folder}: {detail}") from None
             members[role] = Member(model, entry["weight"], entry["offset"] and torch.tensor(entry["offset"]))
         blend = Blend(members).eval()
-        if (scored := weights.get("probe/outputs")) is not None:
+        if "probe" in note:
+            scored = torch.tensor(note["probe"])
             tolerance = _PROBE_TOLERANCE * max(1.0, float(scored.nan_to_num(0, 0, 0).abs().max()))
             if not torch.allclose(_probe(blend, self.task), scored, atol=tolerance, equal_nan=True):
                 raise ModelError(
