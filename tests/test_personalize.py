@@ -32,8 +32,15 @@ def test_a_blend_follows_the_evidence_only_as_far_as_it_goes():
         outputs = torch.stack([right, -right, right], 1)
         return blend_weights(judge("accuracy"), ["private", "proxy", "twin"], outputs, torch.zeros(count).long())[1]
 
-    assert 0.5 > proxy_weight(1) > 0.3
-    assert proxy_weight(500) < 0.1
+    assert 1 / 6 > proxy_weight(1) > 0.05
+    assert proxy_weight(30) < 0.005
+
+
+def test_with_no_evidence_a_blend_is_the_mean_of_three_teams():
+    weights = blend_weights(
+        judge("log-loss"), ["private", "proxy", "twin"], torch.zeros(4, 3, 2), torch.zeros(4).long()
+    )
+    assert weights == pytest.approx(np.mean([[0.25, 0.5, 0.25], [0.5, 0, 0.5], [0, 0, 1]], 0), abs=0.01)
 
 
 def test_mae_forgives_one_wild_error_and_rmse_does_not():
