@@ -24,6 +24,10 @@ class ModelError(FedeKDError):
     code = "model"
 
 
+class OtherEncoderError(ModelError):
+    code = "encoder"
+
+
 class DeviceError(FedeKDError):
     code = "device"
 

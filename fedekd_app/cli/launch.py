@@ -49,23 +49,27 @@ def cores() -> int:
 def _gpus(runtime: Runtime) -> int:
     """Torch takes seconds to import, so it is asked only where a driver's tool shows that a GPU may be there."""
     count = 0
-    if runtime.device != "cpu" and shutil.which("nvidia-smi"):
+    if runtime.device not in ("cpu", "mps") and shutil.which("nvidia-smi"):
         import torch
 
         count = torch.cuda.device_count()
-    if runtime.device == "cuda" and not count:
-        raise DeviceError('runtime.device is "cuda", but PyTorch finds no CUDA device here')
+    if runtime.device.startswith("cuda") and not count:
+        raise DeviceError(f'runtime.device is "{runtime.device}", but PyTorch finds no CUDA device here')
     return count
 
 
 def resources(runtime: Runtime, nodes: int) -> tuple[int, dict[str, float]]:
     """How many sites run at once, and Flower's simulation settings for that."""
     config: dict[str, float] = {"num-supernodes": nodes, "client-resources-num-cpus": runtime.threads}
-    gpu_share = {"client-resources-num-gpus": 1 / runtime.sites_per_gpu}
+    # A shade less: Flower stores the share as a float32, and one just over 1/3 would fit only twice.
+    gpu_share = {"client-resources-num-gpus": (1 - 1e-6) / runtime.sites_per_gpu}
     if "RAY_ADDRESS" in os.environ:  # the cluster's own resources decide
         return runtime.workers or nodes, config | (gpu_share if runtime.device == "cuda" else {})
     workers = min(runtime.workers or max(1, cores() // runtime.threads), nodes)
-    if gpus := _gpus(runtime):
+    if (gpus := _gpus(runtime)) and runtime.device.startswith("cuda:"):
+        # Ray would show each worker one GPU of its own choosing, as number 0.
+        workers = min(workers, runtime.sites_per_gpu)
+    elif gpus:
         workers, config = min(workers, gpus * runtime.sites_per_gpu), config | gpu_share
     return workers, config | {"init-args-num-cpus": workers * runtime.threads}
 
@@ -90,6 +94,8 @@ def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, sh
             for folder in (home, temporary):
                 family.if_killed(remove=folder)
             environment = simulation_environment(scratch) | {"FLWR_HOME": home}
+            if runtime.device.startswith("cuda:"):  # or Ray would hide every GPU from a worker that asked for none
+                environment["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "0"
             port = free_port()
             connection = {"superlink": {"default": "own", "own": {"address": f"127.0.0.1:{port}", "insecure": True}}}
             Path(home, "config.toml").write_text(tomli_w.dumps(connection))

@@ -5,24 +5,43 @@ from pathlib import Path
 
 import typer
 
+from fedekd_app.cli.launch import cores
 from fedekd_app.cli.terminal import site_messages
+from fedekd_app.config.catalogue import COLLECTIONS
 from fedekd_app.config.loading import data_dir
 from fedekd_app.config.settings import Settings
 from fedekd_app.data.downloads import benchmark_files
 from fedekd_app.errors import DataError, SettingsError
+from fedekd_app.federation.startup import quick_imports
 
 
 def find_data(experiments: Iterable[Settings], cache: Path) -> None:
+    experiments = list(experiments)
     for settings in {(s.data.name, s.data.dir, repr(s.sites), repr(s.task)): s for s in experiments}.values():
         with site_messages():
-            if settings.data.name == "diabetic-retinopathy":
-                from fedekd_app.data.retinopathy import read_retinopathy
+            if settings.data.name in COLLECTIONS:
+                from fedekd_app.data.collections import read_collection
 
-                read_retinopathy(settings.data.dir or data_dir(), settings.task, cache)
+                read_collection(settings.data.name, settings.data.dir or data_dir(), settings.task, cache)
             elif settings.data.name:
-                benchmark_files(settings.data.name, settings.data.dir or data_dir())
+                benchmark_files(settings.data.name, settings.data.dir or data_dir(), settings.task.input_shape[-1])
             else:
                 _read_sites(settings, cache)
+    encoded = [settings for settings in experiments if settings.model.encoder]
+    for settings in {repr((s.data, s.sites, s.task, s.model.encoder, s.runtime, s.seed)): s for s in encoded}.values():
+        _encode(settings, cache)
+
+
+def _encode(settings: Settings, cache: Path) -> None:
+    """Here the encoder has every core and no time limit. The sites then find their features in the cache."""
+    with quick_imports():
+        import torch
+
+        from fedekd_app.site.encoding import encode_ahead
+
+    torch.set_num_threads(1)
+    with site_messages():
+        encode_ahead(settings, cache, cores())
 
 
 def _read_sites(settings: Settings, cache: Path) -> None:

@@ -121,7 +121,7 @@ def _settings_to_resume(folder: RunFolder, config: str | None, overrides: dict[s
         return load_settings(config, overrides).with_sites(DEFAULT_SITES)
     before = validate(Settings, stored := folder.settings_to_resume())
     if config:
-        settings = load_settings(config, overrides).with_sites(len(before.site_names))
+        settings = load_settings(config, overrides).with_sites(len(before.site_names)).as_begun(stored)
     else:
         settings = validate(Settings, merge(stored, normalise(overrides, Path.cwd())))
     if difference := first_difference(before.identity(), settings.identity()):

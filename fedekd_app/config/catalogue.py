@@ -53,6 +53,9 @@ ENERGIES = {
 }
 CLASSIFICATION_ENERGIES = ("entropy", "margin")
 
+#: An encoder's name and local weights to the images that it was trained on. Only its library knows.
+ENCODERS_IMAGE = "fedekd_app.models.encoders:own_image"
+
 TABLE_MODELS = ("linear", "mlp-small", "mlp", "mlp-large")
 IMAGE_MODELS = ("cnn-small", "cnn-medium", "cnn", "cnn-large", "resnet18", "resnet34", "resnet50")
 
@@ -60,6 +63,8 @@ MEDMNIST = (
     "bloodmnist", "breastmnist", "dermamnist", "octmnist", "organamnist", "organcmnist",
     "organsmnist", "pathmnist", "pneumoniamnist", "retinamnist", "tissuemnist",
 )  # fmt: skip
+
+MEDMNIST_SIDES = (28, 64, 128, 224)
 
 _FASHION = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 _CIFAR = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
@@ -80,7 +85,11 @@ _BENCHMARKS: dict[str, dict[str, Any]] = {
     "fashion-mnist": {"task": {"classes": _FASHION, "image": [1, 28, 28]}},
     "cifar-10": {"task": {"classes": _CIFAR, "image": [3, 32, 32]}},
     "diabetic-retinopathy": {"task": {**_GRADES, "image": [3, 64, 64]}},
+    "busi": {"task": {"classes": ["normal", "benign", "malignant"], "image": [1, 128, 128]}},
+    "oct-dme": {"task": {"classes": ["no", "yes"], "target": "DME", "image": [1, 128, 128]}},
 }
+#: Benchmarks that users download by hand, as image files that any size can be read from.
+COLLECTIONS = ("diabetic-retinopathy", "busi", "oct-dme")
 BENCHMARKS = (*_BENCHMARKS, *MEDMNIST)
 
 

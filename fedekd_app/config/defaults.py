@@ -1,14 +1,17 @@
 """Defaults that depend on the kind of input, the kind of task and the method."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from fedekd_app.config import catalogue
+from fedekd_app.references import resolve
 
 Tree = dict[str, Any]
 
 _PROXY: Tree = {"proxy": {"lr": 1e-3, "schedule": "constant"}}
-_TABLES: Tree = {"model": {"private": "mlp", "proxy": "mlp-small"}, "train": {"lr": 1e-3}}
+_VECTORS: Tree = {"model": {"private": "mlp", "proxy": "mlp-small"}, "train": {"lr": 1e-3}}
+_CONSENSUS: Tree = {"model": {"proxy": "linear"}, "plus": {"consensus": True}}
 _REGRESSION: Tree = {"train": {"lr": 1e-3}}
 
 
@@ -28,14 +31,30 @@ def _table(tree: Tree, key: str) -> Tree:
 
 
 def with_benchmark(given: Tree) -> Tree:
-    """Add what the benchmark's name brings. Where no data is described, the benchmark is digits."""
+    """Add what the benchmark's name and the kind of input bring. Where no data is described, it is digits."""
+    consensus = _table(given, "plus").get("consensus", given.get("method") == "fedekd-plus" and not _averages(given))
     if _table(given, "task").keys() <= {"metric"} and "sites" not in given:
         given = merge({"data": {"name": "digits"}}, given)
     name = _table(given, "data").get("name")
     if name in catalogue.BENCHMARKS:
         given = merge(catalogue.benchmark_settings(name), given)
-    task = _table(given, "task")
-    return merge(_TABLES, given) if task.get("numeric") or task.get("categorical") else given
+    task, model = _table(given, "task"), _table(given, "model")
+    table, encoder = task.get("numeric") or task.get("categorical"), model.get("encoder")
+    if isinstance(encoder, str) and not table and "image" not in task:
+        weights = model.get("encoder-weights")
+        image = resolve(catalogue.ENCODERS_IMAGE)(encoder, weights and Path(weights))
+        given = merge({"task": {"image": image}}, given)
+    return merge(_VECTORS, _CONSENSUS if consensus is True else {}, given) if table or encoder else given
+
+
+def _averages(given: Tree) -> bool:
+    """Whether these settings ask for anything that only an averaged proxy can honour."""
+    return bool(
+        "proxy" in given
+        or "proxy" in _table(given, "model")
+        or _table(given, "plus").keys() - {"share", "blend"}
+        or _table(given, "federation").get("aggregation", "mean") != "mean"
+    )
 
 
 def with_method(given: Tree) -> Tree:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from fedekd_app.config.sections import Count, Section, SiteName
+from fedekd_app.config.sections import Count, Device, Section, SiteName
 from fedekd_app.config.site import Site
 
 GATEWAY_PORT = 8443
@@ -37,7 +37,7 @@ class DeployedSite(Site):
     name: SiteName
     state: Path
     coordinator: Address | None = None
-    device: Literal["auto", "cpu", "cuda"] | None = None
+    device: Device | None = None
     threads: Count | None = None
 
 

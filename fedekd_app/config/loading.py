@@ -97,12 +97,11 @@ def normalise(tree: Tree, folder: Path) -> Tree:
             if isinstance(entries.get(key), str)
         }
 
-    paths = {"data": ("dir",), "model": ("code-dir",)}
+    paths = {"data": ("dir",), "model": ("code-dir", "encoder-weights")}
     result = {key: value if key == "sites" else table(value, *paths.get(key, ())) for key, value in tree.items()}
     if isinstance(sites := tree.get("sites"), dict):
-        result["sites"] = {
-            name: table(site, "data", "unlabelled", "image-dir", "code-dir") for name, site in sites.items()
-        }
+        own = ("data", "unlabelled", "image-dir", "code-dir", "encoder-weights")
+        result["sites"] = {name: table(site, *own) for name, site in sites.items()}
     return result
 
 
@@ -158,7 +157,7 @@ def settings_at(own: DeployedSite, plan: Tree) -> Settings:
     """A run's settings as a deployed site applies them: they choose no path, and no code outside the site's folder."""
     local = {
         "data": {"dir": own.data if plan["data"]["name"] else None},
-        "model": {"code-dir": own.code_dir},
+        "model": {"code-dir": own.code_dir, "encoder-weights": None},
         "runtime": {key: value for key in ("device", "threads") if (value := getattr(own, key))},
         "sites": {name: {"code-dir": None} for name in plan["sites"]},
     }

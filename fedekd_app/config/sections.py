@@ -39,9 +39,21 @@ def _model_name(name: str) -> str:
     raise ValueError(f"{name!r} is not a zoo model, timm/NAME or module:factory; {suggest(name, zoo)}")
 
 
+def _encoder_name(name: str) -> str:
+    if re.fullmatch(r"timm/\w[\w.-]*|hf/\w[\w.-]*/\w[\w.-]*", name) or _REFERENCE.fullmatch(name):
+        return name
+    raise ValueError(f"{name!r} is not timm/NAME, hf/ORG/NAME or module:factory")
+
+
 def _site_name(name: str) -> str:
     if not re.fullmatch(r"[^\W_][\w.-]{0,63}", name):
         raise ValueError(f"{name!r} cannot name a site: use up to 64 letters, digits, '.', '_' and '-'")
+    return name
+
+
+def _device_name(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,3})?", name):
+        raise ValueError(f"{name!r} is not auto, cpu, cuda, cuda:N or mps")
     return name
 
 
@@ -71,6 +83,7 @@ Momentum = Annotated[Real, Field(ge=0, lt=1)]
 Side = Annotated[Whole, Field(ge=1, le=MAX_SIDE)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 ModelName = Annotated[str, AfterValidator(_model_name)]
+Device = Annotated[str, AfterValidator(_device_name)]
 SiteName = Annotated[str, AfterValidator(_site_name)]
 
 
@@ -160,12 +173,14 @@ class Data(Section):
     samples: Count | None = None
     min_samples: Annotated[Whole, Field(ge=5)] = 20
     unlabelled: Annotated[Whole, Field(ge=0)] = 0
-    test: Literal["split", "official", "validation"] = "split"
+    test: Literal["split", "official", "shared", "validation"] = "split"
 
 
 class Models(Section):
     private: Annotated[tuple[ModelName, ...], BeforeValidator(_listed), Field(min_length=1)] = ("cnn",)
     proxy: ModelName = "cnn-small"
+    encoder: Annotated[str, AfterValidator(_encoder_name)] | None = None
+    encoder_weights: Path | None = None
     code_dir: Path | None = None
 
 
@@ -195,6 +210,7 @@ class Gate(Section):
 class Plus(Section):
     """What fedekd-plus adds. These defaults are all off, which is the paper's method."""
 
+    consensus: bool = False
     prior: bool = False
     label_weight: Share = 0.0
     equal_steps: bool = False
@@ -221,6 +237,7 @@ class Personalize(Section):
     """What a site does with a method's final models. The method decides any key that is unset."""
 
     blend: bool | None = None
+    linear: bool | None = None
     fine_tune_epochs: Annotated[Whole, Field(ge=0)] | None = None
     fine_tune_lr: Positive | None = None
     fall_back: bool | None = None
@@ -236,7 +253,7 @@ class Federation(Section):
 
 
 class Runtime(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Device = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     threads: Count = 1
     workers: Count | None = None

@@ -33,11 +33,13 @@ from fedekd_app.config.site import Site
 
 DEFAULT_SITES = 6
 _DEFAULT_FEWEST_REPLIES = 2
+_RESIZABLE = (*catalogue.COLLECTIONS, *catalogue.MEDMNIST)
 
 # These say where and how patiently an experiment runs, so a resume may change them.
 _OPERATIONAL = (
     "data.dir",
     "model.code-dir",
+    "model.encoder-weights",
     "federation.min-sites",
     "federation.start-timeout",
     "federation.round-timeout",
@@ -68,8 +70,9 @@ def sample_size(sites: int, fraction: float, fewest: int) -> int:
 def first_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     """Name a setting that changed."""
     if "task.kind" in before:  # settings that were stored before these keys existed had their defaults
-        unset = {key: None for key in now if key.startswith(("personalize.", "options."))}
+        unset = {key: None for key in now if key.startswith(("personalize.", "options.", "model.encoder"))}
         before = {"task.metric": catalogue.TASK_METRICS[before["task.kind"]][0], "folds": 1, **unset, **before}
+        before.setdefault("plus.consensus", False)
     for key, value in before.items():
         if now.get(key) != value:
             return f"{key} was {json.dumps(value)} and is now {json.dumps(now.get(key))}"
@@ -164,10 +167,14 @@ class Settings(Plan):
         if self.sites and self.data.sites not in (None, len(self.sites)):
             raise ValueError(f"data.sites is {self.data.sites}, but {len(self.sites)} sites are named")
         brought = Task.model_validate(catalogue.benchmark_settings(name)["task"])
-        fixed = ("kind", "classes", "numeric", "categorical", *(() if name == "diabetic-retinopathy" else ("image",)))
+        fixed = ("kind", "classes", "numeric", "categorical", *(() if name in _RESIZABLE else ("image",)))
         for key in fixed:
             if getattr(self.task, key) != getattr(brought, key):
                 raise ValueError(f"task.{key}: the benchmark {name!r} decides this")
+        if name in catalogue.MEDMNIST and brought.image:
+            sizes = [[brought.image[0], side, side] for side in catalogue.MEDMNIST_SIDES]
+            if list(self.task.image or ()) not in sizes:
+                raise ValueError(f"task.image: {name} comes as {', '.join(map(str, sizes))}")
 
     def _check_own_data(self) -> None:
         if not self.sites:
@@ -175,8 +182,8 @@ class Settings(Plan):
         for key in ("sites", "partition", "alpha", "samples", "min_samples", "unlabelled"):
             if getattr(self.data, key) != getattr(Data(), key):
                 raise ValueError(f"data.{key.replace('_', '-')} applies to a benchmark, not to the sites' own data")
-        if self.data.test == "official":
-            raise ValueError("data.test: only a benchmark has an official test set")
+        if self.data.test in ("official", "shared"):
+            raise ValueError("data.test: only a benchmark has an official or a shared test set")
 
     @model_validator(mode="after")
     def _workable(self) -> Self:
@@ -185,6 +192,15 @@ class Settings(Plan):
         for name in (*private, self.model.proxy):
             if self.task.columns and (name in catalogue.IMAGE_MODELS or name.startswith(("timm/", "timm-"))):
                 raise ValueError(f"model: {name!r} needs images, and the task is a table")
+        if self.model.encoder and self.task.columns:
+            raise ValueError("model.encoder: it needs images, and the task is a table")
+        if not self.model.encoder and any(own.encoder_weights for own in (self.model, *self.sites.values())):
+            raise ValueError("encoder-weights: name the encoder that they belong to in model.encoder")
+        for key, asked in (("plus.consensus", self.plus.consensus), ("personalize.linear", self.personalize.linear)):
+            if asked and not (self.task.columns or self.model.encoder):
+                raise ValueError(f"{key}: it needs a table, or model.encoder")
+        if self.plus.consensus and self.model.proxy != "linear":
+            raise ValueError(f'model.proxy: under plus.consensus it is "linear", not {self.model.proxy!r}')
         if self.cross_validation and self.data.name and self.data.test != "split":
             raise ValueError('folds: each site is tested on its own rows, so a benchmark needs data.test = "split"')
         if self.cross_validation and self.stress.shuffled_labels:
@@ -227,6 +243,13 @@ class Settings(Plan):
         if self.sized:
             return self
         return Settings.model_validate(defaults.merge(self.model_dump(), {"data": {"sites": count}}))
+
+    def as_begun(self, stored: Mapping[str, Any]) -> "Settings":
+        """A run that was stored before there was consensus goes on with the proxy that it had."""
+        if "consensus" in stored["plus"] or not self.plus.consensus:
+            return self
+        had = {"plus": {"consensus": False}, "model": {"proxy": stored["model"]["proxy"]}}
+        return Settings.model_validate(defaults.merge(self.model_dump(), had))
 
     def private_model(self, name: str) -> str:
         if name in self.sites and (own := self.sites[name].model):

@@ -33,6 +33,7 @@ class Site(Section):
     unlabelled: Path | None = None
     model: ModelName | None = None
     code_dir: Path | None = None
+    encoder_weights: Annotated[Path | None, _IF_SET] = None
     sheet: Annotated[str | None, _IF_SET] = None
     columns: Annotated[dict[str, str], _IF_SET] = {}
     labels: Annotated[dict[str, str], _IF_SET] = {}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedekd_app.config.catalogue import MEDMNIST
+from fedekd_app.config.catalogue import COLLECTIONS, MEDMNIST
 from fedekd_app.config.sections import Task
 from fedekd_app.data import downloads
 from fedekd_app.data.cache import cached, stamps
@@ -21,11 +21,11 @@ Arrays = Iterator[tuple[str, np.ndarray, np.ndarray]]
 
 
 def load_benchmark(name: str, task: Task, folder: Path, cache: Path) -> dict[str, Pool]:
-    if name == "diabetic-retinopathy":
-        from fedekd_app.data.retinopathy import read_retinopathy
+    if name in COLLECTIONS:
+        from fedekd_app.data.collections import read_collection
 
-        return {"train": read_retinopathy(folder, task, cache)}
-    files = downloads.benchmark_files(name, folder)
+        return {"train": read_collection(name, folder, task, cache)}
+    files = downloads.benchmark_files(name, folder, task.input_shape[-1])
 
     def fill(entry: Path) -> None:
         for split, inputs, targets in _read(name, files, task):

@@ -26,10 +26,11 @@ class Remote(NamedTuple):
     md5: str
 
 
-def benchmark_files(name: str, folder: Path) -> list[Path]:
+def benchmark_files(name: str, folder: Path, side: int = 28) -> list[Path]:
     """The files that a benchmark is read from. One that is already there is never fetched or written beside."""
     if name in MEDMNIST:
-        return [_find([folder, folder / "medmnist"], [f"{name}.npz"]) or _download(name, folder / f"{name}.npz")]
+        file = f"{name}_{side}.npz".replace("_28.", ".")
+        return [_find([folder, folder / "medmnist"], [file]) or _download(name, folder / file)]
     if name == "fashion-mnist":
         places = [folder, folder / "fashion-mnist", folder / "FashionMNIST" / "raw", DEBIAN_FASHION]
         return [_find(places, [file, f"{file}.gz"]) or _download(name, folder / f"{file}.gz") for file in IDX_FILES]
@@ -44,7 +45,8 @@ def _find(places: list[Path], names: list[str]) -> Path | None:
 
 def official(name: str, file: str) -> Remote:
     if name in MEDMNIST:
-        return Remote(medmnist_info()[name]["url"], medmnist_info()[name]["MD5"])
+        size = file.removeprefix(name).removesuffix(".npz")
+        return Remote(medmnist_info()[name][f"url{size}"], medmnist_info()[name][f"MD5{size}"])
     from torchvision.datasets import CIFAR10, FashionMNIST
 
     if name == "cifar-10":

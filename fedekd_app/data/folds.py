@@ -40,6 +40,14 @@ def into_folds(
     return [*(fit_on(rows[fold != k], test=rows[fold == k]) for k in range(count)), fit_on(rows, validated=hold_out)]
 
 
+def inner_folds(train: Split, validation: Split | None, count: int, rng: np.random.Generator) -> np.ndarray:
+    """A fold for each training row and then each validation row. The latter are fold 0, where there are any."""
+    held = 0 if validation is None else len(validation)
+    strata = partition.label_strata(train.targets, train.targets)
+    folds = partition.assign_splits(strata, train.patients, list(range(min(held, 1), count)), rng)
+    return np.concatenate([folds, np.zeros(held, np.int64)])
+
+
 def every_test_row(tests: Sequence[Split]) -> Split:
     """The folds' test splits, one after another."""
     if len(tests) == 1:

@@ -1,6 +1,7 @@
 """Samples as they were read, before any are shared out or split."""
 
-from collections.abc import Mapping
+import mmap
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,7 @@ SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
 #: Raised whenever files that an earlier release read would now give a model other inputs or other splits.
 READER_VERSION = 2
+_BYTES_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,12 @@ def mapped(path: Path) -> np.ndarray:
     """Every process that maps the file shares one copy of it."""
     array: np.ndarray = np.load(path, mmap_mode="r")
     return array
+
+
+def in_chunks(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Copies of these rows, a few at a time. A mapped file's pages are given back, so memory stays flat."""
+    step = max(1, _BYTES_AT_ONCE // max(1, array[:1].nbytes))
+    for start in range(0, len(rows), step):
+        yield np.asarray(array[rows[start : start + step]])
+        if mapping := getattr(array, "_mmap", None):
+            mapping.madvise(mmap.MADV_DONTNEED)

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _SIXTY_TWENTY_TWENTY = [TRAIN, TEST, TRAIN, VALIDATION, TRAIN]
 _MOST_SPARE_FOR_TUNING = 3000
+_SHARED_TEST = 0.3
+_SPARE, _TESTED = -1, -2
 
 log = logging.getLogger("fedekd.site")
 
@@ -106,7 +108,7 @@ class _Partitioned:
 
     pools: dict[str, Pool]
     strata: dict[str, np.ndarray]
-    #: Each training sample's site, or -1 where data.samples leaves it spare.
+    #: Each training sample's site, or _SPARE where data.samples leaves it out, or _TESTED.
     owner: np.ndarray
     moved: int
 
@@ -124,8 +126,11 @@ def _partition(data: Data, task_json: str, sites: int, seed: int, cache: Path) -
     rng = np.random.default_rng(derive(seed, "partition"))
     _, first, unit, sizes = np.unique(partition.unit_of(len(train), train.patients), True, True, True)
     chosen = rng.permutation(len(first))
+    owner = np.full(len(first), _SPARE)
+    if data.test == "shared":
+        tested, chosen = np.split(chosen, [round(_SHARED_TEST * len(chosen))])
+        owner[tested] = _TESTED
     chosen = chosen[sizes[chosen].cumsum() <= (data.samples or len(train))]
-    owner = np.full(len(first), -1)
     alpha = None if data.partition == "iid" else data.alpha
     owner[chosen], moved = partition.assign_sites(strata["train"][first[chosen]], sites, alpha, data.min_samples, rng)
     return _Partitioned(pools, strata, owner[unit], moved)
@@ -138,7 +143,8 @@ def _benchmark_share(
     partitioned = _partition(data, settings.task.model_dump_json(), len(names), settings.seed, cache)
     pool, index = partitioned.pools["train"], names.index(name)
     rows = np.flatnonzero(partitioned.owner == index)
-    spare = np.random.default_rng(derive(settings.seed, "spare")).permutation(np.flatnonzero(partitioned.owner < 0))
+    left_out = np.flatnonzero(partitioned.owner == _SPARE)
+    spare = np.random.default_rng(derive(settings.seed, "spare")).permutation(left_out)
     mix = np.bincount(
         partitioned.strata["train"][rows], minlength=max(map(np.max, partitioned.strata.values())) + 1
     ) / len(rows)
@@ -152,8 +158,10 @@ def _benchmark_share(
     shared: Selection | None = None
     if data.test == "official":
         if "test" not in partitioned.pools:
-            raise DataError(f'data.test: {data.name} has no official test set; use "split"')
+            raise DataError(f'data.test: {data.name} has no official test set; use "split" or "shared"')
         shared = weighted("test", np.arange(len(partitioned.pools["test"])))
+    elif data.test == "shared":
+        shared = weighted("train", np.flatnonzero(partitioned.owner == _TESTED))
     elif data.test == "validation" and "validation" in partitioned.pools:
         shared = weighted("validation", np.arange(len(partitioned.pools["validation"])))
     elif data.test == "validation" and "test" in partitioned.pools and len(spare) >= _MOST_SPARE_FOR_TUNING:

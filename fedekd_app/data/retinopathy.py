@@ -7,6 +7,7 @@ import numpy as np
 
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
+from fedekd_app.data.copies import near_copies
 from fedekd_app.data.imagefiles import files_under, read_images
 from fedekd_app.data.pool import TRAIN, Pool
 from fedekd_app.data.sheets import read_sheet
@@ -20,6 +21,7 @@ _LABEL_FILE = re.compile(r"(trainlabels|train|.*training labels)\.csv", re.IGNOR
 _ONE_EYE = re.compile(r"_(left|right)$", re.IGNORECASE)
 _SUFFIXES = (".jpeg", ".jpg", ".png", ".tif", ".tiff")
 _DEPTH = 6
+_COPIES = 0.9  # below this correlation, the optic disc makes different eyes look alike
 
 
 def read_retinopathy(folder: Path, task: Task, cache: Path) -> Pool:
@@ -45,7 +47,8 @@ def read_retinopathy(folder: Path, task: Task, cache: Path) -> Pool:
         )
     files = [file for file, _ in graded]
     pixels = read_images(root, files, task.image, Site(), cache).pixels
-    patients = np.array([_ONE_EYE.sub("", file.stem) for file in files])
+    by_eye = any(_ONE_EYE.search(file.stem) for file in files)
+    patients = np.array([_ONE_EYE.sub("", file.stem) for file in files]) if by_eye else near_copies(pixels, _COPIES)
     return Pool(pixels, np.array([grade for _, grade in graded], np.float64), [file.name for file in files], patients)
 
 

@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,11 @@ import torch
 
 from fedekd_app import tensorfile
 from fedekd_app.config.sections import Task
-from fedekd_app.data.pool import READER_VERSION, SPLITS, Pool, Selection, mapped
+from fedekd_app.data.pool import READER_VERSION, SPLITS, Pool, Selection, in_chunks, mapped
 from fedekd_app.data.scaling import Scaling, encode_rows, fit_scaling
 from fedekd_app.errors import DataError, ForeignStateError, MissingStateError, StateError
 
 _FEWEST = {"train": 2, "validation": 1, "test": 1}
-_ROWS_HASHED_AT_ONCE = 256
 
 log = logging.getLogger("fedekd.site")
 
@@ -33,6 +32,8 @@ class Split:
     weights: np.ndarray | None = None
     #: Each sample's value in each of the site's `groups` columns, with "" for missing.
     groups: Mapping[str, list[str]] = field(default_factory=dict)
+    #: An encoder's, row for row.
+    features: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -52,6 +53,8 @@ class SiteData:
     #: How many samples were moved between sites to give each its minimum.
     moved: int = 0
     reader_version: int = READER_VERSION
+    #: The fingerprint of the encoder that gave the features.
+    encoder: str = ""
 
     @classmethod
     def assemble(cls, name: str, task: Task, selections: dict[str, Selection], moved: int = 0) -> "SiteData":
@@ -74,6 +77,12 @@ class SiteData:
         splits = {key: split(*selection) for key, selection in selections.items()}
         return cls(splits, scaling, _checksum(splits), moved)
 
+    def encoded(self, encoder: str, features: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> "SiteData":
+        splits = {
+            name: replace(split, features=features(split.array, split.rows)) for name, split in self.splits.items()
+        }
+        return replace(self, splits=splits, encoder=encoder)
+
     def save(self, path: Path) -> None:
         arrays, notes = {}, {}
         for name, split in self.splits.items():
@@ -81,11 +90,13 @@ class SiteData:
             notes[name] = {"file": file, "ids": split.ids, "groups": split.groups}
             kept = {
                 key: getattr(split, key)
-                for key in ("rows", "targets", "patients", "weights", *([] if file else ["array"]))
+                for key in ("rows", "targets", "patients", "weights", "features", *([] if file else ["array"]))
             }
             arrays[name] = {key: torch.from_numpy(array) for key, array in kept.items() if array is not None}
         note = {"splits": notes, "scaling": self.scaling, "checksum": self.checksum, "moved": self.moved}
-        tensorfile.save(path, tensorfile.nest(arrays), note | {"reader_version": self.reader_version})
+        tensorfile.save(
+            path, tensorfile.nest(arrays), note | {"reader_version": self.reader_version, "encoder": self.encoder}
+        )
 
     @classmethod
     def load(cls, path: Path) -> "SiteData":
@@ -104,6 +115,7 @@ class SiteData:
             note["checksum"],
             note["moved"],
             note.get("reader_version", 1),
+            note.get("encoder", ""),
         )
 
     @classmethod
@@ -134,8 +146,8 @@ class SiteData:
 def _checksum(splits: dict[str, Split]) -> str:
     def crc(split: Split) -> int:
         value = zlib.crc32(split.targets.tobytes())
-        for start in range(0, len(split), _ROWS_HASHED_AT_ONCE):
-            value = zlib.crc32(split.array[split.rows[start : start + _ROWS_HASHED_AT_ONCE]].tobytes(), value)
+        for chunk in in_chunks(split.array, split.rows):
+            value = zlib.crc32(chunk.tobytes(), value)
         return value
 
     return "-".join(f"{crc(splits[name]):08x}" for name in (*SPLITS, "unlabelled") if name in splits)

@@ -9,9 +9,13 @@ from fedekd_app.distill.objective import EPSILON, Objective, entropy, kl
 
 class Classification(Objective):
     kind = "classification"
+    curvature = 0.5
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(outputs.float(), targets.flatten().long(), reduction="none")
+
+    def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs.softmax(-2) - functional.one_hot(targets, outputs.shape[-2]).T.float()
 
     def distance(self, teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
         """T² · KL(teacher ‖ student) at temperature T."""

@@ -17,6 +17,7 @@ def two_classes(log_odds: Tensor) -> Tensor:
 
 class MultiLabel(Objective):
     kind = "multi-label"
+    curvature = 0.25
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Binary cross-entropy, summed over the known labels."""
@@ -24,6 +25,9 @@ class MultiLabel(Objective):
         known = targets >= 0
         losses = functional.binary_cross_entropy_with_logits(outputs.float(), targets.where(known, 0), reduction="none")
         return (losses * known).sum(-1)
+
+    def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs.sigmoid() - targets.T.float()).where(targets.T >= 0, 0)
 
     def distance(self, teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
         """T² · Σ KL(teacher ‖ student) over the labels, at temperature T."""

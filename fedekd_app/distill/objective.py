@@ -20,10 +20,16 @@ def entropy(log_p: Tensor) -> Tensor:
 class Objective(ABC):
     #: Its name as `task.kind`.
     kind: ClassVar[str]
+    #: A bound on the loss's second derivative in the outputs.
+    curvature: ClassVar[float]
 
     @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss against the labels."""
+
+    @abstractmethod
+    def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss's derivative in outputs of shape … × outputs × samples, for many models at once."""
 
     @abstractmethod
     def distance(self, teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:

@@ -7,12 +7,16 @@ from fedekd_app.distill.objective import Objective
 
 class Regression(Objective):
     kind = "regression"
+    curvature = 2.0
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # Flat targets against a column of outputs would otherwise broadcast to a square.
         rows = len(outputs)
         outputs = outputs.float().reshape(rows, -1)
         return (outputs - targets.float().reshape(outputs.shape)).square().mean(-1)
+
+    def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return 2 * (outputs - targets)
 
     def distance(self, teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
         return self.loss(student, teacher.detach())

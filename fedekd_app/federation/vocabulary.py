@@ -14,9 +14,9 @@ ALLOWED_METRICS = frozenset({
     "accuracy", "balanced-accuracy", "auroc", "log-loss", "kappa", "rmse", "mae",
     "local-accuracy", "local-balanced-accuracy", "local-auroc", "local-log-loss", "local-kappa", "local-rmse",
     "local-mae",
-    "blend-private", "blend-proxy", "blend-twin", "fine-tuned-epochs", "fell-back",
+    "blend-private", "blend-proxy", "blend-twin", "blend-linear", "fine-tuned-epochs", "fell-back",
 })  # fmt: skip
-ALLOWED_WORDS = {"precision": ("float32", "bfloat16"), "device": ("cpu", "cuda")}
+ALLOWED_WORDS = {"precision": ("float32", "bfloat16"), "device": ("cpu", "cuda", "mps")}
 
 #: All that the server learns of a failure. The cause stays in the site's own log.
 REFUSALS = {
@@ -24,6 +24,7 @@ REFUSALS = {
     "settings": "cannot work with these settings",
     "data": "cannot use its data",
     "model": "cannot build or run its model",
+    "encoder": "holds another encoder than the coordinator's: every encoder-weights must be a copy of one file",
     "device": "lacks the device that was asked for",
     "memory": "ran out of memory: lower runtime.workers, runtime.sites-per-gpu or the batch size",
     "diverged": "reached a loss that is not finite",

@@ -31,6 +31,7 @@ from fedekd_app.tensorfile import Tensors
 CENSUS = "fedekd-census"
 MAX_SAMPLES = 100_000_000
 MAX_WEIGHT = 1e12
+_MAX_SUM = 1e100  # in float64, of squares in a column's own units
 _ARRAY_HEADER_BYTES = 1024
 _APP_FAILED = (
     ErrorCode.LOAD_CLIENT_APP_EXCEPTION,
@@ -53,6 +54,8 @@ class Request(Section):
     accepted: str = "{}"
     #: By site, as JSON: the precision that it began the experiment in.
     precisions: str = "{}"
+    #: The fingerprint of the encoder that every site must hold.
+    encoder: str = ""
     round: int = 0
     mean_samples: float = 0.0
     #: Integer buffers as JSON. They stay out of the arrays, which Flower's wrappers clip and add noise to.
@@ -145,6 +148,7 @@ def read_weights(reply: Message, sent: Tensors, buffers: Tensors) -> tuple[Tenso
         raise BadReplyError("sent weights that cannot be decoded") from None
     if [t.shape for t in (weights | counted).values()] != [t.shape for t in (sent | buffers).values()]:
         raise BadReplyError("sent weights of the wrong shape")
-    if not all(tensor.is_floating_point() and bool((tensor.abs() <= MAX_WEIGHT).all()) for tensor in weights.values()):
+    limits = {key: _MAX_SUM if tensor.dtype == torch.float64 else MAX_WEIGHT for key, tensor in sent.items()}
+    if not all(t.is_floating_point() and bool((t.double().abs() <= limits[key]).all()) for key, t in weights.items()):
         raise BadReplyError("sent weights that are not finite numbers of a plausible size")
     return {key: weights[key].to(tensor.dtype) for key, tensor in sent.items()}, counted

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NoReturn, TypeVar
 
 from torch import Tensor, nn
 
 from fedekd_app.config.sections import Personalize, Training
+from fedekd_app.config.settings import Plan
 from fedekd_app.distill.tasks import Objective
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads, average
@@ -18,6 +19,7 @@ from fedekd_app.tensorfile import Tensors
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.samples import Samples
+from fedekd_app.training.vectors import Vectors
 
 Weights = Literal["proxy", "model", "nothing"]
 #: The models that a site may predict with, as "private" and "proxy". One of weight 0 counts only in a blend.
@@ -45,6 +47,10 @@ class State:
     fresh: bool = True
 
 
+def no_vectors() -> NoReturn:
+    raise SettingsError("this method, with these settings, needs `fedekd run` on a table or with model.encoder")
+
+
 @dataclass(frozen=True)
 class SiteRound:
     """One site in one exchange: its data, and where its metrics go."""
@@ -70,6 +76,10 @@ class SiteRound:
     mean_samples: float
     #: For a method that pools data: every site's training samples, and whether this is the first site.
     pooled: Callable[[], tuple[Samples, bool]] | None = None
+    #: Gives the training and validation rows as vectors, where the site has a table or an encoder.
+    vectors: Callable[[], Vectors] = no_vectors
+    #: For a method that pools data: every site's, by name.
+    pooled_vectors: Callable[[], dict[str, Vectors]] = no_vectors
     #: In `finalize`, the finished twin.
     twin: nn.Module | None = None
     #: Only names on the closed list may leave.
@@ -121,12 +131,20 @@ class Method(ABC, Generic[C]):
     #: Whether training itself reads validation data, which a fit on all rows must then still hold out.
     trains_with_validation: ClassVar[bool] = False
 
+    @classmethod
+    def of(cls, plan: Plan) -> "Method[Any]":
+        return cls(cls.Config.of(plan))
+
     def payload(self) -> PayloadSpec:
         return PayloadSpec()
 
     def personalization(self) -> Personalize:
         """The defaults of [personalize]."""
         return Personalize()
+
+    def first_broadcast(self, weights: Tensors) -> Tensors:
+        """From the initial weights of the model that is shared."""
+        return weights
 
     def init(self, private: Learner, site: SiteRound) -> State:
         return State(private)
@@ -142,3 +160,7 @@ class Method(ABC, Generic[C]):
     @abstractmethod
     def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
         """Take in the last broadcast."""
+
+    def published(self, broadcast: Tensors) -> Tensors:
+        """What proxy.safetensors holds of the last broadcast."""
+        return broadcast

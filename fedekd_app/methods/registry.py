@@ -20,7 +20,7 @@ def method_for(plan: Plan) -> Method[Any]:
     if isinstance(found, type) and issubclass(found, ReleasedMethod):
         return Adapter(found.steps(plan).config, found, plan)
     if isinstance(found, type) and issubclass(found, Method):
-        return found(found.Config.of(plan))
+        return found.of(plan)
     raise SettingsError(f"method: {plan.method!r} is not a subclass of fedekd_app.methods.interface.Method")
 
 

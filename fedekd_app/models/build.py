@@ -1,15 +1,18 @@
 """From a model's name to a checked module."""
 
+import math
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedekd_app.config.catalogue import TABLE_MODELS
 from fedekd_app.config.sections import Task
 from fedekd_app.errors import ModelError
 from fedekd_app.models.zoo import ZOO
@@ -19,12 +22,26 @@ from fedekd_app.references import resolve
 _SEEDING = threading.RLock()
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    with _SEEDING, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 @dataclass(frozen=True)
 class Architecture:
     """A zoo name, `timm/NAME`, `timm-pretrained/NAME`, or `module:factory` with the folder to look in."""
 
     name: str
     folder: Path | None = None
+    #: An encoder's width. Each input then holds that many features and, where a model needs them, the pixels.
+    features: int = 0
+    is_proxy: bool = False
+
+    @property
+    def is_head(self) -> bool:
+        return bool(self.features) and (self.name in TABLE_MODELS or (self.own and self.is_proxy))
 
     @property
     def own(self) -> bool:
@@ -32,23 +49,30 @@ class Architecture:
 
     def build(self, task: Task, seed: int = 0, *, pretrained: bool = False) -> nn.Module:
         """`pretrained` is for a first build only: later ones are about to load stored weights."""
-        with _SEEDING, torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        shape = (self.features,) if self.is_head else task.input_shape
+        model = self._build(task, shape, seed, pretrained)
+        if self.features:
+            start = 0 if self.is_head else self.features
+            model.register_forward_pre_hook(partial(_own_columns, start, shape), prepend=True)
+        return model
+
+    def _build(self, task: Task, shape: tuple[int, ...], seed: int, pretrained: bool) -> nn.Module:
+        with seeded(seed):
             if self.name in ZOO:
-                return ZOO[self.name](task.input_shape, task.outputs)
+                return ZOO[self.name](shape, task.outputs)
             factory = resolve(self.name, self.folder) if self.own else None
             try:
-                model = factory(task.input_shape, task.outputs) if factory else self._timm(task, pretrained)
+                model = factory(shape, task.outputs) if factory else self._timm(task, pretrained)
             except ModelError:
                 raise
             except Exception as error:
                 raise ModelError(f"building {self.name!r} raised {type(error).__name__}: {error}") from error
             if not isinstance(model, nn.Module):
                 raise ModelError(f"{self.name!r} returned {type(model).__name__}, not a torch.nn.Module")
-            if self.own and task.image:
+            if self.own and len(shape) == 3:
                 model.register_forward_pre_hook(_in_usual_layout)
             # The trial also gives lazy layers their weights, while the seed still holds.
-            check_outputs(model, repr(self.name), torch.zeros(2, *task.input_shape), task.outputs)
+            check_outputs(model, repr(self.name), torch.zeros(2, *shape), task.outputs)
             return model
 
     def _timm(self, task: Task, pretrained: bool) -> nn.Module:
@@ -58,12 +82,12 @@ class Architecture:
             raise ModelError(f"{self.name!r} needs the timm extra: install fedekd[timm]") from None
         kind, _, name = self.name.partition("/")
         pretrained = pretrained and kind == "timm-pretrained"
-        sizing = _timm_sizing(name, task.input_shape)
+        sizing = timm_sizing(name, task.input_shape)
         return timm.create_model(name, pretrained, in_chans=task.input_shape[0], num_classes=task.outputs, **sizing)
 
 
 @cache
-def _timm_sizing(name: str, shape: tuple[int, ...]) -> dict[str, Any]:
+def timm_sizing(name: str, shape: tuple[int, ...]) -> dict[str, Any]:
     """A transformer is built for one image size: the task's, if its usual one will not do."""
     import timm
 
@@ -76,6 +100,10 @@ def _timm_sizing(name: str, shape: tuple[int, ...]) -> dict[str, Any]:
             timm.create_model(name, in_chans=shape[0], **sizing).eval()(torch.zeros(1, *shape))
             return sizing
     raise ModelError(f"timm's {name} cannot take these images: set task.image to {[shape[0], *usual.input_size[1:]]}")
+
+
+def _own_columns(start: int, shape: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return inputs[0][:, start : start + math.prod(shape)].reshape(-1, *shape)
 
 
 def _in_usual_layout(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:

@@ -16,6 +16,8 @@ class Member:
     weight: float = 1.0
     #: Added to the model's outputs: a site's prior.
     offset: Tensor | None = None
+    #: For a model fitted on the validation rows too: each of the site's `Vectors`' outputs, by cross-validation.
+    held_out: Tensor | None = None
 
     def outputs(self, inputs: Tensor) -> Tensor:
         outputs: Tensor = self.model(inputs).reshape(inputs.shape[0], -1)

@@ -30,10 +30,6 @@ _CALIBRATIONS = {
 JUDGED_BY_LOSS = ("accuracy", "log-loss", "rmse")
 
 
-def calibrations(task: Objective, metric: Metric) -> list[Calibration]:
-    return [] if task is REGRESSION else _CALIBRATIONS.get(metric.name, [])
-
-
 @dataclass(frozen=True)
 class Judge:
     task: Objective
@@ -41,6 +37,13 @@ class Judge:
     train: Samples
     #: The centre and scale that turn a regression output into the target's units.
     units: tuple[float, float] = (0.0, 1.0)
+    #: False where the predictor rests on models whose penalty was tuned by log loss: a temperature only adds noise.
+    tempers: bool = True
+
+    @property
+    def calibrations(self) -> list[Calibration]:
+        options = [] if self.task is REGRESSION else _CALIBRATIONS.get(self.metric.name, [])
+        return options if self.tempers or options is _TILTS else []
 
     def prior(self, outputs: int) -> Tensor:
         return self.task.prior(self.train.targets, outputs).cpu()
@@ -61,5 +64,5 @@ class Judge:
 
     def marginal(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The evidence, whatever the calibration turns out to be. Accuracy, for one, is the same at any temperature."""
-        options = _TEMPERATURES if self.metric.name == "accuracy" else calibrations(self.task, self.metric)
+        options = _TEMPERATURES if self.metric.name == "accuracy" else self.calibrations
         return self.by_calibration(options or [Calibration()], outputs, targets).logsumexp(0)

@@ -1,22 +1,25 @@
 """A site's final predictor. Both arms come through here, whatever the method."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean, geometric_mean
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedekd_app.config.sections import Personalize
-from fedekd_app.methods.interface import Candidates, SiteRound
+from fedekd_app.methods.interface import Candidates, SiteRound, no_vectors
 from fedekd_app.models.wrappers import Blend, Member
-from fedekd_app.personalize.evidence import JUDGED_BY_LOSS, Calibration, Judge, calibrations
+from fedekd_app.personalize.evidence import JUDGED_BY_LOSS, Calibration, Judge
 from fedekd_app.personalize.weighing import blend_weights, calibrate
 from fedekd_app.seeds import derive
+from fedekd_app.training.linear import LinearFits
 from fedekd_app.training.loop import Learner, LocalEpochs
 from fedekd_app.training.samples import outputs_on
+from fedekd_app.training.vectors import Standard
 
 _FINE_TUNE_LR = 1e-3
 
@@ -53,20 +56,25 @@ class Personalizer:
     settings: Personalize
     judge: Judge
     site: SiteRound
+    new_linear: Callable[[], nn.Module] = no_vectors
 
     @property
     def needs_validation(self) -> bool:
         asked = (self.settings.blend, self.settings.fine_tune_epochs, self.settings.fall_back)
-        return any(asked) or bool(calibrations(self.judge.task, self.judge.metric))
+        return any(asked) or bool(self.judge.calibrations)
 
     def predictor(self, candidates: Candidates, given: Choices | None = None) -> Predictor:
         """Fine-tune, blend and calibrate: on validation data, or as `given`."""
         blends, twin = self.settings.blend, self.site.twin
         members = {role: member for role, member in candidates.items() if blends or member.weight}
-        last = list(members)[-1]  # the federation's model, where there are two
-        members[last], epochs = self._fine_tuned(members[last], given.epochs if given else None)
+        epochs = 0
+        # The federation's model, where there are two, unless it has been fitted on the validation rows.
+        for role in [role for role, member in members.items() if member.held_out is None][-1:]:
+            members[role], epochs = self._fine_tuned(members[role], given.epochs if given else None)
         if blends and twin is not None:
             members["twin"] = Member(twin)
+        if blends and self.settings.linear:
+            members["linear"] = self._linear
         choices = given or self._choose(members, epochs)
         temperature, tilt = choices.calibration
 
@@ -75,7 +83,7 @@ class Personalizer:
             if tilt:
                 shift = -tilt * self.judge.prior(self._outputs(member))
                 offset = shift if offset is None else offset.cpu() + shift
-            return Member(member.model, choices.weights[role] / temperature, offset)
+            return Member(member.model, choices.weights[role] / temperature, offset, member.held_out)
 
         return Predictor({role: final(role, member) for role, member in members.items()}, choices)
 
@@ -84,22 +92,51 @@ class Personalizer:
         return bool(self.judge.marginal(outputs[:, 0], targets) > self.judge.marginal(outputs[:, 1], targets))
 
     def _choose(self, members: Mapping[str, Member], epochs: int) -> Choices:
+        if any(member.held_out is not None for member in members.values()):
+            return self._choose_by_folds(members, epochs)
         weights, calibration = {role: member.weight for role, member in members.items()}, Calibration()
-        blends, calibrates = self.settings.blend and len(members) > 1, calibrations(self.judge.task, self.judge.metric)
-        if blends or calibrates:
+        blends = self.settings.blend and len(members) > 1
+        if blends or self.judge.calibrations:
             outputs, targets = self._validated([{role: replace(one, weight=1.0)} for role, one in members.items()])
             if blends:
                 weights = dict(zip(members, blend_weights(self.judge, list(members), outputs, targets), strict=True))
-            if calibrates:
+            if self.judge.calibrations:
                 blended = torch.einsum("smo,m->so", outputs, torch.tensor(list(weights.values())))
                 calibration = calibrate(self.judge, blended, targets)
         return Choices(epochs, weights, calibration)
 
+    def _choose_by_folds(self, members: Mapping[str, Member], epochs: int) -> Choices:
+        """The linear members are weighed on every row, and then as one against the networks, on validation rows."""
+        judge, targets = replace(self.judge, tempers=False), self.site.vectors().targets
+        held_out = {role: member.held_out for role, member in members.items() if member.held_out is not None}
+        outputs = torch.stack(list(held_out.values()), 1)
+        shares = dict(zip(held_out, blend_weights(judge, list(held_out), outputs, targets), strict=True))
+        teams = {role: {role: replace(one, weight=1.0)} for role, one in members.items() if role not in shares}
+        teams["linear"] = {role: replace(members[role], weight=share) for role, share in shares.items()}
+        whole = dict(zip(teams, blend_weights(judge, list(teams), *self._validated([*teams.values()])), strict=True))
+        weights = {role: whole[name] * one.weight for name, team in teams.items() for role, one in team.items()}
+        linear = torch.einsum("smo,m->so", outputs, torch.tensor(list(shares.values())))
+        return Choices(epochs, weights, calibrate(judge, linear, targets) if judge.calibrations else Calibration())
+
     def _validated(self, predictors: Sequence[Mapping[str, Member]]) -> tuple[Tensor, Tensor]:
         """Samples × predictors × outputs, and the labels. One pass serves all, since a user's loader may shuffle."""
-        frozen = [self.site.engine.exact().frozen(Blend(members)) for members in predictors]
-        outputs, targets = outputs_on(self.site.validation, lambda x: torch.stack([model(x) for model in frozen], 1))
-        return outputs.cpu(), targets.cpu()
+        members = [(place, member) for place, team in enumerate(predictors) for member in team.values()]
+        frozen = [self.site.engine.exact().frozen(member.model) for _, member in members]
+        found, targets = outputs_on(self.site.validation, lambda x: torch.stack([model(x) for model in frozen], 1))
+        outputs = torch.zeros(len(found), len(predictors), found.shape[2])
+        for (place, member), own in zip(members, found.cpu().unbind(1), strict=True):
+            unseen = own if member.held_out is None else member.held_out[-len(own) :]
+            outputs[:, place] += member.weight * (unseen + (0 if member.offset is None else member.offset.cpu()))
+        return outputs, targets.cpu()
+
+    @cached_property
+    def _linear(self) -> Member:
+        """The site's own tuned linear model, which both arms share."""
+        vectors, model = self.site.vectors(), self.new_linear()
+        outputs = len(model.state_dict()["1.bias"])
+        tuned = LinearFits(vectors, Standard.of(vectors.moments()), self.site.task, outputs).tuned_alone()
+        model.load_state_dict(tuned.state_dict)
+        return Member(model, held_out=tuned.held_out)
 
     def _outputs(self, member: Member) -> int:
         return self.site.engine.frozen(member.model)(next(self.site.train.in_order())[0][:2]).shape[1]

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fedekd_app.personalize.evidence import Calibration, Judge, calibrations
+from fedekd_app.personalize.evidence import Calibration, Judge
 
 _GRID = 10
+_ODDS_ON_LINEAR = 9
 
 
 def blend_weights(judge: Judge, roles: Sequence[str], outputs: Tensor, targets: Tensor) -> list[float]:
@@ -24,21 +25,30 @@ def blend_weights(judge: Judge, roles: Sequence[str], outputs: Tensor, targets: 
 
 
 def _prior(roles: Sequence[str], grid: Tensor) -> Tensor:
-    """Equal odds that every member is of use, that the proxy is of none, and that only the twin is.
-
-    Without the last two, a few dozen samples could not rid a blend of a proxy that only does harm.
-    """
-    teams = dict.fromkeys(tuple(role not in idle for role in roles) for idle in ((), ("proxy",), ("proxy", "private")))
-    # Among the members of use, a Dirichlet density that gives the proxy twice the weight of another.
+    """A few dozen samples could never rid a blend of a harmful member, were it not given odds of being of no use."""
+    teams = {tuple(role in team for role in roles): odds for team, odds in _teams(roles)}
+    # Within a team, a Dirichlet density that gives the proxy twice the weight of another member.
     densities = (grid + 0.5 / _GRID) ** torch.tensor([3 if role == "proxy" else 1 for role in roles])
-    priors = [
-        densities[:, team].prod(1) * (grid[:, ~team].sum(1) == 0) for team in map(torch.tensor, teams) if team.any()
-    ]
-    return torch.stack([prior / prior.sum() for prior in priors]).mean(0)
+    prior = torch.zeros(len(grid))
+    for members, odds in teams.items():
+        if (team := torch.tensor(members)).any():
+            density = densities[:, team].prod(1) * (grid[:, ~team].sum(1) == 0)
+            prior += odds * density / density.sum()
+    return prior
+
+
+def _teams(roles: Sequence[str]) -> list[tuple[Sequence[str], float]]:
+    """Which members may turn out to be the ones of use, and the odds."""
+    if "linear" not in roles:
+        return [(roles, 1), (["private", "twin"], 1), (["twin"], 1)]
+    if set(roles) == {"proxy", "linear"}:
+        return [(roles, 1), (["proxy"], 1), (["linear"], 1)]
+    # Only the linear model is then fitted again on all rows, so the networks must earn their place.
+    return [(roles, 1), (["linear"], _ODDS_ON_LINEAR)]
 
 
 def calibrate(judge: Judge, outputs: Tensor, targets: Tensor) -> Calibration:
-    options = calibrations(judge.task, judge.metric)
+    options = judge.calibrations
     posterior = judge.by_calibration(options, outputs, targets).softmax(0)
     temperatures, tilts = torch.tensor(options).T
     return Calibration(float((posterior @ temperatures.log()).exp()), float(posterior @ tilts))

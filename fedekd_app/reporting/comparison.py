@@ -107,6 +107,11 @@ def compare(study: Path, manifest: Manifest) -> list[Panel]:
     return list(panels.values())
 
 
+def _mean_over(sites: Iterable[Json], key: str) -> float | None:
+    values = [site[key] for site in sites if site["honest"] and site[key] is not None]
+    return fmean(values) if values else None
+
+
 def _metrics(result: Json) -> Json:
     """Time is the sites' CPU time on the method itself: cells share the machine, and the other arms don't count."""
     turns = [site for row in result["rounds"] for site in row["sites"].values()]
@@ -118,6 +123,7 @@ def _metrics(result: Json) -> Json:
     margins = [(high - low) / 2 for low, high in filter(None, (site["delta_interval"] for site in sites))]
     return {
         **summary,
+        **{f"mean_{key}": _mean_over(sites, key) for key in ("auroc", "log_loss")},
         "bytes_up": sent,
         "cpu_seconds": sum(seconds),
         "test_margin": summary["delta_interval"] and summary["delta_interval"][1] - summary["avg_delta"],

@@ -101,6 +101,7 @@ _SITE_STATE: Layout = {
 _SITE: Layout = {
     "model/model.json": _document("fedekd", "site"),
     "model/weights.safetensors": is_tensorfile,
+    "model/encoder.safetensors": is_tensorfile,
     **VERDICT,
     "test.csv": _holds(rb"\Aid,.*prediction.*,weight\b"),
     "state/data.safetensors": is_tensorfile,

@@ -14,7 +14,7 @@ Rows = list[list[str]]
 _COLUMNS = (
     "mean_score", "avg_delta", "worst_delta", "tail_delta", "harmed", "avg_private_delta",
     "mean_balanced_accuracy", "bytes_up", "cpu_seconds", "helped", "mean_local_score", "mean_twin_score",
-    "worst_private_delta", "tail_private_delta", "test_margin", "site_margin",
+    "worst_private_delta", "tail_private_delta", "test_margin", "site_margin", "mean_auroc", "mean_log_loss",
 )  # fmt: skip
 _PAIRED = ("avg_delta", "worst_delta", "tail_delta", "mean_score", "avg_private_delta", "worst_private_delta")
 _LATEX = {
@@ -55,7 +55,11 @@ def rows(panel: Panel, reference: str | None) -> Rows:
             "–" if contender.luck is None else plain("site_margin", show.number)(contender)
         ),
         "a site's luck of training": lambda contender: show.number(contender.luck),
-        "balanced accuracy": plain("mean_balanced_accuracy", Display.of("balanced-accuracy").number),
+        **{
+            other.label: plain(f"mean_{other.metric.key}", other.number)
+            for other in map(Display.of, ("balanced-accuracy", "auroc", "log-loss"))
+            if other.metric != show.metric
+        },
         "own model − twin, average": lambda contender: ranged(contender.estimate("avg_private_delta")),
         "own model − twin, worst": lambda contender: ranged(contender.estimate("worst_private_delta")),
     }

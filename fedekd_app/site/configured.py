@@ -13,7 +13,7 @@ import torch
 from fedekd_app.config.sections import Stress
 from fedekd_app.config.settings import Settings, digest
 from fedekd_app.config.site import Site
-from fedekd_app.data.folds import every_test_row, into_folds
+from fedekd_app.data.folds import every_test_row, inner_folds, into_folds
 from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.sitedata import SiteData, Split
@@ -22,16 +22,19 @@ from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.methods.registry import ignored_settings, method_for
 from fedekd_app.models.build import Architecture
 from fedekd_app.seeds import derive
+from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import FoldData, Outcome, SiteSetup
 from fedekd_app.site.store import Store
 from fedekd_app.tensorfile import Tensors
 from fedekd_app.training.engine import Engine
+from fedekd_app.training.linear import FOLDS
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.samples import ArraySamples, Samples
+from fedekd_app.training.vectors import Vectors
 
 
-def shared_architecture(settings: Settings) -> tuple[Architecture, int] | None:
+def shared_architecture(settings: Settings, features: int = 0) -> tuple[Architecture, int] | None:
     """The model whose weights travel, and the seed of its initial weights. Refuses what the payload rules out."""
     payload = method_for(settings).payload()
     if payload.pools_data and settings.federation.fraction < 1:
@@ -40,8 +43,11 @@ def shared_architecture(settings: Settings) -> tuple[Architecture, int] | None:
         private = sorted({settings.private_model(name) for name in settings.site_names})
         if len(private) > 1:
             raise SettingsError(f"method: {settings.method} needs one architecture at every site, not {private}")
-        return Architecture(private[0], settings.code_dir), derive(settings.seed, "private")
-    proxy = Architecture(settings.model.proxy, settings.code_dir), derive(settings.seed, "proxy")
+        return Architecture(private[0], settings.code_dir, features), derive(settings.seed, "private")
+    proxy = (
+        Architecture(settings.model.proxy, settings.code_dir, features, is_proxy=True),
+        derive(settings.seed, "proxy"),
+    )
     return proxy if payload.down == "proxy" else None
 
 
@@ -65,15 +71,28 @@ class ConfiguredSite:
         runtime = self.settings.runtime.model_copy(update={"precision": self.precision} if self.precision else {})
         return Engine.resolve(runtime, images=bool(self.settings.task.image))
 
+    @cached_property
+    def encoder(self) -> LocalEncoder | None:
+        return LocalEncoder.of(self.settings, self.cache, self.own.encoder_weights)
+
+    @property
+    def width(self) -> int:
+        """The encoder's, or 0."""
+        features = self.data.splits["train"].features if self.settings.model.encoder else None
+        return 0 if features is None else features.shape[1]
+
     @property
     def private(self) -> Architecture:
-        return Architecture(
-            self.own.model or self.settings.private_model(self.name), self.own.code_dir or self.settings.code_dir
-        )
+        name = self.own.model or self.settings.private_model(self.name)
+        return Architecture(name, self.own.code_dir or self.settings.code_dir, self.width)
 
     @property
     def proxy(self) -> Architecture:
-        return Architecture(self.settings.model.proxy, self.settings.code_dir)
+        return Architecture(self.settings.model.proxy, self.settings.code_dir, self.width, is_proxy=True)
+
+    @property
+    def linear(self) -> Architecture:
+        return Architecture("linear", features=self.width)
 
     @cached_property
     def folds(self) -> list[SiteData]:
@@ -98,13 +117,15 @@ class ConfiguredSite:
         """Read the site's files, and check that its models suit the task. Returns the first fold."""
         from fedekd_app.site.reading import read_samples
 
-        settings, method, shared = self.settings, method_for(self.settings), shared_architecture(self.settings)
-        if shared and method.payload().down == "model" and shared[0].name != self.private.name:
-            raise ModelError(f"{settings.method} needs {shared[0].name!r} at every site, not {self.private.name!r}")
+        settings, method, encoder = self.settings, method_for(self.settings), self.encoder
+        shared = shared_architecture(settings, encoder.card.width if encoder else 0)
+        private = Architecture(self.own.model or settings.private_model(self.name))
+        if shared and method.payload().down == "model" and shared[0].name != private.name:
+            raise ModelError(f"{settings.method} needs {shared[0].name!r} at every site, not {private.name!r}")
         if self.deployed and (method.payload().pools_data or settings.stress != Stress()):
             raise SettingsError("pooling the sites' data, and [stress], are for simulation only")
-        if self.deployed and self.private.own and not self.own.model:
-            raise SettingsError(f"the run suggests the model {self.private.name!r}: to use it, name it in site.toml")
+        if self.deployed and private.own and not self.own.model:
+            raise SettingsError(f"the run suggests the model {private.name!r}: to use it, name it in site.toml")
         if ignored := ignored_settings(settings):
             logging.getLogger("fedekd.site").warning("%s", ignored)
         if shared:
@@ -118,9 +139,15 @@ class ConfiguredSite:
         else:
             (snapshot,) = self._snapshots(self.home)
             self.folds = [SiteData.resumed(snapshot, lambda: SiteData.assemble(self.name, settings.task, *read()))]
+        if encoder:
+            features = partial(encoder.features, engine=self.engine, threads=settings.runtime.threads)
+            self.folds = [fold.encoded(encoder.card.fingerprint, features) for fold in self.folds]
         return self.folds[0]
 
-    def join(self, accepted: int, initial: Tensors) -> None:
+    def join(self, accepted: int, initial: Tensors, encoder: str = "") -> None:
+        """`encoder` is the fingerprint of the coordinator's."""
+        if self.encoder:
+            self.encoder.require(encoder)
         self.read()
         self.participant(lambda _: None).join(accepted, initial)
         for fold, path in zip(self.folds, self._snapshots(self.home), strict=True):
@@ -138,13 +165,32 @@ class ConfiguredSite:
         part, task = data.splits[split], self.settings.task
         centre, scale = target_scale(task, data.scaling)
         targets = ((part.targets - centre) / scale).astype(np.float32) if task.regression else part.targets
-        return ArraySamples(part.array, part.rows, torch.from_numpy(targets), self.engine.device)
+        labels, device = torch.from_numpy(targets), self.engine.device
+        if part.features is None:
+            return ArraySamples(part.array, part.rows, labels, device)
+        if self.private.is_head and self.proxy.is_head:
+            return ArraySamples(part.features, np.arange(len(part)), labels, device)
+        return ArraySamples(part.array, part.rows, labels, device, torch.from_numpy(part.features))
+
+    def _vectors(self, site: str, data: SiteData) -> Vectors:
+        task, names = self.settings.task, [name for name in ("train", "validation") if name in data.splits]
+        parts = [data.splits[name] for name in names]
+        inputs = np.concatenate([part.array if part.features is None else part.features for part in parts])
+        rng = np.random.default_rng(derive(self.settings.seed, site, "inner folds"))
+        return Vectors(
+            torch.from_numpy(inputs),
+            torch.cat([self.samples(name, data).targets for name in names]),
+            torch.from_numpy(inner_folds(parts[0], data.splits.get("validation"), FOLDS, rng)),
+            torch.tensor([data.scaling[name] for name in task.numeric], dtype=torch.float64).reshape(-1, 2),
+            target_scale(task, data.scaling)[1] if task.regression else 1.0,
+        )
 
     def participant(self, publish: Callable[[Outcome], None]) -> Participant:
         settings = self.settings
         setup = SiteSetup(
             new_private=self.new_private,
             new_proxy=lambda: self._place(self.proxy, self.proxy.build(settings.task)),
+            new_linear=lambda: self._place(self.linear, self.linear.build(settings.task)),
             folds=[self._fold(index, fold) for index, fold in enumerate(self.folds)],
             publish=publish,
             sends_noise=self.name in settings.stress.noise_proxy,
@@ -155,6 +201,7 @@ class ConfiguredSite:
             "site": self.name,
             "private model": self.private.name,
             "data checksum": " ".join(fold.checksum for fold in self.folds),
+            "encoder": self.data.encoder,
         }
         # A simulation skips the wait for the disk: the checksum still catches what a power cut tears.
         store = Store(self.home / "state", own | settings.identity(), durable=self.deployed)
@@ -170,6 +217,8 @@ class ConfiguredSite:
             },
             shared_twin=self.twins and self.twins / f"{self._twin_key(data)}.safetensors",
             pooled=None if self.deployed else cache(partial(self._pooled, index)),
+            vectors=cache(partial(self._vectors, self.name, data)),
+            pooled_vectors=lambda: {name: self._vectors(name, data) for name, data in self._everyones(index).items()},
         )
 
     def _twin_key(self, data: SiteData) -> str:
@@ -177,17 +226,24 @@ class ConfiguredSite:
         settings: dict[str, Any] = {
             key: value for key, value in self.settings.identity().items() if key.startswith(decisive)
         }
-        labelled = data.checksum.split("-")[: len(data.splits.keys() & set(SPLITS))]
+        labelled = [*data.checksum.split("-")[: len(data.splits.keys() & set(SPLITS))], data.encoder]
         return digest(
             [self.name, self.private.name, labelled, settings, self.engine.precision, self.engine.device.type]
         )
 
+    def _everyones(self, fold: int) -> dict[str, SiteData]:
+        return {
+            name: SiteData.load(self._snapshots(self.home.parent / name)[fold]) for name in self.settings.site_names
+        }
+
     def _pooled(self, fold: int) -> tuple[Samples, bool]:
         names = self.settings.site_names
-        parts = [self.samples("train", SiteData.load(self._snapshots(self.home.parent / name)[fold])) for name in names]
+        parts = [self.samples("train", data) for data in self._everyones(fold).values()]
         targets = torch.cat([part.targets for part in parts])
-        if self.settings.data.name and self.settings.task.image:
+        if self.settings.data.name and parts[0].array.ndim == 4:
             array, rows = parts[0].array, np.concatenate([part.rows for part in parts])
         else:
             array, rows = np.concatenate([part.array[part.rows] for part in parts]), np.arange(len(targets))
-        return ArraySamples(array, rows, targets, self.engine.device), self.name == names[0]
+        features = [part.features for part in parts if part.features is not None]
+        everyone = ArraySamples(array, rows, targets, self.engine.device, torch.cat(features) if features else None)
+        return everyone, self.name == names[0]

@@ -21,8 +21,10 @@ from fedekd_app.data.scaling import Scaling, target_scale
 from fedekd_app.errors import ModelError
 from fedekd_app.files import read_versioned, write_json
 from fedekd_app.models.build import Architecture
+from fedekd_app.models.encoders import Encoded
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.seeds import derive
+from fedekd_app.site.encoding import LocalEncoder, load_encoder
 from fedekd_app.site.setup import Outcome
 
 FORMAT_VERSION = 2
@@ -43,8 +45,9 @@ def export(
     scaling: Scaling | None = None,
     site: Site | None = None,
     reader_version: int = READER_VERSION,
+    encoder: LocalEncoder | None = None,
 ) -> None:
-    """`architectures` are those of "private" and "proxy". A plug-in site has none to record."""
+    """`architectures` are those of "private", "proxy" and "linear". A plug-in site has none to record."""
     members = []
     for role, member in outcome.predictor.members.items():
         architecture = architectures[_kind(role)] if architectures else None
@@ -53,7 +56,7 @@ def export(
             "weight": member.weight,
             "offset": None if member.offset is None else member.offset.tolist(),
             "architecture": architecture and architecture.name,
-            "seed": 0 if role == "proxy" else derive(plan.seed, "private"),
+            "seed": 0 if role in ("proxy", "linear") else derive(plan.seed, "private"),
             "found_in": str(architecture.folder) if architecture and architecture.own and architecture.folder else None,
         })  # fmt: skip
     weights: dict[str, Mapping[str, Tensor]] = {}
@@ -62,7 +65,10 @@ def export(
         # A state_dict leaves these out, and a new model may draw them afresh.
         buffers = member.model.named_buffers(remove_duplicate=False)
         weights[f"{role}-buffers"] = {name: buffer for name, buffer in buffers if name not in state}
-    note = {"probe": _probe(outcome.predictor, plan.task).tolist()} if architectures else {}
+    width = encoder.card.width if encoder else 0
+    note = {"probe": _probe(outcome.predictor, plan.task, width).tolist()} if architectures else {}
+    if encoder:
+        encoder.copy_into(folder)
     tensorfile.save(folder / WEIGHTS, tensorfile.nest(weights), note, durable=True)
     card = {
         "format_version": FORMAT_VERSION,
@@ -73,6 +79,7 @@ def export(
         "scaling": scaling or {},
         "reading": (site or Site()).model_dump(mode="json", include=_READING),
         "reader_version": reader_version,
+        "encoder": encoder and encoder.description,
         "members": members,
         "scores": outcome.scores,
     }
@@ -84,19 +91,20 @@ def export(
             log.warning("%s", error)
 
 
-def _probe(model: nn.Module, task: Task) -> Tensor:
+def _probe(model: nn.Module, task: Task, features: int) -> Tensor:
     """Outputs on fixed made-up inputs, by which a rebuilt model shows that it is the one that was scored."""
-    inputs = torch.arange(2 * math.prod(task.input_shape), dtype=torch.float64).sin().float()
+    shape = (features + math.prod(task.input_shape),) if features else task.input_shape
+    inputs = torch.arange(2 * math.prod(shape), dtype=torch.float64).sin().float()
     device = next(model.parameters()).device
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = model if device.type == "cpu" else copy.deepcopy(model).cpu()
-        outputs: Tensor = model.eval()(inputs.reshape(2, *task.input_shape))
+        outputs: Tensor = model.eval()(inputs.reshape(2, *shape))
     return outputs.float()
 
 
 def _kind(role: str) -> str:
-    return "proxy" if role == "proxy" else "private"
+    return "private" if role == "twin" else role
 
 
 class InUnits(nn.Module):
@@ -118,6 +126,7 @@ class Exported:
     reading: Site
     members: list[dict[str, Any]]
     reader_version: int
+    encoder: dict[str, Any] | None
 
     @classmethod
     def open(cls, folder: Path) -> "Exported":
@@ -125,7 +134,12 @@ class Exported:
             raise ModelError(f"{folder} is not a model folder: it has no {CARD}. A run's are in sites/NAME/model")
         card = read_versioned(folder / CARD, FORMAT_VERSION)
         task, reading = validate(Task, card["task"]), validate(Site, card["reading"])
-        return cls(folder, task, card["scaling"], reading, card["members"], card.get("reader_version", 1))
+        version, encoder = card.get("reader_version", 1), card.get("encoder")
+        return cls(folder, task, card["scaling"], reading, card["members"], version, encoder)
+
+    @property
+    def features(self) -> int:
+        return int(self.encoder["features"]) if self.encoder else 0
 
     def model(self, given: Mapping[str, nn.Module | None] | None = None, code_dir: Path | None = None) -> nn.Module:
         blend = self.blend(given, code_dir)
@@ -151,19 +165,23 @@ class Exported:
         if "probe" in note:
             scored = torch.tensor(note["probe"])
             tolerance = _PROBE_TOLERANCE * max(1.0, float(scored.nan_to_num(0, 0, 0).abs().max()))
-            if not torch.allclose(_probe(blend, self.task), scored, atol=tolerance, equal_nan=True):
+            if not torch.allclose(_probe(blend, self.task, self.features), scored, atol=tolerance, equal_nan=True):
                 raise ModelError(
                     f"rebuilt from {self.folder}, the model does not give the outputs of the one that was scored: its "
                     "code has changed, or it keeps random values outside its parameters and buffers"
                 )
-        return blend
+        if not self.encoder:
+            return blend
+        found_in = self.encoder["found_in"] and Path(self.encoder["found_in"])
+        return Encoded(load_encoder(self.folder, code_dir or found_in, self.encoder["fingerprint"]), blend).eval()
 
     def _build(self, entry: Mapping[str, Any], code_dir: Path | None) -> nn.Module:
         if entry["architecture"] is None:
             raise ModelError(
                 f"{self.folder} comes from your own Flower app: pass load_model its {_kind(entry['role'])}= module"
             )
-        architecture = Architecture(entry["architecture"], code_dir or (entry["found_in"] and Path(entry["found_in"])))
+        folder = code_dir or (entry["found_in"] and Path(entry["found_in"]))
+        architecture = Architecture(entry["architecture"], folder, self.features, entry["role"] == "proxy")
         try:
             return architecture.build(self.task, entry.get("seed", 0))
         except ModelError as error:

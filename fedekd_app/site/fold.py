@@ -157,6 +157,8 @@ class Fold:
             # Every site's fold is the same part of its data. In fractions, a lone site gets exactly its own size.
             mean_samples=float(Fraction(self.mean_samples) * len(samples["train"]) / self.setup.size),
             pooled=self.data.pooled,
+            vectors=self.data.vectors,
+            pooled_vectors=self.data.pooled_vectors,
             twin=twin.state.private.model if twin and twin.candidates and twin is not self.joined else None,
         )
 
@@ -164,7 +166,7 @@ class Fold:
         asked = {key: value for key, value in self.plan.personalize if value is not None}
         site = self._site(self.plan.rounds + 1)
         judge = Judge(site.task, METRICS[self.plan.task.metric], site.train, self.data.units)
-        return Personalizer(self.method.personalization().model_copy(update=asked), judge, site)
+        return Personalizer(self.method.personalization().model_copy(update=asked), judge, site, self.setup.new_linear)
 
 
 @contextmanager

@@ -9,9 +9,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from fedekd_app.evaluation.metrics import Labels
+from fedekd_app.methods.interface import no_vectors
 from fedekd_app.models.wrappers import Blend
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.samples import Samples
+from fedekd_app.training.vectors import Vectors
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class FoldData:
     #: Where a study's cells share this twin.
     shared_twin: Path | None = None
     pooled: Callable[[], tuple[Samples, bool]] | None = None
+    vectors: Callable[[], Vectors] = no_vectors
+    pooled_vectors: Callable[[], dict[str, Vectors]] = no_vectors
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class SiteSetup:
     #: Stores the final model, before the closing reply is sent.
     publish: Callable[[Outcome], None]
     label_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+    #: A new linear model of the `vectors`, where there are any.
+    new_linear: Callable[[], nn.Module] = no_vectors
     sends_noise: bool = False
     #: Whether `publish` wants the global proxy's test outputs too.
     compares_proxy: bool = False

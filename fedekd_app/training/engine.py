@@ -1,8 +1,10 @@
 """Where, and in what precision, models run."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +13,59 @@ from fedekd_app.config.sections import Runtime
 from fedekd_app.errors import DeviceError
 
 # Input values in one slice of inference. On a CPU, a slice's activations should stay in the cache.
-_SLICE_VALUES = {"cpu": 50_000, "cuda": 8_000_000}
+_SLICE_VALUES = {"cpu": 50_000, "cuda": 8_000_000, "mps": 2_000_000}
+_OTHER_WHEEL = "docs/speed.md says which PyTorch wheel suits an older card or driver"
+
+log = logging.getLogger("fedekd.site")
 
 
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def device_named(name: str) -> torch.device:
+    """A device that this PyTorch can really run on."""
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise DeviceError('runtime.device is "mps", but PyTorch finds no Apple GPU here')
+    if name in ("cpu", "mps"):
+        return torch.device(name)
+    device = torch.device(name.replace("auto", "cuda"))
+    if not (lack := _cuda_lack(device.index or 0)):
+        return device
+    if name != "auto":
+        raise DeviceError(f'runtime.device is "{name}", but {lack}')
+    if torch.cuda.device_count():
+        _warn_once(f"the CPU is used, since {lack}")
+    return torch.device("cpu")
+
+
+def _cuda_lack(index: int) -> str | None:
+    if index >= (count := torch.cuda.device_count()):
+        return f"PyTorch finds {f'only {count} CUDA device(s)' if count else 'no CUDA device'} here"
+    if not torch.cuda.is_available():
+        return f"this PyTorch is built for CUDA {torch.version.cuda}, which the driver cannot run: {_OTHER_WHEEL}"
+    major, minor = torch.cuda.get_device_capability(index)
+    built = [int(digits) for name in torch.cuda.get_arch_list() if (digits := name.removeprefix("sm_")).isdigit()]
+    if 10 * major + minor < min(built, default=0):
+        return f"the GPU is sm_{major}{minor}, and this PyTorch needs sm_{min(built)} or later: {_OTHER_WHEEL}"
+    return None
+
+
+@cache
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Unless told not to, cuDNN keeps only 10 bits of a float32's 23."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
 
 
 @dataclass(frozen=True)
@@ -29,10 +77,9 @@ class Engine:
     @classmethod
     def resolve(cls, runtime: Runtime, *, images: bool) -> "Engine":
         """Automatic precision is bfloat16 for images where the hardware has it; tables gain nothing from it."""
-        cuda = runtime.device != "cpu" and torch.cuda.is_available()
-        if runtime.device == "cuda" and not cuda:
-            raise DeviceError('runtime.device is "cuda", but PyTorch finds no CUDA device here')
-        device = torch.device("cuda" if cuda else "cpu")
+        device = device_named(runtime.device)
+        if runtime.precision == "bfloat16" and not _has_bfloat16(device):
+            _warn_once(f'this {device.type} has no bfloat16, which can make training ten times slower than "float32"')
         automatic = "bfloat16" if images and _has_bfloat16(device) else "float32"
         return cls(device, automatic if runtime.precision == "auto" else runtime.precision, runtime.compile)
 
@@ -50,15 +97,27 @@ class Engine:
             return model(inputs).float().reshape(len(inputs), -1)
 
     def frozen(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
-        """The model as a function, in evaluation mode and with no gradient."""
+        """The model as a function, in evaluation mode and with no gradient. Slices shrink until they fit a GPU."""
         model.eval()
+        most = _SLICE_VALUES[self.device.type]
 
         @torch.no_grad()
         def outputs(inputs: Tensor) -> Tensor:
-            rows = max(4, _SLICE_VALUES[self.device.type] // inputs[0].numel())
-            return torch.cat([self.run(model, part) for part in inputs.split(rows)])
+            nonlocal most
+            rows = min(max(4, _SLICE_VALUES[self.device.type] // inputs[0].numel()), most)
+            while True:
+                try:
+                    with self.arithmetic():
+                        return torch.cat([self.run(model, part) for part in inputs.split(rows)])
+                except torch.OutOfMemoryError:
+                    if (rows := min(rows, len(inputs)) // 2) == 0:
+                        raise
+                    most = rows
 
         return outputs
+
+    def arithmetic(self) -> AbstractContextManager[None]:
+        return _without_tf32() if self.device.type == "cuda" and self.precision == "float32" else nullcontext()
 
     def exact(self) -> "Engine":
         return Engine(self.device)
@@ -66,9 +125,10 @@ class Engine:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Seed torch's global generators, which dropout and initialisation use, and then put them back."""
-        cuda = self.device.type == "cuda"
-        with torch.random.fork_rng(devices=[self.device] if cuda else []):
+        gpu = self.device.type != "cpu"
+        with torch.random.fork_rng([self.device] if gpu else [], device_type=self.device.type if gpu else "cuda"):
             torch.default_generator.manual_seed(seed)
-            if cuda:
-                torch.cuda.manual_seed(seed)
+            if gpu:
+                state = torch.Generator(self.device).manual_seed(seed).get_state()
+                torch.get_device_module(self.device).set_rng_state(state, self.device)
             yield

@@ -104,7 +104,7 @@ def fit(
     total, seen = torch.zeros((), device=engine.device), 0
     for learner in learners:
         learner.model.train()
-    with engine.seeded(next(local.seeds())):
+    with engine.seeded(next(local.seeds())), engine.arithmetic():
         for step, batch in zip(range(steps), samples.epochs(training, local.seeds(), teacher), strict=False):
             value = loss(batch)
             value.backward()

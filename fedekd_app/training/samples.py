@@ -18,7 +18,7 @@ from fedekd_app.training.images import augment, to_inputs
 Teacher = Callable[[Tensor], Tensor]
 
 # Many batches are read, augmented and shown to the teacher at once, up to this many input values.
-_CHUNK_VALUES = {"cpu": 500_000, "cuda": 16_000_000}
+_CHUNK_VALUES = {"cpu": 500_000, "cuda": 16_000_000, "mps": 4_000_000}
 _RESIDENT_SHARE = 0.1  # of a GPU's free memory, which other sites share
 
 
@@ -63,6 +63,8 @@ class ArraySamples:
     rows: np.ndarray
     targets: Tensor
     device: torch.device
+    #: An encoder's, row for row. Each input is then these, followed by the image's pixels.
+    features: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -77,14 +79,20 @@ class ArraySamples:
             generator = torch.Generator().manual_seed(seed)
             for chunk in torch.randperm(len(self), generator=generator).split(self._chunk(training.batch_size)):
                 stored, targets = self._read(chunk)
-                inputs = to_inputs(augment(stored, training.shift, training.flip, generator) if augmented else stored)
+                stored = augment(stored, training.shift, training.flip, generator) if augmented else stored
+                inputs = self._inputs(chunk, stored)
                 teacher_outputs = _teacher_outputs(teacher, inputs) if precomputed is None else precomputed[chunk]
                 yield from map(Batch, *(part.split(training.batch_size) for part in (inputs, targets, teacher_outputs)))
 
     def in_order(self) -> Iterator[tuple[Tensor, Tensor]]:
         for chunk in torch.arange(len(self)).split(self._chunk(1)):
             stored, targets = self._read(chunk)
-            yield to_inputs(stored), targets
+            yield self._inputs(chunk, stored), targets
+
+    def _inputs(self, chunk: Tensor, stored: Tensor) -> Tensor:
+        if self.features is None:
+            return to_inputs(stored)
+        return torch.cat([self.features[chunk].to(self.device), to_inputs(stored).flatten(1)], 1)
 
     def _chunk(self, batch_size: int) -> int:
         return batch_size * max(1, _CHUNK_VALUES[self.device.type] // (batch_size * self.array[0].size))

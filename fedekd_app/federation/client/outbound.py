@@ -40,6 +40,8 @@ class Reply:
     words: dict[str, str] = field(default_factory=dict)
     #: Only from a site that opts in.
     class_counts: list[int] | None = None
+    #: The fingerprint of its encoder, which is the coordinator's own.
+    encoder: str = ""
 
 
 @dataclass
@@ -99,6 +101,10 @@ class Outbox:
         metrics, site = MetricRecord({**answer.metrics}), ConfigRecord({"name": self.name, **answer.words})
         if answer.class_counts is not None:
             metrics["class-counts"] = answer.class_counts
+        if answer.encoder:
+            if answer.encoder != self.request.content.config_records[CONFIG]["fedekd-encoder"]:
+                raise FedeKDError("only the fingerprint that the server sent may leave a site")
+            site["encoder"] = answer.encoder
         content = RecordDict({METRICS: metrics, SITE: site})
         if answer.weights:
             sent = self.request.content.array_records[ARRAYS]

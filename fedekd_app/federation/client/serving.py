@@ -38,7 +38,7 @@ def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None) -> Reply:
     with outbox.logging(), locked(site.home / "state"):
         if message.metadata.message_type == MessageType.QUERY:
             request = Request.of(message)
-            site.join(request.accepted_from(site.name), request.weights(message))
+            site.join(request.accepted_from(site.name), request.weights(message), request.encoder)
             return _introduction(site)
         return update(site.participant(lambda outcome: _publish(site, outcome)), message)
 
@@ -102,6 +102,7 @@ def _introduction(site: ConfiguredSite) -> Reply:
         {**sizes, "threads": site.settings.runtime.threads},
         words={"precision": site.engine.precision, "device": site.engine.device.type},
         class_counts=splits["train"].class_counts(task) if shares else None,
+        encoder=site.data.encoder,
     )
 
 
@@ -112,7 +113,7 @@ def _publish(site: ConfiguredSite, outcome: Outcome) -> None:
         from fedekd_app.site.export import export
         from fedekd_app.site.record import write_record
 
-        architectures = {"private": site.private, "proxy": site.proxy}
+        architectures = {"private": site.private, "proxy": site.proxy, "linear": site.linear}
         export(
             site.home / "model",
             site.name,
@@ -122,6 +123,7 @@ def _publish(site: ConfiguredSite, outcome: Outcome) -> None:
             site.data.scaling,
             site.own,
             site.data.reader_version,
+            site.encoder,
         )
         write_record(site.home, site.name, site.settings, site.splits, outcome)
         write_site_report(site.home)

@@ -46,7 +46,7 @@ class Experiment:
             else:
                 if work:
                     self.say("the run had not reached its first checkpoint, so it starts afresh")
-                weights, progress = initial_weights(self.settings), Progress()
+                weights, progress = initial_weights(self.settings, self.cache), Progress()
                 work = self.folder.start(self.settings, simulated=self._simulated, overwrite=overwrite or resume)
                 self._checkpoints(work).save(weights, progress)
             if work != self.folder:
@@ -61,6 +61,8 @@ class Experiment:
         return self.workers is not None
 
     def _resume(self, work: RunFolder, *, rewind: bool) -> tuple[Tensors, Progress]:
+        if (work.path / "settings.json").exists():
+            self.settings = self.settings.as_begun(work.settings())
         work.check_resumable(self.settings, simulated=self._simulated)
         weights, progress = self._checkpoints(work).load(rewind=rewind)
         if (unbegun := self.folder.newest()) != work:

@@ -20,19 +20,21 @@ from fedekd_app.federation.server.strategy import Quorum, RoundStrategy
 from fedekd_app.federation.vocabulary import REFUSALS
 from fedekd_app.federation.wire import to_record, to_tensors
 from fedekd_app.files import replacing
-from fedekd_app.methods.registry import ignored_settings
+from fedekd_app.methods.registry import ignored_settings, method_for
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import describe_round
 from fedekd_app.site.configured import shared_architecture
+from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.site.packing import pack, unpack
 from fedekd_app.tensorfile import Tensors
 
 
-def initial_weights(settings: Settings) -> Tensors:
+def initial_weights(settings: Settings, cache: Path) -> Tensors:
     """Every fold starts from the same."""
-    shared = shared_architecture(settings)
+    encoder = LocalEncoder.of(settings, cache)
+    shared = shared_architecture(settings, encoder.card.width if encoder else 0)
     weights = dict(shared[0].build(settings.task, shared[1], pretrained=True).state_dict()) if shared else {}
-    return pack([weights] * (settings.cross_validation + 1))
+    return pack([method_for(settings).first_broadcast(weights)] * (settings.cross_validation + 1))
 
 
 @dataclass
@@ -63,8 +65,10 @@ class RoundLoop:
         timeout, started = settings.federation.round_timeout, time.perf_counter()
         if len(progress.closed) == len(settings.site_names):
             return
-        initial = initial_weights(settings) if progress.round else weights
+        initial = initial_weights(settings, self.cache) if progress.round else weights
         strategy.initial = unpack(initial, settings.cross_validation)[-1]
+        if encoder := LocalEncoder.of(settings, self.cache):
+            strategy.roster.encoder = encoder.card.fingerprint
         if ignored := ignored_settings(settings):
             self.say(f"warning: {ignored}")
         if progress.closed:
@@ -98,7 +102,8 @@ class RoundLoop:
         if arrays:
             with replacing(self.folder.proxy) as scratch:
                 about = {"format_version": "1", "method": settings.method, "round": str(settings.rounds)}
-                save_file(unpack(to_tensors(arrays) | progress.buffers, settings.cross_validation)[-1], scratch, about)
+                last = unpack(to_tensors(arrays) | progress.buffers, settings.cross_validation)[-1]
+                save_file(method_for(settings).published(last), scratch, about)
         checkpoints.save(to_tensors(arrays), progress)
         timing["closing_seconds"] = time.perf_counter() - started
         if absent := [name for name in settings.site_names if name not in progress.closed]:

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.exchanging import is_simulation
-from fedekd_app.federation.vocabulary import ALLOWED_WORDS, METRICS, REFUSAL, SITE
+from fedekd_app.federation.vocabulary import ALLOWED_WORDS, METRICS, REFUSAL, REFUSALS, SITE
 from fedekd_app.federation.wire import BadReplyError, Refusal, read_metrics, refusal_in
 
 _POLL_SECONDS = 0.02
@@ -24,6 +24,8 @@ _MOST_CLASSES = 100_000
 class Roster:
     #: The sites that belong. With None, any may join.
     expected: Sequence[str] | None
+    #: The fingerprint of the encoder that a site must show.
+    encoder: str = ""
     nodes: dict[str, int] = field(default_factory=dict)
     #: What each site said of itself.
     introductions: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -101,7 +103,7 @@ class Roster:
     def _hear(self, node: int, reply: Message, online: dict[int, str]) -> None:
         refusal = refusal_in(reply) if reply.has_error() else None
         try:
-            introduction = {} if refusal else _introduction(reply)
+            introduction = {} if refusal else _introduction(reply, self.encoder)
         except BadReplyError as error:
             introduction, refusal = {}, Refusal("error", _claimed_name(reply), str(error))
         name = refusal.name if refusal else _claimed_name(reply)
@@ -138,8 +140,10 @@ def _claimed_name(reply: Message) -> str | None:
     return name if isinstance(name, str) and REFUSAL.fullmatch(f"fedekd:name:{name}") else None
 
 
-def _introduction(reply: Message) -> dict[str, Any]:
+def _introduction(reply: Message, encoder: str) -> dict[str, Any]:
     introduction, site = read_metrics(reply), reply.content.config_records[SITE]
+    if site.get("encoder", "") != encoder:
+        raise BadReplyError(REFUSALS["encoder"])
     introduction |= {key: site[key] for key, words in ALLOWED_WORDS.items() if site.get(key) in words}
     counts = reply.content.metric_records[METRICS].get("class-counts")
     if isinstance(counts, list) and len(counts) <= _MOST_CLASSES and all(isinstance(n, int) and n >= 0 for n in counts):

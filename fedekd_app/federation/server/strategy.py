@@ -174,6 +174,7 @@ class RoundStrategy(Strategy):
             experiment=progress.experiment,
             plan=self.plan.model_dump_json(),
             simulation=self.simulation,
+            encoder=self.roster.encoder,
             accepted=json.dumps({name: progress.accepted.get(name, 0) for name in names}),
             precisions=json.dumps({name: progress.introductions[name].get("precision") for name in names}),
             **fields,

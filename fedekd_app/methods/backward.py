@@ -1,0 +1,96 @@
+"""FedeKD's gated backward distillation, from whichever proxy."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+
+from fedekd_app.config.catalogue import ENERGIES
+from fedekd_app.config.sections import Gate
+from fedekd_app.distill.energies import Energy, View
+from fedekd_app.distill.gate import gate_weights, gated_distance, gated_loss
+from fedekd_app.errors import ModelError
+from fedekd_app.methods.interface import SiteRound, State
+from fedekd_app.methods.settings import Key, MethodConfig
+from fedekd_app.models.wrappers import recording_features
+from fedekd_app.references import resolve
+from fedekd_app.seeds import derive
+from fedekd_app.training.loop import Learner, fit
+from fedekd_app.training.samples import Batch, Teacher
+
+
+class GateConfig(MethodConfig):
+    gate: Annotated[Gate, Key("gate")]
+    code_dir: Annotated[Path | None, Key("model.code-dir")] = None
+
+
+def backward(config: GateConfig, state: State, proxy: nn.Module, offset: Tensor, site: SiteRound) -> None:
+    """A site first trains on labels alone, since it has nothing to compare yet."""
+    gate, private, epochs = config.gate, state.private, site.local_epochs()
+    if state.fresh or not gate.lambda_kd:
+        site.metrics["train-loss"] = site.fit_labels(private, epochs)
+        return
+    energy: Energy = resolve(ENERGIES.get(gate.energy, gate.energy), config.code_dir)
+    seen: list[Tensor] = []
+
+    with _teaching(proxy, offset, private, energy) as (teacher, features):
+        seeds = replace(epochs, seed=derive(epochs.seed, "unlabelled")).seeds()
+        unlabelled = site.samples.get("unlabelled")
+        extras = unlabelled.epochs(site.training, seeds, teacher) if unlabelled else None
+
+        def compare(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+            """The private model's outputs, the proxy's, and the gate's weights."""
+            outputs = private(batch.inputs)
+            theirs = View(*batch.teacher_outputs.tensor_split([outputs.shape[1]], dim=1))
+            ours = View(outputs.detach(), features.pop() if features else None)
+            seen.append(_weights(gate, energy, site, ours, theirs))
+            return outputs, theirs.outputs, seen[-1]
+
+        def loss(batch: Batch) -> Tensor:
+            p, q, weights = compare(batch)
+            total = gated_loss(
+                p, q, batch.targets, task=site.task, lambda_kd=gate.lambda_kd, temperature=gate.temperature,
+                weights=weights, label_loss=site.label_loss,
+            )  # fmt: skip
+            if extras:
+                total = total + gate.lambda_kd * gated_distance(*compare(next(extras)), site.task, gate.temperature)
+            return total
+
+        site.metrics["train-loss"] = fit([private], site.train, loss, epochs, teacher=teacher)
+    weights = torch.cat(seen).sort().values
+    low, high = weights[len(weights) // 10], weights[len(weights) * 9 // 10]
+    site.metrics.update({"gate-mean": float(weights.mean()), "gate-low": float(low), "gate-high": float(high)})
+
+
+def _weights(gate: Gate, energy: Energy, site: SiteRound, private: View, proxy: View) -> Tensor:
+    shape = (len(private.outputs),)
+    if gate.constant is not None:
+        return private.outputs.new_full(shape, gate.constant)
+    energies = energy(site.task, private, proxy)
+    if energies.shape != shape:
+        raise ModelError(f"{gate.energy} gives energies of shape {tuple(energies.shape)} where the batch needs {shape}")
+    return gate_weights(energies, gate.beta)
+
+
+@contextmanager
+def _teaching(
+    proxy: nn.Module, offset: Tensor, private: Learner, energy: Energy
+) -> Iterator[tuple[Teacher, list[Tensor]]]:
+    """The frozen proxy, with its features beside its outputs if the energy uses them; and the private model's."""
+    frozen = private.engine.frozen(proxy)
+
+    def record(model: nn.Module) -> AbstractContextManager[list[Tensor]]:
+        return recording_features(model) if getattr(energy, "uses_features", False) else nullcontext([])
+
+    with record(proxy) as proxy_features, record(private.model) as private_features:
+
+        def teacher(inputs: Tensor) -> Tensor:
+            proxy_features.clear()
+            outputs = frozen(inputs) + offset
+            return torch.cat([outputs, torch.cat(proxy_features)], dim=1) if proxy_features else outputs
+
+        yield teacher, private_features

@@ -1,0 +1,141 @@
+"""fedekd-plus on vectors: the sites agree on the one linear proxy that pooling their rows would give.
+
+This is consensus ADMM (Boyd et al., 2011, section 7) in its Douglas–Rachford form. The server only keeps running
+totals. A site sends the change in its own part of them, so one that misses a round still counts as it last stood.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+
+from fedekd_app.config.sections import Personalize, Plus
+from fedekd_app.distill.tasks import OBJECTIVES, Objective
+from fedekd_app.methods.averaging import Payloads
+from fedekd_app.methods.backward import GateConfig, backward
+from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
+from fedekd_app.methods.settings import Key
+from fedekd_app.models.wrappers import Member
+from fedekd_app.tensorfile import Tensors, group, nest
+from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, blend_of_penalties, no_weights
+from fedekd_app.training.vectors import Standard
+
+_PULL = 1.6
+_RELAXATION = 1.7
+_STEPS = 8
+
+
+class ConsensusConfig(GateConfig):
+    plus: Annotated[Plus, Key("plus")]
+    kind: Annotated[str, Key("task.kind")]
+    unused = ("plus.prior", "plus.label-weight", "plus.equal-steps", "plus.server-momentum", "plus.update-limit")
+
+
+class ConsensusMethod(Method[ConsensusConfig]):
+    Config = ConsensusConfig
+
+    def payload(self) -> PayloadSpec:
+        return PayloadSpec(up="proxy" if self.config.plus.share else "nothing")
+
+    def personalization(self) -> Personalize:
+        return Personalize(blend=self.config.plus.blend, linear=self.config.plus.blend)
+
+    def first_broadcast(self, weights: Tensors) -> Tensors:
+        outputs, inputs = weights["1.weight"].shape
+        sums = {"moments": (3, inputs), "pool": (), "rows": (), "losses": (len(PENALTIES),)}
+        totals = {key: torch.zeros(shape, dtype=torch.float64) for key, shape in sums.items()}
+        return totals | {"weights": no_weights(outputs, inputs)}
+
+    def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
+        before = group(state.tensors, "own") or {key: torch.zeros_like(total) for key, total in broadcast.items()}
+        totals = broadcast if self.config.plus.share else before
+        if totals["pool"] > 0:
+            agreed = _Agreed(totals, state, site)
+            self._teach(state, agreed, site)
+            own, kept = before | agreed.next_part(before["weights"]), {"intercepts": agreed.intercepts}
+        else:  # the first round settles the scale
+            site.metrics["train-loss"] = site.fit_labels(state.private, site.local_epochs())
+            site.validate(state.private.model)
+            vectors = site.vectors()
+            own, kept = before | {"moments": vectors.moments(), "pool": _count(vectors.inputs)}, {}
+        change = {key: own[key] - before[key] for key in own}
+        return replace(state, tensors=nest({"own": own}) | kept), change if self.config.plus.share else {}
+
+    def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
+        return state, {key: total + sum(sent[key] for sent in payloads.updates) for key, total in payloads.sent.items()}
+
+    def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
+        agreed = _Agreed(broadcast if self.config.plus.share else group(state.tensors, "own"), state, site)
+        self._teach(state, agreed, site)
+        proxy, held_out = agreed.proxy(FOLDS)
+        return {"private": Member(state.private.model), "proxy": Member(proxy, 0.0, held_out=held_out)}
+
+    def published(self, broadcast: Tensors) -> Tensors:
+        task = OBJECTIVES[self.config.kind]
+        blend = blend_of_penalties(task, broadcast["losses"], float(broadcast["rows"]))
+        weights = torch.einsum("poi,p->oi", _agreed_weights(task, broadcast)[FOLDS], blend)
+        linear = {"1.weight": weights[:, :-1].contiguous(), "1.bias": BIAS_INPUT * weights[:, -1]}
+        return linear | {key: value.clone() for key, value in Standard.of(broadcast["moments"])._asdict().items()}
+
+    def _teach(self, state: State, agreed: "_Agreed", site: SiteRound) -> None:
+        """The teacher is the fit that left the validation rows out, so that they still judge its pupil fairly."""
+        untaught = replace(state, fresh=state.fresh or not agreed.totals["rows"])
+        backward(self.config, untaught, agreed.proxy(0)[0], torch.zeros(1, device=site.engine.device), site)
+        site.validate(state.private.model)
+
+
+def _count(rows: Tensor) -> Tensor:
+    return torch.tensor(len(rows), dtype=torch.float64)
+
+
+def _pull(task: Objective, totals: Tensors) -> Tensor:
+    """ρ for the whole pool, of which a site has its share. ADMM is quickest near the geometric mean of λ and N."""
+    return (_PULL * task.curvature * (PENALTIES * totals["pool"].clamp(min=1).float()).sqrt()).reshape(-1, 1, 1)
+
+
+def _agreed_weights(task: Objective, totals: Tensors) -> Tensor:
+    pull, present = _pull(task, totals), float(totals["rows"].clamp(min=0) / totals["pool"].clamp(min=1))
+    return pull * totals["weights"] / (PENALTIES.reshape(-1, 1, 1) + pull * present)
+
+
+@dataclass(frozen=True)
+class _Agreed:
+    """What the totals come to at one site."""
+
+    totals: Tensors
+    state: State
+    site: SiteRound
+
+    @cached_property
+    def fits(self) -> LinearFits:
+        return LinearFits(
+            self.site.vectors(), Standard.of(self.totals["moments"]), self.site.task, self.weights.shape[2]
+        )
+
+    @cached_property
+    def weights(self) -> Tensor:
+        return _agreed_weights(self.site.task, self.totals)
+
+    @cached_property
+    def intercepts(self) -> Tensor:
+        return self.fits.intercepts(self.weights, self.state.tensors.get("intercepts"))
+
+    def next_part(self, part: Tensor) -> Tensors:
+        """One step of ADMM. The site's `part` of the totals' weights is (w + u) times its share of the pool."""
+        rows, weights = _count(self.fits.vectors.inputs), self.weights
+        share = float(rows / self.totals["pool"].clamp(min=1))
+        counted = "intercepts" in self.state.tensors
+        last = part / share if counted else weights
+        pull = share * _pull(self.site.task, self.totals)
+        fitted = self.fits.minimise(weights, 2 * weights - last, pull, self.intercepts, _STEPS)
+        losses = self.fits.held_out_losses(weights, self.intercepts)
+        return {"weights": share * (last + _RELAXATION * (fitted - weights)), "rows": rows, "losses": losses}
+
+    def proxy(self, fit: int) -> tuple[nn.Module, Tensor]:
+        """That fit as a model of the site's own inputs, and each row's outputs from the fold that held it out."""
+        blend = blend_of_penalties(self.site.task, self.totals["losses"], float(self.totals["rows"]))
+        tuned, model = self.fits.tuned(self.weights, self.intercepts, blend, fit), self.site.new_proxy()
+        model.load_state_dict(tuned.state_dict)
+        return model, tuned.held_out

@@ -1,0 +1,109 @@
+"""scikit-learn's own models, as yardsticks in a study of tables or of an encoder's features. None can be exported."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GridSearchCV, KFold
+from threadpoolctl import threadpool_limits
+from torch import Tensor, nn
+
+from fedekd_app.distill.tasks import CLASSIFICATION, REGRESSION
+from fedekd_app.errors import SettingsError
+from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
+from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.models.wrappers import Member
+from fedekd_app.tensorfile import Tensors
+from fedekd_app.training.vectors import Standard, Vectors
+
+_PENALTIES = np.logspace(0, 3.5, 8)
+_UNSEEN_CLASS = 1e-4
+
+
+class _Fitted(nn.Module):
+    def __init__(self, predict: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.predict = predict
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        with threadpool_limits(1):
+            return self.predict(inputs.cpu()).float().to(inputs.device)
+
+
+class Linear(Method[MethodConfig]):
+    """Logistic or ridge regression on the site's training and validation rows, tuned by five-fold cross-validation."""
+
+    def payload(self) -> PayloadSpec:
+        return PayloadSpec(up="nothing", down="nothing")
+
+    def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
+        return state, {}
+
+    def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
+        if site.task not in (CLASSIFICATION, REGRESSION):
+            raise SettingsError(f"{type(self).__name__} takes classification and regression only")
+        own = site.vectors()
+        outputs = state.private.frozen()(next(site.train.in_order())[0][:2]).shape[1]
+        with threadpool_limits(1):
+            model = _Fitted(self.fitted(site, own, outputs))
+        # It has tuned itself, so it offers the site's own choices no evidence.
+        return {"private": Member(model, held_out=torch.zeros(len(own.inputs), outputs))}
+
+    def fitted(self, site: SiteRound, own: Vectors, outputs: int) -> Callable[[Tensor], Tensor]:
+        return _searched(*self.candidates(site), own.inputs, own.targets, outputs)
+
+    def candidates(self, site: SiteRound) -> tuple[Any, dict[str, Any]]:
+        if site.task is REGRESSION:
+            return Ridge(), {"alpha": _PENALTIES}
+        return LogisticRegression(max_iter=1000), {"C": 1 / _PENALTIES}
+
+
+class Boosting(Linear):
+    def candidates(self, site: SiteRound) -> tuple[Any, dict[str, Any]]:
+        kind = HistGradientBoostingRegressor if site.task is REGRESSION else HistGradientBoostingClassifier
+        return kind(min_samples_leaf=10, max_bins=32, random_state=0), {"max_iter": [20, 60], "max_depth": [1, 3]}
+
+
+class PooledLinear(Linear):
+    """The same on all sites' rows, with an intercept for each site."""
+
+    def payload(self) -> PayloadSpec:
+        return PayloadSpec(up="nothing", down="nothing", pools_data=True)
+
+    def fitted(self, site: SiteRound, own: Vectors, outputs: int) -> Callable[[Tensor], Tensor]:
+        sites = site.pooled_vectors()
+        standard = Standard.of(torch.stack([vectors.moments() for vectors in sites.values()]).sum(0))
+
+        def pooled(name: str, inputs: Tensor) -> Tensor:
+            # The flags are large, so that the penalty leaves each site's intercept nearly free.
+            flags = 10.0 * torch.tensor([name == other for other in sites]).expand(len(inputs), -1)
+            return torch.cat([sites[name].on(standard, inputs), flags], 1)
+
+        inputs = torch.cat([pooled(name, vectors.inputs) for name, vectors in sites.items()])
+        scales = {name: vectors.target_scale if site.task is REGRESSION else 1 for name, vectors in sites.items()}
+        targets = torch.cat([vectors.targets * scales[name] for name, vectors in sites.items()])
+        predict = _searched(*self.candidates(site), inputs, targets, outputs)
+        return lambda rows: predict(pooled(site.name, rows)) / scales[site.name]
+
+
+def _searched(model: Any, grid: Any, inputs: Tensor, targets: Tensor, outputs: int) -> Callable[[Tensor], Tensor]:
+    folds = KFold(5, shuffle=True, random_state=0)
+    if targets.is_floating_point():
+        search = GridSearchCV(model, grid, cv=folds, scoring="neg_mean_squared_error").fit(inputs, targets)
+        return lambda rows: torch.from_numpy(search.predict(rows))
+
+    def chances(fitted: Any, rows: Any) -> np.ndarray:
+        every = np.full((len(rows), outputs), _UNSEEN_CLASS)
+        every[:, fitted.classes_] = fitted.predict_proba(rows)
+        return np.asarray(every / every.sum(1, keepdims=True))
+
+    if len(classes := targets.unique()) == 1:
+        return lambda rows: torch.full((len(rows), outputs), _UNSEEN_CLASS).index_fill(1, classes, 1).log()
+    search = GridSearchCV(
+        model, grid, cv=folds, scoring=lambda fitted, x, y: -log_loss(y, chances(fitted, x), labels=range(outputs))
+    ).fit(inputs.numpy(), targets.numpy())
+    return lambda rows: torch.from_numpy(chances(search, rows.numpy())).log()

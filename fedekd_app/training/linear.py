@@ -1,0 +1,129 @@
+"""Ridge-penalised linear models, tuned by cross-validation. Every fold and penalty is fitted in one batch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedekd_app.distill.tasks import REGRESSION, Objective
+from fedekd_app.training.vectors import Standard, Vectors
+
+FOLDS = 4
+#: λ in Σ loss + λ/2 · ‖w‖².
+PENALTIES = 4.0 ** torch.arange(-1, 7)
+#: The input that the bias multiplies. It is large, so that the penalty leaves the bias nearly free.
+BIAS_INPUT = 10.0
+_INTERCEPT_PENALTY = 1.0
+_INTERCEPT_STEPS = 6
+_STEPS_ALONE = 120
+
+
+class Tuned(NamedTuple):
+    """On the site's own inputs: the fit on all rows, and each row's outputs from the fold that held it out."""
+
+    state_dict: dict[str, Tensor]
+    held_out: Tensor
+
+
+def no_weights(outputs: int, inputs: int) -> Tensor:
+    """Fits × penalties × outputs × inputs and the bias. Each fit leaves one fold out, and the last leaves none."""
+    return torch.zeros(FOLDS + 1, len(PENALTIES), outputs, inputs + 1)
+
+
+def blend_of_penalties(task: Objective, losses: Tensor, rows: float) -> Tensor:
+    """Each penalty's posterior, from its summed held-out loss."""
+    evidence = -0.5 * rows * losses.clamp(min=1e-300).log() if task is REGRESSION else -losses
+    return evidence.softmax(0).float()
+
+
+@dataclass(frozen=True)
+class LinearFits:
+    """One site's rows on some scale. A regression target is in its own units, less the site's centre."""
+
+    vectors: Vectors
+    standard: Standard
+    task: Objective
+    outputs: int
+
+    def tuned_alone(self) -> Tuned:
+        start, penalties = no_weights(self.outputs, self.vectors.inputs.shape[1]), PENALTIES.reshape(-1, 1, 1)
+        intercepts = self._priors.expand(-1, len(PENALTIES), -1, -1)
+        weights = self.minimise(start, start, penalties, intercepts, _STEPS_ALONE)
+        losses = self.held_out_losses(weights, intercepts)
+        return self.tuned(weights, intercepts, blend_of_penalties(self.task, losses, len(self._inputs)))
+
+    def minimise(self, start: Tensor, centre: Tensor, pull: Tensor, intercepts: Tensor, steps: int) -> Tensor:
+        """Towards the least Σ loss + pull/2 · ‖w − centre‖².
+
+        Along the rows' principal axes the loss's curvature has a known bound (Böhning, 1992), so Nesterov's method
+        needs no learning rate and no line search.
+        """
+        axes, rows = self._principal
+        base, bound = centre @ self._inputs.T + intercepts, self.task.curvature * rows.square().sum(0) + pull
+        ahead = moved = (start - centre) @ axes
+        for step in range(steps):
+            gradient = self._slopes(base + ahead @ rows.T) @ rows + pull * ahead
+            moved, before = ahead - gradient / bound, moved
+            ahead = before.lerp(moved, 1 + step / (step + 3))
+        return centre + moved @ axes.T
+
+    def intercepts(self, weights: Tensor, start: Tensor | None) -> Tensor:
+        """What this site adds to these models' outputs: its prior, moved as far as its labels ask."""
+        outputs, bound = weights @ self._inputs.T, self.task.curvature * self._used.sum(-1, True) + _INTERCEPT_PENALTY
+        ahead = moved = self._priors if start is None else start
+        for step in range(_INTERCEPT_STEPS):
+            gradient = self._slopes(outputs + ahead).sum(-1, True) + _INTERCEPT_PENALTY * (ahead - self._priors)
+            moved, before = ahead - gradient / bound, moved
+            ahead = before.lerp(moved, 1 + step / (step + 3))
+        return moved
+
+    def held_out_losses(self, weights: Tensor, intercepts: Tensor) -> Tensor:
+        held_out = self._held_out(weights, intercepts).unbind(1)
+        return torch.stack([self.task.loss(outputs, self._targets).double().sum() for outputs in held_out])
+
+    def tuned(self, weights: Tensor, intercepts: Tensor, blend: Tensor, fit: int = FOLDS) -> Tuned:
+        weights, intercepts = (torch.einsum("fp...,p->f...", x, blend)[:, None] for x in (weights, intercepts))
+        bias = BIAS_INPUT * weights[fit, 0, :, -1] + intercepts[fit, 0, :, 0]
+        weight, bias = self.vectors.as_own(self.standard, weights[fit, 0, :, :-1], bias)
+        held_out = self._held_out(weights, intercepts)[:, 0] / self.vectors.target_scale
+        return Tuned({"1.weight": weight, "1.bias": bias}, held_out)
+
+    def _held_out(self, weights: Tensor, intercepts: Tensor) -> Tensor:
+        """Rows × penalties × outputs."""
+        folds = self.vectors.folds
+        return (weights[:FOLDS] @ self._inputs.T + intercepts[:FOLDS])[folds, :, :, torch.arange(len(folds))]
+
+    def _slopes(self, outputs: Tensor) -> Tensor:
+        return self.task.slope(outputs, self._targets) * self._used
+
+    @cached_property
+    def _inputs(self) -> Tensor:
+        return functional.pad(self.vectors.on(self.standard, self.vectors.inputs), (0, 1), value=BIAS_INPUT)
+
+    @cached_property
+    def _targets(self) -> Tensor:
+        return self.vectors.targets * self.vectors.target_scale if self.task is REGRESSION else self.vectors.targets
+
+    @cached_property
+    def _used(self) -> Tensor:
+        return (self.vectors.folds != torch.arange(FOLDS + 1)[:, None])[:, None, None].float()
+
+    @cached_property
+    def _priors(self) -> Tensor:
+        priors = [self.task.prior(self._targets[used.flatten() > 0], self.outputs) for used in self._used]
+        return torch.stack(priors)[:, None, :, None]
+
+    @cached_property
+    def _principal(self) -> tuple[Tensor, Tensor]:
+        """Orthonormal axes that span the rows, and the rows along them."""
+        inputs = self._inputs.double()
+        if len(inputs) >= inputs.shape[1]:
+            axes = torch.linalg.eigh(inputs.T @ inputs).eigenvectors
+        else:
+            squares, vectors = torch.linalg.eigh(inputs @ inputs.T)
+            spanned = squares > 1e-12 * squares[-1]
+            axes = inputs.T @ vectors[:, spanned] / squares[spanned].sqrt()
+        return axes.float(), (inputs @ axes).float()
