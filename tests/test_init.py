@@ -110,3 +110,71 @@ def test_a_provisioned_site_file_keeps_its_name_and_coordinator(tmp_path):
         tmp_path / "t.csv",
         "MRN",
     )
+
+
+def release(root, names, **tables):
+    for number, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), 50 + number).save(root / name)
+    for name, lines in tables.items():
+        (root / f"{name}.csv").write_text("\n".join(lines))
+    return root
+
+
+def test_a_label_file_with_no_header_keeps_its_first_row(tmp_path):
+    root = release(tmp_path / "d", [f"c{n}.png" for n in range(6)], labels=[f"c{n},{n % 3}" for n in range(6)])
+    settings, (pool,) = init(tmp_path, root)
+    assert settings.task.target == "column 2" and pool.targets.tolist() == [0, 1, 2] * 2
+    assert "no header" in (tmp_path / "e.toml").read_text()
+
+
+@pytest.mark.parametrize("folders", [["set/"], ["set/v2/train/", "set/v2/test/"]])
+def test_class_folders_inside_an_archives_own_folder(folders, tmp_path):
+    names = [f"{folder}{label}/{n}.png" for folder in folders for label in "ab" for n in range(2)]
+    settings, (pool,) = init(tmp_path, release(tmp_path / "d", names))
+    assert settings.task.classes == ("a", "b") and len(pool) == len(names)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_patients_in_file_names_get_a_pattern_and_classes_do_not(listed, tmp_path):
+    def patients(folder, stems):
+        names = [f"{'' if listed else n // 5}/{stem}.png".lstrip("/") for n, stem in enumerate(stems)]
+        tables = {"labels": ["name,label", *(f"{stem},{n // 5}" for n, stem in enumerate(stems))]} if listed else {}
+        return init(tmp_path, release(tmp_path / folder, names, **tables))[1][0].patients
+
+    assert patients("eyes", [f"{100 + n // 3}_OD_{n % 3}" for n in range(30)]).tolist() == [
+        str(100 + n // 3) for n in range(30)
+    ]
+    assert patients("grades", [f"{n // 5}_{n}" for n in range(30)]) is None
+
+
+def test_a_second_file_with_the_patients_is_named(tmp_path):
+    root = release(
+        tmp_path / "d",
+        [f"i{n}.png" for n in range(6)],
+        labels=["image,label", *(f"i{n},{n % 2}" for n in range(6))],
+        about=["image,lesion_id", *(f"i{n},L{n // 2}" for n in range(6))],
+    )
+    init(tmp_path, root)
+    assert "Copy its column 'lesion_id' into labels.csv" in (tmp_path / "e.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "kind", "classes"),
+    [
+        ("label", ["a", "b", '"a, b"'], "multi-label", ("a", "b")),
+        ("label", ["['normal']", "['a']", "\"['a', 'b']\""], "multi-label", ("a", "b")),
+        ("label", ["cyst", '"cyst, complex"', "mass"], "classification", ("cyst", "cyst, complex", "mass")),
+        ("site_id,a,b,male", ["1,1,1,0", "1,0,1,1", "1,0,0,1"], "multi-label", ("a", "b")),
+        ("months,male", ["10.5,True", "31,False", "170,True"], "regression", ()),
+    ],
+)
+def test_the_labels_are_told_from_what_describes_an_image(header, cells, kind, classes, tmp_path):
+    lines = [f"image,{header}", *(f"i{n},{cell}" for n, cell in enumerate(cells))]
+    settings, _ = init(tmp_path, release(tmp_path / "d", [f"i{n}.png" for n in range(3)], labels=lines))
+    assert (settings.task.kind, settings.task.classes) == (kind, classes)
+
+
+def test_a_limit_of_detection_is_not_dropped_in_silence(tmp_path):
+    init(tmp_path, visits(tmp_path / "t.csv", crp=["<5", *range(6, 45)]))
+    assert "Limits such as <5 in crp are read as no value" in (tmp_path / "e.toml").read_text()

@@ -11,7 +11,7 @@ from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.doubts import collected_warnings
 from fedekd_app.data.prepare import select
-from fedekd_app.data.sources import read_labelled
+from fedekd_app.data.sources import list_images, read_labelled
 from fedekd_app.errors import DataError
 
 TASK = Task(classes=("a", "b"), image=(1, 8, 8))
@@ -148,3 +148,25 @@ def test_masks_are_named_and_can_be_ignored(mask, tmp_path):
     assert "1 of 7 images look like masks" in found
     splits, found = split(tmp_path, ignore=found.partition("ignore = ")[2].strip('[]"'))
     assert sum(map(len, splits)) == 6 and not found
+
+
+def test_a_first_row_is_never_lost_as_a_header(tmp_path):
+    images(tmp_path, [f"x{number}.png" for number in range(4)])
+    with collected_warnings() as found:
+        pool = read(tmp_path, ["x0,a", "x1,b", "x2,a"], columns={"column 2": "label"})
+    assert numbers(pool) == [0, 1, 2] and pool.targets.tolist() == [0, 1, 0]
+    assert "line 1 looks like data" in found[0]
+    with pytest.raises(DataError, match=r"no column 'label'.* no header, so it has: column 1, column 2"):
+        read(tmp_path, ["x0,a", "x1,b", "x2,a"])
+    with pytest.raises(DataError, match="line 1 names the image 'x0' where a header should be"):
+        read(tmp_path, ["x0,b", "x1,a", "x2,a"], columns={"b": "label"})
+    (tmp_path / "new.csv").write_text("x2.png\nx3.png\n")
+    assert list_images(tmp_path / "new.csv", Site())[0] == ["x2.png", "x3.png"]
+
+
+def test_ids_that_lost_their_zeros_find_their_files_once_the_column_is_named(tmp_path):
+    images(tmp_path, ["0000.png", "0007.png", "0010.png", "1000.png"])
+    lines = ["id,label", "10,a", "0,b", "7,a", "1000,b"]
+    with pytest.raises(DataError, match="set the site's image-column"):
+        read(tmp_path, lines)
+    assert numbers(read(tmp_path, lines, image_column="id")) == [2, 0, 1, 3]

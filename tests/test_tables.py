@@ -319,3 +319,21 @@ def test_groups_follow_their_rows_into_the_snapshot(tmp_path):
     site_data(saved(tmp_path, frame(sex=["F", "m", "f", "M"] * 9 + ["?"] * 4)), groups=["sex"]).save(tmp_path / "s")
     for split in SiteData.load(tmp_path / "s").splits.values():
         assert split.groups == {"sex": ["" if int(row) > 35 else "Fm"[int(row) % 2] for row in split.ids]}
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("63.0,1,?\n67.0,0,2\n41.5,1,3\n", [1, 2, 3]),
+        ("Export\n\n842;M;17,9\n843;B;20,5\n844;M;11\n", [3, 4, 5]),
+        ("2019,2020,outcome\n1,2,a\n3,4,b\n", [2, 3]),
+        ("0,1,2\n1,1,2\n0,4,0\n", [2, 3]),
+        ("id,0,1\na1,1,0\na2,0,1\n", [2, 3]),
+        ("x1,x2\n1,2\n3,4\n", [2, 3]),
+        ("sex,ward\nf,east\nsex,ward\nm,west\n", [2, 3, 4]),
+    ],
+)
+def test_a_header_is_told_from_a_first_row(text, lines, tmp_path):
+    (tmp_path / "t.csv").write_text(text)
+    layout = delimited.read_layout(tmp_path / "t.csv", Site(), ())
+    assert layout.lines.tolist() == lines and layout.numbers[0] == 0

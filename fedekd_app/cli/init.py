@@ -57,6 +57,8 @@ def init(
     for draft in (task, *(source.draft for source in sources.values())):
         for key in draft.guesses:
             typer.echo("guess: " + textwrap.shorten(f"{key} = {_value(draft.values[key], out)}", _WIDTH))
+        for remark in draft.remarks:
+            typer.echo(f"note: {_printable(remark)}")
     then = f"check EXPERIMENT.toml --site {out}" if out.name == _SITE_FILE else f"run {out}"
     typer.echo(f"Read the guesses in {out}, then: fedekd {then}")
 

@@ -12,7 +12,7 @@ import re
 import statistics
 import zipfile
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -20,7 +20,7 @@ import numpy as np
 import pandas as pd
 
 from fedekd_app.config.site import Site
-from fedekd_app.data.spelling import column_key, folded
+from fedekd_app.data.spelling import MISSING, column_key, folded, readings
 from fedekd_app.errors import DataError
 
 MAX_BYTES = 2**30
@@ -48,7 +48,8 @@ Sought = Sequence[Collection[str]]
 class Layout:
     delimiter: str
     header: list[str]
-    header_line: int
+    #: None where the file has no header, and the columns are named by their places.
+    header_line: int | None
     #: The rows that hold data, as UTF-8.
     body: bytes
     #: For each of them: its first line, its number among all the rows below the header, and how many cells it has.
@@ -67,8 +68,18 @@ def read_layout(path: Path, site: Site, sought: Sought) -> Layout:
             top = list(itertools.islice(lines, _HEADER_WITHIN))
             if not any(map(str.strip, top)):
                 raise DataError(f"{path} is empty")
-            _, start, delimiter = _find_header(path, top, sought, "," if workbook else _DELIMITERS)
-            return _scan(path, itertools.chain(top[start:], lines), start + 1, delimiter)
+            found, start, delimiter = _find_header(path, top, sought, "," if workbook else _DELIMITERS)
+            rows = [_cells(line, delimiter) for line in top[start:]]
+            if found or not _starts_with_data(rows):
+                return _scan(path, itertools.chain(top[start:], lines), start + 1, delimiter)
+            log.warning(
+                "%s, line %d looks like data and not a header, so the columns are called 'column 1' to 'column %d'",
+                *(path, start + 1, len(rows[0])),
+            )
+            names = delimiter.join(f'"column {place + 1}"' for place in range(len(rows[0])))
+            return replace(
+                _scan(path, itertools.chain([names], top[start:], lines), start, delimiter), header_line=None
+            )
     except (UnicodeError, LookupError) as error:
         raise DataError(
             f"{path} is not {site.encoding} text ({error}): save it as UTF-8, "
@@ -133,16 +144,38 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         yield line
 
 
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def _starts_with_data(rows: list[list[str]]) -> bool:
+    """Whether each cell of the first row is of a kind with those below it, as a column's name is not."""
+
+    def fits(cell: str, column: Sequence[str]) -> bool:
+        below = set(map(folded, column)) - MISSING
+        if cell in MISSING or cell in below:
+            return True
+        if all(map(readings, below)):
+            return bool(readings(cell))
+        return all(re.search(r"\d|\.[a-z]{3,4}$", text) for text in (cell, *below))  # ids, dates and files
+
+    first = list(map(folded, rows[0]))
+    others = [row for row in rows[1:] if len(row) == len(first) and row != rows[0]]  # joined files repeat a header
+    if not others or first == list(map(str, range(len(first)))):  # pandas numbers the columns that have no name
+        return False
+    return all(map(fits, first, zip(*others, strict=True)))
+
+
 def _find_header(path: Path, top: list[str], sought: Sought, delimiters: str) -> tuple[int, int, str]:
     """The line and separator that name the most sought columns, and how many. Failing any, the first full line."""
 
     def split(line: str, delimiter: str) -> list[str]:
         if line.count(delimiter) >= MAX_COLUMNS:
             raise DataError(f"{path} is over the limit of {MAX_COLUMNS:,} columns")
-        try:
-            return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        except csv.Error:
-            return []
+        return _cells(line, delimiter)
 
     if not top[0].startswith('"') or '" "' not in top[0]:  # spaces separate only as R writes them
         delimiters = delimiters.replace(" ", "")

@@ -54,7 +54,13 @@ class ImageFolder:
             for last in {name, name.rpartition(".")[0] or name}:
                 for start in range(len(folders) + 1):
                     index.setdefault("/".join([*folders[start:], last]), []).append(file)
-        return index
+        if not self.site.image_column:  # or any column of small numbers would seem to name images
+            return index
+        unpadded: dict[str, list[Path]] = {}  # a spreadsheet turns the id 0042 into 42
+        for ending, files in index.items():
+            if ending.isdecimal():
+                unpadded.setdefault(ending.lstrip("0") or "0", []).extend(files)
+        return unpadded | index
 
     def has_images_nearby(self) -> bool:
         nearby = (path for depth in range(_NEARBY) for path in self.root.glob("*/" * depth + "*"))
@@ -108,6 +114,12 @@ def listed_images(sheet: Sheet, taken: Collection[int] = ()) -> tuple[Sheet, int
     column = image_column(sheet, folder, taken)
     if column is None:
         raise sheet.lacks(f"that names images under {folder.root}", "set the site's image-column and image-dir")
+    heading = sheet.header[column]
+    if re.search(r"[\d.]", heading) and folder.candidates([heading])[0]:
+        raise DataError(
+            f"{sheet.path}, line {sheet.layout.header_line} names the image {heading!r} where a header should be: "
+            "add a line of column names above it"
+        )
     if site.ignore and (unwanted := sheet.convert(column, lambda name: ignored(name.strip(), site), bool)).any():
         log.info("%s: ignoring %d of %d rows", sheet.path, unwanted.sum(), len(sheet))
         if not len(sheet := sheet.keep(~unwanted)):

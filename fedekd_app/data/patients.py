@@ -132,15 +132,31 @@ def with_images(pool: Pool, site: Site, paths: Sequence[str], tagged: Sequence[s
         if found and len(set(keys) - {""}) < np.count_nonzero(keys != ""):
             return found
         unique = unique or found  # anonymisers may give every file an id of its own, so the search goes on
-    advice = "if paths such as {!r} show the patient, here {!r}, set the site's patient-pattern = '{}'"
+    if not (hint := _hint(paths, pool.targets)):
+        return unique or pool
+    pattern, keys = hint
+    row = int((keys != "").argmax())
+    advice = (
+        f"if paths such as {paths[row]!r} show the patient, here {keys[row]!r}, "
+        f"set the site's patient-pattern = '{pattern}'"
+    )
+    return replace(unique or pool, possible_patients={**pool.possible_patients, advice: keys})
+
+
+def likely_pattern(paths: Sequence[str], targets: np.ndarray, depth: int | None) -> tuple[str, np.ndarray] | None:
+    """A `patient-pattern` that fits every path, and what it finds, where no patients would be found without one."""
+    if any(len(set(keys)) < len(keys) for _, keys in _found_in_images(paths, (), depth)):
+        return None
+    return hint if (hint := _hint(paths, targets)) and "" not in hint[1] else None
+
+
+def _hint(paths: Sequence[str], targets: np.ndarray) -> tuple[str, np.ndarray] | None:
+    labels = pd.factorize(targets)[0] if targets.ndim == 1 else np.arange(len(paths))
     for pattern in _HINTS:
         keys = _search(re.compile(pattern), paths)
-        labels = pd.factorize(pool.targets)[0] if pool.targets.ndim == 1 else np.arange(len(pool))
         if _repeats(keys) and not np.array_equal(pd.factorize(keys)[0], labels):  # which would make them classes
-            row = int((keys != "").argmax())
-            hint = {advice.format(paths[row], keys[row], pattern): keys}
-            return replace(unique or pool, possible_patients={**pool.possible_patients, **hint})
-    return unique or pool
+            return pattern, keys
+    return None
 
 
 def _found_in_images(

@@ -99,7 +99,8 @@ class Sheet:
 
     def lacks(self, what: str, remedy: str) -> DataError:
         shown = ", ".join(filter(None, self.header))[:200]
-        return DataError(f"{self.path} has no column {what}: {remedy}. Line {self.layout.header_line} has: {shown}")
+        where = f"Line {self.layout.header_line}" if self.layout.header_line else "It has no header, so it"
+        return DataError(f"{self.path} has no column {what}: {remedy}. {where} has: {shown}")
 
     def line(self, row: int) -> int:
         return int(self.layout.lines[self.rows[row]])

@@ -1,5 +1,6 @@
 """How one site's files are laid out, and the site keys that say so."""
 
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -44,8 +45,10 @@ class Source:
     #: Some of the images, as H×W×C bytes.
     images: list[np.ndarray] = field(default_factory=list)
     has_splits: bool = False
-    #: How many there are, where a column says.
+    #: How many there are, where a column or the paths say.
     named_patients: int = 0
+    #: Whether the images name their own patients, as DICOM does.
+    tagged: bool = False
 
     def __len__(self) -> int:
         return len(set(self.files)) or len(self.sheet or (() if self.labels is None else self.labels))
@@ -89,36 +92,51 @@ def _survey_folder(source: Source, root: Path) -> None:
         site = source.site
         files = list(files_under(root, site))
     tables = [path for depth in range(_LABEL_FILE_DEPTH) for path in sorted(root.glob("*/" * depth + "[!.~]*"))]
-    lists, unread, whole = [], [], ImageFolder(site.image_dir or root, site)
+    lists, unread, idle, whole = [], [], [], ImageFolder(site.image_dir or root, site)
     for path in (path for path in tables if path.suffix.lower() in SHEETS and path.is_file()):
         try:
             sheet = read_sheet(path, site)
-            if (
-                len(sheet.sample) > 1
-                and "submission" not in path.name.lower()
-                and image_column(sheet, whole) is not None
-            ):
+            if len(sheet.sample) < 2 or "submission" in path.name.lower():
+                continue
+            if image_column(sheet, whole) is None:
+                idle.append(sheet)
+            else:
                 lists.append(sheet)
         except DataError as error:
             unread += [] if path.suffix.lower() == ".txt" else [error]
     if lists:
         sheet = max(lists, key=lambda sheet: (bool(_LABEL_FILE.search(sheet.path.name)), len(sheet)))
-        others = ", ".join(other.path.name for other in lists if other is not sheet)
+        draft.remarks += [_unused(other, sheet) for other in lists if other is not sheet]
         del draft.values["data"]
-        draft.guess("data", sheet.path, "it lists the images" + (f", as do {others}" if others else ""))
+        draft.guess("data", sheet.path, "it lists the images")
         if sheet.path.parent != root and not _finds_images(sheet):
             draft.guess("image-dir", root, "the images are not beside the label file")
         source.sheet = read_sheet(sheet.path, source.site)
         return
+    if (inner := Path(os.path.commonpath([file.parent for file in files]))) != root and any(
+        file.parent != inner for file in files
+    ):  # an archive often unpacks into a folder of its own
+        del draft.values["data"]
+        draft.guess("data", root := inner, "all the images are in this folder")
     parts = [file.relative_to(root).parts for file in files]
     source.has_splits = all(split_named(name) is not None for name in {own[0] for own in parts})
     loose = [file for file, own in zip(files, parts, strict=True) if len(own) <= 1 + source.has_splits]
     names = [] if loose else [own[source.has_splits] for own in parts]
     if unread and len(set(names)) < 2:
         raise unread[0]
+    if idle and len(set(names)) < 2:
+        raise idle[0].lacks("that names the images", "name it with --set image-column=NAME")
     if loose:
         raise DataError(f"{loose[0]} is in no class folder, and no table under {root} lists the images")
     source.files, source.labels = files, np.array(names, object)
+
+
+def _unused(other: Sheet, chosen: Sheet) -> str:
+    """A release may keep its test split, or its patients, in a second file."""
+    remark = f"{other.path.name} lists images too, and is not read"
+    if (column := patients.patient_column(other, ())) is None or patients.patient_column(chosen, ()) is not None:
+        return f"{remark}. If it is a split, join its rows to {chosen.path.name}, with a split column."
+    return f"{remark}. Copy its column {other.header[column]!r} into {chosen.path.name}, or patients may span splits."
 
 
 def _finds_images(sheet: Sheet) -> bool:
@@ -129,6 +147,8 @@ def _finds_images(sheet: Sheet) -> bool:
 
 def _survey_sheet(source: Source, sheet: Sheet) -> None:
     draft, folder = source.draft, ImageFolder.beside(sheet)
+    if sheet.layout.header_line is None:
+        draft.remarks.append(f"{sheet.path.name} seems to have no header, so its columns are named by their places.")
     named = sheet.site.image_column or any(all(map(IMAGE_NAME.fullmatch, cells)) for cells in sheet.sample.values())
     # Ids without extensions are sought among the files only where that is not a search of someone's whole home.
     likely = named or "data" in draft.guesses or sheet.site.image_dir or folder.has_images_nearby()
@@ -171,7 +191,8 @@ def _sample_images(source: Source) -> None:
         images = []
         for file in source.files[:: max(1, len(source.files) // _SAMPLED_IMAGES)]:
             with suppress(UnreadableError):
-                image = open_picture(file, 4 * LARGEST_SIDE, window)[0].convert("RGB")
+                image, patient = open_picture(file, 4 * LARGEST_SIDE, window)
+                image, source.tagged = image.convert("RGB"), source.tagged or bool(patient)
                 image.thumbnail((2 * LARGEST_SIDE, 2 * LARGEST_SIDE))
                 images.append(np.asarray(image))
         return images

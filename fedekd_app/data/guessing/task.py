@@ -1,5 +1,6 @@
 """The task that several sites' files have in common."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -23,6 +24,7 @@ _TARGETS = (
     "dx", "grade", "level", "category", "pathology", "result", "y",
 )  # fmt: skip
 _NEGATIVE = (*NO_FINDING, "no", "n", "false", "negative", "benign", "good", "absent", "control", "alive", "well")
+_DESCRIPTIVE = ("sex", "gender", "male", "female", "is male", "is female")
 _MOST_NUMBERED_CLASSES = 10
 _MOST_NUMBERED_CATEGORIES = 5
 _MOST_CATEGORIES = 50
@@ -49,11 +51,30 @@ def guess_task(sources: Sequence[Source], target: str | None) -> Draft:
     if sources[0].images:
         shape = image_shape([image for source in sources for image in source.images])
         draft.guess("image", shape, "channels, height and width; images are resized to this")
+        for source, own in zip(sources, columns, strict=True):
+            _guess_patient_pattern(source, own)
     else:
         for source, own in zip(sources, columns, strict=True):
             source.taken += own
         _guess_inputs(draft, sources)
     return draft
+
+
+def _guess_patient_pattern(source: Source, columns: list[int]) -> None:
+    """Where nothing else joins a patient's images, and the source's own splits could not contradict it."""
+    site, sheet = source.site, source.sheet
+    joined = source.patients < len(source) or site.patient_pattern or site.patient is not None
+    if joined or source.tagged or source.has_splits or not source.files:
+        return
+    rows = list({file: row for row, file in enumerate(source.files)}.values())
+    root = os.path.commonpath([file.parent for file in source.files])
+    paths = [source.files[row].relative_to(root).as_posix() for row in rows]
+    labels = np.column_stack([sheet.text(column).codes for column in columns]).squeeze() if sheet else source.labels
+    assert labels is not None
+    if len(rows) > 1 and (found := patients.likely_pattern(paths, labels[rows], None if sheet else 1)):
+        pattern, keys = found
+        source.named_patients = len(set(keys))
+        source.draft.guess("patient-pattern", pattern, f"{keys[0]!r} in {paths[0]!r} repeats like a patient's id")
 
 
 def _metric(task: Draft) -> tuple[str, str]:
@@ -84,13 +105,13 @@ def _label_columns(source: Source, sheet: Sheet, target: str | None) -> list[int
         exact = [column for column in free if names[column] == name]
         if exact and (name != "y" or "x" not in names.values()):  # with an x, it is a box's corner
             return exact[:1]
-    marks = Vocabulary(MARKS)
-    flags = [column for column in free if source.files and all(map(marks.matches, _cells(sheet, column)))]
+    marks, ids = Vocabulary(MARKS), patients.id_like(sheet, source.taken)
+    plain = [column for column in free if column not in ids and names[column] not in _DESCRIPTIVE]
+    flags = [column for column in plain if source.files and all(map(marks.matches, _cells(sheet, column)))]
     if len(flags) > 1:
         return flags
-    ids = patients.id_like(sheet, source.taken)
     near = [column for column in free if not set(_TARGETS[:-1]).isdisjoint(names[column].split())]
-    if not (likely := near[:1] or flags or [column for column in free if column not in ids][-1:] or free[-1:]):
+    if not (likely := near[:1] or flags or plain[-1:] or free[-1:]):
         raise DataError(f"{sheet.path} has no column that could be a label")
     return likely
 
@@ -163,11 +184,11 @@ def _labels(source: Source, columns: list[int]) -> tuple[list[str], str]:
         names = [sheet.header[column] for column in columns]
         if ((marks == 1).sum(0) == 1).all():
             return names, ""
-        if not (marks == 0).any(1).all():
+        if (np.isnan(marks).any(1) & ~(marks == 0).any(1)).any():
             source.draft.guess("labels", {"": "0"}, "some columns never say 0, so a blank is taken for absent")
         return names, "there is a column for each finding"
     texts = list(_cells(sheet, columns[0]))
-    if any(re.search(r"[|;]", text) for text in texts):
+    if _are_lists(texts):
         return texts, several
     if source.files:
         labels = Counter(file for file, _ in set(zip(source.files, map(folded, sheet.text(columns[0])), strict=True)))
@@ -177,6 +198,14 @@ def _labels(source: Source, columns: list[int]) -> tuple[list[str], str]:
         if disputed:
             source.draft.guess("skip-unlabelled", True, f"{disputed} image(s) have rows whose labels conflict")
     return texts, ""
+
+
+def _are_lists(texts: Sequence[str]) -> bool:
+    """A comma may belong to one name or one number, so it parts a list only of names that occur alone too."""
+    lists = [list(map(folded, split_findings(text))) for text in texts if not readings(text)]
+    alone = {names[0] for names in lists if len(names) == 1}
+    marked = any(re.search(r"[|;]|^\[['\"].*,", text) for text in texts)
+    return marked or any(len(names) > 1 and alone.issuperset(names) for names in lists)
 
 
 def _guess_inputs(draft: Draft, sources: Sequence[Source]) -> None:
@@ -225,6 +254,10 @@ def _numbers(source: Source, column: int) -> np.ndarray:
     sheet, draft = source.sheet, source.draft
     assert sheet
     codes = [text for text in _cells(sheet, column) if not readings(text)]
+    if limit := next((text for text in codes if text.startswith(("<", ">", "≤", "≥"))), None):
+        draft.remarks.append(
+            f"Limits such as {limit} in {sheet.header[column]} are read as no value. Write numbers to keep them."
+        )
     mark = next(iter(sheet.first_mark([column, *sheet.sample])), None)  # as when the columns are read together
     declared = sheet.site.model_copy(update={"missing": (*sheet.missing(column).names, *codes), "decimal": mark})
     values = replace(sheet, site=declared).numbers([column])[:, 0]
