@@ -178,3 +178,10 @@ def test_the_labels_are_told_from_what_describes_an_image(header, cells, kind, c
 def test_a_limit_of_detection_is_not_dropped_in_silence(tmp_path):
     init(tmp_path, visits(tmp_path / "t.csv", crp=["<5", *range(6, 45)]))
     assert "Limits such as <5 in crp are read as no value" in (tmp_path / "e.toml").read_text()
+
+
+def test_a_measurement_does_not_name_the_numbered_images_nearby(tmp_path):
+    lines = ["age,outcome", *(f"{20 + n},{n % 2}" for n in range(10))]
+    root = release(tmp_path / "d", [f"scans/{20 + n}.png" for n in range(10)], visits=lines)
+    settings, _ = init(tmp_path, root / "visits.csv")
+    assert settings.task.numeric == ("age",) and not settings.task.image

@@ -21,6 +21,8 @@ from fedekd_app.errors import DataError
 IMAGE_COLUMNS = ("image", "file", "filename", "file name", "path", "filepath", "file path", "image path")
 IMAGE_NAME = re.compile(r".*\.(png|jpe?g|tiff?|bmp|dcm|dicom|webp|gif)", re.IGNORECASE)
 _IMAGE_WORDS = re.compile(r"\b(image|img|file|path|dicom|scan|photo|picture|instance)")
+_ID_WORDS = re.compile(r"id\b|\b(no|nr|num|number|name|index|code|case|patient|subject|study|sample|column 1)\b")
+_SMALL_NUMBER = re.compile(r"0|[1-9]\d{0,3}")
 _TRIED = 20
 _NEARBY = 4  # levels of folders
 _MOST_GLANCED = 10_000
@@ -96,6 +98,10 @@ def image_column(sheet: Sheet, folder: ImageFolder, taken: Collection[int] = ())
     naming = []
     for column, cells in sheet.sample.items():
         names = list(dict.fromkeys(filter(None, cells)))[:_TRIED]
+        heading = words(sheet.header[column])
+        id_like = _IMAGE_WORDS.search(heading) or _ID_WORDS.search(heading)
+        if not id_like and all(_SMALL_NUMBER.fullmatch(id_key(name)) for name in names):
+            continue  # an age of 40 is not 40.png
         if names and column not in taken and 2 * sum(map(bool, folder.candidates(names))) > len(names):
             naming.append(column)
     if len(naming) > 1:  # small numbers such as a grade also name 0.png and 1.png
