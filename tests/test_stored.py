@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from support import cli, result_in, run, scores
 
 from fedekd_app import predict
-from fedekd_app.config.loading import validate
+from fedekd_app.config.loading import load_settings, validate
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import SettingsError
 from fedekd_app.reporting.folder import RunFolder
@@ -27,11 +29,21 @@ def settings_of(folder, **changes):
 
 def test_an_interrupted_run_resumes_with_an_alone_arm_that_has_trained_every_round(stored):
     resumed = run(stored / "interrupted", settings_of(stored / "interrupted"), resume=True)
-    assert scores(resumed) == scores(result_in(stored / "finished"))
+    assert scores(resumed, "private_score") == scores(result_in(stored / "finished"), "private_score")
     assert scores(resumed, "twin_score") == scores(RunFolder(stored / "finished").result(), "twin_score")
     afresh = run(stored / "afresh", settings_of(stored / "interrupted"))
     assert resumed["summary"] == afresh["summary"] and set(scores(resumed, "baseline").values()) == {"alone"}
     assert scores(resumed, "local_log_loss") == pytest.approx(scores(afresh, "local_log_loss"), abs=1e-5)
+
+
+def test_a_run_goes_on_with_the_proxy_that_it_began_with_whatever_is_now_the_default(stored):
+    file = stored / "experiment.toml"
+    file.write_text(file.read_text().replace(', proxy = "linear"', ""))
+    assert (settings := load_settings(file)).plus.consensus
+    began = settings_of(stored / "interrupted").plus.consensus
+    assert run(stored / "interrupted", settings, resume=True)["config"]["plus"]["consensus"] == began
+    finished, resumed = (load_file(stored / name / "proxy.safetensors") for name in ("finished", "interrupted"))
+    assert all(torch.allclose(resumed[key], value, atol=1e-4) for key, value in finished.items())
 
 
 def test_a_resume_cannot_switch_on_a_setting_that_was_added_since(stored):

@@ -75,7 +75,7 @@ class ConsensusMethod(Method[ConsensusConfig]):
     def published(self, broadcast: Tensors) -> Tensors:
         task = OBJECTIVES[self.config.kind]
         blend = blend_of_penalties(task, broadcast["losses"], float(broadcast["rows"]))
-        weights = torch.einsum("poi,p->oi", _agreed_weights(task, broadcast)[FOLDS], blend)
+        weights = torch.einsum("poi,p->oi", agreed_weights(task, broadcast)[FOLDS], blend)
         linear = {"1.weight": weights[:, :-1].contiguous(), "1.bias": BIAS_INPUT * weights[:, -1]}
         return linear | {key: value.clone() for key, value in Standard.of(broadcast["moments"])._asdict().items()}
 
@@ -95,7 +95,7 @@ def _pull(task: Objective, totals: Tensors) -> Tensor:
     return (_PULL * task.curvature * (PENALTIES * totals["pool"].clamp(min=1).float()).sqrt()).reshape(-1, 1, 1)
 
 
-def _agreed_weights(task: Objective, totals: Tensors) -> Tensor:
+def agreed_weights(task: Objective, totals: Tensors) -> Tensor:
     pull, present = _pull(task, totals), float(totals["rows"].clamp(min=0) / totals["pool"].clamp(min=1))
     return pull * totals["weights"] / (PENALTIES.reshape(-1, 1, 1) + pull * present)
 
@@ -116,7 +116,7 @@ class _Agreed:
 
     @cached_property
     def weights(self) -> Tensor:
-        return _agreed_weights(self.site.task, self.totals)
+        return agreed_weights(self.site.task, self.totals)
 
     @cached_property
     def intercepts(self) -> Tensor:

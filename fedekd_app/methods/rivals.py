@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, KFold
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
@@ -17,11 +16,14 @@ from fedekd_app.errors import SettingsError
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import MethodConfig
 from fedekd_app.models.wrappers import Member
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.tensorfile import Tensors, checksum
 from fedekd_app.training.vectors import Standard, Vectors
 
-_PENALTIES = np.logspace(0, 3.5, 8)
+_PENALTIES = np.logspace(0.5, 3.5, 7)
 _UNSEEN_CLASS = 1e-4
+_MOST_COLUMNS_A_SPLIT = 64
+#: Every site of a study's cell fits the same pooled model, so a process keeps it, by a checksum of its rows.
+_pooled_fits: dict[str, Callable[[Tensor], Tensor]] = {}
 
 
 class _Fitted(nn.Module):
@@ -65,7 +67,9 @@ class Linear(Method[MethodConfig]):
 class Boosting(Linear):
     def candidates(self, site: SiteRound) -> tuple[Any, dict[str, Any]]:
         kind = HistGradientBoostingRegressor if site.task is REGRESSION else HistGradientBoostingClassifier
-        return kind(min_samples_leaf=10, max_bins=32, random_state=0), {"max_iter": [20, 60], "max_depth": [1, 3]}
+        share = min(1.0, _MOST_COLUMNS_A_SPLIT / site.vectors().inputs.shape[1])
+        model = kind(max_iter=50, min_samples_leaf=10, max_features=share, max_bins=32, random_state=0)
+        return model, {"learning_rate": [0.03, 0.1], "max_depth": [1, 3]}
 
 
 class PooledLinear(Linear):
@@ -86,15 +90,17 @@ class PooledLinear(Linear):
         inputs = torch.cat([pooled(name, vectors.inputs) for name, vectors in sites.items()])
         scales = {name: vectors.target_scale if site.task is REGRESSION else 1 for name, vectors in sites.items()}
         targets = torch.cat([vectors.targets * scales[name] for name, vectors in sites.items()])
-        predict = _searched(*self.candidates(site), inputs, targets, outputs)
-        return lambda rows: predict(pooled(site.name, rows)) / scales[site.name]
+        if (key := checksum({"inputs": inputs, "targets": targets})) not in _pooled_fits:
+            _pooled_fits[key] = _searched(*self.candidates(site), inputs, targets, outputs)
+        return lambda rows: _pooled_fits[key](pooled(site.name, rows)) / scales[site.name]
 
 
 def _searched(model: Any, grid: Any, inputs: Tensor, targets: Tensor, outputs: int) -> Callable[[Tensor], Tensor]:
     folds = KFold(5, shuffle=True, random_state=0)
     if targets.is_floating_point():
-        search = GridSearchCV(model, grid, cv=folds, scoring="neg_mean_squared_error").fit(inputs, targets)
-        return lambda rows: torch.from_numpy(search.predict(rows))
+        search = GridSearchCV(model, grid, cv=folds, scoring="neg_mean_squared_error")
+        search.fit(inputs.numpy(), targets.numpy())
+        return lambda rows: torch.from_numpy(search.predict(rows.numpy()))
 
     def chances(fitted: Any, rows: Any) -> np.ndarray:
         every = np.full((len(rows), outputs), _UNSEEN_CLASS)
@@ -103,7 +109,9 @@ def _searched(model: Any, grid: Any, inputs: Tensor, targets: Tensor, outputs: i
 
     if len(classes := targets.unique()) == 1:
         return lambda rows: torch.full((len(rows), outputs), _UNSEEN_CLASS).index_fill(1, classes, 1).log()
-    search = GridSearchCV(
-        model, grid, cv=folds, scoring=lambda fitted, x, y: -log_loss(y, chances(fitted, x), labels=range(outputs))
-    ).fit(inputs.numpy(), targets.numpy())
+
+    def log_likelihood(fitted: Any, rows: np.ndarray, labels: np.ndarray) -> float:
+        return float(np.log(chances(fitted, rows)[np.arange(len(labels)), labels] + 1e-15).mean())
+
+    search = GridSearchCV(model, grid, cv=folds, scoring=log_likelihood).fit(inputs.numpy(), targets.numpy())
     return lambda rows: torch.from_numpy(chances(search, rows.numpy())).log()

@@ -187,8 +187,12 @@ def _timm(card: Card, tensors: Tensors) -> nn.Module:
     """timm's own loader renames old keys, and resizes a transformer's position embeddings."""
     timm, name = hub.library("timm", card.name), card.name.removeprefix("timm/")
     sizing = timm_sizing(name, (len(card.mean), *card.size))
+    classifiers = _timm_config(card.name).classifier or ()
+    heads = tuple(f"{head}." for head in ([classifiers] if isinstance(classifiers, str) else classifiers))
+    # If it has to drop a classifier itself, it passes over any other weights that are missing too.
+    headless = {"state_dict": {k: v for k, v in tensors.items() if not k.startswith(heads)}, "num_classes": 0}
     network: nn.Module = timm.create_model(
-        name, pretrained=True, pretrained_cfg_overlay={"state_dict": tensors}, num_classes=0, **sizing
+        name, pretrained=True, pretrained_cfg_overlay=headless | {"label_offset": 0}, num_classes=0, **sizing
     )
     return network
 

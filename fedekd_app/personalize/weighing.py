@@ -13,7 +13,7 @@ from torch import Tensor
 from fedekd_app.personalize.evidence import Calibration, Judge
 
 _GRID = 10
-_ODDS_ON_LINEAR = 9
+_LONG_ODDS = 9
 
 
 def blend_weights(judge: Judge, roles: Sequence[str], outputs: Tensor, targets: Tensor) -> list[float]:
@@ -41,10 +41,10 @@ def _teams(roles: Sequence[str]) -> list[tuple[Sequence[str], float]]:
     """Which members may turn out to be the ones of use, and the odds."""
     if "linear" not in roles:
         return [(roles, 1), (["private", "twin"], 1), (["twin"], 1)]
-    if set(roles) == {"proxy", "linear"}:
-        return [(roles, 1), (["proxy"], 1), (["linear"], 1)]
+    if set(roles) == {"proxy", "linear"}:  # a consensus proxy has seen this site's rows, and all the others
+        return [(roles, 1), (["proxy"], _LONG_ODDS), (["linear"], 1)]
     # Only the linear model is then fitted again on all rows, so the networks must earn their place.
-    return [(roles, 1), (["linear"], _ODDS_ON_LINEAR)]
+    return [(roles, 1), (["linear"], _LONG_ODDS)]
 
 
 def calibrate(judge: Judge, outputs: Tensor, targets: Tensor) -> Calibration:

@@ -16,7 +16,7 @@ FOLDS = 4
 PENALTIES = 4.0 ** torch.arange(-1, 7)
 #: The input that the bias multiplies. It is large, so that the penalty leaves the bias nearly free.
 BIAS_INPUT = 10.0
-_INTERCEPT_PENALTY = 1.0
+_INTERCEPT_PENALTY = 0.25
 _INTERCEPT_STEPS = 6
 _STEPS_ALONE = 120
 
