@@ -24,6 +24,7 @@ lint: install
 
 benchmark: install .venv/fluke
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/encoder.py
 
 # Hours of work. An interrupted study goes on where it stopped. Precision is fixed, since "auto" depends on the processor.
 results: install

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -23,6 +24,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.data.prepare import prepare
 from fedekd_app.federation.wire import Request
 from fedekd_app.models.build import Architecture
+from fedekd_app.training.engine import Engine
 
 WORK = load_settings(HERE / "work.toml")
 Rows = Iterator[tuple[str, str, str]]
@@ -50,20 +52,21 @@ def rivals(repeats: int, scratch: Path, fluke_python: Path) -> Rows:
         for key, split in prepare(WORK, name, Site(), cache_dir()).splits.items():
             arrays |= {f"{index}-{key}-images": split.array[split.rows, ..., 0], f"{index}-{key}-labels": split.targets}
     np.savez(images := scratch / "images.npz", **arrays)
+    automatic = Engine.resolve(WORK.runtime, images=True).precision
+    precisions = dict.fromkeys([automatic, "float32"])
     runs = interleaved(
         repeats,
-        bfloat16=lambda: ours("method=fedavg", "runtime.precision=bfloat16"),
         fluke=lambda: fluke(fluke_python, images),
-        float32=lambda: ours("method=fedavg", "runtime.precision=float32"),
+        **{name: partial(ours, "method=fedavg", f"runtime.precision={name}") for name in precisions},
         plain=lambda: flower_app("plain_app", images=str(images)),
         fedekd=lambda: ours(),
         empty=lambda: flower_app("empty_app"),
     )
     rounds = {name: [timing.round for timing in timings] for name, timings in runs.items()}
-    yield ratio("fluke's FedAvg round / ours in bfloat16", rounds["fluke"], rounds["bfloat16"])
-    yield ratio("fluke's FedAvg round / ours in float32", rounds["fluke"], rounds["float32"])
+    for precision in precisions:
+        yield ratio(f"fluke's FedAvg round / ours in {precision}", rounds["fluke"], rounds[precision])
     yield ratio("The plain app's FedeKD round / ours", rounds["plain"], rounds["fedekd"])
-    fedekd, fedavg = (median(timing.overhead for timing in runs[name]) for name in ("fedekd", "bfloat16"))
+    fedekd, fedavg = (median(timing.overhead for timing in runs[name]) for name in ("fedekd", automatic))
     yield "A FedeKD round's time outside training and scoring", f"{fedekd:.1%}", f"FedAvg: {fedavg:.1%}"
     yield ratio(
         "From the command to round 1 / an empty app",
@@ -71,11 +74,11 @@ def rivals(repeats: int, scratch: Path, fluke_python: Path) -> Rows:
     )
     yield ratio(
         "Bytes up in a FedeKD round / FedAvg's",
-        *([runs[name][0].bytes_up / 1e6] for name in ("fedekd", "bfloat16")),
+        *([runs[name][0].bytes_up / 1e6] for name in ("fedekd", automatic)),
         "MB",
     )
     work = flops(len(arrays["0-train-labels"]), len(arrays["0-validation-labels"])) * 6
-    for precision in ("bfloat16", "float32"):
+    for precision in precisions:
         achieved, rate = work / median(rounds[precision]), matrix_rate(getattr(torch, precision)) * min(cores(), 6)
         yield (
             f"A FedAvg round's FLOP/s / the matrix-product rate, in {precision}",

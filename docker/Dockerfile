@@ -17,7 +17,7 @@ RUN pip install --no-cache-dir -c constraints.txt ${TORCH_INDEX:+--index-url "$T
 COPY pyproject.toml README.md LICENSE ./
 COPY conf conf
 COPY fedekd_app fedekd_app
-RUN pip install --no-cache-dir -c constraints.txt ".[dicom,timm]" \
+RUN pip install --no-cache-dir -c constraints.txt ".[dicom,encoders]" \
     && useradd --uid 10001 --create-home fedekd \
     && install -d -m 1777 /state /federation
 

@@ -94,6 +94,42 @@ def test_medmnist_sets_by_name(name, tmp_path):
     assert pool.inputs.shape == (12, 28, 28, info["n_channels"]) and np.array_equal(pool.targets, labels[:, 0])
 
 
+@pytest.mark.parametrize("side", [64, 128, 224])
+def test_medmnist_comes_in_larger_sizes(side, tmp_path):
+    images, labels = RNG.integers(256, size=(2, side, side), dtype=np.uint8), np.array([[0], [1]])
+    np.savez(tmp_path / f"breastmnist_{side}.npz", train_images=images, train_labels=labels)
+    task = load_settings(None, expand({"data.name": "breastmnist", "task.image": [1, side, side]})).task
+    assert np.array_equal(load_benchmark("breastmnist", task, tmp_path, cache_dir())["train"].inputs[..., 0], images)
+    remote = downloads.official("breastmnist", f"breastmnist_{side}.npz")
+    assert f"breastmnist_{side}.npz" in remote.url and remote.md5 == medmnist_info()["breastmnist"][f"MD5_{side}"]
+
+
+def test_busi_leaves_its_masks_out_and_keeps_a_lesions_frames_together(tmp_path):
+    images = RNG.integers(200, size=(3, 40, 40), dtype=np.uint8)
+    files = {"benign (1)": images[0], "benign (2)": images[0] + 9, "benign (1)_mask": images[1] // 199}
+    for name, pixels in (files | {"normal (1)": images[1], "malignant (1)": images[2]}).items():
+        (folder := tmp_path / "archive" / "Dataset_BUSI_with_GT" / name.split()[0]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{name}.png")
+    pool = benchmark("busi", tmp_path)["train"]
+    assert (pool.targets.tolist(), pool.patients.tolist()) == ([1, 1, 2, 0], [0, 0, 1, 2])
+    with pytest.raises(DataError, match=r"OCT\.csv"):
+        benchmark("oct-dme", tmp_path)
+
+
+def test_a_shared_test_set_has_no_patient_of_any_site(tmp_path):
+    names = [f"{patient}_{eye}_o_1" for patient in range(1000, 1040) for eye in ("OD", "OI")]
+    (tmp_path / "OCT" / "OCT1").mkdir(parents=True)
+    (tmp_path / "OCT.csv").write_text("\n".join(["Name,DME", *(f"{name},{int(name[3]) % 2}" for name in names)]))
+    for name in names:
+        Image.fromarray(RNG.integers(256, size=(8, 8), dtype=np.uint8)).save(tmp_path / "OCT" / "OCT1" / f"{name}.jpg")
+    data = {"name": "oct-dme", "dir": str(tmp_path), "test": "shared", "sites": 2, "partition": "iid", "min-samples": 5}
+    settings = load_settings(None, {"data": data, "task": {"image": [1, 8, 8]}})
+    sites = [prepare(settings, name, Site(), cache_dir()).splits for name in settings.site_names]
+    tested = {name[:4] for site in sites for name in site["test"].ids}
+    trained = {name[:4] for site in sites for split in ("train", "validation") for name in site[split].ids}
+    assert (len(tested), len(trained), len(tested | trained)) == (12, 28, 40)
+
+
 def test_cifar_is_unpickled_only_with_the_right_checksums(tmp_path, monkeypatch):
     from torchvision.datasets import CIFAR10
 

@@ -76,9 +76,8 @@ def test_the_slope_is_the_losss_gradient_and_the_curvature_bounds_its_change(tas
     targets = {"classification": [1, 0], "regression": [0.5, -2.0], "multi-label": [[1, np.nan], [0, 1]]}[task.kind]
     targets, outputs = torch.tensor(targets), torch.zeros(2, 1 if task is REGRESSION else 2)
     total = lambda outputs: task.loss(outputs, targets).sum()  # noqa: E731
-    assert torch.allclose(
-        task.slope(outputs.T + 0.3, targets).T, torch.autograd.functional.jacobian(total, outputs + 0.3)
-    )
+    gradient = torch.autograd.functional.jacobian(total, outputs + 0.3)
+    assert torch.allclose(task.slope(outputs.T + 0.3, targets).T, gradient)
     hessian = torch.autograd.functional.hessian(total, outputs).reshape(outputs.numel(), -1)
     assert float(torch.linalg.eigvalsh(hessian)[-1]) == pytest.approx(task.curvature)
 

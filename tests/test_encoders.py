@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import class_folders, cli, fedekd, result_in, run, weights_in
 from test_resume import interrupted
@@ -17,6 +18,8 @@ from fedekd_app.config.loading import cache_dir, expand, load_settings
 from fedekd_app.data.copies import near_copies
 from fedekd_app.data.features import features_of
 from fedekd_app.errors import FederationError, ModelError, SettingsError, StateError
+from fedekd_app.federation.client import app
+from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.models import encoders, hub
 from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.training.engine import Engine
@@ -65,7 +68,8 @@ def test_each_image_is_encoded_once_and_only_an_export_holds_the_encoder(experim
     result = run(out := tmp_path / "out", experiment({"folds": 2}))
     assert images_encoded() == 60 and result["summary"]["mean_score"] > 0.9
     assert all(path.stat().st_size < 1.2e6 for path in out.glob("**/round-*.safetensors"))
-    assert not [path.name for path in out.rglob("*.safetensors") if b"ballast" in path.read_bytes()][2:]
+    holders = {path.name for path in out.rglob("*.safetensors") if b"ballast" in path.read_bytes()}
+    assert holders == {"encoder.safetensors"}
     for site in ("north", "south"):
         (tmp_path / site).rename(tmp_path / f"moved-{site}")
     class_folders(tmp_path / "moved-north" / "more", "ab", 2, seed=9)
@@ -105,6 +109,28 @@ def test_encoders_that_differ_are_named_before_any_training(experiment, tmp_path
     with pytest.raises(FederationError, match="site south holds another encoder"):
         run(tmp_path / "out", settings)
     assert not result_in(tmp_path / "out")["rounds"] and not list(tmp_path.glob("out/sites/south/state/round*"))
+
+
+def test_a_deployed_site_takes_its_own_copy_and_no_path_from_the_run(experiment, tmp_path):
+    weights = encoders.fetch("nets:encoder", (1, 12, 12), None, tmp_path)[1]
+    save_file(weights | {"0.bias": weights["0.bias"] + 1}, tmp_path / "tuned.safetensors")
+    settings, nodes = experiment({"model.encoder-weights": str(tmp_path / "tuned.safetensors")}), {}
+    for node, name in enumerate(settings.site_names):
+        (tmp_path / f"{name}.toml").write_text(f'name = "{name}"\ndata = "{name}"\nstate = "{name}-state"\n')
+        nodes[node] = {"site": str(tmp_path / f"{name}.toml")}
+    with pytest.raises(FederationError, match="holds another encoder"):
+        run(tmp_path / "refused", settings, grid=DirectGrid(app, nodes))
+    for file in tmp_path.glob("*.toml"):
+        file.write_text(file.read_text() + 'encoder-weights = "tuned.safetensors"')
+    assert run(tmp_path / "out", settings, grid=DirectGrid(app, nodes))["summary"]["mean_score"] > 0.9
+
+
+def test_init_gives_large_images_an_encoder(tmp_path):
+    for path in class_folders(tmp_path / "scans", "ab", 3).glob("*/*"):
+        Image.open(path).resize((300, 260)).save(path)
+    cli("init", tmp_path / "scans", "--out", tmp_path / "experiment.toml")
+    settings = load_settings(tmp_path / "experiment.toml")
+    assert (settings.model.encoder, settings.task.image, settings.plus.consensus) == (DINO, (1, 224, 224), True)
 
 
 @pytest.mark.parametrize(

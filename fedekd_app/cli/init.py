@@ -5,6 +5,7 @@ import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,6 +26,7 @@ _PLAIN_NAMES = re.compile(r"(train|training|labels?|data|images?|metadata|table|
 _SMALL_SITE = 1000  # samples
 _FOLDS, _FEWEST_FOR_FOLDS = 5, 25
 _WIDTH = 118
+_ENCODER, _ENCODERS_LIBRARY = "hf/facebook/dinov2-small", "transformers"
 
 
 def init(
@@ -49,7 +51,7 @@ def init(
     given = normalise({"sites": {"": parse_overrides(assignments or [])}}, Path.cwd())["sites"][""]
     with own_file(out, "a file that `fedekd init` wrote", _as_provisioned), collected_warnings():
         sources = dict(zip(_site_names(data), (survey(path.absolute(), given) for path in data), strict=True))
-        task = guess_task(list(sources.values()), target)
+        task = guess_task(list(sources.values()), target, encoded=bool(find_spec(_ENCODERS_LIBRARY)))
         lines = list((_site_file if out.name == _SITE_FILE else _experiment)(sources, task, out))
         write_text(out, "\n".join([_HEAD, *lines]) + "\n")
     for name, source in sources.items():
@@ -85,6 +87,7 @@ def _site_names(paths: Sequence[Path]) -> list[str]:
 
 def _experiment(sources: Mapping[str, "Source"], task: "Draft", out: Path) -> Iterator[str]:
     from fedekd_app.data.guessing.draft import Draft
+    from fedekd_app.data.guessing.layout import LARGEST_SIDE
 
     top, model = Draft({"method": "fedekd-plus"}), Draft()
     small = min(map(len, sources.values())) < _SMALL_SITE
@@ -94,8 +97,12 @@ def _experiment(sources: Mapping[str, "Source"], task: "Draft", out: Path) -> It
         and not any(source.has_splits for source in sources.values())
     ):
         top.guess("folds", _FOLDS, "a small site needs every patient tested, at about six times the training")
-    if "image" in task.values:
+    if "image" in task.values and task.values["image"][1] > LARGEST_SIDE:
+        model.guess("encoder", _ENCODER, "pretrained and frozen; it is downloaded, unless encoder-weights names a copy")
+    elif "image" in task.values:
         model.guess("private", "cnn", "each site's own model")
+        if not find_spec(_ENCODERS_LIBRARY):
+            model.remarks.append("For photographs and scans, install fedekd[encoders] and run init again.")
     else:
         model.guess("private", "mlp-small" if small else "mlp", "each site's own model")
     yield from _table("", top, out)

@@ -111,12 +111,20 @@ class Plan(Section):
             raise ValueError(f"gate.energy: {self.gate.energy!r} is defined for classification only")
         if self.personalize.fall_back and not self.twin:
             raise ValueError("personalize.fall-back: twin = false leaves no alone arm to fall back on")
+        for key, asked in (("plus.consensus", self.plus.consensus), ("personalize.linear", self.personalize.linear)):
+            if asked and not self.has_vectors:
+                raise ValueError(f"{key}: it needs a table, or model.encoder, under `fedekd run`")
         return self
 
     @property
     def cross_validation(self) -> int:
         """How many folds are fitted beside the model that is exported."""
         return self.folds if self.folds > 1 else 0
+
+    @property
+    def has_vectors(self) -> bool:
+        """Whether sites hold their samples as vectors that a linear model can be fitted to."""
+        return False
 
     @property
     def code_dir(self) -> Path | None:
@@ -194,11 +202,9 @@ class Settings(Plan):
                 raise ValueError(f"model: {name!r} needs images, and the task is a table")
         if self.model.encoder and self.task.columns:
             raise ValueError("model.encoder: it needs images, and the task is a table")
-        if not self.model.encoder and any(own.encoder_weights for own in (self.model, *self.sites.values())):
+        weights = [self.model.encoder_weights, *(site.encoder_weights for site in self.sites.values())]
+        if any(weights) and not self.model.encoder:
             raise ValueError("encoder-weights: name the encoder that they belong to in model.encoder")
-        for key, asked in (("plus.consensus", self.plus.consensus), ("personalize.linear", self.personalize.linear)):
-            if asked and not (self.task.columns or self.model.encoder):
-                raise ValueError(f"{key}: it needs a table, or model.encoder")
         if self.plus.consensus and self.model.proxy != "linear":
             raise ValueError(f'model.proxy: under plus.consensus it is "linear", not {self.model.proxy!r}')
         if self.cross_validation and self.data.name and self.data.test != "split":
@@ -217,6 +223,10 @@ class Settings(Plan):
     @property
     def code_dir(self) -> Path | None:
         return self.model.code_dir
+
+    @property
+    def has_vectors(self) -> bool:
+        return bool(self.task.columns or self.model.encoder)
 
     @property
     def shared_test_set(self) -> bool:

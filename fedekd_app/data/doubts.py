@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedekd_app.config.sections import Task
 from fedekd_app.data.partition import divided_patients
-from fedekd_app.data.pool import SPLITS, Pool, Selection
+from fedekd_app.data.pool import SPLITS, Pool, Selection, in_chunks
 
 _SHOWN = 5
 _LEAST_SHARE = 0.08  # of the samples, in a split that should have a fifth
@@ -63,7 +63,11 @@ def _leaks(selections: Mapping[str, Selection]) -> Iterator[str]:
 def _fingerprints(pool: Pool, rows: np.ndarray) -> np.ndarray:
     if pool.inputs.ndim == 2:
         return np.asarray(pd.util.hash_pandas_object(pd.DataFrame(pool.inputs, copy=False), index=False).iloc[rows])
-    return np.frombuffer(b"".join(hashlib.sha256(pool.inputs[row].tobytes()).digest()[:8] for row in rows), np.uint64)
+    return np.frombuffer(b"".join(hashlib.sha256(image).digest()[:8] for image in _images(pool, rows)), np.uint64)
+
+
+def _images(pool: Pool, rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (image for chunk in in_chunks(pool.inputs, rows) for image in chunk)
 
 
 def _name(selections: Mapping[str, Selection], split: str, row: int) -> str:
@@ -103,7 +107,7 @@ def _near_duplicates(selections: Mapping[str, Selection]) -> Iterator[str]:
 
     def thumbnails(pool: Pool, rows: np.ndarray) -> np.ndarray:
         height, width = (np.unique(np.arange(_GRID) * side // _GRID) for side in pool.inputs.shape[1:3])
-        sums = (np.add.reduceat(pool.inputs[row].sum(2, np.int32), height, 0) for row in rows)
+        sums = (np.add.reduceat(image, height, 0, np.int32).sum(2) for image in _images(pool, rows))
         return np.array([np.add.reduceat(strips, width, 1).ravel() for strips in sums])
 
     pool, train, _ = selections["train"]

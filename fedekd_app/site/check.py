@@ -40,6 +40,9 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
     elif not site.settings.data.name and site.own.patient is not False:
         findings.notes.append("no patients were found: if one has several samples, set patient or patient-pattern")
 
+    if site.encoder:
+        card = site.encoder.card
+        findings.notes.append(f"{card.name} gave {card.width} features an image, and has the hash {card.fingerprint}")
     learner, objective = site.new_private(True), OBJECTIVES[task.kind]
     loss = fit(
         [learner],

@@ -23,7 +23,8 @@ from fedekd_app.data.sheets import Sheet, read_sheet
 from fedekd_app.data.splitcolumn import read_splits, split_like, split_named
 from fedekd_app.errors import DataError
 
-LARGEST_SIDE = 64
+LARGEST_SIDE = 64  # for a network that is trained from scratch
+ENCODERS_SIDE = 224
 _SAMPLED_IMAGES = 12
 _LABEL_FILE_DEPTH = 4
 _LABEL_FILE = re.compile(r"train|label|truth|meta|entry", re.IGNORECASE)
@@ -193,7 +194,7 @@ def _sample_images(source: Source) -> None:
             with suppress(UnreadableError):
                 image, patient = open_picture(file, 4 * LARGEST_SIDE, window)
                 image, source.tagged = image.convert("RGB"), source.tagged or bool(patient)
-                image.thumbnail((2 * LARGEST_SIDE, 2 * LARGEST_SIDE))
+                image.thumbnail((ENCODERS_SIDE, ENCODERS_SIDE))
                 images.append(np.asarray(image))
         return images
 
@@ -204,10 +205,13 @@ def _sample_images(source: Source) -> None:
         source.draft.guess("window", _TWELVE_BITS, "the images look like 12-bit data")
 
 
-def image_shape(images: list[np.ndarray]) -> tuple[int, int, int]:
+def image_shape(images: list[np.ndarray], *, encoded: bool) -> tuple[int, int, int]:
     """Their own size where they are all alike and small, and otherwise a size that trains quickly on a CPU."""
     channels = 3 if any(np.ptp(image[..., :3], axis=2).mean() > _GREY for image in images) else 1
+    longest = max(max(image.shape[:2]) for image in images)
+    if encoded and longest >= 2 * LARGEST_SIDE:
+        return channels, longest, longest
     (height, width), *others = {image.shape[:2] for image in images}
     if others or max(height, width) > LARGEST_SIDE:
-        height = width = min(LARGEST_SIDE, max(max(image.shape[:2]) for image in images))
+        height = width = min(LARGEST_SIDE, longest)
     return channels, height, width

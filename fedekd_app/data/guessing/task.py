@@ -31,8 +31,8 @@ _MOST_CATEGORIES = 50
 _MOSTLY = 0.9
 
 
-def guess_task(sources: Sequence[Source], target: str | None) -> Draft:
-    """Also adds to each source the site keys that this task needs."""
+def guess_task(sources: Sequence[Source], target: str | None, *, encoded: bool = False) -> Draft:
+    """Also adds to each source the site keys that this task needs. With `encoded`, large images stay large."""
     draft = Draft()
     if len({bool(source.images) for source in sources}) > 1:
         table = next(source for source in sources if not source.images).draft.values["data"]
@@ -49,7 +49,7 @@ def guess_task(sources: Sequence[Source], target: str | None) -> Draft:
     _guess_kind(draft, sources, columns)
     draft.guess("metric", *_metric(draft))
     if sources[0].images:
-        shape = image_shape([image for source in sources for image in source.images])
+        shape = image_shape([image for source in sources for image in source.images], encoded=encoded)
         draft.guess("image", shape, "channels, height and width; images are resized to this")
         for source, own in zip(sources, columns, strict=True):
             _guess_patient_pattern(source, own)
