@@ -27,13 +27,14 @@ benchmark: install .venv/fluke
 	$(BIN)/python benchmarks/encoder.py
 
 # Hours of work. An interrupted study goes on where it stopped. Precision is fixed, since "auto" depends on the processor.
+# The stroke, tuberculosis and image studies need their files first: see docs/results.md.
 results: install
 	cd examples/heart && python prepare.py
-	$(BIN)/fedekd study examples/heart/study.toml --out results/heart
-	cp results/heart/table.md docs/results/heart.md
-	set -e; for study in small-sites stress plus ablations; do \
-	  $(BIN)/fedekd study $$study --set settings.runtime.precision=float32 --cells results/cells; \
-	  cp results/$$study/table.md docs/results/$$study.md; \
+	$(BIN)/python benchmarks/no_harm/prepare.py
+	set -e; for name in heart stroke tuberculosis no_harm images small-sites stress plus ablations; do \
+	  study=$$(ls examples/$$name/study.toml benchmarks/$$name/study.toml conf/studies/$$name.toml 2>/dev/null || true); \
+	  $(BIN)/fedekd study $$study --set settings.runtime.precision=float32 --cells results/cells --out results/$$name; \
+	  cp results/$$name/table.md docs/results/$$name.md; \
 	done
 
 install: .venv/installed
