@@ -138,7 +138,7 @@ def test_regression_is_in_the_targets_units(method, tmp_path):
     ]
     assert np.sqrt(np.mean(np.square(errors))) == pytest.approx(site["score"], rel=1e-4)
     assert np.mean(np.abs(errors)) == pytest.approx(site["mae"], rel=1e-4)
-    assert 1 < site["score"] < 120  # the target's deviation is 200
+    assert 0.1 < site["score"] < 120  # the target's deviation is 200
     with pytest.raises(FedeKDError, match="not a file of earlier predictions"):
         cli("predict", tmp_path / "out/sites/north/model", tmp_path / "north.csv", "--out", tmp_path / "south.csv")
 

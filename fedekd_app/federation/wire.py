@@ -62,7 +62,8 @@ class Request(Section):
     buffers: str = "{}"
 
     def config(self) -> dict[str, Any]:
-        return {f"fedekd-{key}": value for key, value in self.model_dump().items()}
+        """Empty text is left out, since Flower's mods fail to count its bytes."""
+        return {f"fedekd-{key}": value for key, value in self.model_dump().items() if value != ""}
 
     @classmethod
     def of(cls, message: Message) -> "Request":
