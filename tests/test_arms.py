@@ -73,6 +73,7 @@ def test_twin_false_switches_both_other_arms_off(tmp_path):
     assert {key.partition("/")[0] for key in state} == {"joined", "reply"}
 
 
+@pytest.mark.slow
 def test_a_site_falls_back_from_a_ruined_federation(tmp_path):
     ruined = {"method": "fedavg", "stress.noise-proxy": "site-0,site-1", "train.lr": 0.03, "task.metric": "log-loss"}
     assert study_cell(tmp_path / "stays", ruined)["sites"]["site-2"]["delta"] > 0.1
@@ -95,6 +96,7 @@ def with_patients(file):
     return file
 
 
+@pytest.mark.slow
 def test_folds_test_every_patient_once_and_export_a_fit_on_all_rows_wherever_they_run(tmp_path):
     file = with_patients(table_experiment(tmp_path, head='method = "fedekd-plus"\nrounds = 2\nfolds = 3'))
     settings = load_settings(file, {"task": {"metric": "log-loss"}})
@@ -136,6 +138,7 @@ def test_no_fold_learns_from_its_own_test_rows(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fedtype", "pooled", "fedavg-ft"])
+@pytest.mark.slow
 def test_a_lone_site_gains_nothing_under_folds_either(method, tmp_path):
     task = TABLE_TASK.replace('classes = ["well", "ill"]', 'kind = "regression"\nmetric = "mae"').replace(
         "outcome", "days"

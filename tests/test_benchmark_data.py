@@ -130,6 +130,7 @@ def test_a_shared_test_set_has_no_patient_of_any_site(tmp_path):
     assert (len(tested), len(trained), len(tested | trained)) == (12, 28, 40)
 
 
+@pytest.mark.slow
 def test_cifar_is_unpickled_only_with_the_right_checksums(tmp_path, monkeypatch):
     from torchvision.datasets import CIFAR10
 
@@ -252,6 +253,7 @@ def test_a_failed_download_says_what_to_put_where_and_caches_nothing(tmp_path, m
 
 
 @needs_real_data
+@pytest.mark.slow
 def test_the_real_retinamnist(tmp_path):
     result = run(
         tmp_path, tiny({"data.name": "retinamnist", "data.samples": 1080, "data.test": "official", "train.lr": 3e-4})

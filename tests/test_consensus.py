@@ -165,6 +165,7 @@ def test_joining_helps_and_the_export_is_the_model_that_was_scored(changes, tmp_
     assert (proxy["1.weight"][-1, :20] > 0).float().mean() > 0.9
 
 
+@pytest.mark.slow
 def test_a_site_whose_labels_mean_the_opposite_keeps_its_own_model(tmp_path):
     site = run(tmp_path / "out", hospitals(tmp_path, opposed=True))["sites"]["s0"]
     assert site["predictor"]["proxy"] < 0.05 and abs(site["delta"]) < 0.03
@@ -175,6 +176,7 @@ def test_with_nobody_to_learn_from_delta_is_zero(sites, changes, tmp_path):
     assert set(scores(run(tmp_path / "out", hospitals(tmp_path, changes, sites=sites)), "delta").values()) == {0}
 
 
+@pytest.mark.slow
 def test_sampling_leaves_the_alone_scores_and_noise_breaks_nothing(tmp_path):
     everyone = run(tmp_path / "all", hospitals(tmp_path))
     some = run(tmp_path / "some", hospitals(tmp_path, {"federation.fraction": 0.67, "stress.noise-proxy": "s0"}))
@@ -183,6 +185,7 @@ def test_sampling_leaves_the_alone_scores_and_noise_breaks_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("rival", ["Linear", "PooledLinear"])
+@pytest.mark.slow
 def test_a_yardstick_beats_chance(rival, tmp_path):
     changes = {"method": f"fedekd_app.methods.rivals:{rival}", "rounds": 1, "twin": False}
     result = run(tmp_path / "out", hospitals(tmp_path, changes, sites=2), twins=tmp_path / "twins")

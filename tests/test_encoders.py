@@ -24,7 +24,7 @@ from fedekd_app.models import encoders, hub
 from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.training.engine import Engine
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pages")]
 CODE = """
 from torch import nn
 seen = []

@@ -147,6 +147,7 @@ def test_large_images_are_predicted_a_few_at_a_time(tmp_path):
     assert peak < 40 * 512 * 512
 
 
+@pytest.mark.slow
 def test_a_transformer_is_built_for_the_tasks_images():
     model = Architecture("timm/test_vit").build(Task(classes=("a", "b"), image=(1, 32, 32)))
     assert model(torch.zeros(3, 1, 32, 32)).shape == (3, 2)

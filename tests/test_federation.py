@@ -66,6 +66,7 @@ class Shuffling(DirectGrid):
         return random.sample(replies := list(super().pull_messages(message_ids)), len(replies))
 
 
+@pytest.mark.slow
 def test_the_seed_alone_decides_the_result(tmp_path):
     changes = {"data.sites": 5, "federation.fraction": 0.8, "rounds": 3}
     first = run(tmp_path / "first", tiny(changes))
@@ -142,6 +143,7 @@ def figure(name, value):
         (lambda content: content.pop("metrics"), "not FedeKD's"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_reply_is_left_out_by_name(change, why, tmp_path, without_site_1):
     result = run(tmp_path, tiny(), tampering(change))
     assert list(result["rounds"][0]["left_out"]) == ["site-1"]

@@ -186,6 +186,7 @@ def test_the_round_timeout_setting_holds_unless_start_gives_one(tmp_path):
         assert strategy.exchange.sent["site-0"].metadata.ttl == ttl
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_heavy():
     code = """
 import sys

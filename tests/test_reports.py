@@ -89,6 +89,7 @@ sweeps = [{{ gate.beta = [0, 2] }}]
 """
 
 
+@pytest.mark.slow
 def test_a_study_shares_twins_survives_a_failed_cell_and_skips_finished_ones(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "_CELLS_AT_ONCE", 1)  # sites in one process share torch's random state
     (tmp_path / "study.toml").write_text(STUDY)

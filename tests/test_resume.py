@@ -14,7 +14,7 @@ from fedekd_app.federation.server import loop
 from fedekd_app.federation.server.strategy import RoundStrategy
 from fedekd_app.site.arms import Arm
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pages")]
 FOUR = {"rounds": 4}
 
 

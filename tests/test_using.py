@@ -73,6 +73,7 @@ def test_check_flags_a_copy_across_splits_and_an_unwritable_state(tmp_path):
         cli("check", tmp_path / "e.toml", "--set", f"sites.north.data={tmp_path / 'data'}", "--out", tmp_path / "file")
 
 
+@pytest.mark.slow
 def test_a_moved_export_reproduces_the_logged_score_in_a_new_process(images, tmp_path):
     folder, result = images
     shutil.copytree(folder / "out/sites/north/model", tmp_path / "moved")
@@ -115,6 +116,7 @@ def test_each_folder_gives_its_own_module_of_a_name(files, tmp_path):
     assert found == [["a"], ["b"], ["a"], ["a"]] and found[2] is found[3]
 
 
+@pytest.mark.slow
 def test_onnx_gives_the_same_probabilities(images, tmp_path):
     import onnxruntime
 
