@@ -63,7 +63,7 @@ def _leaks(selections: Mapping[str, Selection]) -> Iterator[str]:
 def _fingerprints(pool: Pool, rows: np.ndarray) -> np.ndarray:
     if pool.inputs.ndim == 2:
         return np.asarray(pd.util.hash_pandas_object(pd.DataFrame(pool.inputs, copy=False), index=False).iloc[rows])
-    return np.frombuffer(b"".join(hashlib.sha256(image).digest()[:8] for image in _images(pool, rows)), np.uint64)
+    return np.frombuffer(b"".join(hashlib.sha256(image.data).digest()[:8] for image in _images(pool, rows)), np.uint64)
 
 
 def _images(pool: Pool, rows: np.ndarray) -> Iterator[np.ndarray]:
