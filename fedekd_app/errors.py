@@ -52,6 +52,10 @@ class DamagedStateError(StateError):
     code = "state-damaged"
 
 
+class LedgerError(StateError):
+    code = "ledger"
+
+
 class InTheWayError(StateError):
     """Going on would replace files that we cannot prove we wrote."""
 
@@ -66,6 +70,14 @@ class InTheWayError(StateError):
 
 class FederationError(FedeKDError):
     """The federation cannot go on, for example because too few sites answered."""
+
+
+class RefusedError(FedeKDError):
+    """A site will not do what it was asked. The code names the rule."""
+
+    def __init__(self, code: str, text: str) -> None:
+        super().__init__(text)
+        self.code = code
 
 
 class OutsiderError(FedeKDError):

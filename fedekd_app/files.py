@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import mmap
 import os
 import re
 import shutil
@@ -72,7 +73,7 @@ def lock(path: Path, timeout: float = -1) -> BaseFileLock:
     return FileLock(path, timeout=timeout)
 
 
-def append_line(path: Path, line: str) -> None:
+def append_line(path: Path, line: str, *, durable: bool = False) -> None:
     """Add a whole line or nothing. The stump of one that a crash cut short goes first."""
     try:
         with path.open("a+b", buffering=0) as file:
@@ -83,11 +84,22 @@ def append_line(path: Path, line: str) -> None:
             try:
                 while rest:
                     rest = rest[file.write(rest) :]
+                if durable:
+                    os.fsync(file.fileno())
             except OSError:
                 file.truncate(end)
                 raise
     except OSError as error:
         raise unwritable(path, error) from error
+
+
+def last_line(path: Path) -> bytes:
+    """The last whole one, or nothing."""
+    if not (path.exists() and path.stat().st_size):
+        return b""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        end = max(content.rfind(b"\n"), 0)
+        return content[content.rfind(b"\n", 0, end) + 1 : end]
 
 
 def excerpt(path: Path, *, end: bool = False) -> bytes:

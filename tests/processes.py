@@ -142,7 +142,7 @@ class Service:
     def descendant(self, name):
         for child in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(psutil.Error):
-                if any(os.path.basename(word) == name for word in child.cmdline()[:2]):  # noqa: PTH119
+                if any(os.path.basename(word) == name for word in child.cmdline()[:4]):  # noqa: PTH119
                     return child
         return None
 

@@ -44,7 +44,7 @@ def test_a_federation_survives_a_kill_equals_its_simulation_and_leaks_nothing(tm
         own.with_name("hold-2").touch()
         first = fed.submit(file, "--out", out, "--set", "federation.round-timeout=120")
         until(own.with_name("holding").exists)
-        north.descendant("flwr-clientapp").kill()
+        north.descendant("fedekd_app.federation.client").kill()
         north.stop()
         own.with_name("hold-2").unlink()
         assert "replies that it needs: north" in finished(first, 1)

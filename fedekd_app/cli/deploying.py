@@ -23,6 +23,9 @@ def provision(
     listen: Annotated[str | None, typer.Option(help="HOST:PORT for the gateway to listen on.")] = None,
     control_port: Annotated[int | None, typer.Option(help="The SuperLink's port on loopback, 8000 by default.")] = None,
     days: Annotated[int | None, typer.Option(min=1, max=3650, help="Issue a server certificate for this long.")] = None,
+    require_approval: Annotated[
+        bool, typer.Option("--require-approval", help="Each new site joins only plans that `fedekd approve` allowed.")
+    ] = False,
 ) -> None:
     """Write one folder for the coordinator and one for each site, with certificates, keys and start commands."""
     from fedekd_app.cli.deployment import folders
@@ -40,6 +43,7 @@ def provision(
         listen=listen,
         control_port=control_port,
         days=days,
+        require_approval=require_approval,
     ):
         typer.echo(line)
     typer.echo(f"Give each folder to its owner alone, who runs start.sh in it. Keep {out / 'authority'} offline.")
@@ -66,7 +70,7 @@ def site(
     folder: Annotated[Path, typer.Argument(help="The site's provisioned folder.")],
     patience: Annotated[float, typer.Option(help="Seconds to keep trying while the coordinator refuses the key.")] = 90,
 ) -> None:
-    """Run a site's SuperNode."""
+    """Run a site's SuperNode, and the worker that answers its messages with the installed code."""
     from fedekd_app.cli.deployment import node
 
     node.serve(folder.resolve(), patience, typer.echo)

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -17,7 +16,7 @@ import tomli_w
 
 import fedekd_app
 from fedekd_app.cli import proxies
-from fedekd_app.cli.processes import Family, free_port, quiet_environment, simulation_environment
+from fedekd_app.cli.processes import Family, free_port, listening, quiet_environment, simulation_environment
 from fedekd_app.cli.terminal import Show
 from fedekd_app.config.sections import Runtime
 from fedekd_app.errors import DeviceError, FederationError, SettingsError
@@ -120,9 +119,8 @@ def submit(job: Mapping[str, Any], connection: str, show: Show) -> None:
 def await_port(port: int, process: "subprocess.Popen[str]", hint: str) -> None:
     deadline = time.monotonic() + _SUPERLINK_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                return
+        if listening(port):
+            return
         time.sleep(0.05)
     raise FederationError(f"Flower's SuperLink did not start; {hint}")
 
@@ -195,6 +193,11 @@ def _follow(
         raise
     finally:
         stream.stdout.close()
+    if run_id is None and re.search("Authentication|flwr login", " ".join(others)):
+        raise FederationError(
+            "the coordinator takes a run only with its credential: submit with its run.sh, or copy its "
+            "state/flwr/credentials.yaml into your FLWR_HOME"
+        )
     if run_id is None:
         raise FederationError(f"Flower did not take the run: {' '.join(filter(None, others))}")
     try:

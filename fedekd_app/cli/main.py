@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fedekd_app import __version__
-from fedekd_app.cli import deploying, init, reports, running, using
+from fedekd_app.cli import consenting, deploying, init, reports, running, using
 from fedekd_app.cli.processes import exit_on_signals
 from fedekd_app.errors import FedeKDError
 
@@ -15,6 +15,8 @@ for command in (init.init, running.run, running.study, reports.report, using.che
     app.command()(command)
 for service in (deploying.provision, deploying.keygen, deploying.coordinator, deploying.site):
     app.command(rich_help_panel="Across machines")(service)
+for duty in (consenting.approve, consenting.ledger):
+    app.command(rich_help_panel="At a site")(duty)
 
 
 def _print_version(asked: bool) -> None:

@@ -9,6 +9,7 @@ from fedekd_app.cli.launch import cores
 from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.catalogue import COLLECTIONS
 from fedekd_app.config.loading import data_dir
+from fedekd_app.config.sections import Privacy
 from fedekd_app.config.settings import Settings
 from fedekd_app.data.downloads import benchmark_files
 from fedekd_app.errors import DataError, SettingsError
@@ -17,6 +18,8 @@ from fedekd_app.federation.startup import quick_imports
 
 def find_data(experiments: Iterable[Settings], cache: Path) -> None:
     experiments = list(experiments)
+    for settings in {repr((s.method, s.model, s.privacy)): s for s in experiments if s.privacy != Privacy()}.values():
+        _check_privacy(settings)
     for settings in {(s.data.name, s.data.dir, repr(s.sites), repr(s.task)): s for s in experiments}.values():
         with site_messages():
             if settings.data.name in COLLECTIONS:
@@ -30,6 +33,14 @@ def find_data(experiments: Iterable[Settings], cache: Path) -> None:
     encoded = [settings for settings in experiments if settings.model.encoder]
     for settings in {repr((s.data, s.sites, s.task, s.model.encoder, s.runtime, s.seed)): s for s in encoded}.values():
         _encode(settings, cache)
+
+
+def _check_privacy(settings: Settings) -> None:
+    with quick_imports():
+        from fedekd_app.site.configured import check_shared, shared_architecture
+
+    if (shared := shared_architecture(settings)) and not settings.has_vectors:
+        check_shared(settings, shared[0])
 
 
 def _encode(settings: Settings, cache: Path) -> None:

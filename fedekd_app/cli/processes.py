@@ -66,6 +66,11 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def holding(state: Path) -> Iterator[None]:
     """Prove that a service can write to its state folder, and that no second one is using it."""
@@ -79,6 +84,15 @@ def holding(state: Path) -> Iterator[None]:
         raise unwritable(state, error) from None
     with held:
         yield
+
+
+@contextmanager
+def new_secret(family: "Family") -> Iterator[Path]:
+    """A file for Flower's --superexec-auth-secret-file. Without one, any local account could take a task."""
+    with tempfile.TemporaryDirectory() as folder:
+        family.if_killed(remove=folder)
+        (file := Path(folder, "secret")).write_text(secrets.token_hex(32))
+        yield file
 
 
 def exit_on_signals() -> None:

@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from fedekd_app.cli.consenting import show_plan
 from fedekd_app.cli.outputs import own_file
 from fedekd_app.cli.running import Overrides
 from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.loading import cache_dir, load_settings, load_site, parse_overrides, settings_at
+from fedekd_app.config.policy import Policy
 from fedekd_app.config.sections import suggest
 from fedekd_app.config.site import Site
 from fedekd_app.errors import FedeKDError, SettingsError
@@ -30,7 +32,7 @@ def check(
     deployed = site is not None and site not in settings.site_names and site.endswith(".toml")
     if site and deployed:
         own = load_site(Path(site))
-        settings, sites = settings_at(own, settings.model_dump(mode="json")), {own.name: own}
+        settings, sites = settings_at(own, proposed := settings), {own.name: own}
         state, cache = own.state, own.state / "cache"
     elif site and site not in settings.site_names:
         raise SettingsError(f"--site: there is no site {site!r}; {suggest(site, settings.site_names)}")
@@ -42,12 +44,19 @@ def check(
         from fedekd_app.site.check import check_site
         from fedekd_app.site.configured import ConfiguredSite
 
+    policy = Policy()
+    if deployed:
+        show_plan(proposed, own)
+        policy = own.policy or policy
+        policy.check(proposed)
     failed = []
     for name, entry in sites.items():
         typer.secho(f"site {name}", bold=True)
         try:
             with site_messages():
-                findings = check_site(ConfiguredSite(name, "check", settings, entry, state, cache, deployed), state)
+                findings = check_site(
+                    ConfiguredSite(name, "check", settings, entry, state, cache, deployed, policy=policy), state
+                )
         except FedeKDError as error:
             failed.append(name)
             typer.echo(f"error: {error}\n", err=True)

@@ -11,7 +11,9 @@ Tree = dict[str, Any]
 
 _PROXY: Tree = {"proxy": {"lr": 1e-3, "schedule": "constant"}}
 _VECTORS: Tree = {"model": {"private": "mlp", "proxy": "mlp-small"}, "train": {"lr": 1e-3}}
-_CONSENSUS: Tree = {"model": {"proxy": "linear"}, "plus": {"consensus": True}}
+_LINEAR: Tree = {"model": {"proxy": "linear"}}
+_CONSENSUS: Tree = {**_LINEAR, "plus": {"consensus": True}}
+_NOISED: Tree = {"rounds": 30, "train": {"epochs": 1}}  # a round is then only one step of the proxy
 _REGRESSION: Tree = {"train": {"lr": 1e-3}}
 
 
@@ -44,7 +46,10 @@ def with_benchmark(given: Tree) -> Tree:
         weights = model.get("encoder-weights")
         image = resolve(catalogue.ENCODERS_IMAGE)(encoder, weights and Path(weights))
         given = merge({"task": {"image": image}}, given)
-    return merge(_VECTORS, _CONSENSUS if consensus is True else {}, given) if table or encoder else given
+    if not (table or encoder):
+        return given
+    linear = _CONSENSUS if consensus is True else _LINEAR if _table(given, "privacy").get("epsilon") else {}
+    return merge(_VECTORS, linear, given)
 
 
 def _averages(given: Tree) -> bool:
@@ -60,6 +65,6 @@ def _averages(given: Tree) -> bool:
 def with_method(given: Tree) -> Tree:
     kind = str(_table(given, "task").get("kind"))
     brought = catalogue.METHOD_SETTINGS.get(str(given.get("method")), {})
-    return merge(
-        _PROXY, _REGRESSION if kind == "regression" else {}, brought.get("any", {}), brought.get(kind, {}), given
-    )
+    noised = _NOISED if _table(given, "privacy").get("epsilon") else {}
+    regression = _REGRESSION if kind == "regression" else {}
+    return merge(_PROXY, regression, noised, brought.get("any", {}), brought.get(kind, {}), given)

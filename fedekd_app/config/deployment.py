@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from fedekd_app.config.policy import Policy
 from fedekd_app.config.sections import Count, Device, Section, SiteName
 from fedekd_app.config.site import Site
 
@@ -39,6 +40,7 @@ class DeployedSite(Site):
     coordinator: Address | None = None
     device: Device | None = None
     threads: Count | None = None
+    policy: Policy | None = None
 
 
 class CoordinatorFile(Section):

@@ -4,6 +4,7 @@ import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import UnionType
 from typing import Any, TypeVar, get_args
 
 import platformdirs
@@ -126,6 +127,7 @@ def _keys_under(model: Any, location: list[str]) -> list[str]:
     for part in location:
         fields = getattr(model, "model_fields", None)
         model = fields[part.replace("-", "_")].annotation if fields else get_args(model)[-1]
+        model = get_args(model)[0] if isinstance(model, UnionType) else model
     return [name.replace("_", "-") for name in model.model_fields]
 
 
@@ -153,15 +155,19 @@ def load_site(path: Path) -> DeployedSite:
     return site.model_copy(update={key: path.absolute().parent / value.expanduser() for key, value in paths.items()})
 
 
-def settings_at(own: DeployedSite, plan: Tree) -> Settings:
+def received(plan: Tree) -> Settings:
+    """A coordinator's settings. They are whole, so no default may have the site fetch or import anything."""
+    return validate(Settings, merge({"task": {"image": None}}, plan))
+
+
+def settings_at(own: DeployedSite, proposed: Settings) -> Settings:
     """A run's settings as a deployed site applies them: they choose no path, and no code outside the site's folder."""
     local = {
-        "data": {"dir": own.data if plan["data"]["name"] else None},
+        "data": {"dir": own.data if proposed.data.name else None},
         "model": {"code-dir": own.code_dir, "encoder-weights": None},
         "runtime": {key: value for key in ("device", "threads") if (value := getattr(own, key))},
-        "sites": {name: {"code-dir": None} for name in plan["sites"]},
+        "sites": {name: {"code-dir": None} for name in proposed.sites},
     }
-    settings = validate(Settings, merge(plan, local))
-    if own.name not in settings.site_names:
+    if own.name not in proposed.site_names:
         raise OutsiderError(f"site {own.name} is not in this experiment")
-    return settings
+    return validate(Settings, merge(proposed.model_dump(mode="json"), local))

@@ -14,6 +14,7 @@ from fedekd_app.config import catalogue
 MAX_SIDE = 4096
 MAX_SITES = 10_000
 MAX_FOLDS = 20
+FEWEST_IN_A_SUM = 3  # of two, each could work out the other's part
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 
 
@@ -80,6 +81,8 @@ Positive = Annotated[Real, Field(gt=0)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 Momentum = Annotated[Real, Field(ge=0, lt=1)]
+Epsilon = Annotated[Real, Field(ge=0.01, le=100)]
+Delta = Annotated[Real, Field(ge=1e-12, le=0.01)]
 Side = Annotated[Whole, Field(ge=1, le=MAX_SIDE)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 ModelName = Annotated[str, AfterValidator(_model_name)]
@@ -250,6 +253,18 @@ class Federation(Section):
     trim: Annotated[Real, Field(ge=0, lt=0.5)] = 0.2
     start_timeout: Positive = 600.0
     round_timeout: Positive = 3600.0
+
+
+class Privacy(Section):
+    secure_sum: bool = False
+    epsilon: Epsilon | None = None
+    delta: Delta = 1e-5
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.epsilon and self.delta != type(self).model_fields["delta"].default:
+            raise ValueError("delta means nothing without epsilon")
+        return self
 
 
 class Runtime(Section):

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from fedekd_app.config import catalogue, defaults
 from fedekd_app.config.sections import (
+    FEWEST_IN_A_SUM,
     MAX_FOLDS,
     Baseline,
     Count,
@@ -19,6 +20,7 @@ from fedekd_app.config.sections import (
     Models,
     Personalize,
     Plus,
+    Privacy,
     Runtime,
     Section,
     SiteName,
@@ -70,7 +72,7 @@ def sample_size(sites: int, fraction: float, fewest: int) -> int:
 def first_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     """Name a setting that changed."""
     if "task.kind" in before:  # settings that were stored before these keys existed had their defaults
-        unset = {key: None for key in now if key.startswith(("personalize.", "options.", "model.encoder"))}
+        unset = {key: None for key in now if key.startswith(("personalize.", "options.", "model.encoder", "privacy."))}
         before = {"task.metric": catalogue.TASK_METRICS[before["task.kind"]][0], "folds": 1, **unset, **before}
         before.setdefault("plus.consensus", False)
     for key, value in before.items():
@@ -98,6 +100,7 @@ class Plan(Section):
     options: dict[str, bool | int | float | str] = {}
     personalize: Personalize = Personalize()
     federation: Federation = Federation()
+    privacy: Privacy = Privacy()
     runtime: Runtime = Runtime()
 
     @model_validator(mode="before")
@@ -131,10 +134,17 @@ class Plan(Section):
         """Where a `module:name` reference is sought before the installed packages."""
         return None
 
+    def unprotected(self) -> Self:
+        """The alone arm's plan: nothing leaves it, so it pays nothing for privacy."""
+        return self.model_copy(update={"privacy": Privacy()})
+
     def identity(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted key."""
         flat = flatten(self.model_dump(mode="json"))
-        decisive = {key: value for key, value in flat if not key.startswith(_OPERATIONAL)}
+        unprotected = dict(flatten(Privacy().model_dump(), "privacy.")).items()
+        decisive = {
+            key: value for key, value in flat if not key.startswith(_OPERATIONAL) and (key, value) not in unprotected
+        }
         return decisive | {"task.categorical": list(self.task.categorical), "task.scale": sorted(self.task.scale)}
 
 
@@ -220,6 +230,26 @@ class Settings(Plan):
                 raise ValueError(f"stress: there is no site {name!r}")
         return self
 
+    @model_validator(mode="after")
+    def _protectable(self) -> Self:
+        federation, task = self.federation, self.task
+        if self.privacy.secure_sum:
+            if federation.aggregation in ("median", "trimmed-mean"):
+                raise ValueError(
+                    f"federation.aggregation: a {federation.aggregation} needs each site's update, "
+                    "and privacy.secure-sum hides them"
+                )
+            if federation.fraction < 1:
+                raise ValueError("federation.fraction: under privacy.secure-sum, sums over changing sites reveal them")
+            for key, count in (("sites", len(self.site_names)), ("federation.min-sites", self.fewest_replies)):
+                if count < FEWEST_IN_A_SUM:
+                    raise ValueError(f"{key}: privacy.secure-sum needs at least {FEWEST_IN_A_SUM} sites, not {count}")
+        if self.privacy.epsilon and self.has_vectors and self.model.proxy != "linear":
+            raise ValueError("model.proxy: under privacy.epsilon, a table's or an encoder's proxy is \"linear\"")
+        if self.privacy.epsilon and task.regression and not self.has_vectors and task.target_name not in task.scale:
+            raise ValueError(f"task.scale: under privacy.epsilon, declare the centre and scale of {task.target_name!r}")
+        return self
+
     @property
     def code_dir(self) -> Path | None:
         return self.model.code_dir
@@ -246,7 +276,8 @@ class Settings(Plan):
 
     @property
     def fewest_replies(self) -> int:
-        return self.federation.min_sites or min(_DEFAULT_FEWEST_REPLIES, len(self.site_names))
+        usual = FEWEST_IN_A_SUM if self.privacy.secure_sum else _DEFAULT_FEWEST_REPLIES
+        return self.federation.min_sites or min(usual, len(self.site_names))
 
     def with_sites(self, count: int) -> "Settings":
         """Fix the number of sites, unless the settings already do."""

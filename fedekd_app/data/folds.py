@@ -10,13 +10,14 @@ import numpy as np
 from fedekd_app.data import partition
 from fedekd_app.data.pool import SPLITS, Selection
 from fedekd_app.data.sitedata import Split
+from fedekd_app.data.splitting import Splitter
 from fedekd_app.errors import DataError
 
 _ONE_IN_FOUR = [0, 1, 0, 0]
 
 
 def into_folds(
-    selections: dict[str, Selection], count: int, rng: np.random.Generator, *, hold_out: bool
+    selections: dict[str, Selection], count: int, assign: Splitter, *, hold_out: bool
 ) -> list[dict[str, Selection]]:
     """`count` folds and then the last fit, which has no test split, and no validation split unless `hold_out`."""
     pool, rows = selections["train"][0], np.sort(np.concatenate([selections[split][1] for split in SPLITS]))
@@ -27,16 +28,12 @@ def into_folds(
     if pool.splits is not None:
         logging.getLogger("fedekd.site").warning("folds test every row, so the data's own splits are not used")
 
-    def assign(rows: np.ndarray, pattern: list[int]) -> np.ndarray:
-        strata = partition.label_strata(pool.targets[rows], pool.targets[rows])
-        return partition.assign_splits(strata, None if pool.patients is None else pool.patients[rows], pattern, rng)
-
     def fit_on(rows: np.ndarray, *, validated: bool = True, **others: np.ndarray) -> dict[str, Selection]:
-        held = assign(rows, _ONE_IN_FOUR) == 1
+        held = assign(pool, rows, _ONE_IN_FOUR) == 1
         splits = {"train": rows[~held], "validation": rows[held]} if validated else {"train": rows}
         return {split: (pool, part, None) for split, part in (splits | others).items()} | unlabelled
 
-    fold = assign(rows, list(range(count)))
+    fold = assign(pool, rows, list(range(count)))
     return [*(fit_on(rows[fold != k], test=rows[fold == k]) for k in range(count)), fit_on(rows, validated=hold_out)]
 
 

@@ -15,6 +15,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.data import partition
 from fedekd_app.data.benchmarks import load_benchmark
 from fedekd_app.data.pool import SPLITS, TEST, TRAIN, VALIDATION, Pool, Selection
+from fedekd_app.data.splitting import Splitter, splitter
 from fedekd_app.errors import DataError
 from fedekd_app.seeds import derive
 
@@ -38,10 +39,11 @@ def prepare(settings: Settings, name: str, site: Site, cache: Path) -> "SiteData
 def select(settings: Settings, name: str, site: Site, cache: Path) -> tuple[dict[str, Selection], int]:
     """The site's rows by split, and how many samples were moved between a benchmark's sites."""
     rng = np.random.default_rng(derive(settings.seed, name, "splits"))
+    assign = splitter(settings, name, "splits", rng)
     if settings.data.name:
-        selections, moved = _benchmark_share(settings, name, cache, rng)
+        selections, moved = _benchmark_share(settings, name, cache, assign, rng)
     else:
-        selections, moved = _own_data(settings, name, site, cache, rng), 0
+        selections, moved = _own_data(settings, name, site, cache, assign), 0
     if name in settings.stress.shuffled_labels:
         for split in ("train", "validation"):
             pool, rows, weights = selections[split]
@@ -51,23 +53,15 @@ def select(settings: Settings, name: str, site: Site, cache: Path) -> tuple[dict
     return selections, moved
 
 
-def _split(pool: Pool, rows: np.ndarray, pattern: list[int], rng: np.random.Generator) -> np.ndarray:
-    targets = pool.targets[rows]
-    patients = None if pool.patients is None else pool.patients[rows]
-    return partition.assign_splits(partition.label_strata(targets, targets), patients, pattern, rng)
-
-
-def _select(
-    pool: Pool, rows: np.ndarray, splits: np.ndarray, data: Data, rng: np.random.Generator
-) -> dict[str, Selection]:
+def _select(pool: Pool, rows: np.ndarray, splits: np.ndarray, data: Data, assign: Splitter) -> dict[str, Selection]:
     if data.test == "validation" and (splits == TEST).any():
         # Tuning: set the test samples aside unseen, and split the rest afresh.
         rows = rows[splits != TEST]
-        splits = _split(pool, rows, _SIXTY_TWENTY_TWENTY, rng)
+        splits = assign(pool, rows, _SIXTY_TWENTY_TWENTY)
     return {name: (pool, rows[splits == index], None) for index, name in enumerate(SPLITS)}
 
 
-def _own_data(settings: Settings, name: str, site: Site, cache: Path, rng: np.random.Generator) -> dict[str, Selection]:
+def _own_data(settings: Settings, name: str, site: Site, cache: Path, assign: Splitter) -> dict[str, Selection]:
     from fedekd_app.data.doubts import warn_of_doubts
     from fedekd_app.data.sources import read_labelled, read_unlabelled
 
@@ -79,8 +73,8 @@ def _own_data(settings: Settings, name: str, site: Site, cache: Path, rng: np.ra
             "%s has %d samples of %d patients, by %s", name, len(pool), len(set(pool.patients)), pool.patients_from
         )
     rows = np.arange(len(pool))
-    splits = _split(pool, rows, _SIXTY_TWENTY_TWENTY, rng) if pool.splits is None else _complete(pool, pool.splits, rng)
-    selections = _select(pool, rows, splits, settings.data, rng)
+    splits = assign(pool, rows, _SIXTY_TWENTY_TWENTY) if pool.splits is None else _complete(pool, pool.splits, assign)
+    selections = _select(pool, rows, splits, settings.data, assign)
     if site.unlabelled:
         extra = read_unlabelled(site.unlabelled, settings.task, site, cache)
         selections["unlabelled"] = (extra, np.arange(len(extra)), None)
@@ -88,7 +82,7 @@ def _own_data(settings: Settings, name: str, site: Site, cache: Path, rng: np.ra
     return selections
 
 
-def _complete(pool: Pool, declared: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _complete(pool: Pool, declared: np.ndarray, assign: Splitter) -> np.ndarray:
     """Keep the source's own splits, and take any that it lacks from its training samples."""
     if divided := partition.divided_patients(pool.patients, declared):
         raise DataError(
@@ -98,7 +92,7 @@ def _complete(pool: Pool, declared: np.ndarray, rng: np.random.Generator) -> np.
     lacking = [split for split in (VALIDATION, TEST) if split not in declared]
     splits, training = declared.copy(), np.flatnonzero(declared == TRAIN)
     if lacking and len(training):
-        splits[training] = _split(pool, training, [TRAIN, *lacking, TRAIN, TRAIN], rng)
+        splits[training] = assign(pool, training, [TRAIN, *lacking, TRAIN, TRAIN])
     return splits
 
 
@@ -137,7 +131,7 @@ def _partition(data: Data, task_json: str, sites: int, seed: int, cache: Path) -
 
 
 def _benchmark_share(
-    settings: Settings, name: str, cache: Path, rng: np.random.Generator
+    settings: Settings, name: str, cache: Path, assign: Splitter, rng: np.random.Generator
 ) -> tuple[dict[str, Selection], int]:
     data, names = settings.data, settings.site_names
     partitioned = _partition(data, settings.task.model_dump_json(), len(names), settings.seed, cache)
@@ -168,7 +162,7 @@ def _benchmark_share(
         shared, spare = weighted("train", np.sort(spare[-_MOST_SPARE_FOR_TUNING:])), spare[:-_MOST_SPARE_FOR_TUNING]
 
     pattern = [TRAIN, VALIDATION, TRAIN, TRAIN] if shared else _SIXTY_TWENTY_TWENTY
-    selections = _select(pool, rows, _split(pool, rows, pattern, rng), data, rng)
+    selections = _select(pool, rows, assign(pool, rows, pattern), data, assign)
     if shared:
         selections["test"] = shared
     if data.unlabelled:

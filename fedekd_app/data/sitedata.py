@@ -34,6 +34,8 @@ class Split:
     groups: Mapping[str, list[str]] = field(default_factory=dict)
     #: An encoder's, row for row.
     features: np.ndarray | None = None
+    #: Under ε: a table's numbers as they were read, since their scaled form depends on the other rows.
+    numbers: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -57,7 +59,9 @@ class SiteData:
     encoder: str = ""
 
     @classmethod
-    def assemble(cls, name: str, task: Task, selections: dict[str, Selection], moved: int = 0) -> "SiteData":
+    def assemble(
+        cls, name: str, task: Task, selections: dict[str, Selection], moved: int = 0, *, keep_numbers: bool = False
+    ) -> "SiteData":
         sizes = {split: len(selections[split][1]) for split in SPLITS if split in selections}
         if any(size < _FEWEST[split] for split, size in sizes.items()):
             found = ", ".join(f"{size} {split}" for split, size in sizes.items())
@@ -72,7 +76,10 @@ class SiteData:
             if task.image:
                 return Split(pool.inputs, rows, pool.targets[rows], ids, patients, weights, groups)
             encoded = encode_rows(task, scaling, pool.inputs, rows)
-            return Split(encoded, np.arange(len(rows)), pool.targets[rows], ids, patients, weights, groups)
+            numbers = pool.inputs[rows, : len(task.numeric)] if keep_numbers else None
+            return Split(
+                encoded, np.arange(len(rows)), pool.targets[rows], ids, patients, weights, groups, None, numbers
+            )
 
         splits = {key: split(*selection) for key, selection in selections.items()}
         return cls(splits, scaling, _checksum(splits), moved)
@@ -90,7 +97,15 @@ class SiteData:
             notes[name] = {"file": file, "ids": split.ids, "groups": split.groups}
             kept = {
                 key: getattr(split, key)
-                for key in ("rows", "targets", "patients", "weights", "features", *([] if file else ["array"]))
+                for key in (
+                    "rows",
+                    "targets",
+                    "patients",
+                    "weights",
+                    "features",
+                    "numbers",
+                    *([] if file else ["array"]),
+                )
             }
             arrays[name] = {key: torch.from_numpy(array) for key, array in kept.items() if array is not None}
         note = {"splits": notes, "scaling": self.scaling, "checksum": self.checksum, "moved": self.moved}

@@ -32,7 +32,7 @@ class _Stored(BaseModel):
 class SiteResult(_Stored):
     """`docs/files.md` describes each field. Those that begin with `local_` are the baseline's."""
 
-    n_train: int
+    n_train: int | None = None
     n_validation: int | None = None
     n_test: int | None = None
     n_test_patients: int | None = None
@@ -46,6 +46,7 @@ class SiteResult(_Stored):
     delta_reach: float | None = None
     verdict: Verdict | None = None
     patients_needed: int | None = None
+    epsilon: float | None = None
 
     accuracy: float | None = None
     local_accuracy: float | None = None
@@ -136,6 +137,8 @@ def _compared(metric: Metric, said: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _reasons(metric: Metric, said: Mapping[str, Any]) -> dict[str, str]:
+    if "num_examples" not in said:
+        return {"score": "under privacy.epsilon its scores stay in its own report"}
     if "score" not in said:
         return {"score": f"the test samples cannot give {metric.label}: the site's own report says why"}
     return {

@@ -4,6 +4,7 @@ import re
 
 WIRE_VERSION = 2
 ARRAYS, METRICS, SITE, CONFIG = "arrays", "metrics", "site", "config"
+MASKED = "masked"
 
 ALLOWED_METRICS = frozenset({
     "num-examples", "num-validation", "num-test", "num-test-patients", "num-moved", "num-nodes", "threads",
@@ -14,10 +15,13 @@ ALLOWED_METRICS = frozenset({
     "accuracy", "balanced-accuracy", "auroc", "log-loss", "kappa", "rmse", "mae",
     "local-accuracy", "local-balanced-accuracy", "local-auroc", "local-log-loss", "local-kappa", "local-rmse",
     "local-mae",
-    "blend-private", "blend-proxy", "blend-twin", "blend-linear", "fine-tuned-epochs", "fell-back",
+    "blend-private", "blend-proxy", "blend-twin", "blend-linear", "fine-tuned-epochs", "fell-back", "epsilon",
 })  # fmt: skip
+#: Under ε, a deployed site's list is only these, which depend on no patient.
+HARMLESS_METRICS = frozenset({"threads", "epsilon"})
 ALLOWED_WORDS = {"precision": ("float32", "bfloat16"), "device": ("cpu", "cuda", "mps")}
 
+_RULES = ("methods", "targets", "columns", "imports", "min-patients", "min-peers", "secure-sum", "max-epsilon")
 #: All that the server learns of a failure. The cause stays in the site's own log.
 REFUSALS = {
     "error": "hit an unexpected error",
@@ -33,5 +37,11 @@ REFUSALS = {
     "state-foreign": "holds state from another experiment, or from other data or settings",
     "state-damaged": "has a damaged checkpoint: --resume --rewind goes back to the round before",
     "outsider": "is not one of this experiment's sites",
+    "ledger": "has a damaged ledger",
+    "unapproved": "has not approved this plan: `fedekd approve` shows it there, and --resume then goes on",
+    "peers": "cannot confirm the other sites of a secure sum from its peers.txt",
+    "given": "has already given its one update for this round",
+    "policy-submitted-code": "refuses the submitted app, which is not its installed release (policy.submitted-code)",
+    **{f"policy-{rule}": f"refuses this plan by its policy.{rule}" for rule in _RULES},
 }
 REFUSAL = re.compile(r"fedekd:([a-z-]+):([\w.-]{0,64})")

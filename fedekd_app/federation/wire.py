@@ -3,9 +3,11 @@
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, Message
 from flwr.common.constant import ErrorCode
@@ -19,6 +21,7 @@ from fedekd_app.federation.vocabulary import (
     ALLOWED_WORDS,
     ARRAYS,
     CONFIG,
+    MASKED,
     METRICS,
     REFUSAL,
     REFUSALS,
@@ -33,6 +36,7 @@ MAX_SAMPLES = 100_000_000
 MAX_WEIGHT = 1e12
 _MAX_SUM = 1e100  # in float64, of squares in a column's own units
 _ARRAY_HEADER_BYTES = 1024
+_LONGEST_OFFER = 400
 _APP_FAILED = (
     ErrorCode.LOAD_CLIENT_APP_EXCEPTION,
     ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
@@ -60,6 +64,8 @@ class Request(Section):
     mean_samples: float = 0.0
     #: Integer buffers as JSON. They stay out of the arrays, which Flower's wrappers clip and add noise to.
     buffers: str = "{}"
+    #: In the second exchange of a secure sum: each site's offer, as JSON.
+    cohort: str = ""
 
     def config(self) -> dict[str, Any]:
         """Empty text is left out, since Flower's mods fail to count its bytes."""
@@ -118,7 +124,7 @@ def refusal_in(reply: Message) -> Refusal:
     return Refusal(None, None, f"was lost or did not answer in time (Flower's error code {reply.error.code})")
 
 
-def read_metrics(reply: Message, name: str | None = None) -> dict[str, Any]:
+def read_metrics(reply: Message, name: str | None = None, *, counted: bool = True) -> dict[str, Any]:
     """The reply's metrics that are on the closed list; a Flower mod may have added others."""
     if reply.has_error():
         raise BadReplyError(refusal_in(reply).text)
@@ -129,7 +135,7 @@ def read_metrics(reply: Message, name: str | None = None) -> dict[str, Any]:
     metrics = {key: value for key, value in reply.content.metric_records[METRICS].items() if key in ALLOWED_METRICS}
     if not all(isinstance(value, int | float) and math.isfinite(value) for value in metrics.values()):
         raise BadReplyError("sent a figure that is not a finite number")
-    count = metrics.get("num-examples")
+    count = metrics.get("num-examples", None if counted else 1)
     if not (isinstance(count, int) and 0 < count <= MAX_SAMPLES):
         raise BadReplyError(f"reported {count} training samples")
     return metrics
@@ -153,3 +159,20 @@ def read_weights(reply: Message, sent: Tensors, buffers: Tensors) -> tuple[Tenso
     if not all(t.is_floating_point() and bool((t.double().abs() <= limits[key]).all()) for key, t in weights.items()):
         raise BadReplyError("sent weights that are not finite numbers of a plausible size")
     return {key: weights[key].to(tensor.dtype) for key, tensor in sent.items()}, counted
+
+
+def read_offer(reply: Message, buffers: Tensors) -> tuple[str, Tensors]:
+    offer = reply.content.config_records[SITE].get("offer")
+    if not (isinstance(offer, str) and 0 < len(offer) <= _LONGEST_OFFER):
+        raise BadReplyError("sent no key for the secure sum")
+    return offer, read_weights(reply, {}, buffers)[1]
+
+
+def read_masked(reply: Message, length: int) -> np.ndarray:
+    with suppress(Exception):  # whatever the decoder raises on these bytes
+        array = reply.content.array_records[ARRAYS][MASKED]
+        if len(array.data) <= 8 * length + _ARRAY_HEADER_BYTES:
+            words = array.numpy()
+            if words.dtype == np.uint64 and words.shape == (length,):
+                return words
+    raise BadReplyError("sent no masked update of the right length")

@@ -88,7 +88,9 @@ class Adapter(Method[Any]):
     def payload(self) -> PayloadSpec:
         declared: PayloadSpec = self.released.steps(self.plan).payload()
         withheld = declared.up == "nothing" and declared.down != "nothing"
-        return replace(declared, up="nothing" if withheld else self.released.shares, down=self.released.shares)
+        # Its own `combine` and `share` may do anything, so neither a sum nor a bound is promised.
+        up = "nothing" if withheld else self.released.shares
+        return replace(declared, up=up, down=self.released.shares, mean=None, bounded=False)
 
     def personalization(self) -> Personalize:
         defaults: Personalize = self.released.steps(self.plan).personalization()

@@ -23,8 +23,12 @@ class Payloads:
 
     @property
     def parameters(self) -> list[str]:
-        """BatchNorm's statistics are averaged and no more: extrapolating a variance can make it negative."""
-        return [key for key in self.sent if not key.endswith(("running_mean", "running_var"))]
+        return _parameters(self.sent)
+
+
+def _parameters(weights: Tensors) -> list[str]:
+    """BatchNorm's statistics are averaged and no more: extrapolating a variance can make it negative."""
+    return [key for key in weights if not key.endswith(("running_mean", "running_var"))]
 
 
 def average(payloads: Payloads, rule: str = "mean", trim: float = 0.2) -> Tensors:
@@ -49,20 +53,27 @@ def average(payloads: Payloads, rule: str = "mean", trim: float = 0.2) -> Tensor
 
 def limit_updates(payloads: Payloads, multiple: float) -> Payloads:
     """Shrink any update that is longer than `multiple` times the median length."""
-    lengths = [
-        torch.stack([(update[key] - payloads.sent[key]).double().norm() for key in payloads.parameters]).norm()
-        for update in payloads.updates
-    ]
-    limit = multiple * torch.stack(lengths).median()
+    limit = multiple * torch.stack([_length(payloads.sent, update) for update in payloads.updates]).median()
+    return replace(payloads, updates=[_limited(payloads.sent, update, limit) for update in payloads.updates])
 
-    def limited(update: Tensors, length: Tensor) -> Tensors:
-        return (
-            update
-            if length <= limit
-            else {key: sent.lerp(update[key], float(limit / length)) for key, sent in payloads.sent.items()}
-        )
 
-    return replace(payloads, updates=list(map(limited, payloads.updates, lengths)))
+def limit_own_update(sent: Tensors, update: Tensors, earlier: Tensor | None, multiple: float) -> tuple[Tensors, Tensor]:
+    """At a site, where the server sees only a sum: to `multiple` times its longest so far. Returns the lengths too."""
+    floats = {key: value for key, value in sent.items() if value.is_floating_point()}
+    update = {key: value.cpu() for key, value in update.items()}
+    if earlier is not None:
+        update |= _limited(floats, update, multiple * earlier.max())
+    return update, torch.cat([*([] if earlier is None else [earlier]), _length(floats, update)[None]])
+
+
+def _length(sent: Tensors, update: Tensors) -> Tensor:
+    length: Tensor = torch.stack([(update[key] - sent[key]).double().norm() for key in _parameters(sent)]).norm()
+    return length
+
+
+def _limited(sent: Tensors, update: Tensors, limit: Tensor) -> Tensors:
+    length = _length(sent, update)
+    return update if length <= limit else {key: sent[key].lerp(update[key], float(limit / length)) for key in sent}
 
 
 def momentum_step(velocity: Tensors, payloads: Payloads, mean: Tensors, momentum: float) -> tuple[Tensors, Tensors]:

@@ -6,6 +6,7 @@ totals. A site sends the change in its own part of them, so one that misses a ro
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from random import SystemRandom
 from typing import Annotated
 
 import torch
@@ -25,11 +26,13 @@ from fedekd_app.training.vectors import Standard
 _PULL = 1.6
 _RELAXATION = 1.7
 _STEPS = 8
+_SECRET_PART = (0.25, 0.75)
 
 
 class ConsensusConfig(GateConfig):
     plus: Annotated[Plus, Key("plus")]
     kind: Annotated[str, Key("task.kind")]
+    secure_sum: Annotated[bool, Key("privacy.secure-sum")] = False
     unused = ("plus.prior", "plus.label-weight", "plus.equal-steps", "plus.server-momentum", "plus.update-limit")
 
 
@@ -37,7 +40,8 @@ class ConsensusMethod(Method[ConsensusConfig]):
     Config = ConsensusConfig
 
     def payload(self) -> PayloadSpec:
-        return PayloadSpec(up="proxy" if self.config.plus.share else "nothing")
+        words = "each input's count, sum and sum of squares at first, and then 40 linear models and 8 summed losses"
+        return PayloadSpec(up="proxy" if self.config.plus.share else "nothing", mean="uniform", in_words=words)
 
     def personalization(self) -> Personalize:
         return Personalize(blend=self.config.plus.blend, linear=self.config.plus.blend)
@@ -60,6 +64,12 @@ class ConsensusMethod(Method[ConsensusConfig]):
             site.validate(state.private.model)
             vectors = site.vectors()
             own, kept = before | {"moments": vectors.moments(), "pool": _count(vectors.inputs)}, {}
+        if self.config.secure_sum:
+            kept["round"] = torch.tensor(site.round)
+            if state.tensors.get("round", 0) < site.round - 1:
+                # After a lost round it would send the same change again, and the two sums could be subtracted.
+                part = SystemRandom().uniform(*_SECRET_PART)
+                own = {key: before[key].lerp(own[key], part) for key in own}
         change = {key: own[key] - before[key] for key in own}
         return replace(state, tensors=nest({"own": own}) | kept), change if self.config.plus.share else {}
 

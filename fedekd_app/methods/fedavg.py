@@ -1,6 +1,7 @@
 """FedAvg (McMahan et al., 2017). The whole model travels."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, ClassVar, TypeVar
 
 from torch import Tensor
@@ -34,7 +35,7 @@ class SharedModelMethod(Method[S]):
     keeps_private = False
 
     def payload(self) -> PayloadSpec:
-        return PayloadSpec(up="model", down="model")
+        return PayloadSpec(up="model", down="model", in_words="the weights of the site's whole model")
 
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
         model, penalty = state.private.model, self.penalty(state, broadcast, site)
@@ -66,6 +67,9 @@ class SharedModelMethod(Method[S]):
 
 class FedAvgMethod(SharedModelMethod[A]):
     Config: ClassVar[type[FedAvgConfig]] = FedAvgConfig
+
+    def payload(self) -> PayloadSpec:
+        return replace(super().payload(), mean=self.config.mean)
 
     def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
         return state, average(payloads, self.config.aggregation, self.config.trim)

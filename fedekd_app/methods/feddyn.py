@@ -9,7 +9,7 @@ from typing import Annotated
 from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.fedavg import Penalty, SharedModelConfig, SharedModelMethod
 from fedekd_app.methods.fedprox import laid_out_like, squared_distance
-from fedekd_app.methods.interface import SiteRound, State
+from fedekd_app.methods.interface import PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import Key
 from fedekd_app.tensorfile import Tensors
 
@@ -32,6 +32,9 @@ def drift(state: State, broadcast: Tensors) -> Tensors:
 
 class FedDynMethod(SharedModelMethod[FedDynConfig]):
     Config = FedDynConfig
+
+    def payload(self) -> PayloadSpec:
+        return replace(super().payload(), mean="uniform")
 
     def strength(self, site: SiteRound) -> float:
         """α_k = α · n / (K · n_k), which minimises the sample-weighted loss."""

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from fedekd_app.config.sections import Personalize, Plus, Training
 from fedekd_app.config.settings import Plan
-from fedekd_app.methods.averaging import Payloads, average, limit_updates, momentum_step
+from fedekd_app.methods.averaging import Payloads, average, limit_own_update, limit_updates, momentum_step
 from fedekd_app.methods.backward import GateConfig, backward
+from fedekd_app.methods.clipped_linear import ClippedLinearMethod
+from fedekd_app.methods.clipped_network import ClippedNetworkMethod
 from fedekd_app.methods.consensus import ConsensusMethod
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import AveragingConfig, Key
@@ -23,6 +25,7 @@ from fedekd_app.training.samples import Batch
 class FedeKDConfig(AveragingConfig, GateConfig):
     proxy: Annotated[Training, Key("proxy")]
     plus: Annotated[Plus, Key("plus")]
+    secure_sum: Annotated[bool, Key("privacy.secure-sum")] = False
 
 
 class FedeKDMethod(Method[FedeKDConfig]):
@@ -30,10 +33,12 @@ class FedeKDMethod(Method[FedeKDConfig]):
 
     @classmethod
     def of(cls, plan: Plan) -> Method[Any]:
+        if cls is FedeKDMethod and plan.privacy.epsilon and plan.plus.share:
+            return (ClippedLinearMethod if plan.has_vectors else ClippedNetworkMethod).of(plan)
         return ConsensusMethod.of(plan) if plan.plus.consensus and cls is FedeKDMethod else super().of(plan)
 
     def payload(self) -> PayloadSpec:
-        return PayloadSpec(up="proxy" if self.config.plus.share else "nothing")
+        return PayloadSpec(up="proxy" if self.config.plus.share else "nothing", mean=self.config.mean)
 
     def personalization(self) -> Personalize:
         return Personalize(blend=self.config.plus.blend)
@@ -49,7 +54,11 @@ class FedeKDMethod(Method[FedeKDConfig]):
         proxy = self.proxy(state, broadcast, site)
         self.backward(state, proxy, site)
         site.validate(state.private.model)
-        return self.forward(state, proxy, site)
+        state, weights = self.forward(state, proxy, site)
+        if weights and self.config.secure_sum and (multiple := self.config.plus.update_limit):
+            weights, lengths = limit_own_update(broadcast, weights, state.tensors.get("lengths"), multiple)
+            state = replace(state, tensors=state.tensors | {"lengths": lengths})
+        return state, weights
 
     def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
         plus = self.config.plus

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedekd_app.config.sections import Training
 from fedekd_app.methods.averaging import Payloads, average
-from fedekd_app.methods.interface import Candidates, Method, SiteRound, State
+from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import AveragingConfig, Key
 from fedekd_app.models.wrappers import Member
 from fedekd_app.tensorfile import Tensors
@@ -24,6 +24,9 @@ M = TypeVar("M", bound=MutualConfig)
 
 class MutualMethod(Method[M]):
     """What FML and FedType have in common: the two models train side by side, and the proxies' mean is unweighted."""
+
+    def payload(self) -> PayloadSpec:
+        return PayloadSpec(mean="uniform" if self.config.mean else None)
 
     @abstractmethod
     def train(self, state: State, proxy: Learner, site: SiteRound) -> State: ...

@@ -18,6 +18,7 @@ from fedekd_app.seeds import derive
 from fedekd_app.tensorfile import Tensors
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner, LocalEpochs, fit
+from fedekd_app.training.patients import Patients
 from fedekd_app.training.samples import Samples
 from fedekd_app.training.vectors import Vectors
 
@@ -35,6 +36,12 @@ class PayloadSpec:
     down: Weights = "proxy"
     #: Whether the method reads other sites' samples, which only a simulation allows.
     pools_data: bool = False
+    #: The mean of the updates, by samples or by site, if the server's rule needs no more. A secure sum gives only that.
+    mean: Literal["weighted", "uniform"] | None = None
+    #: Whether one patient can move an update by at most 1 in length, whatever was broadcast. ε rests on this.
+    bounded: bool = False
+    #: What is sent, for the person who approves a plan.
+    in_words: str = "the proxy's weights"
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,8 @@ class SiteRound:
     pooled: Callable[[], tuple[Samples, bool]] | None = None
     #: Gives the training and validation rows as vectors, where the site has a table or an encoder.
     vectors: Callable[[], Vectors] = no_vectors
+    #: Gives the same rows as a patient-level bound needs them.
+    patients: Callable[[], Patients] = no_vectors
     #: For a method that pools data: every site's, by name.
     pooled_vectors: Callable[[], dict[str, Vectors]] = no_vectors
     #: In `finalize`, the finished twin.

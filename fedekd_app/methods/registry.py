@@ -24,6 +24,28 @@ def method_for(plan: Plan) -> Method[Any]:
     raise SettingsError(f"method: {plan.method!r} is not a subclass of fedekd_app.methods.interface.Method")
 
 
+def protects_updates(plan: Plan) -> bool:
+    """Whether updates leave masked or noised. Refuses a method that cannot be protected as asked."""
+    privacy = plan.privacy
+    if not (privacy.secure_sum or privacy.epsilon):
+        return False
+    payload = method_for(plan).payload()
+    if payload.pools_data:
+        raise SettingsError(f"method: {plan.method} pools the sites' data, which [privacy] cannot protect")
+    if payload.up == "nothing":
+        return False
+    if privacy.epsilon and not payload.bounded:
+        raise SettingsError(
+            f"method: under {plan.method} nothing bounds one patient's effect, as privacy.epsilon needs: "
+            "use fedekd or fedekd-plus"
+        )
+    if privacy.secure_sum and not payload.mean:
+        raise SettingsError(
+            f"method: {plan.method} does not declare that a mean is all it needs, as privacy.secure-sum does"
+        )
+    return True
+
+
 def ignored_settings(plan: Plan) -> str | None:
     """A sentence naming each setting that was changed from its default to no effect."""
     method = method_for(plan)

@@ -1,7 +1,7 @@
 """How a method says which settings are its own."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Section
@@ -52,3 +52,7 @@ class AveragingConfig(MethodConfig):
 
     aggregation: Annotated[str, Key("federation.aggregation")]
     trim: Annotated[float, Key("federation.trim")]
+
+    @property
+    def mean(self) -> Literal["weighted", "uniform"] | None:
+        return "weighted" if self.aggregation == "mean" else "uniform" if self.aggregation == "uniform" else None

@@ -95,6 +95,8 @@ FLOWER_LOG: Layout = {"flower.log": _flower_log}
 _RUN_STATE: Layout = {"checkpoints/round-*.safetensors": _round}
 _SITE_STATE: Layout = {
     "state/round-*.safetensors": _round,
+    "state/release.safetensors": is_tensorfile,
+    ".ledger.lock": lambda _: False,  # only an empty one is ours
     "site.log": _holds(rb"\A\d{4}-\d\d-\d\d [\d:]{8},\d{3} [A-Z]+ "),
     "ledger.jsonl": _holds(rb'\A\{"format_version": \d+, "time": '),
 }

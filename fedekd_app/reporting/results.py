@@ -80,6 +80,7 @@ def typed(result: Json) -> tuple[dict[str, SiteResult], Summary]:
 def describe_round(row: Json, settings: Settings) -> str:
     show = Display.of(settings.task.metric)
     parts = [f"round {row['round']}/{settings.rounds}", f"{row['seconds']:.1f} s", f"{len(row['sites'])} site(s)"]
+    parts[2:] = ["lost"] if row.get("lost") else parts[2:]
     for label, key in ((f"validation {show.label}", "val-score"), ("alone", "val-local-score")):
         if values := [site[key] for site in row["sites"].values() if key in site]:
             parts.append(f"{label} {show.score(fmean(values))}")
@@ -88,6 +89,8 @@ def describe_round(row: Json, settings: Settings) -> str:
 
 def describe_result(result: Json) -> str:
     show, (sites, summary) = Display.of(result["metric"]), typed(result)
+    if withheld(sites):
+        return describe_privacy(result)
     rows = [["site", "train", show.label, "alone", show.delta_label, "95% interval", "joining"]]
     for name, site in sites.items():
         scores = [show.score(site.score), show.score(site.local_score), show.delta(site.delta)]
@@ -98,7 +101,24 @@ def describe_result(result: Json) -> str:
         lines.append(": ".join(filter(None, [headline(summary.verdict, "the sites on average"), to_settle(summary)])))
     if any(site.baseline == "twin" for site in sites.values()):
         lines.append("Sites that finished under release 0.1 are compared with their plain twin, not with an alone arm")
-    return "\n".join(lines)
+    return "\n".join(filter(None, [*lines, describe_privacy(result)]))
+
+
+def withheld(sites: Mapping[str, SiteResult]) -> bool:
+    return any(site.n_train is None for site in sites.values())
+
+
+def describe_privacy(result: Json) -> str:
+    privacy, sites = result["config"].get("privacy", {}), typed(result)[0]
+    sentences = ["The coordinator saw only sums of the sites' updates."] if privacy.get("secure-sum") else []
+    if spent := [site.epsilon for site in sites.values() if site.epsilon is not None]:
+        sentences.append(f"No site spent more than ε = {max(spent):.3g}, at δ = {privacy['delta']:g}.")
+        sentences.append(
+            "Each site's counts, scores and verdict stay in its own report."
+            if withheld(sites)
+            else "These exact counts and scores are outside that guarantee: only a simulation shows them."
+        )
+    return " ".join(sentences)
 
 
 def aligned(rows: list[list[str]]) -> str:

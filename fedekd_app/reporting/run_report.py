@@ -14,7 +14,7 @@ from fedekd_app.reporting.display import Display, describe_predictor, headline
 from fedekd_app.reporting.figures import Chart, Charts, Line
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.page import MOST_CLASSES_SHOWN, write_page
-from fedekd_app.reporting.results import Json, typed
+from fedekd_app.reporting.results import Json, describe_privacy, typed, withheld
 
 _MOST_CURVES = 12
 _MOST_CHARTED_SITES = 50
@@ -23,7 +23,8 @@ _BODY = """
 <div class="kicker">{{ title }}</div><h1>{{ headline }}</h1>
 {% if result.error %}<p class="alert">{{ result.error }}</p>
 {% elif result.absent %}<p class="alert">No final model yet at {{ result.absent | join(", ") }}.</p>{% endif %}
-{% if sites %}
+{% if privacy %}<p>{{ privacy }}</p>{% endif %}
+{% if withheld %}{{ parts.table(spent) }}{% elif sites %}
 <p>The sites' mean {{ show.label }} is <b>{{ show.score(summary.mean_score) }}</b>
 {%- if summary.avg_delta is not none %}, against {{ show.score(summary.mean_local_score) }} alone{% endif %}.
 {% if show.metric.sign < 0 %}Lower is better.{% endif %} {{ by_site }}
@@ -70,6 +71,9 @@ def write_run_report(path: Path) -> None:
         result=result,
         sites=sites,
         summary=summary,
+        privacy=describe_privacy(result),
+        withheld=withheld(sites),
+        spent=[["site", "ε"], *([name, f"{site.epsilon or 0:.3g}"] for name, site in sites.items())],
         show=show,
         misbehaving=[name for name, site in sites.items() if not site.honest],
         models=_models(show, config["task"]["kind"], sites),
@@ -85,6 +89,8 @@ def write_run_report(path: Path) -> None:
 
 
 def _headline(sites: dict[str, SiteResult], summary: Summary) -> str:
+    if withheld(sites):
+        return "Only each site knows whether joining helped it"
     if len(summary.sites) == 1:
         return headline(sites[summary.sites[0]].verdict, "the one site")
     if not summary.verdict:
@@ -118,6 +124,8 @@ def _curves(charts: Charts, show: Display, result: Json) -> list[Chart]:
     for row in result["rounds"]:
         for name, site in row["sites"].items():
             by_site.setdefault(name, {})[row["round"]] = [site.get("val_score"), site.get("val_local_score")]
+    if not any(_mean(row, "seconds") for row in result["rounds"]):  # under ε, deployed sites send no figures
+        return []
     if len(by_site) <= _MOST_CURVES:
         return [charts.learning(f"learning-{name}", name, show, rounds) for name, rounds in sorted(by_site.items())]
     means = {row["round"]: [_mean(row, "val_score"), _mean(row, "val_local_score")] for row in result["rounds"]}

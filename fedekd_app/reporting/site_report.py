@@ -17,6 +17,9 @@ FORMAT_VERSION = 2
 _BODY = """
 <div class="kicker">{{ title }}</div><h1>{{ headline }}</h1>
 <p class="note">This page shows this site's own samples. It was not sent to the coordinator.</p>
+{% if site.epsilon is not none %}<p>This is the gain under privacy. All that left this site in this run comes to
+<b>ε = {{ "%.3g" % site.epsilon }}</b> at δ = {{ "%g" % record.privacy.delta }} for each patient. The alone arm, this
+site's own model and these scores are exact, with no noise.</p>{% endif %}
 {{ parts.answers({record.site: site}, show, record.get("folds")) }}
 {% if predictor %}<p>The final predictor, as chosen on validation samples: {{ predictor }}.
 “Private” is this site's own model, “proxy” the small one that the sites share, and “twin” a copy of the private model

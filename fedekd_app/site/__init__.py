@@ -1,1 +1,1 @@
-"""One site: its turn, its durable state, its local twin, its verdict and its exported model."""
+"""One site: its two arms, durable state, consent, ledger, export and prediction."""

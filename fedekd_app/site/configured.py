@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import Stress
 from fedekd_app.config.settings import Settings, digest
 from fedekd_app.config.site import Site
@@ -17,11 +19,14 @@ from fedekd_app.data.folds import every_test_row, inner_folds, into_folds
 from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.sitedata import SiteData, Split
+from fedekd_app.data.splitting import splitter
 from fedekd_app.errors import ModelError, SettingsError
 from fedekd_app.evaluation.metrics import Labels
-from fedekd_app.methods.registry import ignored_settings, method_for
+from fedekd_app.methods.registry import ignored_settings, method_for, protects_updates
 from fedekd_app.models.build import Architecture
+from fedekd_app.privacy.release import Releases
 from fedekd_app.seeds import derive
+from fedekd_app.site.by_patient import by_patient
 from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import FoldData, Outcome, SiteSetup
@@ -37,6 +42,7 @@ from fedekd_app.training.vectors import Vectors
 def shared_architecture(settings: Settings, features: int = 0) -> tuple[Architecture, int] | None:
     """The model whose weights travel, and the seed of its initial weights. Refuses what the payload rules out."""
     payload = method_for(settings).payload()
+    protects_updates(settings)
     if payload.pools_data and settings.federation.fraction < 1:
         raise SettingsError(f"federation.fraction: {settings.method} trains on every site's data in every round")
     if payload.down == "model":
@@ -49,6 +55,16 @@ def shared_architecture(settings: Settings, features: int = 0) -> tuple[Architec
         derive(settings.seed, "proxy"),
     )
     return proxy if payload.down == "proxy" else None
+
+
+def check_shared(settings: Settings, architecture: Architecture) -> None:
+    model = architecture.build(settings.task)
+    mixing = [name for name, layer in model.named_modules() if isinstance(layer, _BatchNorm)]
+    if mixing and settings.privacy.epsilon and protects_updates(settings):
+        raise SettingsError(
+            f"model.proxy: {architecture.name!r} has BatchNorm ({mixing[0]}), which mixes patients, "
+            "so privacy.epsilon could not bound one's effect. Use GroupNorm, or model.encoder"
+        )
 
 
 @dataclass
@@ -65,6 +81,7 @@ class ConfiguredSite:
     twins: Path | None = None
     #: What "auto" came to when the experiment began, perhaps on another machine.
     precision: str | None = None
+    policy: Policy = field(default_factory=Policy)
 
     @cached_property
     def engine(self) -> Engine:
@@ -129,20 +146,39 @@ class ConfiguredSite:
         if ignored := ignored_settings(settings):
             logging.getLogger("fedekd.site").warning("%s", ignored)
         if shared:
-            shared[0].build(settings.task)
+            check_shared(settings, shared[0])
         read = partial(read_samples, settings, self.name, self.own, self.cache)
+        assemble = partial(SiteData.assemble, self.name, settings.task, keep_numbers=bool(settings.privacy.epsilon))
         if settings.cross_validation:
             selections, moved = read()
-            rng = np.random.default_rng(derive(settings.seed, self.name, "folds"))
-            folds = into_folds(selections, settings.cross_validation, rng, hold_out=method.trains_with_validation)
-            self.folds = [SiteData.assemble(self.name, settings.task, fold, moved) for fold in folds]
+            split = splitter(settings, self.name, "folds")
+            folds = into_folds(selections, settings.cross_validation, split, hold_out=method.trains_with_validation)
+            self.folds = [assemble(fold, moved) for fold in folds]
         else:
             (snapshot,) = self._snapshots(self.home)
-            self.folds = [SiteData.resumed(snapshot, lambda: SiteData.assemble(self.name, settings.task, *read()))]
+            self.folds = [SiteData.resumed(snapshot, lambda: assemble(*read()))]
+        self._check_patients()
         if encoder:
             features = partial(encoder.features, engine=self.engine, threads=settings.runtime.threads)
             self.folds = [fold.encoded(encoder.card.fingerprint, features) for fold in self.folds]
         return self.folds[0]
+
+    def _check_patients(self) -> None:
+        splits = [split for name, split in self.folds[0].splits.items() if name in SPLITS]
+        count = sum(len(split) if split.patients is None else len(set(split.patients)) for split in splits)
+        if count < (self.policy.min_patients or 0):
+            raise broken("min-patients", f"this site has {count} for this task")
+        unnamed = splits[0].patients is None and self.own.patient is not False and not self.settings.data.name
+        if self.settings.privacy.epsilon and unnamed:
+            logging.getLogger("fedekd.site").warning(
+                "no patients were found, so ε protects each sample: if a patient has several, set patient or "
+                "patient-pattern, and if not, set patient = false"
+            )
+
+    def releases(self, plan: str = "") -> Releases:
+        """`plan` is its hash."""
+        path = self.home / "state" / "release.safetensors"
+        return Releases(path, self.name, f"{self.experiment} {plan}", self.settings, self.policy, self.deployed)
 
     def join(self, accepted: int, initial: Tensors, encoder: str = "") -> None:
         """`encoder` is the fingerprint of the coordinator's."""
@@ -218,6 +254,7 @@ class ConfiguredSite:
             shared_twin=self.twins and self.twins / f"{self._twin_key(data)}.safetensors",
             pooled=None if self.deployed else cache(partial(self._pooled, index)),
             vectors=cache(partial(self._vectors, self.name, data)),
+            patients=cache(lambda: by_patient(data, lambda split: self.samples(split, data).targets)),
             pooled_vectors=lambda: {name: self._vectors(name, data) for name, data in self._everyones(index).items()},
         )
 

@@ -17,6 +17,7 @@ from fedekd_app.errors import DivergedError, SettingsError
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.methods.interface import Method, SiteRound, State
 from fedekd_app.methods.local import LocalMethod
+from fedekd_app.methods.registry import method_for
 from fedekd_app.methods.settings import MethodConfig
 from fedekd_app.personalize.evidence import Judge
 from fedekd_app.personalize.predictor import Choices, Personalizer, Predictor
@@ -50,7 +51,8 @@ class Fold:
         if self.plan.twin or is_twin:
             self.arms["twin"] = Twin(_TWINS_METHOD, State(self.private.copy()), shared=self.data.shared_twin)
         if (self.plan.twin or not shares) and not is_twin:
-            self.arms["alone"] = SoloArm(self.method, State(self.private.copy() if shares else self.private))
+            exact = method_for(self.plan.unprotected())
+            self.arms["alone"] = SoloArm(exact, State(self.private.copy() if shares else self.private))
         if shares:
             self.arms["joined"] = Arm(self.method, State(self.private))
 
@@ -158,6 +160,7 @@ class Fold:
             mean_samples=float(Fraction(self.mean_samples) * len(samples["train"]) / self.setup.size),
             pooled=self.data.pooled,
             vectors=self.data.vectors,
+            patients=self.data.patients,
             pooled_vectors=self.data.pooled_vectors,
             twin=twin.state.private.model if twin and twin.candidates and twin is not self.joined else None,
         )

@@ -12,6 +12,7 @@ from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.methods.interface import no_vectors
 from fedekd_app.models.wrappers import Blend
 from fedekd_app.training.loop import Learner
+from fedekd_app.training.patients import Patients
 from fedekd_app.training.samples import Samples
 from fedekd_app.training.vectors import Vectors
 
@@ -42,6 +43,7 @@ class FoldData:
     shared_twin: Path | None = None
     pooled: Callable[[], tuple[Samples, bool]] | None = None
     vectors: Callable[[], Vectors] = no_vectors
+    patients: Callable[[], Patients] = no_vectors
     pooled_vectors: Callable[[], dict[str, Vectors]] = no_vectors
 
 

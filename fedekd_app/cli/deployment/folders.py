@@ -6,9 +6,10 @@ from pathlib import Path
 from fedekd_app.cli.deployment import keys
 from fedekd_app.config.deployment import CoordinatorFile, DeployedSite, split_address
 from fedekd_app.config.loading import read_toml, validate
-from fedekd_app.config.sections import refuse_repeats
+from fedekd_app.config.sections import FEWEST_IN_A_SUM, refuse_repeats
 from fedekd_app.errors import InTheWayError, SettingsError
-from fedekd_app.files import replacing, set_aside, write_text
+from fedekd_app.files import excerpt, replacing, set_aside, write_text
+from fedekd_app.privacy import peers
 
 CONNECTION = "fedekd"
 _CERTIFICATE_DAYS = 730
@@ -17,7 +18,7 @@ _COORDINATOR = """\
 format-version = 1
 address = "{address}"  # what the sites dial; the server certificate names it
 listen = "{listen}"  # where the gateway listens
-control-port = {control_port}  # the SuperLink, on 127.0.0.1 only: whoever reaches it can start a run
+control-port = {control_port}  # the SuperLink, on 127.0.0.1 only: a run needs state/flwr/credentials.yaml
 """
 
 _SITE = """\
@@ -28,6 +29,17 @@ coordinator = "{address}"
 data = "data"  # class folders, a CSV or an npz
 state = "state"  # the private model, its export, the log and the ledger
 # model = "my_models:build"
+"""
+_POLICY = """
+[policy]
+require-approval = true  # each plan waits for `fedekd approve`. Without this line, the rules alone decide
+# methods = ["fedekd-plus"]
+# targets = ["outcome"]
+# columns = ["age", "sex"]
+# min-patients = 50
+# min-peers = 3
+# secure-sum = true
+# max-epsilon = 8  # over all experiments
 """
 
 _START = '#!/bin/sh\nexec fedekd {role} "$(dirname "$0")" "$@"\n'
@@ -49,6 +61,7 @@ def provision(
     listen: str | None = None,
     control_port: int | None = None,
     days: int | None = None,
+    require_approval: bool = False,
 ) -> Iterator[str]:
     """Create what is missing and keep what is there. Yields a line for each change."""
     hub, authority = out / "coordinator", keys.Authority(out / "authority")
@@ -67,6 +80,9 @@ def provision(
         name for name in names if name not in known or name in remove or public.get(name, known[name]) != known[name]
     ]
     _refuse_obstacles(out, authority, changed, public, new=not before)
+    listings = [out / "sites" / name / peers.NAME for name in sorted({*names, *known})]
+    if foreign := [path for path in listings if path.exists() and not excerpt(path).startswith(peers.HEADING.encode())]:
+        raise InTheWayError(*foreign)
     if days or not before:
         authority.server_key(hub)
 
@@ -91,9 +107,9 @@ def provision(
         yield f"{name}: removed"
     for name in names:
         if name not in changed:
-            yield f"{name}: already provisioned"
+            yield f"{name}: already provisioned" + _policy_note(out / "sites" / name, require_approval)
             continue
-        folder = _site_folder(out / "sites" / name, name, config.address, hub / "ca.crt")
+        folder = _site_folder(out / "sites" / name, name, config.address, hub / "ca.crt", require_approval)
         secret, registered = folder / "node.key", hub / "keys" / f"{name}.pub"
         if name in public:
             write_text(registered, public[name].decode())
@@ -101,7 +117,31 @@ def provision(
             if secret.exists():
                 yield f"{secret} is no longer the site's key; it is kept as {set_aside(secret).name}"
             keys.new_node_key(secret, registered)
-        yield f"{folder}: " + ("the site adds its own node.key" if name in public else "holds the site's private key")
+        yield (
+            f"{folder}: "
+            + ("the site adds its own node.key" if name in public else "holds the site's private key")
+            + _policy_note(folder, require_approval)
+        )
+    yield from _pin_peers(out, hub)
+
+
+def _policy_note(folder: Path, require_approval: bool) -> str:
+    file = folder / "site.toml"
+    if not require_approval or (file.exists() and read_toml(file).get("policy", {}).get("require-approval")):
+        return ""
+    return ". Its site.toml is its own, so it must add [policy] and require-approval = true itself"
+
+
+def _pin_peers(out: Path, hub: Path) -> Iterator[str]:
+    known = {path.stem: keys.read_public_key(path) for path in hub.glob("keys/*.pub")}
+    listing = peers.listing(known)
+    for name in sorted(known):
+        file = out / "sites" / name / peers.NAME
+        if not file.exists() or file.read_text(errors="replace") != listing:
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_text(file, listing)
+    if len(known) >= FEWEST_IN_A_SUM:
+        yield f"for a secure sum, each site needs its current {peers.NAME}"
 
 
 def _refuse_obstacles(
@@ -149,13 +189,13 @@ def _check(
         raise SettingsError("--key: two sites cannot share one key")
 
 
-def _site_folder(folder: Path, name: str, address: str, authority: Path) -> Path:
+def _site_folder(folder: Path, name: str, address: str, authority: Path, require_approval: bool) -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     _add(folder / "ca.crt", authority.read_text())
     _add(folder / "start.sh", _START.format(role="site"))
     if not (folder / "site.toml").exists():
         (folder / "data").mkdir(exist_ok=True)
-        _add(folder / "site.toml", _SITE.format(name=name, address=address))
+        _add(folder / "site.toml", _SITE.format(name=name, address=address) + _POLICY * require_approval)
     return folder
 
 

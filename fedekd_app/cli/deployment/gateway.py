@@ -1,4 +1,4 @@
-"""The one door that sites can reach. Flower's own port also serves its unauthenticated Control API."""
+"""The one door that sites can reach. Flower's own port also serves its Control API, which starts runs."""
 
 import os
 import re

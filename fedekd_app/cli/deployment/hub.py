@@ -1,6 +1,6 @@
 """The coordinator's processes: a SuperLink on loopback, and the gateway in front of it."""
 
-import socket
+import sys
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ from fedekd_app.cli.deployment import keys
 from fedekd_app.cli.deployment.folders import CONNECTION
 from fedekd_app.cli.deployment.gateway import find_nginx, nginx_configuration
 from fedekd_app.cli.launch import await_port, flwr_json
-from fedekd_app.cli.processes import Family, holding, quiet_environment
+from fedekd_app.cli.processes import Family, holding, listening, new_secret, quiet_environment
 from fedekd_app.cli.terminal import Show
 from fedekd_app.config.deployment import CoordinatorFile
 from fedekd_app.config.loading import read_toml, state_dir, validate
@@ -24,17 +24,16 @@ _REGISTRY_VERSION = 1
 
 
 def serve(folder: Path, show: Show) -> None:
-    """Runs until it is stopped, or until one of the two processes ends."""
+    """Runs until it is stopped, or until one of its processes ends."""
     config = validate(CoordinatorFile, read_toml(folder / "coordinator.toml"))
     state, port = state_dir() or folder / "state", config.control_port
     nginx = find_nginx()
     proxies.check_usable()
     if (expiry := keys.expiry(folder / "server.crt")) < datetime.now(UTC):
         raise SettingsError(f"the server certificate expired on {expiry:%Y-%m-%d}: `fedekd provision --days` renews it")
-    with holding(state), Family(grace=5) as family:
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                raise SettingsError(f"port {port} is in use: change control-port in {folder / 'coordinator.toml'}")
+    with holding(state), Family(grace=5) as family, new_secret(family) as secret:
+        if listening(port):
+            raise SettingsError(f"port {port} is in use: change control-port in {folder / 'coordinator.toml'}")
         _configure(folder, state, config)
         environment = quiet_environment() | {"FLWR_HOME": str(state / "flwr")}
         options = {
@@ -44,20 +43,34 @@ def serve(folder: Path, show: Show) -> None:
             "--ssl-ca-certfile": str(folder / "ca.crt"),
             "--ssl-certfile": str(folder / "server.crt"),
             "--ssl-keyfile": str(folder / "server.key"),
+            "--isolation": "process",
+            "--superexec-auth-secret-file": str(secret),
         }
-        command = ["flower-superlink", "--enable-supernode-auth", *(f"{key}={value}" for key, value in options.items())]
+        command = [sys.executable, "-P", "-m", "fedekd_app.federation.superlink", f"127.0.0.1:{port}"]
+        command += ["--enable-supernode-auth", *(f"{key}={value}" for key, value in options.items())]
         superlink = family.start(command, environment, cwd=state)
         await_port(port, superlink, "its output is above")
+        executor = family.start(
+            [
+                "flower-superexec",
+                f"--runtime-api-address=127.0.0.1:{port}",
+                f"--root-certificates={folder / 'ca.crt'}",
+                f"--superexec-auth-secret-file={secret}",
+            ],
+            environment,
+            cwd=state,
+        )
         registry = Registry(folder / "keys", state, environment, show)
         registry.update()
         gateway = family.start([nginx, "-e", "stderr", "-p", state / "gateway", "-c", "nginx.conf"], environment)
         time.sleep(0.5)
         if gateway.poll() is None:
             show(f"ready: sites connect to {config.address}, and {folder / 'run.sh'} submits an experiment")
-        while superlink.poll() is None and gateway.poll() is None:
+        parts = {"gateway": gateway, "SuperLink": superlink, "SuperExec": executor}
+        while not (ended := [name for name, process in parts.items() if process.poll() is not None]):
             registry.update()
             time.sleep(1)
-        raise FederationError(f"the {'SuperLink' if gateway.poll() is None else 'gateway'} ended; its output is above")
+        raise FederationError(f"the {ended[0]} ended; its output is above")
 
 
 def _configure(folder: Path, state: Path, config: CoordinatorFile) -> None:

@@ -11,10 +11,11 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from fedekd_app.errors import InTheWayError, SettingsError
 from fedekd_app.files import replacing
+from fedekd_app.privacy.peers import public_text
 
 _AUTHORITY_DAYS = 3650
 _CLOCK_SKEW = timedelta(days=1)
@@ -38,7 +39,7 @@ def _refuse_existing(*paths: Path) -> None:
 def new_node_key(secret: Path, public: Path) -> None:
     _refuse_existing(secret, public)
     key = ec.generate_private_key(ec.SECP384R1())
-    text = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
+    text = public_text(key.public_key())
     _write_pair(secret, key, PrivateFormat.OpenSSH, public, text)
 
 
@@ -63,7 +64,7 @@ def read_public_key(path: Path) -> bytes:
         key = None
     if not (isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, _CURVES)):
         raise SettingsError(f"{path} is not an ECDSA public key in OpenSSH format; `fedekd keygen` makes one")
-    return key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
+    return public_text(key)
 
 
 def _builder(name: str, key: ec.EllipticCurvePrivateKey, days: float) -> x509.CertificateBuilder:

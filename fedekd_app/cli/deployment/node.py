@@ -1,16 +1,21 @@
-"""A site's process: a SuperNode that is checked before it starts, and started again when it ends."""
+"""A site's processes: a SuperNode and our resident worker, checked before they start and restarted when they end."""
 
 import os
+import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
+from fedekd_app import __version__
 from fedekd_app.cli import proxies
 from fedekd_app.cli.deployment import keys
 from fedekd_app.cli.deployment.reaching import MOST_SECONDS_FAST, RETRY_SECONDS, await_coordinator, clock_fault
-from fedekd_app.cli.processes import Family, free_port, holding, quiet_environment
+from fedekd_app.cli.processes import Family, free_port, holding, listening, new_secret, quiet_environment
 from fedekd_app.cli.terminal import Show
+from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import load_site
 from fedekd_app.errors import DataError, FederationError, SettingsError
+from fedekd_app.site.ledger import Ledger
 
 # A node that lasted this long had been let in.
 _ADMITTED_SECONDS = 20
@@ -30,6 +35,7 @@ def serve(folder: Path, patience: float, show: Show) -> None:
         _check_data(site.data, file)
     proxies.check_usable()
     with holding(site.state):
+        _open_ledger(site, show)
         environment = quiet_environment() | {
             "FLWR_HOME": str(site.state / "flwr"),
             "FEDEKD_SITE": str(file),
@@ -43,12 +49,15 @@ def serve(folder: Path, patience: float, show: Show) -> None:
                 "--root-certificates": folder / "ca.crt",
                 "--auth-supernode-private-key": folder / "node.key",
                 "--host": "127.0.0.1",
-                "--port": free_port(),
+                "--port": (port := free_port()),
             }
             started = time.monotonic()
             with Family(grace=10) as family:
                 command = ["flower-supernode", *(f"{key}={value}" for key, value in options.items())]
-                family.start(command, environment, cwd=site.state).wait()
+                if site.policy and site.policy.submitted_code:
+                    family.start(command, environment, cwd=site.state).wait()
+                else:
+                    _with_own_code(family, command, port, environment, show)
             now = time.monotonic()
             refused_since = now if now - started > _ADMITTED_SECONDS else refused_since or started
             if now - refused_since > patience:
@@ -59,6 +68,31 @@ def serve(folder: Path, patience: float, show: Show) -> None:
                 )
             show("the SuperNode ended; trying again, since a node that was killed is refused for up to a minute")
             time.sleep(RETRY_SECONDS)
+
+
+def _open_ledger(site: DeployedSite, show: Show) -> None:
+    ledger = Ledger(site.state, durable=True)
+    ledger.verified()
+    ledger.append({"type": "start", "release": __version__, "policy": site.policy and site.policy.model_dump()})
+    if not site.policy:
+        show("warning: site.toml has no [policy], so this site joins any plan that the coordinator sends")
+    elif site.policy.submitted_code:
+        show("warning: policy.submitted-code lets the coordinator run any code here, with this account's access")
+
+
+def _with_own_code(family: Family, command: list[str], port: int, environment: Mapping[str, str], show: Show) -> None:
+    """Until the SuperNode ends. It starts nothing itself, so what a coordinator submits is never run."""
+    with new_secret(family) as secret:
+        isolated = [*command, "--isolation=process", f"--superexec-auth-secret-file={secret}"]
+        node = family.start(isolated, environment, cwd=environment["FEDEKD_STATE_DIR"])
+        resident = [sys.executable, "-P", "-m", "fedekd_app.federation.client", f"127.0.0.1:{port}", str(secret)]
+        worker = None
+        while node.poll() is None:
+            if listening(port) if worker is None else worker.poll() is not None:
+                if worker:
+                    show("the worker ended, perhaps for want of memory; starting another")
+                worker = family.start(resident, environment, cwd=environment["FEDEKD_STATE_DIR"])
+            time.sleep(0.2)
 
 
 def _check_data(data: Path, file: Path) -> None:

@@ -14,6 +14,10 @@ app = ClientApp()
 @app.train()
 @app.evaluate()
 def handle(message: Message, context: Context) -> Message:
+    return answer(message, context)
+
+
+def answer(message: Message, context: Context, bundle: bytes | None = None) -> Message:
     file = str(context.node_config.get("site") or os.environ.get("FEDEKD_SITE", ""))
     outbox = Outbox(message, console=bool(file))
 
@@ -23,6 +27,6 @@ def handle(message: Message, context: Context) -> Message:
         with quick_imports():
             from fedekd_app.federation.client.serving import serve
 
-        return serve(outbox, context.node_config, file)
+        return serve(outbox, context.node_config, file, bundle)
 
     return outbox.reply(work)

@@ -6,19 +6,29 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MessageType, MetricRecord, RecordDict
 
 from fedekd_app.errors import FedeKDError, StateError
-from fedekd_app.federation.vocabulary import ALLOWED_METRICS, ALLOWED_WORDS, ARRAYS, CONFIG, METRICS, SITE
+from fedekd_app.federation.vocabulary import (
+    ALLOWED_METRICS,
+    ALLOWED_WORDS,
+    ARRAYS,
+    CONFIG,
+    HARMLESS_METRICS,
+    MASKED,
+    METRICS,
+    SITE,
+)
 from fedekd_app.files import append_line
+from fedekd_app.site.ledger import NAME as LEDGER
+from fedekd_app.site.ledger import Ledger
 
 _CLIENT_APP_RAISED = 2  # Flower's error code
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
@@ -42,23 +52,36 @@ class Reply:
     class_counts: list[int] | None = None
     #: The fingerprint of its encoder, which is the coordinator's own.
     encoder: str = ""
+    #: In a secure sum: first the site's signed key, with no weights but integer buffers, and then its masked words.
+    offer: str = ""
+    masked: np.ndarray | None = None
+    #: What it takes of the privacy budget, in μ², and for which round of which experiment.
+    cost: float = 0.0
+    pays_for: str = ""
 
 
 @dataclass
 class Outbox:
-    """One message's way out. The handler fills in `name` and `home` as soon as it knows them."""
+    """One message's way out. The handler fills in each field as soon as it knows it."""
 
     request: Message
     name: str = ""
     home: Path | None = None
     #: Whether the site's log also goes to the console, which in a simulation is the server's.
     console: bool = False
+    #: A deployed site's one ledger, of which `home` gets its own lines. Otherwise the ledger is in `home`.
+    ledger: Ledger | None = None
+    #: For the ledger: what every line says, and the plan's terms, which a handshake's and a refusal's do.
+    about: dict[str, Any] = field(default_factory=dict)
+    terms: dict[str, Any] = field(default_factory=dict)
+    #: Whether ε must cover all that leaves.
+    withholds: bool = False
 
     def reply(self, work: Callable[[], Reply]) -> Message:
         """Do the work and pack its answer. Flower would forward an exception's text, so none escapes."""
         try:
-            content = self._pack(work())
-            self._record(content)
+            content = self._pack(answer := work())
+            self._record(answer, content)
             return Message(content, reply_to=self.request)
         except (Exception, SystemExit) as error:
             code = _code(error)
@@ -67,8 +90,10 @@ class Outbox:
                 if str(error) or not expected:
                     log.error("%s", error if expected else f"{type(error).__name__}: {error}", exc_info=not expected)
             reason = f"fedekd:{code}:{self.name}"
-            with suppress(StateError):  # the refusal may be about this very folder
-                self._append({"fields": ["refusal"], "bytes": len(reason), "refusal": reason})
+            with suppress(FedeKDError, OSError):  # the refusal may be about this very folder
+                self._append(
+                    {"fields": ["refusal"], "bytes": len(reason), "refusal": reason, "terms": self.terms}, Reply()
+                )
             return Message(Error(_CLIENT_APP_RAISED, reason), reply_to=self.request)
 
     @contextmanager
@@ -96,6 +121,9 @@ class Outbox:
         unlisted += [name for name, word in answer.words.items() if word not in ALLOWED_WORDS.get(name, ())]
         if unlisted:
             raise FedeKDError(f"{unlisted} may not leave a site")
+        if self.withholds:
+            harmless = {name: value for name, value in answer.metrics.items() if name in HARMLESS_METRICS}
+            answer = replace(answer, metrics=harmless, class_counts=None)
         if not all(isinstance(value, int | float) and math.isfinite(value) for value in answer.metrics.values()):
             raise FedeKDError(f"a metric must be one finite number: {answer.metrics}")
         metrics, site = MetricRecord({**answer.metrics}), ConfigRecord({"name": self.name, **answer.words})
@@ -106,8 +134,12 @@ class Outbox:
                 raise FedeKDError("only the fingerprint that the server sent may leave a site")
             site["encoder"] = answer.encoder
         content = RecordDict({METRICS: metrics, SITE: site})
+        if answer.offer:
+            site["offer"] = answer.offer
+        if answer.masked is not None:
+            content[ARRAYS] = ArrayRecord({MASKED: Array(answer.masked)})
         if answer.weights:
-            sent = self.request.content.array_records[ARRAYS]
+            sent = ArrayRecord() if answer.offer else self.request.content.array_records[ARRAYS]
             buffers = json.loads(str(self.request.content.config_records[CONFIG]["fedekd-buffers"]))
             shapes = {key: tuple(array.shape) for key, array in sent.items()}
             shapes |= {key: np.shape(value) for key, value in buffers.items()}
@@ -119,26 +151,27 @@ class Outbox:
             site["buffers"] = json.dumps({key: answer.weights[key].astype(int).tolist() for key in buffers})
         return content
 
-    def _record(self, content: RecordDict) -> None:
+    def _record(self, answer: Reply, content: RecordDict) -> None:
         values = {**content.metric_records[METRICS], **content.config_records[SITE]}
         arrays = content.array_records.get(ARRAYS, ArrayRecord())
-        self._append(
-            {"fields": [*values, *arrays], "bytes": size_of(content), "sha256": hash_of(content), "values": values}
-        )
+        entry = {"fields": [*values, *arrays], "bytes": size_of(content), "sha256": hash_of(content), "values": values}
+        greeting = self.request.metadata.message_type == MessageType.QUERY
+        self._append(entry | ({"terms": self.terms} if greeting else {}), answer)
 
-    def _append(self, entry: dict[str, Any]) -> None:
+    def _append(self, entry: dict[str, Any], answer: Reply) -> None:
         """Nothing is sent that the ledger does not hold first."""
-        if self.home is None:
+        if not (ledger := self.ledger or (self.home and Ledger(self.home))):
             return
-        config = self.request.content.config_records.get(CONFIG, ConfigRecord())
-        when = datetime.now(UTC).isoformat(timespec="seconds")
+        asked = self.request.content if self.request.has_content() else RecordDict()
+        round = asked.config_records.get(CONFIG, ConfigRecord()).get("fedekd-round")
         about = {
-            "format_version": 1,
-            "time": when,
             "type": self.request.metadata.message_type,
-            "round": config.get("fedekd-round", 0),
+            "round": round if isinstance(round, int) else 0,
+            "received": {"bytes": size_of(asked), "sha256": hash_of(asked)},
         }
-        append_line(self.home / "ledger.jsonl", json.dumps(about | entry))
+        line = ledger.append(about | self.about | entry, cost=answer.cost, pays_for=answer.pays_for)
+        if self.ledger and self.home:
+            append_line(self.home / LEDGER, line)
 
 
 def _code(error: BaseException) -> str:
@@ -161,8 +194,10 @@ def size_of(content: RecordDict) -> int:
 
 
 def hash_of(content: RecordDict) -> str:
-    values = {**content.metric_records[METRICS], **content.config_records[SITE]}
-    hasher = hashlib.sha256(json.dumps(values, sort_keys=True).encode())
-    for array in content.array_records.get(ARRAYS, ArrayRecord()).values():
-        hasher.update(array.data)
+    records: list[Mapping[str, Any]] = [*content.metric_records.values(), *content.config_records.values()]
+    values = {key: value for record in records for key, value in record.items()}
+    hasher = hashlib.sha256(json.dumps(values, sort_keys=True, default=repr).encode())
+    for record in content.array_records.values():
+        for array in record.values():
+            hasher.update(array.data)
     return hasher.hexdigest()

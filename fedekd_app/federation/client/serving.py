@@ -1,56 +1,65 @@
 """From a message and a node's own config to a site's answer."""
 
+import hashlib
 import json
-import logging
 import sys
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from flwr.app import Message, MessageType
+from flwr.app import MessageType
 
-from fedekd_app.config.loading import load_site, settings_at, validate
+from fedekd_app.config.loading import load_site, received, settings_at, validate
+from fedekd_app.config.policy import broken
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.errors import OutsiderError, SettingsError
+from fedekd_app.federation.client.bundle import foreign_code
 from fedekd_app.federation.client.outbound import Outbox, Reply
+from fedekd_app.federation.client.updating import Protected, update
 from fedekd_app.federation.vocabulary import CONFIG
 from fedekd_app.federation.wire import CENSUS, Request
+from fedekd_app.methods.registry import protects_updates
+from fedekd_app.privacy.peers import Keyring
 from fedekd_app.site.configured import ConfiguredSite
-from fedekd_app.site.participant import Participant
+from fedekd_app.site.consent import Consent, hash_of, terms_of
 from fedekd_app.site.setup import Outcome
 from fedekd_app.site.store import locked
 
-log = logging.getLogger("fedekd.site")
 
-
-def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None) -> Reply:
-    """`file` is a deployed site's site.toml."""
+def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None, bundle: bytes | None = None) -> Reply:
+    """`file` is a deployed site's site.toml, and `bundle` the app that was submitted, where that is not what runs."""
     message = outbox.request
     if not file and ("ray" not in sys.modules or "partition-id" not in node) and not node.get("direct"):
         raise SettingsError("this node has no site.toml: start it with `fedekd site`, or set FEDEKD_SITE")
-    if CENSUS in message.content.config_records[CONFIG]:
+    consent = _consent(outbox, Path(file), bundle) if file else None
+    if CENSUS in message.content.config_records.get(CONFIG, {}):
         return Reply({"num-nodes": int(node.get("num-partitions", 0))})
-    site = _deployed(outbox, Path(file)) if file else _simulated(outbox, int(node["partition-id"]))
-    torch.set_num_threads(site.settings.runtime.threads)
-    with outbox.logging(), locked(site.home / "state"):
-        if message.metadata.message_type == MessageType.QUERY:
-            request = Request.of(message)
-            site.join(request.accepted_from(site.name), request.weights(message), request.encoder)
-            return _introduction(site)
-        return update(site.participant(lambda outcome: _publish(site, outcome)), message)
-
-
-def update(participant: Participant, message: Message) -> Reply:
     request = Request.of(message)
-    accepted = request.accepted_from(participant.name)
-    weights, metrics = participant.update(request.round, accepted, request.weights(message), request.mean_samples)
-    exchange = f"round {request.round}" if request.round <= participant.plan.rounds else "closing"
-    log.info("%s, from round %d: %s", exchange, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
-    arrays = {key: value.detach().cpu().contiguous().numpy() for key, value in weights.items()}
-    return Reply({**metrics, "num-examples": participant.setup.size}, arrays)
+    site = _deployed(outbox, request, consent) if consent else _simulated(outbox, request, int(node["partition-id"]))
+    settings = site.settings
+    torch.set_num_threads(settings.runtime.threads)
+    with outbox.logging(), locked(site.home / "state"):
+        protected = None
+        if protects_updates(settings):
+            simulated = partial(Keyring.simulated, site.name, settings.site_names)
+            keyring = partial(Keyring.provisioned, Path(file).parent) if file else simulated
+            protected = Protected(site.releases(outbox.about["plan"]), keyring, consent)
+        if message.metadata.message_type == MessageType.QUERY:
+            if consent:
+                consent.ledger.verified()
+            if protected:
+                protected.check(settings)
+            site.join(accepted := request.accepted_from(site.name), request.weights(message), request.encoder)
+            if protected and not accepted:
+                protected.releases.begin()
+            return _introduction(site)
+        if protected and request.cohort:
+            return protected.masked(request)
+        participant = site.participant(lambda outcome: _publish(site, outcome))
+        return protected.update(participant, message) if protected else update(participant, message)
 
 
 @lru_cache(maxsize=8)
@@ -58,13 +67,13 @@ def _settings(plan: str) -> Settings:
     return validate(Settings, json.loads(plan))
 
 
-def _simulated(outbox: Outbox, partition: int) -> ConfiguredSite:
-    request = Request.of(outbox.request)
+def _simulated(outbox: Outbox, request: Request, partition: int) -> ConfiguredSite:
     settings, places = _settings(request.plan), json.loads(request.simulation)
     if partition >= len(settings.site_names):
         raise OutsiderError
     name = outbox.name = settings.site_names[partition]
     home = outbox.home = Path(places["sites"]) / name
+    _note_plan(outbox, request, settings)
     # A benchmark is public, so its class counts are no secret.
     own = settings.sites.get(name, Site(share_class_counts=True))
     twins = Path(places["twins"]) if places.get("twins") else None
@@ -80,14 +89,32 @@ def _simulated(outbox: Outbox, partition: int) -> ConfiguredSite:
     )
 
 
-def _deployed(outbox: Outbox, file: Path) -> ConfiguredSite:
-    own = load_site(file)
-    outbox.name = own.name
-    request = Request.of(outbox.request)
+def _consent(outbox: Outbox, file: Path, bundle: bytes | None) -> Consent:
+    """site.toml is read for every message, so a changed rule holds from the next one."""
+    consent = Consent(load_site(file))
+    outbox.name, outbox.ledger = consent.site.name, consent.ledger
+    if bundle is not None and (other := foreign_code(bundle)):
+        outbox.about["submitted_code"] = {"sha256": hashlib.sha256(bundle).hexdigest(), "differs_in": other}
+        raise broken("submitted-code", f"the submitted app is not the installed release, going by {other!r}")
+    return consent
+
+
+def _deployed(outbox: Outbox, request: Request, consent: Consent) -> ConfiguredSite:
+    own, proposed = consent.site, received(json.loads(request.plan))
     home = outbox.home = own.state / request.experiment
-    settings = settings_at(own, json.loads(request.plan))
+    _note_plan(outbox, request, proposed)
+    settings = settings_at(own, proposed)
+    outbox.about["approved_by"] = consent.given(proposed)
+    outbox.withholds = bool(settings.privacy.epsilon)
     cache, precision = own.state / "cache", request.precision_at(own.name)
-    return ConfiguredSite(own.name, request.experiment, settings, own, home, cache, deployed=True, precision=precision)
+    return ConfiguredSite(
+        own.name, request.experiment, settings, own, home, cache, True, precision=precision, policy=consent.policy
+    )
+
+
+def _note_plan(outbox: Outbox, request: Request, settings: Settings) -> None:
+    outbox.about |= {"experiment": request.experiment, "plan": hash_of(settings)}
+    outbox.terms = terms_of(settings)
 
 
 def _introduction(site: ConfiguredSite) -> Reply:
@@ -108,6 +135,8 @@ def _introduction(site: ConfiguredSite) -> Reply:
 
 def _publish(site: ConfiguredSite, outcome: Outcome) -> None:
     """A study's cells, which share twins, keep their scores only."""
+    if site.settings.privacy.epsilon:
+        outcome.metrics["epsilon"] = site.releases().epsilon() if protects_updates(site.settings) else 0.0
     if site.twins is None:
         from fedekd_app.reporting.site_report import write_site_report
         from fedekd_app.site.export import export

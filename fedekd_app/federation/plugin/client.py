@@ -19,7 +19,7 @@ from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Plan, digest
 from fedekd_app.errors import DataError, ModelError, SettingsError
 from fedekd_app.federation.client.outbound import Outbox, Reply
-from fedekd_app.federation.client.serving import update
+from fedekd_app.federation.client.updating import update
 from fedekd_app.federation.wire import Request
 from fedekd_app.models.build import check_outputs
 from fedekd_app.site.export import export

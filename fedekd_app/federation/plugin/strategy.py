@@ -11,6 +11,7 @@ from flwr.serverapp.strategy import Result
 
 from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import expand, normalise, validate
+from fedekd_app.config.sections import Privacy
 from fedekd_app.config.settings import Plan, flatten
 from fedekd_app.errors import FederationError, SettingsError
 from fedekd_app.federation.server.progress import Progress
@@ -91,6 +92,10 @@ class FedeKD(RoundStrategy):
         plan = validate(Plan, tree)
         if plan.cross_validation:
             raise SettingsError("folds: your own loaders decide the splits, so cross-validation needs `fedekd run`")
+        if plan.privacy != Privacy():
+            raise SettingsError(
+                "privacy: a secure sum and ε need `fedekd run`, which knows each site's peers and patients"
+            )
         to_aggregate = plan.federation.min_sites or min_replies
         to_sample = max(min_train_nodes, to_aggregate)
         super().__init__(plan, Quorum(None, max(min_available_nodes, to_sample), to_sample, to_aggregate))

@@ -16,14 +16,16 @@ from fedekd_app.federation import notices
 from fedekd_app.federation.server.checkpoints import Checkpoints
 from fedekd_app.federation.server.exchanging import exchange
 from fedekd_app.federation.server.progress import Progress
+from fedekd_app.federation.server.protected import ProtectedStrategy
 from fedekd_app.federation.server.strategy import Quorum, RoundStrategy
 from fedekd_app.federation.vocabulary import REFUSALS
 from fedekd_app.federation.wire import to_record, to_tensors
 from fedekd_app.files import replacing
-from fedekd_app.methods.registry import ignored_settings, method_for
+from fedekd_app.methods.registry import ignored_settings, method_for, protects_updates
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import describe_round
-from fedekd_app.site.configured import shared_architecture
+from fedekd_app.site.configured import check_shared, shared_architecture
+from fedekd_app.site.consent import hash_of
 from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.site.packing import pack, unpack
 from fedekd_app.tensorfile import Tensors
@@ -33,6 +35,8 @@ def initial_weights(settings: Settings, cache: Path) -> Tensors:
     """Every fold starts from the same."""
     encoder = LocalEncoder.of(settings, cache)
     shared = shared_architecture(settings, encoder.card.width if encoder else 0)
+    if shared and settings.privacy.epsilon:
+        check_shared(settings, shared[0])
     weights = dict(shared[0].build(settings.task, shared[1], pretrained=True).state_dict()) if shared else {}
     return pack([method_for(settings).first_broadcast(weights)] * (settings.cross_validation + 1))
 
@@ -46,7 +50,7 @@ class RoundLoop:
     twins: Path | None
     say: Callable[[str], None]
 
-    def _strategy(self, progress: Progress) -> RoundStrategy:
+    def _strategy(self, grid: Grid, progress: Progress) -> RoundStrategy:
         names, least = self.settings.site_names, self.settings.federation.min_sites
         fewest = self.settings.fewest_replies
         places = {
@@ -54,18 +58,18 @@ class RoundLoop:
             "cache": str(self.cache),
             "twins": self.twins and str(self.twins),
         }
-        return RoundStrategy(
-            self.settings, Quorum(names, least or len(names), fewest, fewest), progress, json.dumps(places)
-        )
+        given = (self.settings, Quorum(names, least or len(names), fewest, fewest), progress, json.dumps(places))
+        return ProtectedStrategy(grid, *given) if protects_updates(self.settings) else RoundStrategy(*given)
 
     def run(
         self, grid: Grid, weights: Tensors, progress: Progress, checkpoints: Checkpoints, timing: dict[str, float]
     ) -> None:
-        settings, strategy, arrays = self.settings, self._strategy(progress), to_record(weights)
+        settings, strategy, arrays = self.settings, self._strategy(grid, progress), to_record(weights)
         timeout, started = settings.federation.round_timeout, time.perf_counter()
         if len(progress.closed) == len(settings.site_names):
             return
-        initial = initial_weights(settings, self.cache) if progress.round else weights
+        exact = settings.unprotected()
+        initial = initial_weights(exact, self.cache) if progress.round or exact != settings else weights
         strategy.initial = unpack(initial, settings.cross_validation)[-1]
         if encoder := LocalEncoder.of(settings, self.cache):
             strategy.roster.encoder = encoder.card.fingerprint
@@ -74,6 +78,8 @@ class RoundLoop:
         if progress.closed:
             self._await_the_rest(grid, strategy)
         else:
+            if self.workers is None:
+                self.say(f"the plan's hash is {hash_of(settings)}")
             self.say(f"{settings.method}: waiting for {len(settings.site_names)} site(s) to read their data")
             self.say(f"starting with {', '.join(strategy.begin(grid))}")
         self.folder.forget_rounds_after(progress.round)
@@ -88,7 +94,9 @@ class RoundLoop:
             self._stop_while_rewinding_helps(strategy, round)
             row = {"round": round, "seconds": time.perf_counter() - started, "bytes_up": done.bytes_up}
             row |= {"bytes_down": done.bytes_down, "finished_at": time.time()}
-            self.folder.log_round(line := row | {"sites": done.metrics, "left_out": done.left_out})
+            self.folder.log_round(
+                line := row | {"sites": done.metrics, "left_out": done.left_out} | ({"lost": True} if done.lost else {})
+            )
             checkpoints.save(to_tensors(arrays), progress)
             if settings.runtime.tensorboard:
                 from fedekd_app.reporting.board import log_round

@@ -26,6 +26,8 @@ class Roster:
     expected: Sequence[str] | None
     #: The fingerprint of the encoder that a site must show.
     encoder: str = ""
+    #: Whether a site must say how many samples it has.
+    counted: bool = True
     nodes: dict[str, int] = field(default_factory=dict)
     #: What each site said of itself.
     introductions: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -103,7 +105,7 @@ class Roster:
     def _hear(self, node: int, reply: Message, online: dict[int, str]) -> None:
         refusal = refusal_in(reply) if reply.has_error() else None
         try:
-            introduction = {} if refusal else _introduction(reply, self.encoder)
+            introduction = {} if refusal else _introduction(reply, self.encoder, self.counted)
         except BadReplyError as error:
             introduction, refusal = {}, Refusal("error", _claimed_name(reply), str(error))
         name = refusal.name if refusal else _claimed_name(reply)
@@ -140,8 +142,8 @@ def _claimed_name(reply: Message) -> str | None:
     return name if isinstance(name, str) and REFUSAL.fullmatch(f"fedekd:name:{name}") else None
 
 
-def _introduction(reply: Message, encoder: str) -> dict[str, Any]:
-    introduction, site = read_metrics(reply), reply.content.config_records[SITE]
+def _introduction(reply: Message, encoder: str, counted: bool) -> dict[str, Any]:
+    introduction, site = read_metrics(reply, counted=counted), reply.content.config_records[SITE]
     if site.get("encoder", "") != encoder:
         raise BadReplyError(REFUSALS["encoder"])
     introduction |= {key: site[key] for key, words in ALLOWED_WORDS.items() if site.get(key) in words}

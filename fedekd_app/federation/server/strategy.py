@@ -1,7 +1,7 @@
 """The server's side of every exchange, as Flower strategy hooks."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -25,6 +25,9 @@ from fedekd_app.seeds import derive
 from fedekd_app.site.packing import pack, unpack
 from fedekd_app.tensorfile import Tensors
 
+#: By site: its floating-point weights, and its integer buffers.
+Updates = dict[str, tuple[Tensors, Tensors]]
+
 
 @dataclass(frozen=True)
 class Quorum:
@@ -40,15 +43,19 @@ class Quorum:
 class Exchange:
     """One round's messages, and what came of them."""
 
-    sent: dict[str, Message]
-    weights: Tensors
+    weights: Tensors = field(default_factory=dict)
+    sent: dict[str, Message] = field(default_factory=dict)
     metrics: SiteMetrics = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     bytes_up: int = 0
+    bytes_down: int = 0
+    #: Under [privacy], a round may end with no update, and the next one starts from the same weights.
+    lost: bool = False
 
-    @property
-    def bytes_down(self) -> int:
-        return sum(size_of(message.content) for message in self.sent.values())
+    def send(self, messages: dict[str, Message]) -> list[Message]:
+        self.sent = messages
+        self.bytes_down += sum(size_of(message.content) for message in messages.values())
+        return list(messages.values())
 
 
 class RoundStrategy(Strategy):
@@ -61,8 +68,8 @@ class RoundStrategy(Strategy):
     def __init__(self, plan: Plan, quorum: Quorum, progress: Progress | None = None, simulation: str = "{}") -> None:
         self.plan, self.quorum, self.simulation = plan, quorum, simulation
         self.progress = progress or Progress()
-        self.roster = Roster(quorum.names)
-        self.exchange = Exchange({}, {})
+        self.roster = Roster(quorum.names, counted=not plan.privacy.epsilon)
+        self.exchange = Exchange()
         #: The first broadcast. It goes with every greeting, since a site's alone arm starts from it.
         self.initial: Tensors = {}
 
@@ -82,9 +89,7 @@ class RoundStrategy(Strategy):
         timeout = self.plan.federation.start_timeout
         present = self.roster.assemble(grid, greeting, timeout, wanted=wanted, needed=needed, among=among)
         progress.introductions |= self.roster.introductions
-        progress.mean_samples = progress.mean_samples or fmean(
-            site["num-examples"] for site in progress.introductions.values()
-        )
+        progress.mean_samples = progress.mean_samples or fmean(map(_size, progress.introductions.values()))
         return present
 
     def begin(self, grid: Grid) -> list[str]:
@@ -113,19 +118,29 @@ class RoundStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         progress, exchange = self.progress, self.exchange
-        updates = dict(self._accept(replies, lambda reply: read_weights(reply, exchange.weights, progress.buffers)))
-        if len(updates) < self.quorum.to_aggregate:
-            away = {name: "is offline" for name in self.quorum.names or () if name not in self.roster.nodes}
-            causes = "; ".join(f"{name} {why}" for name, why in (away | exchange.left_out).items())
-            count = f"{len(updates)} of the {self.quorum.to_aggregate}"
-            raise FederationError(f"round {server_round} has {count} replies that it needs: {causes}")
+        if not (updates := self._collect(server_round, replies)):
+            progress.round, exchange.lost = server_round, True
+            exchange.metrics.clear()
+            return None, None
         weights, buffers = zip(*updates.values(), strict=True)
-        sizes = [progress.introductions[name]["num-examples"] for name in updates]
+        sizes = [_size(progress.introductions[name]) for name in updates]
         combined = self._aggregate(weights, sizes, last=server_round == self.plan.rounds) if exchange.weights else {}
         progress.buffers = {key: torch.stack([site[key] for site in buffers]).amax(0) for key in progress.buffers}
         progress.accepted |= dict.fromkeys(updates, server_round)
         progress.round = server_round
         return to_record(combined), weighted_means(exchange.metrics)
+
+    def _collect(self, round: int, replies: Iterable[Message]) -> Updates:
+        sent, buffers = self.exchange.weights, self.progress.buffers
+        updates = dict(self._accept(replies, lambda reply: read_weights(reply, sent, buffers)))
+        if len(updates) < self.quorum.to_aggregate:
+            count = f"{len(updates)} of the {self.quorum.to_aggregate}"
+            raise FederationError(f"round {round} has {count} replies that it needs: {self._causes()}")
+        return updates
+
+    def _causes(self) -> str:
+        away = {name: "is offline" for name in self.quorum.names or () if name not in self.roster.nodes}
+        return "; ".join(f"{name} {why}" for name, why in (away | self.exchange.left_out).items())
 
     def _aggregate(self, updates: Sequence[Tensors], sizes: list[int], *, last: bool) -> Tensors:
         """The method's rule, on each fold apart."""
@@ -145,7 +160,7 @@ class RoundStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         if server_round < self.plan.rounds:
-            self.exchange = Exchange({}, {})
+            self.exchange = Exchange()
             return []
         present = self.handshake(grid, wanted=1, needed=1)
         return self._send(self._closing(present), server_round + 1, MessageType.EVALUATE, arrays, config)
@@ -183,11 +198,17 @@ class RoundStrategy(Strategy):
     def _send(
         self, names: list[str], round: int, kind: str, arrays: ArrayRecord, config: ConfigRecord
     ) -> list[Message]:
+        self.exchange = Exchange(to_tensors(arrays))
+        return self.exchange.send(self._messages(names, round, kind, arrays, config))
+
+    def _messages(
+        self, names: Iterable[str], round: int, kind: str, arrays: ArrayRecord, config: ConfigRecord, cohort: str = ""
+    ) -> dict[str, Message]:
         progress = self.progress
         common = {"round": round, "mean_samples": progress.mean_samples, "buffers": _as_json(progress.buffers)}
 
         def message(name: str) -> Message:
-            request = self._request([name], **common).config()
+            request = self._request([name], cohort=cohort, **common).config()
             own = ConfigRecord({**config, **request, "server-round": min(round, self.plan.rounds)})
             content = RecordDict({ARRAYS: arrays, CONFIG: own})
             return Message(
@@ -195,9 +216,8 @@ class RoundStrategy(Strategy):
             )
 
         # The largest sites go first, so that none is still at work when the others have finished.
-        order = sorted(names, key=lambda name: -progress.introductions[name]["num-examples"])
-        self.exchange = Exchange({name: message(name) for name in order}, to_tensors(arrays))
-        return list(self.exchange.sent.values())
+        order = sorted(names, key=lambda name: -_size(progress.introductions[name]))
+        return {name: message(name) for name in order}
 
     def _accept(self, replies: Iterable[Message], read: Callable[[Message], Any]) -> Iterator[tuple[str, Any]]:
         """The sound replies to this exchange's own messages, by name. A late reply answers none of them."""
@@ -207,8 +227,9 @@ class RoundStrategy(Strategy):
             try:
                 if (reply := answers.get(message.metadata.message_id)) is None:
                     raise BadReplyError("did not answer in time")
-                metrics = read_metrics(reply, name)
-                if metrics["num-examples"] != (declared := self.progress.introductions[name]["num-examples"]):
+                metrics = read_metrics(reply, name, counted=self.roster.counted and name not in exchange.metrics)
+                declared = _size(self.progress.introductions[name])
+                if metrics.get("num-examples", declared) != declared:
                     raise BadReplyError(
                         f"reported {metrics['num-examples']} training samples after declaring {declared}"
                     )
@@ -217,9 +238,14 @@ class RoundStrategy(Strategy):
                 exchange.left_out[name] = str(error)
                 notices.warn(f"site {name} {error}; it is left out of this exchange")
                 continue
-            exchange.metrics[name] = metrics
+            exchange.metrics.setdefault(name, metrics)
             exchange.bytes_up += size_of(reply.content)
             yield name, content
+
+
+def _size(site: Mapping[str, Any]) -> int:
+    """Under ε a deployed site gives no count, and sites weigh the same."""
+    return int(site.get("num-examples", 1))
 
 
 def _integers(tensors: Tensors) -> Tensors:
@@ -234,8 +260,6 @@ def weighted_means(metrics: SiteMetrics) -> MetricRecord:
     """Each metric over the sites that reported it, weighted by training samples. Counts are summed."""
     record = MetricRecord()
     for key in sorted({key for site in metrics.values() for key in site if not key.startswith("delta-")}):
-        values, sizes = zip(
-            *((site[key], site["num-examples"]) for site in metrics.values() if key in site), strict=True
-        )
+        values, sizes = zip(*((site[key], _size(site)) for site in metrics.values() if key in site), strict=True)
         record[key] = sum(values) if key.startswith("num-") else fmean(values, sizes)
     return record

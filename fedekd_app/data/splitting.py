@@ -1,0 +1,42 @@
+"""How a site's rows are dealt into splits or folds, with each patient whole."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from fedekd_app.config.settings import Settings
+from fedekd_app.data import partition
+from fedekd_app.data.pool import Pool
+from fedekd_app.seeds import derive
+
+#: From a pool, some of its rows and a pattern of splits, to each of those rows' split.
+Splitter = Callable[[Pool, np.ndarray, list[int]], np.ndarray]
+
+
+def splitter(settings: Settings, site: str, purpose: str, rng: np.random.Generator | None = None) -> Splitter:
+    seed = derive(settings.seed, site, purpose)
+    return (
+        partial(_by_hash, itertools.count(seed))
+        if settings.privacy.epsilon
+        else partial(_stratified, rng or np.random.default_rng(seed))
+    )
+
+
+def _stratified(rng: np.random.Generator, pool: Pool, rows: np.ndarray, pattern: list[int]) -> np.ndarray:
+    targets = pool.targets[rows]
+    patients = None if pool.patients is None else pool.patients[rows]
+    return partition.assign_splits(partition.label_strata(targets, targets), patients, pattern, rng)
+
+
+def _by_hash(keys: Iterator[int], pool: Pool, rows: np.ndarray, pattern: list[int]) -> np.ndarray:
+    """Under ε, one patient's presence must not move any other. A sample with no patient goes by its content."""
+    key = next(keys).to_bytes(8)
+
+    def place(row: int) -> int:
+        own = pool.inputs[row].tobytes() if pool.patients is None else str(pool.patients[row]).encode()
+        return int.from_bytes(hashlib.blake2b(own, digest_size=8, key=key).digest()) % len(pattern)
+
+    return np.array([pattern[place(row)] for row in rows], np.int64)

@@ -1,0 +1,86 @@
+"""A round's reply: the site's update as it is, or as [privacy] lets it leave."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from flwr.app import Message
+
+from fedekd_app.config.settings import Settings
+from fedekd_app.errors import RefusedError
+from fedekd_app.federation.client.outbound import Reply
+from fedekd_app.federation.wire import Request
+from fedekd_app.methods.registry import method_for
+from fedekd_app.privacy.peers import NAME, Keyring
+from fedekd_app.privacy.release import Releases
+from fedekd_app.site.consent import Consent
+from fedekd_app.site.participant import Participant, request_id
+from fedekd_app.tensorfile import Tensors
+
+log = logging.getLogger("fedekd.site")
+
+
+def update(participant: Participant, message: Message) -> Reply:
+    weights, reply = _trained(participant, message)
+    return replace(reply, weights=_arrays(weights))
+
+
+def _trained(participant: Participant, message: Message) -> tuple[Tensors, Reply]:
+    request = Request.of(message)
+    accepted = request.accepted_from(participant.name)
+    weights, metrics = participant.update(request.round, accepted, request.weights(message), request.mean_samples)
+    exchange = f"round {request.round}" if request.round <= participant.plan.rounds else "closing"
+    log.info("%s, from round %d: %s", exchange, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
+    reply = Reply({**metrics, "num-examples": participant.setup.size})
+    return {key: value.detach().cpu().contiguous() for key, value in weights.items()}, reply
+
+
+def _arrays(weights: Tensors) -> dict[str, Any]:
+    return {key: value.numpy() for key, value in weights.items()}
+
+
+@dataclass(frozen=True)
+class Protected:
+    releases: Releases
+    keyring: Callable[[], Keyring]
+    #: A deployed site's.
+    consent: Consent | None
+
+    def check(self, settings: Settings) -> None:
+        """At the handshake, so that a run that could not finish does not start."""
+        if self.consent:
+            self.consent.afford(self.releases.cost * self.releases.rounds_left())
+        if settings.privacy.secure_sum:
+            keyring = self.keyring()
+            if unknown := [name for name in settings.site_names if name not in keyring.peers]:
+                raise RefusedError("peers", f"{NAME} lacks {', '.join(unknown)}: have it provisioned again")
+            if keyring.peers[self.releases.site] != keyring.own.public_key():
+                raise RefusedError("peers", f"{NAME} has another key for this site than its node.key")
+
+    def update(self, participant: Participant, message: Message) -> Reply:
+        request, plan, releases = Request.of(message), participant.plan, self.releases
+        if request.round > plan.rounds:
+            return _trained(participant, message)[1]
+        asked = request_id(request.accepted_from(participant.name), request.weights(message))
+        releases.admit(request.round, asked)
+        paid = self._paid(request)
+        weights, reply = _trained(participant, message)
+        if not plan.privacy.secure_sum:
+            noised = releases.noised(request.round, asked, weights)
+            return replace(reply, weights=_arrays(noised), cost=paid.cost, pays_for=paid.pays_for)
+        counters = {key: weights.pop(key) for key in list(weights) if not weights[key].is_floating_point()}
+        weight = participant.setup.size if method_for(plan).payload().mean == "weighted" else 1
+        offer = releases.offer(request.round, asked, weights, weight, self.keyring())
+        return replace(reply, weights=_arrays(counters), offer=offer)
+
+    def masked(self, request: Request) -> Reply:
+        paid = self._paid(request)
+        return replace(paid, masked=self.releases.masked(request.round, json.loads(request.cohort), self.keyring()))
+
+    def _paid(self, request: Request) -> Reply:
+        reply = Reply(cost=self.releases.cost, pays_for=f"{request.experiment}, round {request.round}")
+        if self.consent:
+            self.consent.afford(reply.cost, reply.pays_for)
+        return reply

@@ -1,0 +1,83 @@
+"""Our use of those parts of Flower that are not its public API, for the processes of a deployment."""
+
+import hmac
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NoReturn
+
+from flwr.app import Context, Message
+
+_POLL_SECONDS = 0.25
+
+
+def answer_messages(address: str, secret: Path, answer: Callable[[Message, Context, bytes], Message]) -> NoReturn:
+    """Do for a SuperNode in `--isolation process` what SuperExec and a new `flwr-clientapp` do for each message."""
+    from flwr.common.constant import SubStatus
+    from flwr.proto.runtime_pb2 import AcquireTaskRequest
+    from flwr.supercore.constant import TaskType
+    from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+    from flwr.supercore.interceptors import (
+        RuntimeTokenHttpInterceptor,
+        RuntimeVersionHttpInterceptor,
+        SuperExecAuthHttpInterceptor,
+    )
+    from flwr.supercore.retry import make_simple_http_retry_invoker
+    from flwr.supercore.runtime import RuntimeHttpClient
+    from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
+
+    def connect(credential: Any) -> RuntimeHttpClient:
+        return RuntimeHttpClient.from_server_address(
+            server_address=address,
+            insecure=True,
+            root_certificates=None,
+            interceptors=[RuntimeVersionHttpInterceptor(component_name="fedekd"), credential],
+            retry_invoker=make_simple_http_retry_invoker(),
+        )
+
+    protected = frozenset({"/flwr.proto.Runtime/AcquireTask"})
+    node = connect(SuperExecAuthHttpInterceptor(master_secret=secret.read_bytes(), protected_methods=protected))
+    # The SuperNode waits for an answer to an agent's message too, so that is taken, to be refused.
+    wanted = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP, TaskType.AGENT_APP])
+    while True:
+        while not (token := node.AcquireTask(wanted).token):
+            time.sleep(_POLL_SECONDS)
+        with closing(connect(RuntimeTokenHttpInterceptor(token))) as task:
+            heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(task))
+            heartbeat.start()
+            message, context, _, bundle = pull_task_input(task)
+            push_message(task, answer(message, context, bundle.content), context)
+            heartbeat.stop()
+            push_task_output(task, None, SubStatus.COMPLETED, "")
+
+
+def superlink_with_credential(address: str) -> None:
+    """Flower's SuperLink, whose Control API then takes only the token in $FLWR_HOME/credentials.yaml.
+
+    Flower's command line sends that token by itself, but its open-source SuperLink has no plug-in that checks one.
+    """
+    from flwr.cli.auth_plugin.oidc_cli_plugin import OidcCliPlugin
+    from flwr.common.constant import ACCESS_TOKEN_KEY
+    from flwr.supercore.auth.typing import AccountAuthCredentials, AccountInfo
+    from flwr.superlink import config_loader
+    from flwr.superlink.auth_plugin import NoOpControlAuthnPlugin
+
+    stored = OidcCliPlugin(address)
+    stored.load_tokens()
+    if not (token := stored.access_token):
+        stored.store_tokens(AccountAuthCredentials(token := secrets.token_urlsafe(32), "unused"))
+
+    class TokenCheck(NoOpControlAuthnPlugin):
+        def validate_tokens_in_metadata(
+            self, metadata: Sequence[tuple[str, str | bytes]]
+        ) -> tuple[bool, AccountInfo | None]:
+            shown = str(dict(metadata).get(ACCESS_TOKEN_KEY, "")).encode()
+            valid = hmac.compare_digest(shown, str(token).encode())
+            return super().validate_tokens_in_metadata(metadata) if valid else (False, None)
+
+    config_loader.load_control_authn_plugin = TokenCheck
+    from flwr.superlink.cli.flower_superlink import flower_superlink
+
+    flower_superlink()

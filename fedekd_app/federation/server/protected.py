@@ -1,0 +1,66 @@
+"""The server's side of a round under [privacy], where a site gives one update for it, ever."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
+from flwr.serverapp import Grid
+
+from fedekd_app.errors import FederationError
+from fedekd_app.federation import notices
+from fedekd_app.federation.server.exchanging import exchange
+from fedekd_app.federation.server.strategy import RoundStrategy, Updates
+from fedekd_app.federation.vocabulary import REFUSALS
+from fedekd_app.federation.wire import read_masked, read_offer
+from fedekd_app.methods.registry import method_for
+from fedekd_app.privacy import fixedpoint
+from fedekd_app.privacy.release import WEIGHT
+
+_MOST_LOST_IN_A_ROW = 2  # as many as a rewind loses
+
+
+class ProtectedStrategy(RoundStrategy):
+    """A round that cannot be had is lost, not repeated."""
+
+    def __init__(self, grid: Grid, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._grid, self._lost_in_a_row = grid, 0
+
+    def _collect(self, round: int, replies: Iterable[Message]) -> Updates:
+        try:
+            updates = (self._summed if self.plan.privacy.secure_sum else super()._collect)(round, replies)
+        except FederationError as error:
+            self._lost_in_a_row += 1
+            repeatable = not (self.plan.privacy.secure_sum or REFUSALS["given"] in self.exchange.left_out.values())
+            in_vain = round == self.plan.rounds and not self.progress.accepted
+            if repeatable or in_vain or self._lost_in_a_row > _MOST_LOST_IN_A_ROW:
+                raise
+            notices.warn(f"{error}. That round is lost")
+            return {}
+        self._lost_in_a_row = 0
+        return updates
+
+    def _summed(self, round: int, replies: Iterable[Message]) -> Updates:
+        """Each site of the cohort is taken to have sent the mean, which is all that the method's rule needs."""
+        like = self.exchange.weights | {WEIGHT: torch.ones(())}
+        offers = dict(self._accept(replies, lambda reply: read_offer(reply, self.progress.buffers)))
+        if len(offers) < self.quorum.to_aggregate:
+            count = f"{len(offers)} of the {self.quorum.to_aggregate}"
+            raise FederationError(f"round {round} has {count} replies that it needs: {self._causes()}")
+        cohort = json.dumps({name: offer for name, (offer, _) in offers.items()})
+        asked = self.exchange.send(
+            self._messages(offers, round, MessageType.TRAIN, ArrayRecord(), ConfigRecord(), cohort)
+        )
+        replies = exchange(self._grid, asked, self.plan.federation.round_timeout)
+        masked = dict(self._accept(replies, lambda reply: read_masked(reply, fixedpoint.length(like))))
+        if masked.keys() != offers.keys():
+            raise FederationError(f"round {round}'s sum lacks a part: {self._causes()}")
+        total = fixedpoint.decode(fixedpoint.total(masked.values()), like)
+        by_samples = method_for(self.plan).payload().mean == "weighted"
+        weight = sum(self.progress.introductions[name]["num-examples"] if by_samples else 1 for name in offers)
+        if total.pop(WEIGHT) != weight:
+            raise FederationError(f"round {round}'s masks did not cancel")
+        mean = {key: (value / weight).to(like[key].dtype) for key, value in total.items()}
+        return {name: (mean, buffers) for name, (_, buffers) in offers.items()}
