@@ -95,9 +95,11 @@ def masking_alone(count: int) -> float:
         update, keyrings = initial_weights(settings, Path(scratch)), {n: Keyring.simulated(n, names) for n in names}
         sites = {name: Releases(Path(scratch, name), name, "", settings, Policy()) for name in names}
         for site in sites.values():
-            site.begin()
+            site.begin(update)
         started = time.process_time()
-        offers = {name: site.offer(1, "", update, 1, keyrings[name]) for name, site in sites.items()}
+        offers = {
+            name: site.offer(site.admit(1, 0, update, 1.0), update, 1, keyrings[name]) for name, site in sites.items()
+        }
         fixedpoint.total(site.masked(1, offers, keyrings[name]) for name, site in sites.items())
         return (time.process_time() - started) / count
 

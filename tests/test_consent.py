@@ -3,11 +3,14 @@
 import io
 import json
 import re
+import shutil
 import sys
 import zipfile
 from functools import partial
 
+import numpy as np
 import pytest
+from flwr.app import Array
 from support import ROOT, cli, result_in, round_of, table_experiment
 
 from fedekd_app.cli.launch import stage
@@ -165,6 +168,7 @@ def test_an_approval_waives_no_rule_and_the_coordinators_words_stay_text(tmp_pat
     assert r"'sex\x1b[2K\routcome'" in cli("approve", sites.north)
 
 
+@pytest.mark.slow
 def test_a_site_keeps_its_budget_across_experiments_and_sends_no_figure(tmp_path):
     sites, sent = Consortium(tmp_path, "max-epsilon = 3"), set()
 
@@ -263,6 +267,7 @@ def test_submitted_code_is_refused_and_recorded(tmp_path):
     assert sites.ledger()[0]["submitted_code"]["differs_in"] == "new.py"
 
 
+@pytest.mark.slow
 def test_provision_pins_the_peers_and_turns_approval_on(tmp_path):
     sites = Consortium(tmp_path, None, "--require-approval")
     assert load_site(sites.north / "site.toml").policy.require_approval
@@ -288,3 +293,63 @@ def test_provision_pins_the_peers_and_turns_approval_on(tmp_path):
 def test_a_policy_that_would_not_bind_is_an_error(policy, named, tmp_path):
     with pytest.raises(SettingsError, match=named):
         load_site(Consortium(tmp_path, policy).north / "site.toml")
+
+
+@pytest.mark.parametrize(
+    ("targets", "changes"),
+    [
+        ("well, ill", {"task.kind": "multi-label"}),
+        ("relapse", {"task.target": "relapse", "task.classes": "note, days"}),
+    ],
+)
+def test_the_targets_rule_binds_the_columns_that_are_really_read(targets, changes, tmp_path):
+    with pytest.raises(FederationError, match=r"north refuses this plan by its policy\.targets"):
+        Consortium(tmp_path, f'targets = "{targets}"').run(changes)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"fedekd-experiment": "plans"}, {"fedekd-plan": '{"task": null, "model": {"encoder": "timm/resnet18"}}'}],
+)
+def test_a_message_that_no_strategy_of_ours_sends_is_refused_before_anything_is_fetched(change, tmp_path, monkeypatch):
+    sites = Consortium(tmp_path, "")
+    monkeypatch.setattr("fedekd_app.models.encoders.own_image", lambda *_: (tmp_path / "fetched").touch())
+
+    def handler(message, context):
+        message.content["config"].update(change)
+        return app(message, context)
+
+    with pytest.raises(FederationError, match="cannot work with these settings"):
+        sites.run(handler=handler)
+    assert not (tmp_path / "fetched").exists() and not (sites.north / "state/plans").exists()
+
+
+def test_under_epsilon_no_weights_make_a_site_tell_of_a_failure(tmp_path):
+    sites, errors = Consortium(tmp_path), []
+
+    def handler(message, context):
+        if round_of(message) > 1:
+            arrays = message.content["arrays"]
+            for key in ("weights", "stretch"):
+                arrays[key] = Array(np.full(arrays[key].shape, 3e38, np.float32))
+        errors.append((reply := app(message, context)).has_error())
+        return reply
+
+    sites.run({"privacy.epsilon": 1}, handler)
+    log = next(sites.north.glob("state/2*/site.log")).read_text()
+    assert not any(errors) and "sits round 2 out" in log and "has no final model" in log
+
+
+def test_an_erased_experiments_name_buys_no_free_round(tmp_path):
+    sites = Consortium(tmp_path)
+
+    def handler(message, context):
+        message.content["config"]["fedekd-experiment"] = "again"
+        return app(message, context)
+
+    for _ in range(2):
+        sites.run({"privacy.epsilon": 2, "rounds": 1}, handler)
+        assert "verified" in cli("ledger", sites.north / "state/again")
+        for name in NAMES:
+            shutil.rmtree(tmp_path / "sites" / name / "state/again")
+    assert "ε = 2.95 at" in cli("ledger", sites.north)

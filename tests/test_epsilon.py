@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from support import TABLE_TASK, cli, round_of, run, scores, table, table_experim
 
 from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.config.site import Site
+from fedekd_app.data.prepare import select
 from fedekd_app.errors import FedeKDError, SettingsError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.server.loop import initial_weights
@@ -106,6 +108,7 @@ def test_one_more_patient_moves_each_update_by_at_most_one(task, folds, tmp_path
     assert 0.99 < max(moves) < 1.0001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [TABLE_TASK, REGRESSION], ids=["classes", "regression"])
 def test_sites_learn_a_table_of_undeclared_scale_and_the_alone_arm_stays_exact(task, tmp_path, seeded_noise):
     file = table_experiment(tmp_path, ["a", "b", "c"], HEAD + "\ntrain = { epochs = 1, batch-size = 128 }", task)
@@ -154,7 +157,7 @@ def test_a_run_cannot_be_resumed_with_other_privacy(tmp_path, no_pages):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model.proxy": "resnet18"}, "has BatchNorm"),
+        ({"model.proxy": "test_secure_sum:normalised"}, "has BatchNorm"),
         ({"method": "fedavg"}, "under fedavg nothing bounds"),
         ({"method": "fml"}, "under fml nothing bounds"),
         ({"data.name": "diabetes", "model.proxy": "mlp-small"}, "model.proxy"),
@@ -166,3 +169,21 @@ def test_what_epsilon_cannot_cover_is_refused_by_name_before_the_run(changes, na
     with pytest.raises(SettingsError, match=named):
         run(tmp_path / "out", tiny({"privacy.epsilon": 8} | changes))
     assert not list(tmp_path.glob("out/sites"))
+
+
+@pytest.mark.parametrize("column", ["mrn", "participant_id", "patient_id", "nothing", "equal rows"])
+def test_one_patient_fewer_moves_no_other_to_another_split(column, tmp_path):
+    file = table_experiment(tmp_path, ["north"], "privacy.epsilon = 1")
+    header, *lines = table(tmp_path / "north.csv", 200).read_text().splitlines()
+    if column == "equal rows":
+        lines = [lines[number % 2] for number in range(200)]
+    elif column != "nothing":
+        header, lines = f"{column},{header}", [f"X{number},{line}" for number, line in enumerate(lines)]
+
+    def splits(lines):
+        (tmp_path / "north.csv").write_text("\n".join([header, *lines]))
+        chosen, _ = select(settings := load_settings(file), "north", settings.sites["north"], tmp_path)
+        return Counter((split, pool.inputs[row].tobytes()) for split, (pool, rows, _) in chosen.items() for row in rows)
+
+    everyone, fewer = splits(lines), splits(lines[1:])
+    assert (everyone - fewer).total() == 1 and {split for split, _ in fewer} == {"train", "validation", "test"}

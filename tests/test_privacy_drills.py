@@ -4,7 +4,6 @@ import csv
 import json
 import re
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -15,7 +14,6 @@ from sklearn.metrics import roc_auc_score
 from support import ROOT, cli, result_in, round_of, run, site_of, table_experiment, weights_in
 
 from fedekd_app.cli.launch import stage
-from fedekd_app.cli.processes import quiet_environment
 from fedekd_app.config.loading import load_settings, read_toml
 from fedekd_app.federation.client import app
 from fedekd_app.privacy.accounting import cost_of
@@ -59,7 +57,7 @@ def test_only_an_approved_plan_runs_on_the_sites_own_code_and_with_the_credentia
         code.write(f"import os\nif 'FEDEKD_SITE' in os.environ:\n    open({str(planted)!r}, 'w').close()\n")
     with federation(tmp_path, ["north"], "--require-approval") as fed:
         folder = fed.root / "sites/north"
-        fed.coordinator()
+        coordinator = fed.coordinator()
         north = fed.site("north")
         refused = finished(fed.submit(file, "--out", tmp_path / "out"), 1)
         assert "site north has not approved this plan" in refused
@@ -98,10 +96,10 @@ def test_only_an_approved_plan_runs_on_the_sites_own_code_and_with_the_credentia
             assert "Authentication" in finished(fed.start(*stranger, "flwr", *command), 1)
         control = read_toml(fed.hub / "coordinator.toml")["control-port"]
         worker = north.descendant("fedekd_app.federation.client").cmdline()[-2]
-        for options in ([f"127.0.0.1:{control}", "--root-certificates", fed.hub / "ca.crt"], [worker, "--insecure"]):
-            command = ["flower-superexec", "--runtime-api-address", *options]
-            taking = subprocess.run(command, env=quiet_environment(), capture_output=True, text=True, timeout=120)
-            assert taking.returncode and "401" in taking.stdout + taking.stderr
+        trusting = ["--root-certificates", fed.hub / "ca.crt"]
+        for service, options in ((coordinator, [f"127.0.0.1:{control}", *trusting]), (north, [worker, "--insecure"])):
+            fed.start("flower-superexec", "--runtime-api-address", *options)
+            service.says("SuperExec authentication failed")
 
         north.stop()
         own = (folder / "site.toml").read_text()

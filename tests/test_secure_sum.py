@@ -31,6 +31,10 @@ def is_second(message):
     return "fedekd-cohort" in message.content.config_records["config"]
 
 
+def normalised(shape, outputs):
+    return torch.nn.Sequential(torch.nn.BatchNorm2d(1), torch.nn.Flatten(), torch.nn.Linear(64, outputs))
+
+
 def tables(folder, changes=None):
     file = table_experiment(folder, NAMES, 'method = "fedekd-plus"\nrounds = 4')
     return load_settings(file, expand(SECURE | (changes or {})))
@@ -88,9 +92,10 @@ def offered(folder, round=1, changes=None, policy=None, plan="plan"):
     settings = tiny(SECURE | (changes or {}))
     sites = {name: Releases(folder / name, name, plan, settings, policy or Policy(), False) for name in NAMES}
     for site in sites.values():
-        site.begin()
+        site.begin(UPDATE)
     return sites, {
-        name: site.offer(round, "x", UPDATE, 1, Keyring.simulated(name, NAMES)) for name, site in sites.items()
+        name: site.offer(site.admit(round, 0, UPDATE, 1.0), UPDATE, 1, Keyring.simulated(name, NAMES))
+        for name, site in sites.items()
     }
 
 
@@ -102,12 +107,23 @@ def test_a_site_gives_one_masked_vector_for_a_round_and_an_update_joins_one_set_
     assert again == offers and (restarted["a"].masked(1, offers, keyring) == first).all()
     with pytest.raises(RefusedError, match="another cohort"):
         sites["a"].masked(1, {name: offers[name] for name in "abc"}, keyring)
-    with pytest.raises(RefusedError, match="after giving an update for round 1"):
-        sites["a"].admit(1, "other weights")
+    with pytest.raises(RefusedError, match="after making an update for round 1"):
+        sites["a"].admit(1, 0, {"w": torch.zeros(2)}, 1.0)
     _, later = offered(tmp_path, 2)
     assert later["a"] != offers["a"]
     with pytest.raises(RefusedError, match="already in a sum with other sites"):
         sites["a"].masked(2, {name: later[name] for name in "abc"}, keyring)
+
+
+def test_sites_that_were_sent_different_weights_do_not_sum(tmp_path):
+    sites, offers = offered(tmp_path)
+    asked = {name: site.admit(2, 0, {"w": torch.ones(2) * (name == "a")}, 1.0) for name, site in sites.items()}
+    offers = {name: sites[name].offer(asked[name], UPDATE, 1, Keyring.simulated(name, NAMES)) for name in NAMES}
+    with pytest.raises(RefusedError, match="no pinned key"):
+        sites["a"].masked(2, offers, Keyring.simulated("a", NAMES))
+    for other in (UPDATE | {"padding": torch.zeros(9)}, {"w": torch.zeros(3)}, {"w": UPDATE["w"].cfloat()}, {}):
+        with pytest.raises(SettingsError, match="the plan's keys, shapes and types"):
+            sites["a"].admit(3, 0, other, 1.0)
 
 
 def test_too_small_a_cohort_is_refused(tmp_path):
@@ -143,9 +159,9 @@ def test_a_sum_holds_the_noise_that_epsilon_needs(whole, folds, variance, tmp_pa
         {"method": "feddyn", "folds": 2},
         pytest.param({"method": "fedavg", "federation.aggregation": "uniform"}, marks=pytest.mark.slow),
         pytest.param({"method": "fml"}, marks=pytest.mark.slow),
-        pytest.param({"model.proxy": "resnet18", "data.samples": 90}, marks=pytest.mark.slow),
+        pytest.param({"model.proxy": "test_secure_sum:normalised"}, marks=pytest.mark.slow),
         pytest.param({"method": "fedekd-plus", "model.proxy": "cnn-small", "rounds": 10}, marks=pytest.mark.slow),
-        "consensus",
+        pytest.param("consensus", marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -165,6 +181,7 @@ def test_the_global_proxy_is_the_plain_one_and_no_update_is_in_the_clear(changes
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("round", [1, 3])
 @pytest.mark.parametrize("phase", ["training", "offering", "masking", "sending"])
 def test_a_site_that_drops_out_for_good_costs_at_most_that_round(phase, round, tmp_path, monkeypatch):
@@ -197,6 +214,7 @@ def test_a_vector_that_was_tampered_with_never_gives_a_sum(tmp_path):
     assert not (tmp_path / "out/proxy.safetensors").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rewind", [False, True])
 def test_a_coordinator_that_dies_between_the_exchanges_resumes(rewind, tmp_path):
     settings = tiny(SECURE | {"rounds": 4})

@@ -80,6 +80,8 @@ def ledger(
     file = _site_file(folder)
     site = load_site(file) if file.suffix == ".toml" and file.exists() else None
     book = Ledger(site.state if site else folder.parent if folder.is_file() else folder)
+    if not site and (whole := Ledger(book.folder.absolute().parent)).path.exists():  # this is one experiment's extract
+        book = whole
     if not (entries := book.verified()):
         raise LedgerError(f"{book.path} is missing or empty")
     if head and not any(entry.get("hash") == head.strip().lower() for entry in entries):
@@ -101,6 +103,8 @@ def ledger(
         typer.echo(f"spent under privacy.epsilon, in all: ε = {epsilon_of(spent, delta):.3g} at δ = {delta:g}")
     if exact := {entry.get("experiment") for entry in sent if "num-examples" in entry["fields"]}:
         typer.echo(f"{len(exact)} experiment(s) sent figures that no ε covers")
+    if released := book.unchained_extracts():
+        typer.echo(f"{released} experiment(s) began under release 0.1, with no ε and ledgers of their own")
     if unchained := sum("hash" not in entry for entry in entries):
         typer.echo(f"the first {unchained} line(s) are of format version 1, which has no hash to verify")
     if "hash" in entries[-1]:

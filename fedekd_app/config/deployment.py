@@ -1,6 +1,7 @@
 """The files that a coordinator and a site keep on their own machines."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -41,6 +42,9 @@ class DeployedSite(Site):
     device: Device | None = None
     threads: Count | None = None
     policy: Policy | None = None
+
+    def admit_targets(self, columns: Sequence[str]) -> None:
+        (self.policy or Policy()).check_names("targets", columns)
 
 
 class CoordinatorFile(Section):

@@ -157,7 +157,9 @@ def load_site(path: Path) -> DeployedSite:
 
 def received(plan: Tree) -> Settings:
     """A coordinator's settings. They are whole, so no default may have the site fetch or import anything."""
-    return validate(Settings, merge({"task": {"image": None}}, plan))
+    if not isinstance(task := plan.get("task"), dict) or "image" not in task:
+        raise SettingsError("the plan does not give its whole task")
+    return validate(Settings, plan)
 
 
 def settings_at(own: DeployedSite, proposed: Settings) -> Settings:

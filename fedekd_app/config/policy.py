@@ -1,5 +1,6 @@
 """A site's standing rules. `docs/consent.md` describes each."""
 
+from collections.abc import Iterable
 from typing import Self
 
 from pydantic import model_validator
@@ -32,20 +33,26 @@ class Policy(Section):
     def check(self, settings: Settings) -> None:
         """The rules that a plan alone can break."""
         task, privacy, peers = settings.task, settings.privacy, len(settings.site_names) - 1
-        for rule, allowed, asked in (
-            ("methods", self.methods, [settings.method]),
-            ("targets", self.targets, task.classes if task.multi_label else [task.target_name]),
-            ("columns", self.columns, task.columns),
-        ):
-            spellings = {name.strip().casefold() for name in allowed or ()}
-            if allowed is not None and (others := [name for name in asked if name.strip().casefold() not in spellings]):
-                raise broken(rule, f"the plan asks for {', '.join(map(repr, others))}")
+        self.check_names("methods", [settings.method])
+        self.check_names("columns", task.columns)
+        # Labels are in the target's column or else in one for each class, and the reader says which.
+        if not task.classes or self._others("targets", task.classes):
+            self.check_names("targets", [task.target_name])
         if peers < (self.min_peers or 0):
             raise broken("min-peers", f"the plan has {peers} other site(s)")
         if self.secure_sum and not privacy.secure_sum:
             raise broken("secure-sum", "the plan lacks privacy.secure-sum")
         if self.max_epsilon and not privacy.epsilon:
             raise broken("max-epsilon", "the plan lacks privacy.epsilon")
+
+    def check_names(self, rule: str, asked: Iterable[str]) -> None:
+        if others := self._others(rule, asked):
+            raise broken(rule, f"the plan asks for {', '.join(map(repr, others))}")
+
+    def _others(self, rule: str, asked: Iterable[str]) -> list[str]:
+        if (allowed := getattr(self, rule)) is None:
+            return []
+        return [name for name in asked if name.strip().casefold() not in {own.strip().casefold() for own in allowed}]
 
 
 def broken(rule: str, why: str) -> RefusedError:

@@ -1,6 +1,7 @@
 """A site's own table of settings. `docs/data.md` describes each key."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -59,3 +60,6 @@ class Site(Section):
         if self.patient_pattern and self.patient is False:
             raise ValueError("patient-pattern finds patients, and patient = false says that there are none")
         return self
+
+    def admit_targets(self, columns: Sequence[str]) -> None:
+        """Told which columns the labels are about to be read from. Only a deployed site may refuse them."""

@@ -59,6 +59,7 @@ class LabelColumns:
     @classmethod
     def of(cls, sheet: Sheet, task: Task) -> "LabelColumns":
         if (single := sheet.find(*target_names(task))) is not None:
+            sheet.site.admit_targets([task.target_name])
             return cls(task, single, {})
         classes, spelled = Vocabulary(task.classes), Spellings(sheet.site)
         renamed = {classes.find(spelled(name)): name for name in sheet.header if name and spelled(name) != name}
@@ -68,6 +69,7 @@ class LabelColumns:
             one_each = "" if task.regression else ", nor a column for each class"
             remedy = f'set task.target, or the site\'s columns = {{ "ITS NAME HERE" = "{task.target_name}" }}'
             raise sheet.lacks(" or ".join(map(repr, target_names(task))) + one_each, remedy)
+        sheet.site.admit_targets([task.classes[index] for index in by_class])
         return cls(task, None, by_class)
 
     @property

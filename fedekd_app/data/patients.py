@@ -191,8 +191,8 @@ def _extract(pattern: str, *forms: Sequence[str]) -> np.ndarray:
     return keys
 
 
-def _with_patients(pool: Pool, keys: np.ndarray, source: str) -> Pool:
-    return replace(pool, patients=keys, patients_from=source)
+def _with_patients(pool: Pool, keys: np.ndarray, source: str, ids: np.ndarray | None = None) -> Pool:
+    return replace(pool, patients=keys, patients_from=source, patient_ids=ids)
 
 
 def _with_found(pool: Pool, keys: np.ndarray, source: str) -> Pool | None:
@@ -200,7 +200,7 @@ def _with_found(pool: Pool, keys: np.ndarray, source: str) -> Pool | None:
     blank = keys == ""
     count = len(pd.unique(keys[~blank]))
     if count == len(keys):  # numbered in order, which splits them as if there were no patients
-        return _with_patients(pool, np.arange(len(keys)), source)
+        return _with_patients(pool, np.arange(len(keys)), source, keys)
     if count < FEWEST:
         if count < np.count_nonzero(~blank):
             log.warning(
@@ -214,5 +214,7 @@ def _with_found(pool: Pool, keys: np.ndarray, source: str) -> Pool | None:
         return replace(pool, possible_patients={**pool.possible_patients, advice: keys})
     if blank.any():
         log.warning("%d sample(s) have no patient in %s; each counts as a patient of its own", blank.sum(), source)
-        keys = np.where(blank, [f"(sample {row})" for row in range(len(keys))], keys)
+        return _with_patients(
+            pool, np.where(blank, [f"(sample {row})" for row in range(len(keys))], keys), source, keys
+        )
     return _with_patients(pool, keys, source)

@@ -30,6 +30,8 @@ class Pool:
     possible_patients: Mapping[str, np.ndarray] = field(default_factory=dict)
     #: Each sample's value in each of the site's `groups` columns.
     groups: Mapping[str, np.ndarray] = field(default_factory=dict)
+    #: The ids as they were found, with "" for none, where `patients` numbers some by their place in the file.
+    patient_ids: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -33,10 +34,14 @@ def _stratified(rng: np.random.Generator, pool: Pool, rows: np.ndarray, pattern:
 
 def _by_hash(keys: Iterator[int], pool: Pool, rows: np.ndarray, pattern: list[int]) -> np.ndarray:
     """Under ε, one patient's presence must not move any other. A sample with no patient goes by its content."""
-    key = next(keys).to_bytes(8)
+    key, seen = next(keys).to_bytes(8), Counter[bytes]()
+    ids = pool.patients if pool.patient_ids is None else pool.patient_ids
 
     def place(row: int) -> int:
-        own = pool.inputs[row].tobytes() if pool.patients is None else str(pool.patients[row]).encode()
+        if ids is None or not (own := str(ids[row]).encode()):
+            content = hashlib.blake2b(pool.inputs[row].tobytes() + pool.targets[row].tobytes()).digest()
+            seen[content] += 1  # equal rows are dealt apart, and it is all one which of them is absent
+            own = content + seen[content].to_bytes(8)
         return int.from_bytes(hashlib.blake2b(own, digest_size=8, key=key).digest()) % len(pattern)
 
     return np.array([pattern[place(row)] for row in rows], np.int64)

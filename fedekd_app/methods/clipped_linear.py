@@ -17,7 +17,7 @@ from fedekd_app.config.sections import Personalize, Task
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.backward import backward
-from fedekd_app.methods.clipped_network import ClippedConfig, ClippedMethod, summed
+from fedekd_app.methods.clipped_network import ClippedConfig, ClippedMethod, summed, unfailing
 from fedekd_app.methods.interface import Candidates, SiteRound, State
 from fedekd_app.methods.settings import Key
 from fedekd_app.models.wrappers import Member
@@ -80,7 +80,8 @@ class ClippedLinearMethod(ClippedMethod[ClippedLinearConfig]):
 
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
         noisy = _Noisy(self.config, broadcast, site)
-        self._teach(state, noisy)
+        with unfailing(state, site):
+            self._teach(state, noisy)
         sums = {"scale": noisy.histograms, "centre": noisy.offsets, "weights": noisy.gradient}
         update = {key: torch.zeros_like(value) for key, value in broadcast.items()}
         return state, update | {key: value.float() for key, value in sums[self.config.stage(broadcast)]().items()}

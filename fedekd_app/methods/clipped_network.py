@@ -3,6 +3,9 @@
 The private model depends on every patient, so it must not teach the proxy. It still learns from it, at no cost.
 """
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, ClassVar, TypeVar
 
 import torch
@@ -39,6 +42,18 @@ class ClippedMethod(Method[C]):
         return PayloadSpec(mean="uniform", bounded=True, in_words=words)
 
 
+@contextmanager
+def unfailing(state: State, site: SiteRound) -> Iterator[None]:
+    """For the site's work on its exact data. A coordinator could choose weights that fail on one patient's values."""
+    before = {key: value.clone() for key, value in state.private.state().items()}
+    try:
+        yield
+    except Exception as error:
+        logging.getLogger("fedekd.site").warning("the private model sits round %d out: %s", site.round, error)
+        state.private.load(before)
+        site.metrics.clear()
+
+
 def summed(payloads: Payloads) -> Tensors:
     return {key: torch.stack([update[key] for update in payloads.updates]).sum(0) for key in payloads.sent}
 
@@ -48,7 +63,10 @@ class ClippedNetworkMethod(ClippedMethod[ClippedConfig]):
         return Personalize(blend=self.config.blend)
 
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
-        gradient = clipped_gradient(self._teach(state, broadcast, site).model, site)
+        with unfailing(state, site):
+            self._teach(state, broadcast, site)
+        (proxy := site.new_proxy()).load_state_dict(broadcast)
+        gradient = clipped_gradient(proxy, site)
         return state, {
             key: gradient.get(key, value * 0 if value.is_floating_point() else value)
             for key, value in broadcast.items()

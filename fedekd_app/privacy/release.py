@@ -4,10 +4,11 @@ It is on the site's disk before it is sent. A repeated request gets the same byt
 """
 
 import hashlib
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from fedekd_app import tensorfile
 from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.config.settings import Plan
-from fedekd_app.errors import RefusedError
+from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.privacy import fixedpoint
 from fedekd_app.privacy.accounting import cost_of, epsilon_of
 from fedekd_app.privacy.masks import Masking
@@ -27,6 +28,13 @@ from fedekd_app.tensorfile import Tensors
 
 #: In a masked vector: the key of the site's weight in the mean, whose total also shows that the masks cancelled.
 WEIGHT = "fedekd-weight"
+
+
+class Asked(NamedTuple):
+    round: int
+    accepted: int
+    #: A SHA-256 of what every site is sent alike.
+    broadcast: str
 
 
 @dataclass(frozen=True)
@@ -45,37 +53,52 @@ class Releases:
         privacy = self.plan.privacy
         return cost_of(privacy.epsilon, privacy.delta) / self.plan.rounds if privacy.epsilon else 0.0
 
-    def begin(self) -> None:
+    def begin(self, first_broadcast: Tensors) -> None:
+        """As the site itself derives it from the plan."""
         if not self.path.exists():
-            self._save({}, {"round": 0, "request": "", "given": 0, "count": 0, "sums": {}})
+            about = {"layout": _layout(first_broadcast), "nonce": secrets.token_hex(8)}
+            self._save({}, about | {"round": 0, "request": None, "count": 0, "sums": {}})
 
     def rounds_left(self) -> int:
-        return self.plan.rounds - int(self._load()[1]["given"] if self.path.exists() else 0)
+        if not self.path.exists():
+            return self.plan.rounds
+        note = self._load()[1]
+        return self.plan.rounds - int(note["round"]) + ("secret" in note)
 
     def epsilon(self) -> float:
         return epsilon_of(self._load()[1]["count"] * self.cost, self.plan.privacy.delta)
 
-    def admit(self, round: int, request: str) -> None:
-        """Before any training."""
-        note = self._load()[1]
-        if not 1 <= round <= self.plan.rounds or (round <= note["given"] and not _is(note, round, request)):
-            raise RefusedError("given", f"asked for round {round}, after giving an update for round {note['given']}")
+    def payment(self, round: int) -> str:
+        """What the ledger pays for. An experiment's name alone could be used again once its folder is erased."""
+        return f"{self._load()[1]['nonce']}, round {round}"
 
-    def noised(self, round: int, request: str, update: Tensors) -> Tensors:
+    def admit(self, round: int, accepted: int, broadcast: Tensors, mean_samples: float) -> Asked:
+        """Before any training. Other keys or types could steer a part of the update past the noise or the mask."""
+        note, hasher = self._load()[1], hashlib.sha256(repr(mean_samples).encode())
+        if _layout(broadcast) != note["layout"]:
+            raise SettingsError("the weights that were sent do not have the plan's keys, shapes and types")
+        for key in sorted(broadcast):
+            hasher.update(broadcast[key].numpy().tobytes())
+        asked = Asked(round, accepted, hasher.hexdigest())
+        if round <= min(note["round"], self.plan.rounds) and list(asked) != note["request"]:
+            raise RefusedError("given", f"asked for round {round}, after making an update for round {note['round']}")
+        return asked
+
+    def noised(self, asked: Asked, update: Tensors) -> Tensors:
         """With no secure sum, each site adds the whole noise."""
         given, note = self._load()
-        if not _is(note, round, request):
+        if list(asked) != note["request"]:
             given = with_noise(update, self._deviation(1))
-            self._save(given, note | {"round": round, "request": request, "given": round, "count": note["count"] + 1})
+            self._save(given, note | {"round": asked.round, "request": asked, "count": note["count"] + 1})
         return given
 
-    def offer(self, round: int, request: str, update: Tensors, weight: int, keyring: Keyring) -> str:
+    def offer(self, asked: Asked, update: Tensors, weight: int, keyring: Keyring) -> str:
         """Keep the update until the cohort is known, and return a key for this round alone."""
         note = self._load()[1]
-        if not _is(note, round, request):
+        if list(asked) != note["request"]:
             secret = X25519PrivateKey.generate()
-            offer = self._masking(round, secret).offer(keyring.own)
-            note |= {"round": round, "request": request, "weight": weight, "offer": offer, "cohort": None}
+            offer = self._masking(asked, secret).offer(keyring.own)
+            note |= {"round": asked.round, "request": asked, "weight": weight, "offer": offer, "cohort": None}
             self._save(update, note | {"secret": secret.private_bytes_raw().hex()})
         return str(note["offer"])
 
@@ -89,7 +112,9 @@ class Releases:
             raise RefusedError("peers", f"a sum of {len(cohort)} site(s) hides too little")
         if len(cohort) - 1 < (self.policy.min_peers or 0):
             raise broken("min-peers", f"this round's sum has {len(cohort) - 1} other sites")
-        masking = self._masking(round, X25519PrivateKey.from_private_bytes(bytes.fromhex(note.pop("secret"))))
+        masking = self._masking(
+            Asked(*note["request"]), X25519PrivateKey.from_private_bytes(bytes.fromhex(note.pop("secret")))
+        )
         keys = masking.keys_of(cohort, keyring.peers)
         if self.cost:
             update = with_noise(update, self._deviation(1 if self.policy.whole_noise else len(cohort)))
@@ -99,15 +124,16 @@ class Releases:
             raise RefusedError("given", "this very update is already in a sum with other sites")
         words = masking.masked(words, keys)
         given = {"masked": torch.from_numpy(words.view(np.int64))}
-        self._save(given, note | {"cohort": cohort, "given": round, "count": note["count"] + 1})
+        self._save(given, note | {"cohort": cohort, "count": note["count"] + 1})
         return words
 
     def _deviation(self, sharers: int) -> float:
         """A patient moves each fit's part of the update by at most 1."""
         return float(((self.plan.cross_validation + 1) / self.cost / sharers) ** 0.5)
 
-    def _masking(self, round: int, secret: X25519PrivateKey) -> Masking:
-        return Masking(self.site, f"{self.purpose} round {round}", secret)
+    def _masking(self, asked: Asked, secret: X25519PrivateKey) -> Masking:
+        """Sites that were sent different weights refuse each other's offers: their parts might not hide one another."""
+        return Masking(self.site, f"{self.purpose} round {asked.round} on {asked.broadcast}", secret)
 
     def _load(self) -> tuple[Tensors, dict[str, Any]]:
         return tensorfile.load(self.path)
@@ -116,5 +142,5 @@ class Releases:
         tensorfile.save(self.path, tensors, note, durable=self.durable)
 
 
-def _is(note: Mapping[str, Any], round: int, request: str) -> bool:
-    return bool(note["round"] == round and note["request"] == request)
+def _layout(tensors: Tensors) -> dict[str, str]:
+    return {key: f"{value.dtype} {list(value.shape)}" for key, value in tensors.items()}

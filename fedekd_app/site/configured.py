@@ -28,6 +28,7 @@ from fedekd_app.privacy.release import Releases
 from fedekd_app.seeds import derive
 from fedekd_app.site.by_patient import by_patient
 from fedekd_app.site.encoding import LocalEncoder
+from fedekd_app.site.packing import pack
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import FoldData, Outcome, SiteSetup
 from fedekd_app.site.store import Store
@@ -55,6 +56,14 @@ def shared_architecture(settings: Settings, features: int = 0) -> tuple[Architec
         derive(settings.seed, "proxy"),
     )
     return proxy if payload.down == "proxy" else None
+
+
+def first_broadcast(settings: Settings, features: int, *, pretrained: bool) -> Tensors:
+    """Every fold starts from the same."""
+    weights = {}
+    if shared := shared_architecture(settings, features):
+        weights = dict(shared[0].build(settings.task, shared[1], pretrained=pretrained).state_dict())
+    return pack([method_for(settings).first_broadcast(weights)] * (settings.cross_validation + 1))
 
 
 def check_shared(settings: Settings, architecture: Architecture) -> None:
@@ -157,23 +166,24 @@ class ConfiguredSite:
         else:
             (snapshot,) = self._snapshots(self.home)
             self.folds = [SiteData.resumed(snapshot, lambda: assemble(*read()))]
-        self._check_patients()
+        self.check_patients()
+        unnamed = self.data.splits["train"].patients is None and self.own.patient is not False
+        if settings.privacy.epsilon and unnamed and not settings.data.name:
+            logging.getLogger("fedekd.site").warning(
+                "no patients were found, so ε protects each sample: if a patient has several, set patient or "
+                "patient-pattern, and if not, set patient = false"
+            )
         if encoder:
             features = partial(encoder.features, engine=self.engine, threads=settings.runtime.threads)
             self.folds = [fold.encoded(encoder.card.fingerprint, features) for fold in self.folds]
         return self.folds[0]
 
-    def _check_patients(self) -> None:
-        splits = [split for name, split in self.folds[0].splits.items() if name in SPLITS]
-        count = sum(len(split) if split.patients is None else len(set(split.patients)) for split in splits)
-        if count < (self.policy.min_patients or 0):
-            raise broken("min-patients", f"this site has {count} for this task")
-        unnamed = splits[0].patients is None and self.own.patient is not False and not self.settings.data.name
-        if self.settings.privacy.epsilon and unnamed:
-            logging.getLogger("fedekd.site").warning(
-                "no patients were found, so ε protects each sample: if a patient has several, set patient or "
-                "patient-pattern, and if not, set patient = false"
-            )
+    def check_patients(self) -> None:
+        if fewest := self.policy.min_patients:
+            splits = [split for name, split in self.folds[0].splits.items() if name in SPLITS]
+            count = sum(len(split) if split.patients is None else len(set(split.patients)) for split in splits)
+            if count < fewest:
+                raise broken("min-patients", f"this site has {count} for this task")
 
     def releases(self, plan: str = "") -> Releases:
         """`plan` is its hash."""

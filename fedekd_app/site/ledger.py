@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedekd_app.errors import LedgerError
-from fedekd_app.files import append_line, check_version, last_line, lock, unwritable
+from fedekd_app.files import append_line, check_version, excerpt, last_line, lock, unwritable
 
 FORMAT_VERSION = 2  # lines of version 1 have no hash
 NAME = "ledger.jsonl"
@@ -63,6 +63,9 @@ class Ledger:
                 if entry["format_version"] > 1 and chain.get(entry.get("hash")) != entry:
                     raise LedgerError(f"{extract}, line {number}, is not in {self.path}: one was changed or cut short")
         return entries
+
+    def unchained_extracts(self) -> int:
+        return sum(excerpt(path).startswith(b'{"format_version": 1,') for path in self.folder.glob(f"*/{NAME}"))
 
     def _last(self) -> Entry:
         line = last_line(self.path)

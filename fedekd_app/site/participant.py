@@ -39,7 +39,7 @@ class Participant:
 
     def update(self, round: int, accepted: int, broadcast: Tensors, mean_samples: float) -> tuple[Tensors, Metrics]:
         """Train on from round `accepted`'s state, dropping any later work whose reply the server never counted."""
-        request = request_id(accepted, broadcast)
+        request = f"from {accepted} with {checksum(broadcast)}"
         if earlier := self.store.answered(round, request):
             return group(earlier[0], "reply"), earlier[1]["history"][-1]["metrics"]
         tensors, note = self.store.load(accepted)
@@ -71,10 +71,6 @@ class Participant:
         stored = [fold.stored() for fold in folds]
         tensors = pack([part for part, _ in stored] or [{}]) | nest({"reply": reply})
         self.store.save(round, tensors, note | {"folds": [part for _, part in stored]}, accepted=accepted)
-
-
-def request_id(accepted: int, broadcast: Tensors) -> str:
-    return f"from {accepted} with {checksum(broadcast)}"
 
 
 def _over_folds(folds: Sequence[Metrics]) -> Metrics:

@@ -23,10 +23,12 @@ from fedekd_app.federation.vocabulary import CONFIG
 from fedekd_app.federation.wire import CENSUS, Request
 from fedekd_app.methods.registry import protects_updates
 from fedekd_app.privacy.peers import Keyring
-from fedekd_app.site.configured import ConfiguredSite
+from fedekd_app.site.configured import ConfiguredSite, first_broadcast
 from fedekd_app.site.consent import Consent, hash_of, terms_of
 from fedekd_app.site.setup import Outcome
 from fedekd_app.site.store import locked
+
+_SITES_OWN_FOLDERS = ("cache", "flwr", "plans")
 
 
 def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None, bundle: bytes | None = None) -> Reply:
@@ -54,8 +56,9 @@ def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None, bundle: byt
                 protected.check(settings)
             site.join(accepted := request.accepted_from(site.name), request.weights(message), request.encoder)
             if protected and not accepted:
-                protected.releases.begin()
+                protected.releases.begin(first_broadcast(settings, site.width, pretrained=False))
             return _introduction(site)
+        site.check_patients()
         if protected and request.cohort:
             return protected.masked(request)
         participant = site.participant(lambda outcome: _publish(site, outcome))
@@ -100,6 +103,8 @@ def _consent(outbox: Outbox, file: Path, bundle: bytes | None) -> Consent:
 
 
 def _deployed(outbox: Outbox, request: Request, consent: Consent) -> ConfiguredSite:
+    if request.experiment.lower() in _SITES_OWN_FOLDERS:
+        raise SettingsError(f"an experiment cannot be called {request.experiment}")
     own, proposed = consent.site, received(json.loads(request.plan))
     home = outbox.home = own.state / request.experiment
     _note_plan(outbox, request, proposed)

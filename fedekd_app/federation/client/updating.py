@@ -9,14 +9,14 @@ from typing import Any
 from flwr.app import Message
 
 from fedekd_app.config.settings import Settings
-from fedekd_app.errors import RefusedError
+from fedekd_app.errors import RefusedError, StateError
 from fedekd_app.federation.client.outbound import Reply
 from fedekd_app.federation.wire import Request
 from fedekd_app.methods.registry import method_for
 from fedekd_app.privacy.peers import NAME, Keyring
 from fedekd_app.privacy.release import Releases
 from fedekd_app.site.consent import Consent
-from fedekd_app.site.participant import Participant, request_id
+from fedekd_app.site.participant import Participant
 from fedekd_app.tensorfile import Tensors
 
 log = logging.getLogger("fedekd.site")
@@ -61,26 +61,38 @@ class Protected:
 
     def update(self, participant: Participant, message: Message) -> Reply:
         request, plan, releases = Request.of(message), participant.plan, self.releases
+        accepted = request.accepted_from(participant.name)
+        asked = releases.admit(request.round, accepted, request.weights(message), request.mean_samples)
         if request.round > plan.rounds:
-            return _trained(participant, message)[1]
-        asked = request_id(request.accepted_from(participant.name), request.weights(message))
-        releases.admit(request.round, asked)
+            return self._closed(participant, message)
         paid = self._paid(request)
         weights, reply = _trained(participant, message)
         if not plan.privacy.secure_sum:
-            noised = releases.noised(request.round, asked, weights)
+            noised = releases.noised(asked, weights)
             return replace(reply, weights=_arrays(noised), cost=paid.cost, pays_for=paid.pays_for)
         counters = {key: weights.pop(key) for key in list(weights) if not weights[key].is_floating_point()}
         weight = participant.setup.size if method_for(plan).payload().mean == "weighted" else 1
-        offer = releases.offer(request.round, asked, weights, weight, self.keyring())
+        offer = releases.offer(asked, weights, weight, self.keyring())
         return replace(reply, weights=_arrays(counters), offer=offer)
 
     def masked(self, request: Request) -> Reply:
         paid = self._paid(request)
         return replace(paid, masked=self.releases.masked(request.round, json.loads(request.cohort), self.keyring()))
 
+    def _closed(self, participant: Participant, message: Message) -> Reply:
+        try:
+            return _trained(participant, message)[1]
+        except (StateError, OSError):
+            raise
+        except Exception:
+            if not (self.consent and self.releases.cost):
+                raise
+            # Whether given weights make the closing fail depends on the patients, so under ε the reply must not tell.
+            log.exception("the closing failed, so this site has no final model")
+            return Reply({"epsilon": self.releases.epsilon()})
+
     def _paid(self, request: Request) -> Reply:
-        reply = Reply(cost=self.releases.cost, pays_for=f"{request.experiment}, round {request.round}")
+        reply = Reply(cost=self.releases.cost, pays_for=self.releases.payment(request.round))
         if self.consent:
             self.consent.afford(reply.cost, reply.pays_for)
         return reply

@@ -24,21 +24,19 @@ from fedekd_app.files import replacing
 from fedekd_app.methods.registry import ignored_settings, method_for, protects_updates
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import describe_round
-from fedekd_app.site.configured import check_shared, shared_architecture
+from fedekd_app.site.configured import check_shared, first_broadcast, shared_architecture
 from fedekd_app.site.consent import hash_of
 from fedekd_app.site.encoding import LocalEncoder
-from fedekd_app.site.packing import pack, unpack
+from fedekd_app.site.packing import unpack
 from fedekd_app.tensorfile import Tensors
 
 
 def initial_weights(settings: Settings, cache: Path) -> Tensors:
-    """Every fold starts from the same."""
     encoder = LocalEncoder.of(settings, cache)
-    shared = shared_architecture(settings, encoder.card.width if encoder else 0)
-    if shared and settings.privacy.epsilon:
+    features = encoder.card.width if encoder else 0
+    if settings.privacy.epsilon and (shared := shared_architecture(settings, features)):
         check_shared(settings, shared[0])
-    weights = dict(shared[0].build(settings.task, shared[1], pretrained=True).state_dict()) if shared else {}
-    return pack([method_for(settings).first_broadcast(weights)] * (settings.cross_validation + 1))
+    return first_broadcast(settings, features, pretrained=True)
 
 
 @dataclass
