@@ -149,8 +149,8 @@ five.</p>
 
 # docs/verdicts.md has the measurement.
 _LUCK = (
-    "In FedeKD's own studies of heart and stroke hospitals, another seed typically moved a site's Δ by LUCK of the "
-    "distance from Δ to its interval's end. A study over seeds measures that on your own data."
+    "In FedeKD's own studies of heart and stroke hospitals, another seed typically moved a site's Δ by about a "
+    "quarter of the distance from Δ to its interval's end. A study over seeds measures that on your own data."
 )
 
 
