@@ -117,7 +117,7 @@ def study(
 
 def _settings_to_resume(folder: RunFolder, config: str | None, overrides: dict[str, Any]) -> Settings:
     folder.check_started()
-    if config and not (folder.to_resume().path / "settings.json").exists():
+    if config and not folder.to_resume().has_settings:
         return load_settings(config, overrides).with_sites(DEFAULT_SITES)
     before = validate(Settings, stored := folder.settings_to_resume())
     if config:

@@ -203,8 +203,13 @@ class RunFolder:
             self.path / "settings.json", {"format_version": FORMAT_VERSION, "config": settings.model_dump(mode="json")}
         )
 
+    @property
+    def has_settings(self) -> bool:
+        """A crash can leave an empty file."""
+        return (file := self.path / "settings.json").exists() and file.stat().st_size > 0
+
     def settings(self) -> Json:
-        if not (self.path / "settings.json").exists():
+        if not self.has_settings:
             way_on = ": name its settings file too" if self.has_checkpoint else ": run it again without --resume"
             raise FedeKDError(f"{self.path} has no settings.json to resume from{way_on}")
         ownership.refuse_obstacles(self.path, ownership.SETTINGS)

@@ -61,7 +61,7 @@ class Experiment:
         return self.workers is not None
 
     def _resume(self, work: RunFolder, *, rewind: bool) -> tuple[Tensors, Progress]:
-        if (work.path / "settings.json").exists():
+        if work.has_settings:
             self.settings = self.settings.as_begun(work.settings())
         work.check_resumable(self.settings, simulated=self._simulated)
         weights, progress = self._checkpoints(work).load(rewind=rewind)
