@@ -68,7 +68,7 @@ def to_settle(result: SiteResult | Summary) -> str:
 
 
 def describe_predictor(site: SiteResult) -> str:
-    weights = site.predictor or {}
+    weights = {role: weight for role, weight in (site.predictor or {}).items() if weight >= 0.005}
     parts = [f"{weights[role]:.0%} {role}" for role in ("private", "proxy", "linear", "twin") if role in weights]
     parts += [f"fine-tuned for {site.fine_tuned_epochs} epoch(s)"] if site.fine_tuned_epochs else []
     return "; ".join(filter(None, ["fell back to the site alone" * site.fell_back, ", ".join(parts)]))

@@ -49,6 +49,7 @@ th, td { padding: .35rem .7rem; border-bottom: 1px solid var(--line); text-align
 th { color: var(--soft); font-weight: 600; white-space: normal; vertical-align: bottom; }
 th:first-child, td:first-child, .words td { text-align: left; }
 th:first-child, td:first-child { padding-left: 0; }
+.wraps td:last-child { min-width: 11rem; white-space: normal; }
 .broad th, .broad td { padding-inline: .5rem; }
 .broad th:first-child, .broad td:first-child { position: sticky; left: 0; min-width: 7.5rem; padding-left: 0;
                                                background: #fff; white-space: normal; }

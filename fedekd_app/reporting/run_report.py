@@ -35,7 +35,7 @@ _BODY = """
 The plain twin is one private model trained on the site's labels, with no method and no blend.
 {% if summary.pooled_score is not none %}Over all test samples together, rather than by site, {{ show.label }} is
 {{ show.score(summary.pooled_score) }}.{% endif %}</p>
-{{ parts.table(models) }}{% endif %}
+{{ parts.table(models, "wraps") }}{% endif %}
 {% if curves %}<h2>Learning</h2>
 <p class="note">Each site's model on its validation samples, before any blend. Few samples make noisy lines.</p>
 {{ parts.gallery(curves) }}{% endif %}

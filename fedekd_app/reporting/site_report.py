@@ -22,8 +22,8 @@ _BODY = """
 site's own model and these scores are exact, with no noise.</p>{% endif %}
 {{ parts.answers({record.site: site}, show, record.get("folds")) }}
 {% if predictor %}<p>The final predictor, as chosen on validation samples: {{ predictor }}.
-“Private” is this site's own model, “proxy” the small one that the sites share, and “twin” a copy of the private model
-that learned from this site's labels and nothing else.</p>{% endif %}
+“Private” is this site's own model, “proxy” the small one that the sites share, “linear” a linear model of this site's
+alone, and “twin” a copy of the private model that learned from this site's labels and nothing else.</p>{% endif %}
 <h2>Scores on {{ "{:,}".format(record.sizes.test) }} test samples</h2>
 {% if record.weighted %}<p class="note">The samples are weighted to this site's own mix.</p>{% endif %}
 {{ parts.table(scores) }}
