@@ -5,6 +5,7 @@ has been agreed so far, and an update holds the sum that bears on it, under the 
 """
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated
@@ -175,7 +176,7 @@ class _Noisy:
             values = torch.cat([values, patients.targets[rows, None]], 1) if -1 in places else values
             bins = torch.bucketize(values[:, places].contiguous(), (_BINS[1:] + _BINS[:-1]) / 2)
             known = ~values[:, places, None].isnan()
-            return (functional.one_hot(bins, len(_BINS)) * known).flatten(1) / len(places) ** 0.5
+            return (functional.one_hot(bins, len(_BINS)) * known).flatten(1) / math.sqrt(len(places))
 
         return {"histograms": patients.clipped_sum(counted).reshape(len(places), -1)}
 
