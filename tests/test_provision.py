@@ -30,6 +30,8 @@ def test_sites_are_added_and_removed_and_the_rest_is_kept(tmp_path):
     before = contents(out)
     cli("keygen", tmp_path / "east")
     cli("provision", "10.0.0.1:9000", "north", "--key", f"east={tmp_path / 'east/node.pub'}", "--out", out)
+    assert before.pop("sites/north/peers.txt") != (peers := contents(out)["sites/north/peers.txt"])
+    assert b"east " + (tmp_path / "east/node.pub").read_bytes() in peers
     assert before.items() < contents(out).items() and not (out / "sites/east/node.key").exists()
     assert (out / "coordinator/keys/east.pub").read_bytes() == (tmp_path / "east/node.pub").read_bytes()
     cli("provision", "10.0.0.1:9000", "--remove", "north", "--days", 30, "--out", out)

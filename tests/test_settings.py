@@ -6,6 +6,7 @@ from support import ROOT, cli, fedekd
 
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import PRESETS, load_settings, parse_overrides
+from fedekd_app.config.policy import Policy
 from fedekd_app.config.settings import Settings, flatten
 from fedekd_app.config.study import load_study
 from fedekd_app.errors import FedeKDError, SettingsError
@@ -99,6 +100,8 @@ def test_the_manual_lists_every_setting():
         name.replace("_", "-") for name in DeployedSite.model_fields
     }
     assert [name for name in sorted(names) if f"`{name}`" not in manual] == []
+    rules = (ROOT / "docs/consent.md").read_text()
+    assert [name for name in Policy.model_fields if f"`{name.replace('_', '-')}" not in rules] == []
 
 
 def test_a_result_is_never_overwritten_unasked(tmp_path):
