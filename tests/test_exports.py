@@ -19,7 +19,7 @@ from fedekd_app.data.sitedata import SiteData
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.site.export import export
-from fedekd_app.site.setup import Outcome
+from fedekd_app.site.outcome import Outcome
 
 IMAGES = Task(classes=("a", "b"), image=(1, 1, 2))
 NETS = """

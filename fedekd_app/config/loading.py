@@ -98,7 +98,7 @@ def normalise(tree: Tree, folder: Path) -> Tree:
             if isinstance(entries.get(key), str)
         }
 
-    paths = {"data": ("dir",), "model": ("code-dir", "encoder-weights")}
+    paths = {"data": ("dir",), "earlier": ("dir",), "model": ("code-dir", "encoder-weights")}
     result = {key: value if key == "sites" else table(value, *paths.get(key, ())) for key, value in tree.items()}
     if isinstance(sites := tree.get("sites"), dict):
         own = ("data", "unlabelled", "image-dir", "code-dir", "encoder-weights")
@@ -169,6 +169,7 @@ def settings_at(own: DeployedSite, proposed: Settings) -> Settings:
         "model": {"code-dir": own.code_dir, "encoder-weights": None},
         "runtime": {key: value for key in ("device", "threads") if (value := getattr(own, key))},
         "sites": {name: {"code-dir": None} for name in proposed.sites},
+        **({"earlier": {"dir": None}} if proposed.earlier else {}),
     }
     if own.name not in proposed.site_names:
         raise OutsiderError(f"site {own.name} is not in this experiment")

@@ -277,6 +277,15 @@ class Runtime(Section):
     tensorboard: bool = False
 
 
+class Earlier(Section):
+    """The finished run that this one goes on from."""
+
+    #: On the coordinator. A deployed site ignores it.
+    dir: Path | None = None
+    #: Its name, by which a site finds its own part of it. The coordinator fills this in.
+    experiment: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,79}$")] | None = None
+
+
 class Stress(Section):
     """Simulated sites that misbehave."""
 

@@ -9,12 +9,14 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from fedekd_app.config import catalogue, defaults
+from fedekd_app.config.goal import Goal
 from fedekd_app.config.sections import (
     FEWEST_IN_A_SUM,
     MAX_FOLDS,
     Baseline,
     Count,
     Data,
+    Earlier,
     Federation,
     Gate,
     Models,
@@ -35,11 +37,15 @@ from fedekd_app.config.site import Site
 
 DEFAULT_SITES = 6
 _DEFAULT_FEWEST_REPLIES = 2
+# Plans are named by a digest of their settings, which a key that is unused must not change.
+_IF_SET = Field(exclude_if=lambda value: value is None)
+_SET_OR_ABSENT = ("goal.", "earlier.")
 _RESIZABLE = (*catalogue.COLLECTIONS, *catalogue.MEDMNIST)
 
 # These say where and how patiently an experiment runs, so a resume may change them.
 _OPERATIONAL = (
     "data.dir",
+    "earlier.dir",
     "model.code-dir",
     "model.encoder-weights",
     "federation.min-sites",
@@ -75,7 +81,7 @@ def first_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str |
         unset = {key: None for key in now if key.startswith(("personalize.", "options.", "model.encoder", "privacy."))}
         before = {"task.metric": catalogue.TASK_METRICS[before["task.kind"]][0], "folds": 1, **unset, **before}
         before.setdefault("plus.consensus", False)
-    for key, value in before.items():
+    for key, value in (dict.fromkeys(key for key in now if key.startswith(_SET_OR_ABSENT)) | dict(before)).items():
         if now.get(key) != value:
             return f"{key} was {json.dumps(value)} and is now {json.dumps(now.get(key))}"
     return None
@@ -91,6 +97,7 @@ class Plan(Section):
     #: 1 is a single split, with no cross-validation.
     folds: Annotated[Count, Field(le=MAX_FOLDS)] = 1
     task: Task = Task()
+    goal: Annotated[Goal | None, _IF_SET] = None
     train: Training = Training()
     proxy: Training = Training()
     gate: Gate = Gate()
@@ -112,6 +119,8 @@ class Plan(Section):
     def _coherent(self) -> Self:
         if self.task.regression and self.gate.energy in catalogue.CLASSIFICATION_ENERGIES:
             raise ValueError(f"gate.energy: {self.gate.energy!r} is defined for classification only")
+        if self.goal and (self.task.classes or self.task.regression):
+            self.goal.sought(self.task.kind, self.task.classes)
         if self.personalize.fall_back and not self.twin:
             raise ValueError("personalize.fall-back: twin = false leaves no alone arm to fall back on")
         for key, asked in (("plus.consensus", self.plus.consensus), ("personalize.linear", self.personalize.linear)):
@@ -155,6 +164,7 @@ class Settings(Plan):
     model: Models = Models()
     sites: dict[SiteName, Site] = {}
     stress: Stress = Stress()
+    earlier: Annotated[Earlier | None, _IF_SET] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -219,6 +229,8 @@ class Settings(Plan):
             raise ValueError(f'model.proxy: under plus.consensus it is "linear", not {self.model.proxy!r}')
         if self.cross_validation and self.data.name and self.data.test != "split":
             raise ValueError('folds: each site is tested on its own rows, so a benchmark needs data.test = "split"')
+        if self.cross_validation and self.earlier:
+            raise ValueError("folds: it tests every patient, and the earlier models were trained on some: set it to 1")
         if self.cross_validation and self.stress.shuffled_labels:
             raise ValueError(
                 "folds: every row is tested, so stress.shuffled-labels would leave no true label to test on"
@@ -278,6 +290,10 @@ class Settings(Plan):
     def fewest_replies(self) -> int:
         usual = FEWEST_IN_A_SUM if self.privacy.secure_sum else _DEFAULT_FEWEST_REPLIES
         return self.federation.min_sites or min(usual, len(self.site_names))
+
+    def unprotected(self) -> Self:
+        """Nor does the alone arm start from an earlier federation's proxy."""
+        return super().unprotected().model_copy(update={"earlier": None})
 
     def with_sites(self, count: int) -> "Settings":
         """Fix the number of sites, unless the settings already do."""

@@ -16,6 +16,7 @@ ALLOWED_METRICS = frozenset({
     "local-accuracy", "local-balanced-accuracy", "local-auroc", "local-log-loss", "local-kappa", "local-rmse",
     "local-mae",
     "blend-private", "blend-proxy", "blend-twin", "blend-linear", "fine-tuned-epochs", "fell-back", "epsilon",
+    "previous-score", "kept-previous",
 })  # fmt: skip
 #: Under ε, a deployed site's list is only these, which depend on no patient.
 HARMLESS_METRICS = frozenset({"threads", "epsilon"})
@@ -36,6 +37,7 @@ REFUSALS = {
     "state-missing": "has lost its state for this experiment",
     "state-foreign": "holds state from another experiment, or from other data or settings",
     "state-damaged": "has a damaged checkpoint: --resume --rewind goes back to the round before",
+    "earlier": "cannot go on from the earlier run with its present data or model",
     "outsider": "is not one of this experiment's sites",
     "ledger": "has a damaged ledger",
     "unapproved": "has not approved this plan: `fedekd approve` shows it there, and --resume then goes on",

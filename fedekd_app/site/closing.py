@@ -15,7 +15,7 @@ from fedekd_app.evaluation.scores import all_scores
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.personalize.predictor import Choices, Predictor
 from fedekd_app.site.fold import Fold, Metrics
-from fedekd_app.site.setup import Outcome
+from fedekd_app.site.outcome import Outcome
 
 Outputs = dict[str, np.ndarray]
 

@@ -28,9 +28,10 @@ from fedekd_app.privacy.release import Releases
 from fedekd_app.seeds import derive
 from fedekd_app.site.by_patient import by_patient
 from fedekd_app.site.encoding import LocalEncoder
+from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.packing import pack
 from fedekd_app.site.participant import Participant
-from fedekd_app.site.setup import FoldData, Outcome, SiteSetup
+from fedekd_app.site.setup import FoldData, SiteSetup
 from fedekd_app.site.store import Store
 from fedekd_app.tensorfile import Tensors
 from fedekd_app.training.engine import Engine

@@ -25,7 +25,7 @@ from fedekd_app.models.encoders import Encoded
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.seeds import derive
 from fedekd_app.site.encoding import LocalEncoder, load_encoder
-from fedekd_app.site.setup import Outcome
+from fedekd_app.site.outcome import Outcome
 
 FORMAT_VERSION = 2
 CARD, WEIGHTS = "model.json", "weights.safetensors"

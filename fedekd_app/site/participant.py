@@ -34,6 +34,7 @@ class Participant:
         folds = self._folds(initial=True)
         for fold in folds:
             fold.begin(initial)
+            self.setup.inherit(fold.arms)
         history = migration.adopt(folds[0], *earlier) if earlier else []
         self._save(accepted, accepted, folds, {}, {"history": history, "request": ""})
 

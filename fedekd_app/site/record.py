@@ -18,7 +18,7 @@ from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.scores import calls, named
 from fedekd_app.files import write_csv, write_json
-from fedekd_app.site.setup import Outcome
+from fedekd_app.site.outcome import Outcome
 
 FORMAT_VERSION = 2  # reporting/site_report.py reads this file
 _DISAGREEMENTS = 12

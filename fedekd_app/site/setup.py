@@ -3,32 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.methods.interface import no_vectors
-from fedekd_app.models.wrappers import Blend
+from fedekd_app.site.arms import Arm
+from fedekd_app.site.outcome import Outcome, Previous
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.patients import Patients
 from fedekd_app.training.samples import Samples
 from fedekd_app.training.vectors import Vectors
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """Everything that a site knows at the end. None of it leaves, except what is copied into `metrics`."""
-
-    predictor: Blend
-    metrics: dict[str, float]
-    #: The site's metrics in each round that it took part in.
-    history: list[dict[str, float]]
-    #: Test outputs of the "final" predictor and, where there is one, of "alone", "twin", "private" and "proxy".
-    #: Under cross-validation they are the folds' own, and not those of `predictor`.
-    outputs: dict[str, np.ndarray] = field(default_factory=dict)
-    scores: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,6 +48,9 @@ class SiteSetup:
     sends_noise: bool = False
     #: Whether `publish` wants the global proxy's test outputs too.
     compares_proxy: bool = False
+    #: Where the run goes on from an earlier one: gives each arm its earlier models, and the model that was exported.
+    inherit: Callable[[Mapping[str, Arm]], None] = lambda arms: None
+    previous: Callable[[], Previous] | None = None
 
     @property
     def size(self) -> int:

@@ -25,7 +25,7 @@ from fedekd_app.methods.registry import protects_updates
 from fedekd_app.privacy.peers import Keyring
 from fedekd_app.site.configured import ConfiguredSite, first_broadcast
 from fedekd_app.site.consent import Consent, hash_of, terms_of
-from fedekd_app.site.setup import Outcome
+from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.store import locked
 
 _SITES_OWN_FOLDERS = ("cache", "flwr", "plans")
