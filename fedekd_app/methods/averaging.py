@@ -46,8 +46,8 @@ def average(payloads: Payloads, rule: str = "mean", trim: float = 0.2) -> Tensor
         return torch.stack(values).sort(0).values[dropped : count - dropped].mean(0)
 
     return {
-        key: combined([update[key] for update in payloads.updates]).to(sent.dtype)
-        for key, sent in payloads.sent.items()
+        key: combined([update[key] for update in payloads.updates]).to(first.dtype)
+        for key, first in payloads.updates[0].items()
     }
 
 

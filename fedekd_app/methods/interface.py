@@ -22,7 +22,7 @@ from fedekd_app.training.patients import Patients
 from fedekd_app.training.samples import Samples
 from fedekd_app.training.vectors import Vectors
 
-Weights = Literal["proxy", "model", "nothing"]
+Weights = Literal["proxy", "model", "other", "nothing"]
 #: The models that a site may predict with, as "private" and "proxy". One of weight 0 counts only in a blend.
 Candidates = dict[str, Member]
 C = TypeVar("C", bound=MethodConfig)
@@ -30,7 +30,10 @@ C = TypeVar("C", bound=MethodConfig)
 
 @dataclass(frozen=True)
 class PayloadSpec:
-    """Whose weights travel: the proxy's, those of the private architecture, or none."""
+    """What travels: the proxy's weights, the private architecture's, other tensors, or nothing.
+
+    Other tensors are laid out by the method: going down in `first_broadcast`, and going up in `update_like`.
+    """
 
     up: Weights = "proxy"
     down: Weights = "proxy"
@@ -152,8 +155,16 @@ class Method(ABC, Generic[C]):
         return Personalize()
 
     def first_broadcast(self, weights: Tensors) -> Tensors:
-        """From the initial weights of the model that is shared."""
+        """From the initial weights of the model that is shared, which are empty where none is."""
         return weights
+
+    def update_like(self, broadcast: Tensors) -> Tensors:
+        """Tensors with the keys, shapes and dtypes that a site's update must have. Their values mean nothing.
+
+        It follows from the broadcast's layout alone. Integer buffers travel apart from the method's rule,
+        so it may be given a broadcast without them, and what it adds must be floating-point.
+        """
+        return broadcast
 
     def init(self, private: Learner, site: SiteRound) -> State:
         return State(private)
