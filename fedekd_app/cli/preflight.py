@@ -14,6 +14,12 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.data.downloads import benchmark_files
 from fedekd_app.errors import DataError, SettingsError
 from fedekd_app.federation.startup import quick_imports
+from fedekd_app.reporting.earlier import going_on_from_earlier
+
+
+def going_on(settings: Settings, out: Path | None) -> Settings:
+    """Refuses, before anything is written, a simulation that cannot go on from its earlier run."""
+    return going_on_from_earlier(settings, out)
 
 
 def find_data(experiments: Iterable[Settings], cache: Path) -> None:

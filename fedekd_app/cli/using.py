@@ -114,3 +114,6 @@ def export(
     with own_file(out, "an earlier export"):
         difference = write_onnx(model_dir, out, code_dir and code_dir.absolute())
     typer.echo(f"{out} gives PyTorch's outputs to within {difference:.1e}")
+
+
+COMMANDS = (check, predict, export)
