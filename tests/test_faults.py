@@ -1,6 +1,5 @@
 """Torn, damaged and stray files, and other faults that need no training to show."""
 
-import json
 import resource
 import shutil
 import signal
@@ -11,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import Message, RecordDict
 from support import tiny
 
 from fedekd_app import tensorfile
@@ -83,11 +82,10 @@ def test_loaded_state_does_not_map_its_file(tmp_path):
 
 
 @pytest.mark.parametrize(("count", "leaves"), [(np.array(7), True), (np.arange(30), False)])
-def test_an_integer_buffer_leaves_only_in_the_shape_that_was_sent(count, leaves):
+def test_an_integer_buffer_leaves_only_in_its_declared_shape(count, leaves):
     DirectGrid(None, {})  # lets messages be made
-    config = ConfigRecord({"fedekd-buffers": json.dumps({"count": 0})})
-    request = Message(RecordDict({"arrays": ArrayRecord(), "config": config}), 1, "train")
-    assert Outbox(request, "north").reply(lambda: Reply(weights={"count": count})).has_content() == leaves
+    reply = Reply(weights={"count": count}, like={"count": np.array(0)})
+    assert Outbox(Message(RecordDict(), 1, "train"), "north").reply(lambda: reply).has_content() == leaves
 
 
 @pytest.mark.parametrize(

@@ -141,24 +141,24 @@ def read_metrics(reply: Message, name: str | None = None, *, counted: bool = Tru
     return metrics
 
 
-def read_weights(reply: Message, sent: Tensors, buffers: Tensors) -> tuple[Tensors, Tensors]:
+def read_weights(reply: Message, like: Tensors, buffers: Tensors) -> tuple[Tensors, Tensors]:
     arrays: Mapping[str, Array] = reply.content.array_records.get(ARRAYS, {})
-    if set(arrays) != set(sent):
+    if set(arrays) != set(like):
         raise BadReplyError("sent weights under the wrong keys")
-    if any(len(arrays[key].data) > tensor.numel() * 8 + _ARRAY_HEADER_BYTES for key, tensor in sent.items()):
+    if any(len(arrays[key].data) > tensor.numel() * 8 + _ARRAY_HEADER_BYTES for key, tensor in like.items()):
         raise BadReplyError("sent far more bytes than the weights take")
     try:
-        weights = {key: torch.from_numpy(arrays[key].numpy()) for key in sent}
+        weights = {key: torch.from_numpy(arrays[key].numpy()) for key in like}
         reported = json.loads(str(reply.content.config_records[SITE].get("buffers", "{}")))
         counted = {key: torch.tensor(reported[key], dtype=tensor.dtype) for key, tensor in buffers.items()}
     except Exception:  # whatever the decoders raise on these bytes
         raise BadReplyError("sent weights that cannot be decoded") from None
-    if [t.shape for t in (weights | counted).values()] != [t.shape for t in (sent | buffers).values()]:
+    if [t.shape for t in (weights | counted).values()] != [t.shape for t in (like | buffers).values()]:
         raise BadReplyError("sent weights of the wrong shape")
-    limits = {key: _MAX_SUM if tensor.dtype == torch.float64 else MAX_WEIGHT for key, tensor in sent.items()}
+    limits = {key: _MAX_SUM if tensor.dtype == torch.float64 else MAX_WEIGHT for key, tensor in like.items()}
     if not all(t.is_floating_point() and bool((t.double().abs() <= limits[key]).all()) for key, t in weights.items()):
         raise BadReplyError("sent weights that are not finite numbers of a plausible size")
-    return {key: weights[key].to(tensor.dtype) for key, tensor in sent.items()}, counted
+    return {key: weights[key].to(tensor.dtype) for key, tensor in like.items()}, counted
 
 
 def read_offer(reply: Message, buffers: Tensors) -> tuple[str, Tensors]:

@@ -12,6 +12,7 @@ from fedekd_app import tensorfile
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.interface import Candidates, Method, SiteRound, State
 from fedekd_app.models.wrappers import Member
+from fedekd_app.site.updates import floats, fold_update_like, integers
 from fedekd_app.tensorfile import Tensors, group, nest
 
 Note = dict[str, Any]
@@ -67,12 +68,11 @@ class SoloArm(Arm):
         payload = {
             key: payload[key].detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for key in payload
         }
-        sent = {key: value for key, value in self.broadcast.items() if value.is_floating_point()}
-        payloads = Payloads(
-            sent, [{key: payload[key] for key in sent}], [len(site.train)], 1, site.round == site.rounds
-        )
+        like = fold_update_like(self.method, self.broadcast)
+        update = {key: payload[key].to(value.dtype) for key, value in floats(like).items()}
+        payloads = Payloads(floats(self.broadcast), [update], [len(site.train)], 1, site.round == site.rounds)
         self.server, combined = self.method.aggregate(self.server, payloads)
-        self.broadcast = payload | combined
+        self.broadcast = integers(self.broadcast) | {key: payload[key] for key in integers(like)} | combined
 
     def stored(self) -> tuple[Tensors, Note]:
         tensors, note = super().stored()

@@ -45,8 +45,9 @@ class _LogFile(logging.FileHandler):
 @dataclass(frozen=True)
 class Reply:
     metrics: dict[str, float] = field(default_factory=dict)
-    #: The shared model's weights as NumPy arrays: the keys and shapes that the server sent, or none.
+    #: The update, as NumPy arrays, and arrays of the keys, shapes and kinds that the site's own method declares for it.
     weights: dict[str, Any] = field(default_factory=dict)
+    like: dict[str, Any] = field(default_factory=dict)
     words: dict[str, str] = field(default_factory=dict)
     #: Only from a site that opts in.
     class_counts: list[int] | None = None
@@ -139,15 +140,11 @@ class Outbox:
         if answer.masked is not None:
             content[ARRAYS] = ArrayRecord({MASKED: Array(answer.masked)})
         if answer.weights:
-            sent = ArrayRecord() if answer.offer else self.request.content.array_records[ARRAYS]
-            buffers = json.loads(str(self.request.content.config_records[CONFIG]["fedekd-buffers"]))
-            shapes = {key: tuple(array.shape) for key, array in sent.items()}
-            shapes |= {key: np.shape(value) for key, value in buffers.items()}
-            if answer.weights.keys() != shapes.keys() or any(
-                answer.weights[key].shape != shape for key, shape in shapes.items()
-            ):
-                raise FedeKDError("only weights with the keys and shapes that the server sent may leave a site")
-            content[ARRAYS] = ArrayRecord({key: Array(answer.weights[key]) for key in sent})
+            check_layout(answer.weights, answer.like)
+            buffers = [key for key, value in answer.like.items() if value.dtype.kind != "f"]
+            content[ARRAYS] = ArrayRecord(
+                {key: Array(answer.weights[key]) for key in answer.like if key not in buffers}
+            )
             site["buffers"] = json.dumps({key: answer.weights[key].astype(int).tolist() for key in buffers})
         return content
 
@@ -172,6 +169,15 @@ class Outbox:
         line = ledger.append(about | self.about | entry, cost=answer.cost, pays_for=answer.pays_for)
         if self.ledger and self.home:
             append_line(self.home / LEDGER, line)
+
+
+def check_layout(weights: Mapping[str, np.ndarray], like: Mapping[str, np.ndarray]) -> None:
+    if _layout(weights) != _layout(like):
+        raise FedeKDError("only weights with the keys and shapes that the method declares may leave a site")
+
+
+def _layout(arrays: Mapping[str, np.ndarray]) -> dict[str, tuple[tuple[int, ...], bool]]:
+    return {key: (value.shape, value.dtype.kind == "f") for key, value in arrays.items()}
 
 
 def _code(error: BaseException) -> str:

@@ -10,13 +10,14 @@ from flwr.app import Message
 
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import RefusedError, StateError
-from fedekd_app.federation.client.outbound import Reply
+from fedekd_app.federation.client.outbound import Reply, check_layout
 from fedekd_app.federation.wire import Request
 from fedekd_app.methods.registry import method_for
 from fedekd_app.privacy.peers import NAME, Keyring
 from fedekd_app.privacy.release import Releases
 from fedekd_app.site.consent import Consent
 from fedekd_app.site.participant import Participant
+from fedekd_app.site.updates import floats, integers, update_like
 from fedekd_app.tensorfile import Tensors
 
 log = logging.getLogger("fedekd.site")
@@ -30,10 +31,12 @@ def update(participant: Participant, message: Message) -> Reply:
 def _trained(participant: Participant, message: Message) -> tuple[Tensors, Reply]:
     request = Request.of(message)
     accepted = request.accepted_from(participant.name)
-    weights, metrics = participant.update(request.round, accepted, request.weights(message), request.mean_samples)
+    broadcast = request.weights(message)
+    like = update_like(participant.plan, broadcast)
+    weights, metrics = participant.update(request.round, accepted, broadcast, request.mean_samples)
     exchange = f"round {request.round}" if request.round <= participant.plan.rounds else "closing"
     log.info("%s, from round %d: %s", exchange, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
-    reply = Reply({**metrics, "num-examples": participant.setup.size})
+    reply = Reply({**metrics, "num-examples": participant.setup.size}, like=_arrays(like))
     return {key: value.detach().cpu().contiguous() for key, value in weights.items()}, reply
 
 
@@ -70,10 +73,11 @@ class Protected:
         if not plan.privacy.secure_sum:
             noised = releases.noised(asked, weights)
             return replace(reply, weights=_arrays(noised), cost=paid.cost, pays_for=paid.pays_for)
-        counters = {key: weights.pop(key) for key in list(weights) if not weights[key].is_floating_point()}
+        check_layout(_arrays(weights), reply.like)  # once masked, it can no longer be seen
         weight = participant.setup.size if method_for(plan).payload().mean == "weighted" else 1
-        offer = releases.offer(asked, weights, weight, self.keyring())
-        return replace(reply, weights=_arrays(counters), offer=offer)
+        offer = releases.offer(asked, floats(weights), weight, self.keyring())
+        buffers = _arrays(integers(weights))
+        return replace(reply, weights=buffers, like={key: reply.like[key] for key in buffers}, offer=offer)
 
     def masked(self, request: Request) -> Reply:
         paid = self._paid(request)

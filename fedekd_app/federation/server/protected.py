@@ -17,6 +17,7 @@ from fedekd_app.federation.wire import read_masked, read_offer
 from fedekd_app.methods.registry import method_for
 from fedekd_app.privacy import fixedpoint
 from fedekd_app.privacy.release import WEIGHT
+from fedekd_app.site.updates import floats, integers
 
 _MOST_LOST_IN_A_ROW = 2  # as many as a rewind loses
 
@@ -44,8 +45,8 @@ class ProtectedStrategy(RoundStrategy):
 
     def _summed(self, round: int, replies: Iterable[Message]) -> Updates:
         """Each site of the cohort is taken to have sent the mean, which is all that the method's rule needs."""
-        like = self.exchange.weights | {WEIGHT: torch.ones(())}
-        offers = dict(self._accept(replies, lambda reply: read_offer(reply, self.progress.buffers)))
+        like, buffers = floats(self.exchange.like) | {WEIGHT: torch.ones(())}, integers(self.exchange.like)
+        offers = dict(self._accept(replies, lambda reply: read_offer(reply, buffers)))
         if len(offers) < self.quorum.to_aggregate:
             count = f"{len(offers)} of the {self.quorum.to_aggregate}"
             raise FederationError(f"round {round} has {count} replies that it needs: {self._causes()}")
@@ -63,4 +64,4 @@ class ProtectedStrategy(RoundStrategy):
         if total.pop(WEIGHT) != weight:
             raise FederationError(f"round {round}'s masks did not cancel")
         mean = {key: (value / weight).to(like[key].dtype) for key, value in total.items()}
-        return {name: (mean, buffers) for name, (_, buffers) in offers.items()}
+        return {name: (mean, own) for name, (_, own) in offers.items()}

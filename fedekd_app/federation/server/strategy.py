@@ -23,6 +23,7 @@ from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.registry import ignored_settings, method_for
 from fedekd_app.seeds import derive
 from fedekd_app.site.packing import pack, unpack
+from fedekd_app.site.updates import floats, integers, update_like
 from fedekd_app.tensorfile import Tensors
 
 #: By site: its floating-point weights, and its integer buffers.
@@ -44,6 +45,8 @@ class Exchange:
     """One round's messages, and what came of them."""
 
     weights: Tensors = field(default_factory=dict)
+    #: The keys, shapes and types that an update must have.
+    like: Tensors = field(default_factory=dict)
     sent: dict[str, Message] = field(default_factory=dict)
     metrics: SiteMetrics = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
@@ -81,9 +84,8 @@ class RoundStrategy(Strategy):
         progress = self.progress
 
         def greeting(node: int) -> Message:
-            request = self._request(list(progress.introductions), buffers=_as_json(_integers(self.initial)))
-            weights = {key: value for key, value in self.initial.items() if value.is_floating_point()}
-            content = RecordDict({ARRAYS: to_record(weights), CONFIG: ConfigRecord(request.config())})
+            request = self._request(list(progress.introductions), buffers=_as_json(integers(self.initial)))
+            content = RecordDict({ARRAYS: to_record(floats(self.initial)), CONFIG: ConfigRecord(request.config())})
             return Message(content, node, MessageType.QUERY)
 
         timeout = self.plan.federation.start_timeout
@@ -124,15 +126,15 @@ class RoundStrategy(Strategy):
             return None, None
         weights, buffers = zip(*updates.values(), strict=True)
         sizes = [_size(progress.introductions[name]) for name in updates]
-        combined = self._aggregate(weights, sizes, last=server_round == self.plan.rounds) if exchange.weights else {}
-        progress.buffers = {key: torch.stack([site[key] for site in buffers]).amax(0) for key in progress.buffers}
+        combined = self._aggregate(weights, sizes, last=server_round == self.plan.rounds) if exchange.like else {}
+        progress.buffers |= {key: torch.stack([site[key] for site in buffers]).amax(0) for key in buffers[0]}
         progress.accepted |= dict.fromkeys(updates, server_round)
         progress.round = server_round
         return to_record(combined), weighted_means(exchange.metrics)
 
     def _collect(self, round: int, replies: Iterable[Message]) -> Updates:
-        sent, buffers = self.exchange.weights, self.progress.buffers
-        updates = dict(self._accept(replies, lambda reply: read_weights(reply, sent, buffers)))
+        like = self.exchange.like
+        updates = dict(self._accept(replies, lambda reply: read_weights(reply, floats(like), integers(like))))
         if len(updates) < self.quorum.to_aggregate:
             count = f"{len(updates)} of the {self.quorum.to_aggregate}"
             raise FederationError(f"round {round} has {count} replies that it needs: {self._causes()}")
@@ -198,7 +200,8 @@ class RoundStrategy(Strategy):
     def _send(
         self, names: list[str], round: int, kind: str, arrays: ArrayRecord, config: ConfigRecord
     ) -> list[Message]:
-        self.exchange = Exchange(to_tensors(arrays))
+        weights = to_tensors(arrays)
+        self.exchange = Exchange(weights, update_like(self.plan, weights | self.progress.buffers))
         return self.exchange.send(self._messages(names, round, kind, arrays, config))
 
     def _messages(
@@ -246,10 +249,6 @@ class RoundStrategy(Strategy):
 def _size(site: Mapping[str, Any]) -> int:
     """Under ε a deployed site gives no count, and sites weigh the same."""
     return int(site.get("num-examples", 1))
-
-
-def _integers(tensors: Tensors) -> Tensors:
-    return {key: value for key, value in tensors.items() if not value.is_floating_point()}
 
 
 def _as_json(buffers: Tensors) -> str:
