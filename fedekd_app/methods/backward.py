@@ -46,7 +46,7 @@ def backward(config: GateConfig, state: State, proxy: nn.Module, offset: Tensor,
             """The private model's outputs, the proxy's, and the gate's weights."""
             outputs = private(batch.inputs)
             theirs = View(*batch.teacher_outputs.tensor_split([outputs.shape[1]], dim=1))
-            ours = View(outputs.detach(), features.pop() if features else None)
+            ours = View(outputs.detach(), features.pop().detach() if features else None)
             seen.append(_weights(gate, energy, site, ours, theirs))
             return outputs, theirs.outputs, seen[-1]
 
