@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fedekd_app.cli import launch
-from fedekd_app.cli.preflight import find_data
+from fedekd_app.cli.preflight import find_data, going_on
 from fedekd_app.cli.terminal import progress
 from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import cache_dir, load_settings, normalise, parse_overrides, validate
@@ -36,7 +36,10 @@ def run(
         bool, typer.Option("--overwrite", help="Replace the result in --out, once this run has completed.")
     ] = False,
     superlink: Annotated[
-        str | None, typer.Option(help="Run on this Flower connection. --out is then on the coordinator.")
+        str | None, typer.Option(help="Run on this Flower connection. --out and --from are then on the coordinator.")
+    ] = None,
+    earlier: Annotated[
+        Path | None, typer.Option("--from", metavar="DIR", help="Start from this finished run, which stays as it is.")
     ] = None,
 ) -> None:
     """Run one experiment, and tell each site whether joining helped."""
@@ -46,12 +49,14 @@ def run(
         raise SettingsError("--rewind goes with --resume")
     overrides = parse_overrides(assignments or [])
     switches = {"resume": resume, "rewind": rewind, "overwrite": overwrite}
+    source = {"earlier": {"dir": str(earlier)}} if earlier else {}
+    overrides = merge(overrides, source)
     if superlink:
         # Without a file, a resume takes the settings that are stored on the coordinator.
         given = (
             {"overrides": overrides}
             if resume and not config
-            else {"settings": load_settings(config, overrides).model_dump(mode="json")}
+            else {"settings": merge(load_settings(config, overrides).model_dump(mode="json"), source)}
         )
         with progress() as show:
             launch.submit({**given, "out": out and str(out), **switches}, superlink, show)
@@ -60,7 +65,7 @@ def run(
     if resume and out:
         settings = _settings_to_resume(RunFolder(out), config, overrides)
     else:
-        settings = load_settings(config, overrides).with_sites(DEFAULT_SITES)
+        settings = going_on(load_settings(config, overrides).with_sites(DEFAULT_SITES), out)
     launch.resources(settings.runtime, 1)
     if out:
         if not resume:
@@ -118,12 +123,15 @@ def study(
 def _settings_to_resume(folder: RunFolder, config: str | None, overrides: dict[str, Any]) -> Settings:
     folder.check_started()
     if config and not folder.to_resume().has_settings:
-        return load_settings(config, overrides).with_sites(DEFAULT_SITES)
+        return going_on(load_settings(config, overrides).with_sites(DEFAULT_SITES), folder.path)
     before = validate(Settings, stored := folder.settings_to_resume())
     if config:
-        settings = load_settings(config, overrides).with_sites(len(before.site_names)).as_begun(stored)
+        kept = {"earlier": stored["earlier"]} if before.earlier else {}
+        settings = load_settings(config, merge(kept, overrides)).with_sites(len(before.site_names)).as_begun(stored)
     else:
         settings = validate(Settings, merge(stored, normalise(overrides, Path.cwd())))
+    if settings.earlier and not before.earlier:
+        raise SettingsError(f"cannot resume with --from: the run in {folder.path} began without it")
     if difference := first_difference(before.identity(), settings.identity()):
         raise SettingsError(f"cannot resume with changed settings: {difference}")
     return settings
