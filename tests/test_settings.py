@@ -83,9 +83,13 @@ def test_study_presets_load(path, tmp_path):
     assert len({(cell.dataset, cell.alpha, cell.arm, cell.settings.seed) for cell in cells}) == len(cells) > 1
 
 
+_ABSENT_IF_UNSET = ("patience",)
+
+
 def scalar_keys():
     return {key for key, _ in flatten(setting().model_dump()) if not key.startswith(("task.", "sites."))} | {
-        "task.metric"
+        "task.metric",
+        *_ABSENT_IF_UNSET,
     }
 
 

@@ -88,6 +88,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 ModelName = Annotated[str, AfterValidator(_model_name)]
 Device = Annotated[str, AfterValidator(_device_name)]
 SiteName = Annotated[str, AfterValidator(_site_name)]
+ExperimentName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,79}$")]
 
 
 class Section(BaseModel):
@@ -282,8 +283,9 @@ class Earlier(Section):
 
     #: On the coordinator. A deployed site ignores it.
     dir: Path | None = None
-    #: Its name, by which a site finds its own part of it. The coordinator fills this in.
-    experiment: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,79}$")] | None = None
+    #: The coordinator fills these in: its name, and by site the last experiment whose proxy learned from that site.
+    experiment: ExperimentName | None = None
+    sites: dict[SiteName, ExperimentName] = {}
 
 
 class Stress(Section):

@@ -39,7 +39,7 @@ DEFAULT_SITES = 6
 _DEFAULT_FEWEST_REPLIES = 2
 # Plans are named by a digest of their settings, which a key that is unused must not change.
 _IF_SET = Field(exclude_if=lambda value: value is None)
-_SET_OR_ABSENT = ("goal.", "earlier.")
+_SET_OR_ABSENT = ("goal.", "earlier.", "patience")
 _RESIZABLE = (*catalogue.COLLECTIONS, *catalogue.MEDMNIST)
 
 # These say where and how patiently an experiment runs, so a resume may change them.
@@ -92,6 +92,8 @@ class Plan(Section):
 
     method: Annotated[str, one_of(catalogue.METHODS, or_reference=True)] = "fedekd"
     rounds: Count = 15
+    #: Stop once this many rounds in a row have not bettered the sites' mean validation score.
+    patience: Annotated[Count | None, _IF_SET] = None
     seed: Annotated[Whole, Field(ge=0)] = 0
     twin: bool = True
     #: 1 is a single split, with no cross-validation.
@@ -121,6 +123,8 @@ class Plan(Section):
             raise ValueError(f"gate.energy: {self.gate.energy!r} is defined for classification only")
         if self.goal and (self.task.classes or self.task.regression):
             self.goal.sought(self.task.kind, self.task.classes)
+        if self.patience and self.privacy.epsilon:
+            raise ValueError("patience: under privacy.epsilon no validation score leaves a site")
         if self.personalize.fall_back and not self.twin:
             raise ValueError("personalize.fall-back: twin = false leaves no alone arm to fall back on")
         for key, asked in (("plus.consensus", self.plus.consensus), ("personalize.linear", self.personalize.linear)):
