@@ -41,7 +41,7 @@ def recording_features(model: nn.Module) -> Iterator[list[Tensor]]:
     """Collect the penultimate features, the inputs of the last linear layer, of every call."""
     heads = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     if not heads:
-        raise ModelError("an energy on features needs models that end in a torch.nn.Linear")
+        raise ModelError("these settings use a model's features, so it must end in a torch.nn.Linear")
     features: list[Tensor] = []
-    with heads[-1].register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].detach().flatten(1).float())):
+    with heads[-1].register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].flatten(1).float())):
         yield features
