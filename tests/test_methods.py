@@ -13,6 +13,9 @@ from fedekd_app.methods.registry import ignored_settings
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 REGRESSION = {"data.name": "diabetes", "data.partition": "iid", "train.lr": 0.003, "rounds": 4}
+EVERY_METHOD = [
+    (name, data) for name in METHODS for data in ("digits", "diabetes") if (name, data) != ("fedproto", "diabetes")
+]
 
 
 def private_and_twin(out, site="site-0"):
@@ -33,9 +36,9 @@ def test_feddyns_server_state_is_the_mean_drift_even_when_sites_miss_rounds(tmp_
     torch.testing.assert_close(server["memory/1.weight"], drift / 3)
 
 
-@pytest.mark.parametrize("task", [{}, REGRESSION], ids=["classification", "regression"])
-@pytest.mark.parametrize("method", METHODS)
-def test_every_method_learns_and_meets_the_same_twin(method, task, tmp_path, twins, untrained_rmse):
+@pytest.mark.parametrize(("method", "data"), EVERY_METHOD)
+def test_every_method_learns_and_meets_the_same_twin(method, data, tmp_path, twins, untrained_rmse):
+    task = REGRESSION if data == "diabetes" else {}
     result = run(
         tmp_path, tiny({"method": method, "train.lr": 0.01, "train.epochs": 2} | task), twins=tmp_path / "twins"
     )
@@ -64,7 +67,8 @@ def twins(tmp_path_factory):
 @pytest.mark.parametrize(
     "changes",
     [{"gate.lambda-kd": 0}, {"gate.lambda-kd": 0, "model.private": "cnn", "runtime.precision": "auto"},
-     {"gate.constant": 0}, {"method": "fml", "baseline.fml-private": 1}],
+     {"gate.constant": 0}, {"method": "fml", "baseline.fml-private": 1},
+     {"method": "fedproto", "baseline.proto-lambda": 0}, {"method": "fedkd", "baseline.kd-lambda": 0}],
 )  # fmt: skip
 def test_with_distillation_off_a_site_equals_its_twin(changes, tmp_path):
     result = run(tmp_path, tiny(changes))
@@ -106,7 +110,7 @@ def test_a_method_that_needs_one_architecture_says_so(tmp_path):
      ({"method": "fedavg", "baseline.mu": 1, "model.proxy": "mlp", "baseline.lr": 0.1}, "baseline.mu, model.proxy"),
      ({"options.depth": 2}, "options.depth"),
      ({"federation.aggregation": "median", "plus.blend": True, "gate.beta": 2, "model.proxy": "mlp"}, None),
-     *(({"method": name, "data.name": data}, None) for name in METHODS for data in ("digits", "diabetes"))],
+     *(({"method": name, "data.name": data}, None) for name, data in EVERY_METHOD)],
 )  # fmt: skip
 def test_a_setting_that_the_method_cannot_honour_is_named(changes, named):
     warning = ignored_settings(load_settings(None, expand(changes)))

@@ -83,7 +83,7 @@ def test_study_presets_load(path, tmp_path):
     assert len({(cell.dataset, cell.alpha, cell.arm, cell.settings.seed) for cell in cells}) == len(cells) > 1
 
 
-_ABSENT_IF_UNSET = ("patience",)
+_ABSENT_IF_UNSET = ("patience", "baseline.proto-lambda", "baseline.proto-width", "baseline.kd-lambda", "data.column")
 
 
 def scalar_keys():

@@ -19,6 +19,8 @@ METHODS = {
     "feddyn": "fedekd_app.methods.feddyn:FedDynMethod",
     "fml": "fedekd_app.methods.fml:FMLMethod",
     "fedtype": "fedekd_app.methods.fedtype:FedTypeMethod",
+    "fedproto": "fedekd_app.methods.fedproto:FedProtoMethod",
+    "fedkd": "fedekd_app.methods.fedkd:FedKDMethod",
     "pooled": "fedekd_app.methods.pooled:PooledMethod",
 }
 
@@ -50,11 +52,15 @@ ENERGIES = {
     "entropy": "fedekd_app.distill.energies:entropy",
     "margin": "fedekd_app.distill.energies:margin",
     "feature": "fedekd_app.distill.energies:feature_distance",
+    "placebo": "fedekd_app.distill.placebo:misassigned",
 }
 CLASSIFICATION_ENERGIES = ("entropy", "margin")
 
 #: An encoder's name and local weights to the images that it was trained on. Only its library knows.
 ENCODERS_IMAGE = "fedekd_app.models.encoders:own_image"
+
+PARTITIONS = ("label", "quantity", "inputs", "covariate", "column", "iid")
+IMAGE_SHIFTS = ("invert", "fade", "blur", "rotate", "noise")
 
 TABLE_MODELS = ("linear", "mlp-small", "mlp", "mlp-large")
 IMAGE_MODELS = ("cnn-small", "cnn-medium", "cnn", "cnn-large", "resnet18", "resnet34", "resnet50")

@@ -35,7 +35,7 @@ def _table(tree: Tree, key: str) -> Tree:
 def with_benchmark(given: Tree) -> Tree:
     """Add what the benchmark's name and the kind of input bring. Where no data is described, it is digits."""
     consensus = _table(given, "plus").get("consensus", given.get("method") == "fedekd-plus" and not _averages(given))
-    if _table(given, "task").keys() <= {"metric"} and "sites" not in given:
+    if _table(given, "task").keys() <= {"metric"} and not given.keys() & {"sites", "source"}:
         given = merge({"data": {"name": "digits"}}, given)
     name = _table(given, "data").get("name")
     if name in catalogue.BENCHMARKS:

@@ -98,10 +98,10 @@ def normalise(tree: Tree, folder: Path) -> Tree:
             if isinstance(entries.get(key), str)
         }
 
-    paths = {"data": ("dir",), "earlier": ("dir",), "model": ("code-dir", "encoder-weights")}
+    own = ("data", "unlabelled", "image-dir", "code-dir", "encoder-weights")
+    paths = {"data": ("dir",), "earlier": ("dir",), "model": ("code-dir", "encoder-weights"), "source": own}
     result = {key: value if key == "sites" else table(value, *paths.get(key, ())) for key, value in tree.items()}
     if isinstance(sites := tree.get("sites"), dict):
-        own = ("data", "unlabelled", "image-dir", "code-dir", "encoder-weights")
         result["sites"] = {name: table(site, *own) for name, site in sites.items()}
     return result
 
@@ -164,6 +164,8 @@ def received(plan: Tree) -> Settings:
 
 def settings_at(own: DeployedSite, proposed: Settings) -> Settings:
     """A run's settings as a deployed site applies them: they choose no path, and no code outside the site's folder."""
+    if proposed.source or ":" in proposed.data.partition:
+        raise SettingsError("[source], and a partitioner of your own, are for simulation only")
     local = {
         "data": {"dir": own.data if proposed.data.name else None},
         "model": {"code-dir": own.code_dir, "encoder-weights": None},

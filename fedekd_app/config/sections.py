@@ -17,6 +17,9 @@ MAX_FOLDS = 20
 FEWEST_IN_A_SUM = 3  # of two, each could work out the other's part
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 
+#: Plans are named by a digest of their settings, which a key that is unused must not change.
+IF_SET = Field(exclude_if=lambda value: value in (None, {}))
+
 
 def suggest(word: str, options: Iterable[str]) -> str:
     options = list(options)
@@ -167,12 +170,13 @@ class Task(Section):
 
 
 class Data(Section):
-    """A benchmark, and how it is partitioned among the sites."""
+    """A benchmark, and how it or the user's [source] is partitioned among the sites."""
 
     name: Annotated[str, one_of(catalogue.BENCHMARKS)] | None = None
     dir: Path | None = None
     sites: Annotated[Count, Field(le=MAX_SITES)] | None = None
-    partition: Literal["label", "covariate", "iid"] = "label"
+    partition: Annotated[str, one_of(catalogue.PARTITIONS, or_reference=True)] = "label"
+    column: Annotated[str | None, IF_SET] = None
     alpha: Positive = 0.5
     samples: Count | None = None
     min_samples: Annotated[Whole, Field(ge=5)] = 20
@@ -235,6 +239,10 @@ class Baseline(Section):
     type_epsilon: Annotated[Real, Field(gt=0, lt=1)] = 0.1
     type_kappa: Count = 5
     type_lambda: Share = 0.5
+    # Their methods hold the defaults.
+    proto_lambda: Annotated[NonNegative | None, IF_SET] = None
+    proto_width: Annotated[Annotated[Count, Field(le=MAX_SIDE)] | None, IF_SET] = None
+    kd_lambda: Annotated[NonNegative | None, IF_SET] = None
 
 
 class Personalize(Section):
@@ -289,7 +297,11 @@ class Earlier(Section):
 
 
 class Stress(Section):
-    """Simulated sites that misbehave."""
+    """Simulated sites that misbehave, or whose data is flawed."""
 
     shuffled_labels: Names = ()
     noise_proxy: Names = ()
+    #: By site: the share of its training and validation labels that are wrong.
+    noisy_labels: Annotated[dict[str, Share], IF_SET] = {}
+    #: By site: how all its images are altered.
+    shifted_images: Annotated[dict[str, Annotated[str, one_of(catalogue.IMAGE_SHIFTS)]], IF_SET] = {}

@@ -12,6 +12,7 @@ from fedekd_app.config import catalogue, defaults
 from fedekd_app.config.goal import Goal
 from fedekd_app.config.sections import (
     FEWEST_IN_A_SUM,
+    IF_SET,
     MAX_FOLDS,
     Baseline,
     Count,
@@ -37,9 +38,15 @@ from fedekd_app.config.site import Site
 
 DEFAULT_SITES = 6
 _DEFAULT_FEWEST_REPLIES = 2
-# Plans are named by a digest of their settings, which a key that is unused must not change.
-_IF_SET = Field(exclude_if=lambda value: value is None)
-_SET_OR_ABSENT = ("goal.", "earlier.", "patience")
+_SET_OR_ABSENT = (
+    "goal.",
+    "earlier.",
+    "patience",
+    "baseline.proto-",
+    "baseline.kd-",
+    "stress.noisy-",
+    "stress.shifted-",
+)
 _RESIZABLE = (*catalogue.COLLECTIONS, *catalogue.MEDMNIST)
 
 # These say where and how patiently an experiment runs, so a resume may change them.
@@ -56,6 +63,7 @@ _OPERATIONAL = (
     "runtime.sites-per-gpu",
     "runtime.tensorboard",
     "sites.",
+    "source.",
 )
 
 
@@ -93,13 +101,13 @@ class Plan(Section):
     method: Annotated[str, one_of(catalogue.METHODS, or_reference=True)] = "fedekd"
     rounds: Count = 15
     #: Stop once this many rounds in a row have not bettered the sites' mean validation score.
-    patience: Annotated[Count | None, _IF_SET] = None
+    patience: Annotated[Count | None, IF_SET] = None
     seed: Annotated[Whole, Field(ge=0)] = 0
     twin: bool = True
     #: 1 is a single split, with no cross-validation.
     folds: Annotated[Count, Field(le=MAX_FOLDS)] = 1
     task: Task = Task()
-    goal: Annotated[Goal | None, _IF_SET] = None
+    goal: Annotated[Goal | None, IF_SET] = None
     train: Training = Training()
     proxy: Training = Training()
     gate: Gate = Gate()
@@ -123,6 +131,12 @@ class Plan(Section):
             raise ValueError(f"gate.energy: {self.gate.energy!r} is defined for classification only")
         if self.goal and (self.task.classes or self.task.regression):
             self.goal.sought(self.task.kind, self.task.classes)
+        if self.method == "fedproto" and self.task.kind != "classification":
+            raise ValueError(f"method: fedproto's prototypes are of classes, and the task is {self.task.kind}")
+        if self.patience and self.cross_validation:
+            raise ValueError("patience: one fold's validation rows are another's test rows, so it needs folds = 1")
+        if self.patience and self.federation.fraction < 1:
+            raise ValueError("patience: it compares rounds, which federation.fraction gives different sites")
         if self.patience and self.privacy.epsilon:
             raise ValueError("patience: under privacy.epsilon no validation score leaves a site")
         if self.personalize.fall_back and not self.twin:
@@ -167,8 +181,10 @@ class Settings(Plan):
     data: Data = Data()
     model: Models = Models()
     sites: dict[SiteName, Site] = {}
+    #: One data set of the user's own, to be partitioned as a benchmark is.
+    source: Annotated[Site | None, IF_SET] = None
     stress: Stress = Stress()
-    earlier: Annotated[Earlier | None, _IF_SET] = None
+    earlier: Annotated[Earlier | None, IF_SET] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -187,17 +203,30 @@ class Settings(Plan):
             raise ValueError("task.classes: list the labels")
         if self.task.kind == "classification" and len(self.task.classes) < 2:
             raise ValueError('task.classes: list at least two, or set kind = "regression"')
-        if self.data.name:
-            self._check_benchmark(self.data.name)
+        if self.partitioned:
+            self._check_partition()
         else:
             self._check_own_data()
         return self
 
+    def _check_partition(self) -> None:
+        data, source = self.data, self.source
+        if any(site.data for site in self.sites.values()) or (data.name and source):
+            key = "data.name" if data.name else "source"
+            raise ValueError(f"{key}: give one of a benchmark, a [source] and the sites' own data, not two")
+        if self.sites and data.sites not in (None, len(self.sites)):
+            raise ValueError(f"data.sites is {data.sites}, but {len(self.sites)} sites are named")
+        if (data.partition == "column") != bool(data.column) or (data.column and not source):
+            raise ValueError('data.column and data.partition = "column" go together, and need a [source]')
+        if data.name:
+            self._check_benchmark(data.name)
+        elif source and not source.data:
+            raise ValueError("source.data: say where the files are")
+        for key in ("unlabelled", "model", "code_dir", "encoder_weights"):
+            if source and getattr(source, key):
+                raise ValueError(f"source.{key.replace('_', '-')}: [source] only says how its files are read")
+
     def _check_benchmark(self, name: str) -> None:
-        if any(site.data for site in self.sites.values()):
-            raise ValueError("data.name: give either a benchmark or the sites' own data, not both")
-        if self.sites and self.data.sites not in (None, len(self.sites)):
-            raise ValueError(f"data.sites is {self.data.sites}, but {len(self.sites)} sites are named")
         brought = Task.model_validate(catalogue.benchmark_settings(name)["task"])
         fixed = ("kind", "classes", "numeric", "categorical", *(() if name in _RESIZABLE else ("image",)))
         for key in fixed:
@@ -210,12 +239,14 @@ class Settings(Plan):
 
     def _check_own_data(self) -> None:
         if not self.sites:
-            raise ValueError("sites: add a [sites.NAME] table for each site, or name a benchmark in data.name")
-        for key in ("sites", "partition", "alpha", "samples", "min_samples", "unlabelled"):
+            raise ValueError("sites: add a [sites.NAME] table for each site, a [source], or a benchmark's data.name")
+        for key in ("sites", "partition", "column", "alpha", "samples", "min_samples", "unlabelled"):
             if getattr(self.data, key) != getattr(Data(), key):
-                raise ValueError(f"data.{key.replace('_', '-')} applies to a benchmark, not to the sites' own data")
+                raise ValueError(
+                    f"data.{key.replace('_', '-')} applies to a benchmark or a [source], not to sites' own data"
+                )
         if self.data.test in ("official", "shared"):
-            raise ValueError("data.test: only a benchmark has an official or a shared test set")
+            raise ValueError("data.test: only a benchmark or a [source] has an official or a shared test set")
 
     @model_validator(mode="after")
     def _workable(self) -> Self:
@@ -231,19 +262,26 @@ class Settings(Plan):
             raise ValueError("encoder-weights: name the encoder that they belong to in model.encoder")
         if self.plus.consensus and self.model.proxy != "linear":
             raise ValueError(f'model.proxy: under plus.consensus it is "linear", not {self.model.proxy!r}')
-        if self.cross_validation and self.data.name and self.data.test != "split":
-            raise ValueError('folds: each site is tested on its own rows, so a benchmark needs data.test = "split"')
+        if self.cross_validation and self.shared_test_set:
+            what = "a benchmark" if self.data.name else "a source"
+            raise ValueError(f'folds: each site is tested on its own rows, so {what} needs data.test = "split"')
         if self.cross_validation and self.earlier:
             raise ValueError("folds: it tests every patient, and the earlier models were trained on some: set it to 1")
-        if self.cross_validation and self.stress.shuffled_labels:
-            raise ValueError(
-                "folds: every row is tested, so stress.shuffled-labels would leave no true label to test on"
-            )
         if (self.federation.min_sites or 0) > len(self.site_names) and self.sized:
             raise ValueError(f"federation.min-sites: there are only {len(self.site_names)} sites")
-        for name in (*self.stress.shuffled_labels, *self.stress.noise_proxy):
+        return self
+
+    @model_validator(mode="after")
+    def _stressable(self) -> Self:
+        stress = self.stress
+        for name in (*stress.shuffled_labels, *stress.noise_proxy, *stress.noisy_labels, *stress.shifted_images):
             if name not in self.site_names:
                 raise ValueError(f"stress: there is no site {name!r}")
+        for key, sites in (("shuffled-labels", stress.shuffled_labels), ("noisy-labels", stress.noisy_labels)):
+            if sites and self.cross_validation:
+                raise ValueError(f"folds: every row is tested, so stress.{key} would leave no true label to test on")
+        if stress.shifted_images and not self.task.image:
+            raise ValueError("stress.shifted-images: the task is a table")
         return self
 
     @model_validator(mode="after")
@@ -275,9 +313,14 @@ class Settings(Plan):
         return bool(self.task.columns or self.model.encoder)
 
     @property
+    def partitioned(self) -> bool:
+        """Whether one data set is shared out among the sites."""
+        return bool(self.data.name or self.source)
+
+    @property
     def shared_test_set(self) -> bool:
         """Whether sites may be scored on the same samples, so that their errors are not independent."""
-        return bool(self.data.name) and self.data.test != "split"
+        return self.partitioned and self.data.test != "split"
 
     @property
     def sized(self) -> bool:

@@ -1,5 +1,6 @@
 """A study: a grid of data sets, α, methods, settings and seeds."""
 
+import hashlib
 import itertools
 import math
 import os
@@ -30,6 +31,7 @@ class Dataset(Section):
     alphas: tuple[Positive, ...] | None = None
     #: By method or variant: settings for it on this data set, such as tuned ones.
     tuned: dict[str, Tree] = {}
+    #: Labels, or a swept method's name.
     skip: Names = ()
 
 
@@ -114,9 +116,10 @@ def load_study(
     contenders = study.contenders()
     if not contenders:
         raise SettingsError("methods: list at least one method, variant or sweep")
+    skipped = {label for data in study.datasets.values() for label in data.skip}
     for label in (
         *filter(None, [study.reference]),
-        *(label for data in study.datasets.values() for label in data.skip),
+        *sorted(skipped - {own.get("method") for own in contenders.values()}),
     ):
         if label not in contenders:
             raise SettingsError(f"{label!r} is not a method or variant of this study; {suggest(label, contenders)}")
@@ -131,6 +134,20 @@ def load_study(
     )
 
 
+def _own_code(settings: Settings, folder: Path | None) -> list[Path]:
+    """The files in this folder that hold the method, the energy and the partitioner."""
+    named = (settings.method, settings.gate.energy, settings.data.partition)
+    modules = [name.partition(":")[0] for name in named if ":" in name and not name.startswith("fedekd_app.")]
+    return [file for name in modules if folder and (file := folder / f"{name.replace('.', '/')}.py").is_file()]
+
+
+def _with_code_beside(settings: Settings, study: Path) -> Settings:
+    """A base's code is sought beside the base, but a study may bring its own."""
+    if _own_code(settings, settings.code_dir) or not _own_code(settings, study):
+        return settings
+    return settings.model_copy(update={"model": settings.model.model_copy(update={"code_dir": study})})
+
+
 def _cells(study: Study, contenders: dict[str, Tree], beside: Path) -> Iterator[Cell]:
     """Seed by seed, so that an interrupted study already compares every method."""
     seeds = {name: dataset.seeds or study.seeds for name, dataset in study.datasets.items()}
@@ -142,9 +159,9 @@ def _cells(study: Study, contenders: dict[str, Tree], beside: Path) -> Iterator[
         base = read_tree(dataset.base, beside)
         alphas: tuple[float | None, ...] = study.alphas if dataset.alphas is None else dataset.alphas
         for alpha, (label, own) in itertools.product(alphas or (None,), contenders.items()):
-            if label in dataset.skip:
-                continue
             method = own.get("method", "fedekd")
+            if label in dataset.skip or (method in dataset.skip and method not in contenders):
+                continue
             layers = (
                 dataset.settings,
                 study.settings,
@@ -155,10 +172,11 @@ def _cells(study: Study, contenders: dict[str, Tree], beside: Path) -> Iterator[
             fixed: dict[str, Any] = {"seed": seed, "method": method} | ({"data": {"alpha": alpha}} if alpha else {})
             tree = merge(base, *(normalise(expand(dict(flatten(layer))), beside) for layer in layers), fixed)
             try:
-                settings = validate(Settings, tree).with_sites(DEFAULT_SITES)
+                settings = _with_code_beside(validate(Settings, tree).with_sites(DEFAULT_SITES), beside)
             except SettingsError as error:
                 raise SettingsError(f"{name}, {label}: {error}") from None
-            files = [site.model_dump(mode="json") for site in settings.sites.values()]
+            files = [site.model_dump(mode="json") for site in (*settings.sites.values(), settings.source) if site]
+            code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in _own_code(settings, settings.code_dir)]
             readable = f"{settings.data.name or 'own'}-{settings.method.rpartition(':')[2]}-{seed}"
-            key = f"{readable}-{digest([settings.identity(), files])[:10]}"
+            key = f"{readable}-{digest([settings.identity(), files, *code])[:10]}"
             yield Cell(dataset=name, alpha=alpha, arm=label, settings=settings, key=key)

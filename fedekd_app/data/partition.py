@@ -9,6 +9,7 @@ _TARGET_BINS = 5
 _SHARE_TOLERANCE = 0.05
 _CLUSTERS = 10
 _CLUSTERING_SAMPLE = 5000
+_NEGLIGIBLE = 1e-8
 
 
 def unit_of(count: int, patients: np.ndarray | None) -> np.ndarray:
@@ -57,6 +58,44 @@ def cluster_strata(arrays: list[np.ndarray], seed: int) -> list[np.ndarray]:
         ]
 
 
+def style_scores(vectors: list[np.ndarray], labels: np.ndarray) -> list[np.ndarray]:
+    """Each sample's place on the direction in which the first array varies most, of those that say least of its labels.
+
+    That is the first principal component once the differences between the labels' means are projected out.
+    """
+    from threadpoolctl import threadpool_limits
+
+    step = max(1, len(labels) // _CLUSTERING_SAMPLE)
+    sample, labels = vectors[0][::step].astype(np.float64), labels[::step]
+    sample -= sample.mean(0)
+    means = np.array([sample[labels == label].mean(0) for label in np.unique(labels)])
+    with threadpool_limits(1):
+        rest = sample - sample @ np.linalg.pinv(means, _NEGLIGIBLE) @ means
+        if rest.var(0).sum() <= _NEGLIGIBLE * sample.var(0).sum():
+            raise DataError('data.partition: these inputs vary only as their labels do, so "inputs" cannot shift them')
+        direction = np.linalg.eigh(rest.T @ rest).eigenvectors[:, -1]
+        direction *= np.sign(direction[np.abs(direction).argmax()]) / (rest @ direction).std()
+        return [np.einsum("ij,j->i", part, direction) for part in vectors]
+
+
+def require_enough(units: int, sites: int, minimum: int) -> None:
+    if units < sites * minimum:
+        raise DataError(
+            f"{units} samples (or patients) cannot give {sites} sites {minimum} each: "
+            "lower data.sites or data.min-samples, or raise data.samples"
+        )
+
+
+def assign_by_rank(scores: np.ndarray, labels: np.ndarray, sites: int) -> np.ndarray:
+    """Cut each label's units into equal parts by their scores, so that every site has the same label mix."""
+    owner, dealt = np.empty(len(scores), dtype=np.int64), 0
+    for label in np.unique(labels):
+        units = np.flatnonzero(labels == label)
+        owner[units[np.argsort(scores[units], kind="stable")]] = np.sort((dealt + np.arange(len(units))) % sites)
+        dealt += len(units)
+    return owner
+
+
 def assign_sites(
     strata: np.ndarray, sites: int, alpha: float | None, minimum: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, int]:
@@ -65,11 +104,7 @@ def assign_sites(
     If a bounded number of draws leaves some site short of `minimum`, units are moved to it from the
     largest. Returns each unit's site and the number moved.
     """
-    if len(strata) < sites * minimum:
-        raise DataError(
-            f"{len(strata)} samples (or patients) cannot give {sites} sites {minimum} each: "
-            "lower data.sites or data.min-samples, or raise data.samples"
-        )
+    require_enough(len(strata), sites, minimum)
     if alpha is None:
         return rng.permutation(len(strata)) % sites, 0
     members = [rng.permutation(np.flatnonzero(strata == stratum)) for stratum in np.unique(strata)]

@@ -1,21 +1,19 @@
-"""From settings to one site's data: its share of a benchmark, or its own files."""
+"""From settings to one site's data: its share of a partitioned data set, or its own files."""
 
 import logging
-from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedekd_app.config.loading import data_dir
-from fedekd_app.config.sections import Data, Task
+from fedekd_app.config.sections import Data
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.data import partition
-from fedekd_app.data.benchmarks import load_benchmark
 from fedekd_app.data.pool import SPLITS, TEST, TRAIN, VALIDATION, Pool, Selection
+from fedekd_app.data.sharing import SPARE, TESTED, share_out
 from fedekd_app.data.splitting import Splitter, splitter
+from fedekd_app.data.stress import stressed
 from fedekd_app.errors import DataError
 from fedekd_app.seeds import derive
 
@@ -24,8 +22,6 @@ if TYPE_CHECKING:
 
 _SIXTY_TWENTY_TWENTY = [TRAIN, TEST, TRAIN, VALIDATION, TRAIN]
 _MOST_SPARE_FOR_TUNING = 3000
-_SHARED_TEST = 0.3
-_SPARE, _TESTED = -1, -2
 
 log = logging.getLogger("fedekd.site")
 
@@ -37,20 +33,14 @@ def prepare(settings: Settings, name: str, site: Site, cache: Path) -> "SiteData
 
 
 def select(settings: Settings, name: str, site: Site, cache: Path) -> tuple[dict[str, Selection], int]:
-    """The site's rows by split, and how many samples were moved between a benchmark's sites."""
+    """The site's rows by split, and how many samples were moved between a partition's sites."""
     rng = np.random.default_rng(derive(settings.seed, name, "splits"))
     assign = splitter(settings, name, "splits", rng)
-    if settings.data.name:
-        selections, moved = _benchmark_share(settings, name, cache, assign, rng)
+    if settings.partitioned:
+        selections, moved = _share(settings, name, cache, assign, rng)
     else:
         selections, moved = _own_data(settings, name, site, cache, assign), 0
-    if name in settings.stress.shuffled_labels:
-        for split in ("train", "validation"):
-            pool, rows, weights = selections[split]
-            targets = pool.targets.copy()
-            targets[rows] = rng.permutation(targets[rows])
-            selections[split] = (replace(pool, targets=targets), rows, weights)
-    return selections, moved
+    return stressed(selections, settings, name, cache, rng), moved
 
 
 def _select(pool: Pool, rows: np.ndarray, splits: np.ndarray, data: Data, assign: Splitter) -> dict[str, Selection]:
@@ -73,8 +63,7 @@ def _own_data(settings: Settings, name: str, site: Site, cache: Path, assign: Sp
             "%s has %d samples of %d patients, by %s", name, len(pool), len(set(pool.patients)), pool.patients_from
         )
     rows = np.arange(len(pool))
-    splits = assign(pool, rows, _SIXTY_TWENTY_TWENTY) if pool.splits is None else _complete(pool, pool.splits, assign)
-    selections = _select(pool, rows, splits, settings.data, assign)
+    selections = _select(pool, rows, _splits(pool, rows, _SIXTY_TWENTY_TWENTY, assign), settings.data, assign)
     if site.unlabelled:
         extra = read_unlabelled(site.unlabelled, settings.task, site, cache)
         selections["unlabelled"] = (extra, np.arange(len(extra)), None)
@@ -82,62 +71,31 @@ def _own_data(settings: Settings, name: str, site: Site, cache: Path, assign: Sp
     return selections
 
 
-def _complete(pool: Pool, declared: np.ndarray, assign: Splitter) -> np.ndarray:
-    """Keep the source's own splits, and take any that it lacks from its training samples."""
-    if divided := partition.divided_patients(pool.patients, declared):
+def _splits(pool: Pool, rows: np.ndarray, pattern: list[int], assign: Splitter) -> np.ndarray:
+    """Keep the source's own splits, and take any that these rows lack from their training samples."""
+    if pool.splits is None:
+        return assign(pool, rows, pattern)
+    if divided := partition.divided_patients(pool.patients, pool.splits):
         raise DataError(
             f"{len(divided)} patient(s) appear in more than one split, such as {', '.join(divided[:5])}, going by "
             f"{pool.patients_from}. Correct the splits; or, if these are no patients, set the site's patient = false"
         )
-    lacking = [split for split in (VALIDATION, TEST) if split not in declared]
-    splits, training = declared.copy(), np.flatnonzero(declared == TRAIN)
+    splits: np.ndarray = pool.splits[rows]
+    lacking = [split for split in (VALIDATION, TEST) if split in pattern and split not in splits]
+    training = np.flatnonzero(splits == TRAIN)
     if lacking and len(training):
-        splits[training] = assign(pool, training, [TRAIN, *lacking, TRAIN, TRAIN])
+        splits[training] = assign(pool, rows[training], [TRAIN, *lacking, TRAIN, TRAIN])
     return splits
 
 
-@dataclass(frozen=True)
-class _Partitioned:
-    """A benchmark shared out. Every site works this out alike, from the seed."""
-
-    pools: dict[str, Pool]
-    strata: dict[str, np.ndarray]
-    #: Each training sample's site, or _SPARE where data.samples leaves it out, or _TESTED.
-    owner: np.ndarray
-    moved: int
-
-
-@lru_cache(maxsize=2)
-def _partition(data: Data, task_json: str, sites: int, seed: int, cache: Path) -> _Partitioned:
-    assert data.name
-    pools = load_benchmark(data.name, Task.model_validate_json(task_json), data.dir or data_dir(), cache)
-    train = pools["train"]
-    if data.partition == "covariate":
-        clusters = partition.cluster_strata([pool.inputs for pool in pools.values()], derive(seed, "clusters"))
-        strata = dict(zip(pools, clusters, strict=True))
-    else:
-        strata = {split: partition.label_strata(pool.targets, train.targets) for split, pool in pools.items()}
-    rng = np.random.default_rng(derive(seed, "partition"))
-    _, first, unit, sizes = np.unique(partition.unit_of(len(train), train.patients), True, True, True)
-    chosen = rng.permutation(len(first))
-    owner = np.full(len(first), _SPARE)
-    if data.test == "shared":
-        tested, chosen = np.split(chosen, [round(_SHARED_TEST * len(chosen))])
-        owner[tested] = _TESTED
-    chosen = chosen[sizes[chosen].cumsum() <= (data.samples or len(train))]
-    alpha = None if data.partition == "iid" else data.alpha
-    owner[chosen], moved = partition.assign_sites(strata["train"][first[chosen]], sites, alpha, data.min_samples, rng)
-    return _Partitioned(pools, strata, owner[unit], moved)
-
-
-def _benchmark_share(
+def _share(
     settings: Settings, name: str, cache: Path, assign: Splitter, rng: np.random.Generator
 ) -> tuple[dict[str, Selection], int]:
     data, names = settings.data, settings.site_names
-    partitioned = _partition(data, settings.task.model_dump_json(), len(names), settings.seed, cache)
+    partitioned = share_out(settings, cache)
     pool, index = partitioned.pools["train"], names.index(name)
     rows = np.flatnonzero(partitioned.owner == index)
-    left_out = np.flatnonzero(partitioned.owner == _SPARE)
+    left_out = np.flatnonzero(partitioned.owner == SPARE)
     spare = np.random.default_rng(derive(settings.seed, "spare")).permutation(left_out)
     mix = np.bincount(
         partitioned.strata["train"][rows], minlength=max(map(np.max, partitioned.strata.values())) + 1
@@ -150,19 +108,19 @@ def _benchmark_share(
         return partitioned.pools[split], candidates[weights > 0], weights[weights > 0]
 
     shared: Selection | None = None
-    if data.test == "official":
+    if data.test == "official" and data.name:
         if "test" not in partitioned.pools:
             raise DataError(f'data.test: {data.name} has no official test set; use "split" or "shared"')
         shared = weighted("test", np.arange(len(partitioned.pools["test"])))
-    elif data.test == "shared":
-        shared = weighted("train", np.flatnonzero(partitioned.owner == _TESTED))
+    elif data.test in ("official", "shared"):
+        shared = weighted("train", np.flatnonzero(partitioned.owner == TESTED))
     elif data.test == "validation" and "validation" in partitioned.pools:
         shared = weighted("validation", np.arange(len(partitioned.pools["validation"])))
     elif data.test == "validation" and "test" in partitioned.pools and len(spare) >= _MOST_SPARE_FOR_TUNING:
         shared, spare = weighted("train", np.sort(spare[-_MOST_SPARE_FOR_TUNING:])), spare[:-_MOST_SPARE_FOR_TUNING]
 
     pattern = [TRAIN, VALIDATION, TRAIN, TRAIN] if shared else _SIXTY_TWENTY_TWENTY
-    selections = _select(pool, rows, assign(pool, rows, pattern), data, assign)
+    selections = _select(pool, rows, _splits(pool, rows, pattern, assign), data, assign)
     if shared:
         selections["test"] = shared
     if data.unlabelled:
@@ -172,4 +130,8 @@ def _benchmark_share(
             raise DataError(f"data.unlabelled: too few spare samples for {name}; lower it, or lower data.samples")
         drawn = rng.choice(own, data.unlabelled, replace=False, p=likelihood / likelihood.sum())
         selections["unlabelled"] = (pool, np.sort(drawn), None)
+    if settings.source:
+        from fedekd_app.data.doubts import warn_of_doubts
+
+        warn_of_doubts(settings.task, selections)
     return selections, partitioned.moved

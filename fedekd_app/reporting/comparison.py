@@ -60,7 +60,7 @@ class Contender:
         if (
             len(runs) < 2
             or not (settings := self.cells[0].settings).cross_validation
-            or settings.data.name
+            or settings.partitioned
             or not all(runs)
         ):
             return None
