@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from fedekd_app.errors import FedeKDError, InTheWayError, StateError
 
@@ -21,6 +21,7 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d*\.?\d*")
 _SCRATCH = re.compile(r"\.[0-9a-f]{32}\.partial")
 _ROUND = re.compile(r"round-(0|[1-9][0-9]*)\.safetensors")
+LOCK_SECONDS = 0.2
 _EXCERPT_BYTES = 4096
 _LONGEST_TENSOR_HEADER = 100_000_000  # safetensors' own limit
 
@@ -71,6 +72,17 @@ def lock(path: Path, timeout: float = -1) -> BaseFileLock:
     if path.is_file() and path.stat().st_size:
         raise InTheWayError(path)
     return FileLock(path, timeout=timeout)
+
+
+def is_locked(path: Path) -> bool:
+    """It takes the lock for an instant, so one who must not wait for it still allows LOCK_SECONDS."""
+    if not path.exists():
+        return False
+    try:
+        with lock(path, timeout=0):
+            return False
+    except Timeout:
+        return True
 
 
 def append_line(path: Path, line: str, *, durable: bool = False) -> None:

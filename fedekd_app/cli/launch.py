@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -22,10 +23,11 @@ from fedekd_app.config.sections import Runtime
 from fedekd_app.errors import DeviceError, FederationError, SettingsError
 from fedekd_app.federation import notices
 
+#: In the environment of a simulation's SuperLink: the id of the process that attends to it, a colon, and its folder.
+SIMULATING = "FEDEKD_SIMULATING"
 _SUPERLINK_SECONDS = 120
 # Flower logs this, in this spelling, and then leaves the ServerApp waiting for sites that will never answer.
 _RAY_CRASH = re.compile(r"An exception occured!! (.*)")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def stage(folder: Path) -> Path:
@@ -99,21 +101,21 @@ def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, sh
             connection = {"superlink": {"default": "own", "own": {"address": f"127.0.0.1:{port}", "insecure": True}}}
             Path(home, "config.toml").write_text(tomli_w.dumps(connection))
             command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
-            superlink = family.start(command, environment, stdout=file, stderr=file, cwd=scratch)
+            marked = environment | {SIMULATING: f"{os.getpid()}:{log.parent.resolve()}"}
+            superlink = family.start(command, marked, stdout=file, stderr=file, cwd=scratch)
             arguments = _arguments(scratch, job, "own")
             await_port(port, superlink, f"see {log}")
             sizing = " ".join(f"{key}={value}" for key, value in config.items())
             _follow(family, [*arguments, "--federation-config", sizing], environment, "own", show, file.write)
 
 
-def submit(job: Mapping[str, Any], connection: str, show: Show) -> None:
-    """Run the job on the SuperLink that the user's Flower configuration knows by this name."""
+def submit(job: Mapping[str, Any], connection: str, show: Show, *, detach: bool = False) -> bool:
+    """Run the job on the SuperLink that Flower's configuration knows by this name. Returns whether it has ended."""
     proxies.check_usable()
     with tempfile.TemporaryDirectory() as scratch, Family() as family:
         family.if_killed(remove=scratch)
-        _follow(
-            family, _arguments(Path(scratch), job, connection), quiet_environment(), connection, show, len, stop=True
-        )
+        command = _arguments(Path(scratch), job, connection)
+        return _follow(family, command, quiet_environment(), connection, show, len, stop=True, detach=detach)
 
 
 def await_port(port: int, process: "subprocess.Popen[str]", hint: str) -> None:
@@ -131,12 +133,17 @@ def _arguments(scratch: Path, job: Mapping[str, Any], connection: str) -> list[s
     return ["flwr", "run", str(stage(scratch)), connection, "--stream", "--run-config", str(scratch / "job.toml")]
 
 
-def flwr_json(arguments: list[str], environment: Mapping[str, str]) -> dict[str, Any]:
-    command = ["flwr", *arguments, "--format", "json"]
+def flwr(arguments: list[str], environment: Mapping[str, str]) -> "subprocess.CompletedProcess[str]":
     try:
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_SUPERLINK_SECONDS)
+        return subprocess.run(
+            ["flwr", *arguments], env=environment, capture_output=True, encoding="utf-8", timeout=_SUPERLINK_SECONDS
+        )
     except subprocess.TimeoutExpired:
         raise FederationError(f"flwr {arguments[0]}: no answer from the SuperLink in {_SUPERLINK_SECONDS} s") from None
+
+
+def flwr_json(arguments: list[str], environment: Mapping[str, str]) -> dict[str, Any]:
+    done = flwr([*arguments, "--format", "json"], environment)
     try:
         answer: dict[str, Any] = json.loads(done.stdout)
     except ValueError:
@@ -164,31 +171,36 @@ def _follow(
     keep: Callable[[str], Any],
     *,
     stop: bool = False,
-) -> None:
+    detach: bool = False,
+) -> bool:
+    """`stop`: Ctrl-C or a kill stops the run, though a closed terminal does not. `detach`: leave once it is going."""
     stream = family.start(command, environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     assert stream.stdout
     run_id = None
     others: list[str] = []
     try:
         for raw in stream.stdout:
-            keep(line := _COLOUR.sub("", raw))
+            keep(line := notices.COLOUR.sub("", raw))
             _, ours, notice = line.rstrip().partition(notices.PREFIX)
             if not ours:
                 others = [*others[-5:], line.strip(" \n│╭╮╰╯─")]
                 if not run_id and (started := re.search(r"started run (\d+)", line)):
                     run_id = started[1]
-                    if stop:
+                    if stop and not detach:
                         family.if_killed(run=["flwr", "stop", run_id, connection])
                 if crash := _RAY_CRASH.search(line):
                     raise FederationError(_ray_failure(crash[1].strip()))
             elif notice == notices.COMPLETED:
-                return
+                return True
+            elif notice.startswith(notices.STATUS):
+                if detach:
+                    return False
             elif notice.startswith(notices.FAILED):
                 raise FederationError(notice.removeprefix(notices.FAILED))
             else:
                 show(notice)
-    except (KeyboardInterrupt, SystemExit):
-        if stop and run_id:
+    except (KeyboardInterrupt, SystemExit) as leaving:
+        if stop and run_id and (isinstance(leaving, KeyboardInterrupt) or leaving.code == 128 + signal.SIGTERM):
             flwr_json(["stop", run_id, connection], environment)
         raise
     finally:
@@ -210,3 +222,4 @@ def _follow(
         raise FederationError(
             f"Flower run {run_id} is {run['status']} ({run['status-details']}); --resume goes on from the last round"
         )
+    return True

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from fedekd_app import __version__
-from fedekd_app.cli import consenting, deploying, init, reports, running, using
+from fedekd_app.cli import consenting, deploying, init, reports, running, using, watching
 from fedekd_app.cli.processes import exit_on_signals
 from fedekd_app.errors import FedeKDError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (init.init, running.run, running.study, reports.report, *using.COMMANDS):
+for command in (init.init, running.run, watching.status, watching.stop, running.study, reports.report, *using.COMMANDS):
     app.command()(command)
 for service in (deploying.provision, deploying.keygen, deploying.coordinator, deploying.site):
     app.command(rich_help_panel="Across machines")(service)

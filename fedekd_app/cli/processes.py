@@ -21,7 +21,7 @@ from filelock import Timeout
 
 from fedekd_app.cli import guard, proxies
 from fedekd_app.errors import FedeKDError
-from fedekd_app.files import lock, unwritable
+from fedekd_app.files import LOCK_SECONDS, is_locked, lock, unwritable
 
 QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -32,6 +32,8 @@ QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 _PR_SET_PDEATHSIG = 1
+_SERVICE_LOCK = ".service.lock"
+_POLITE_KILLS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def quiet_environment() -> dict[str, str]:
@@ -77,13 +79,17 @@ def holding(state: Path) -> Iterator[None]:
     try:
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=state).close()
-        held = lock(state / ".service.lock", timeout=0).acquire()
+        held = lock(state / _SERVICE_LOCK, timeout=LOCK_SECONDS).acquire()
     except Timeout:
         raise FedeKDError(f"another process is already serving from {state}") from None
     except OSError as error:
         raise unwritable(state, error) from None
     with held:
         yield
+
+
+def is_serving(state: Path) -> bool:
+    return is_locked(state / _SERVICE_LOCK)
 
 
 @contextmanager
@@ -97,9 +103,15 @@ def new_secret(family: "Family") -> Iterator[Path]:
 
 def exit_on_signals() -> None:
     """Make a polite kill or a closed terminal unwind like Ctrl-C, so that clean-up runs. `nohup` is obeyed."""
-    for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+
+    def unwind(number: int, _: object) -> None:
+        for other in _POLITE_KILLS:  # a terminal that closes sends more than one
+            signal.signal(other, lambda *_: None)
+        sys.exit(128 + number)
+
+    for number in _POLITE_KILLS:
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+            signal.signal(number, unwind)
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
@@ -138,14 +150,14 @@ class Family:
         print(json.dumps(wish), file=self._guard.stdin, flush=True)
 
     def __exit__(self, *_: object) -> None:
-        # A second Ctrl-C must not cut the clean-up short.
+        # A second signal must not cut the clean-up short.
         main = threading.current_thread() is threading.main_thread()
-        handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if main else None
+        handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, *_POLITE_KILLS) if main}
         guard.end(self._mark, self._grace)
         for process in (*self._children, self._guard):
             process.kill()
             process.wait()
         assert self._guard.stdin
         self._guard.stdin.close()
-        if main:
-            signal.signal(signal.SIGINT, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

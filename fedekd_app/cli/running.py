@@ -1,21 +1,22 @@
 """`fedekd run` and `fedekd study`."""
 
 import os
-import re
-from collections.abc import Iterator
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fedekd_app.cli import launch
+from fedekd_app.cli import launch, simulating
+from fedekd_app.cli.deployment import CONNECTION, COORDINATOR_FILE
 from fedekd_app.cli.preflight import find_data, going_on
+from fedekd_app.cli.runs import simulations
 from fedekd_app.cli.terminal import progress
 from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import cache_dir, load_settings, normalise, parse_overrides, validate
 from fedekd_app.config.settings import DEFAULT_SITES, Settings, first_difference
 from fedekd_app.config.study import load_study
-from fedekd_app.errors import FederationError, SettingsError
+from fedekd_app.errors import FedeKDError, SettingsError
 from fedekd_app.reporting import ownership
 from fedekd_app.reporting.folder import RunFolder
 
@@ -41,6 +42,9 @@ def run(
     earlier: Annotated[
         Path | None, typer.Option("--from", metavar="DIR", help="Start from this finished run, which stays as it is.")
     ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Return once the run is going. `fedekd status` and `stop` then reach it.")
+    ] = False,
 ) -> None:
     """Run one experiment, and tell each site whether joining helped."""
     if resume and (out is None or overwrite):
@@ -59,9 +63,14 @@ def run(
             else {"settings": merge(load_settings(config, overrides).model_dump(mode="json"), source)}
         )
         with progress() as show:
-            launch.submit({**given, "out": out and str(out), **switches}, superlink, show)
+            if not detach:
+                show("Ctrl-C stops this run, and closing the terminal does not")
+            ended = launch.submit({**given, "out": out and str(out), **switches}, superlink, show, detach=detach)
+        if not ended:
+            _say_detached(_way_to(superlink))
         return
 
+    _refuse_if_running(out)
     if resume and out:
         settings = _settings_to_resume(RunFolder(out), config, overrides)
     else:
@@ -78,12 +87,11 @@ def run(
         # Started here, so that a run that is killed while Flower starts can be resumed like any other.
         work = folder.to_resume() if resume else folder.start(settings, simulated=True, overwrite=overwrite)
         work.check_resumable(settings, simulated=True)
-        logged = {log: log.stat().st_size for log in work.path.glob("sites/*/site.log")}
-    try:
-        _simulate(job, settings, len(settings.site_names), folder.path)
-    except FederationError as error:
-        kept = [f"the earlier result in {folder.path} is untouched"] if work != folder and work.path.exists() else []
-        raise FederationError("\n".join([str(error), *_causes(work.path, logged), *kept])) from None
+    if detach:
+        simulating.detach(job)
+        _say_detached(shlex.quote(str(folder.path)))
+    else:
+        simulating.attend(job)
 
 
 def study(
@@ -99,6 +107,7 @@ def study(
     from fedekd_app.reporting.study_report import write_study_report
 
     out = (out or Path("results", Path(file).stem)).absolute()
+    _refuse_if_running(out)
     manifest = load_study(file, parse_overrides(assignments or []), out, cells, only or ())
     if ownership.ours(out, {**ownership.RESULT, **ownership.SETTINGS}, empty=False):
         raise SettingsError(f"{out} holds a single run's result: choose another --out")
@@ -109,7 +118,7 @@ def study(
         manifest.write(out)
         try:
             if todo:
-                _simulate(
+                simulating.simulate(
                     {"study": str(out), "cache": str(_cache(out))},
                     todo[0],
                     max(len(settings.site_names) for settings in todo),
@@ -143,19 +152,18 @@ def _cache(out: Path | None) -> Path:
     return (out or Path("results")).absolute() / "cache" if clustered else cache_dir()
 
 
-def _simulate(job: dict[str, Any], settings: Settings, nodes: int, out: Path) -> None:
-    with progress() as show:
-        show("starting Flower's simulation")
-        launch.simulate(job, settings.runtime, nodes, out / "flower.log", show)
+def _refuse_if_running(out: Path | None) -> None:
+    """A simulation holds its folder's lock only once Flower has started."""
+    if out and out.resolve() in simulations():
+        raise FedeKDError(f"another run is writing to {out}: `fedekd stop` ends it")
 
 
-def _causes(out: Path, logged: dict[Path, int]) -> Iterator[str]:
-    """Simulated sites are on this machine, so the causes that they withheld from the server can be shown."""
-    seen = set()
-    for log in sorted(out.glob("sites/*/site.log")):
-        errors = re.findall(
-            r"^\S+ \S+ ERROR (.*)", log.read_bytes()[logged.get(log, 0) :].decode(errors="replace"), re.MULTILINE
-        )
-        if errors and errors[-1] not in seen:
-            seen.add(errors[-1])
-            yield f"{log.parent.name}: {errors[-1]}"
+def _way_to(superlink: str) -> str:
+    """run.sh sets FLWR_HOME for itself alone, so its user names the coordinator's folder and not the connection."""
+    hub = Path(os.environ.get("FLWR_HOME", "")).parent.parent
+    ours = superlink == CONNECTION and (hub / COORDINATOR_FILE).exists()
+    return shlex.join([str(hub)] if ours else ["--superlink", superlink])
+
+
+def _say_detached(where: str) -> None:
+    typer.echo(f"the run goes on by itself: `fedekd status {where}` shows it, and `fedekd stop {where}` stops it")

@@ -1,16 +1,48 @@
-"""Our use of those parts of Flower that are not its public API, for the processes of a deployment."""
+"""Our use of those parts of Flower that are not its public API, and every difference between its releases."""
 
 import hmac
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from flwr.app import Context, Message
+from flwr.serverapp import Grid
 
 _POLL_SECONDS = 0.25
+#: The codes of an Error that a ClientApp caused: it failed to load, it raised, or a mod's precondition failed.
+APP_FAILED = (1, 2, 6)
+
+
+def is_simulation(grid: Grid) -> bool:
+    return type(grid).__name__ == "InMemoryGrid"
+
+
+def node_names(grid: Grid) -> dict[int, str]:
+    """By id, for each node online: the name that it is registered under, or "". Older releases have no names."""
+    if not hasattr(grid, "get_nodes"):
+        return dict.fromkeys(grid.get_node_ids(), "")
+    return {node.node_id: getattr(node, "name", "") for node in grid.get_nodes()}
+
+
+def named_nodes(names: Mapping[int, str]) -> list[Any]:
+    """What a Grid's `get_nodes` returns."""
+    return [SimpleNamespace(node_id=node, name=name) for node, name in names.items()]
+
+
+def allow_messages() -> None:
+    """Outside a Flower runtime, newer releases make no Message without an identity."""
+    with suppress(ModuleNotFoundError):
+        from flwr.supercore.task_identity import TaskIdentity
+
+        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+
+
+def set_message_id(message: Message, id: str) -> None:
+    vars(message.metadata)["_message_id"] = id
 
 
 def answer_messages(address: str, secret: Path, answer: Callable[[Message, Context, bytes], Message]) -> NoReturn:

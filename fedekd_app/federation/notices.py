@@ -1,10 +1,17 @@
 """Lines for the person who started the run. The launcher picks them out of Flower's log by their prefix."""
 
 import logging
+import re
 
 PREFIX = "FedeKD: "
 COMPLETED = "completed"
 FAILED = "failed: "
+WARNING = "warning: "
+STARTING = "starting Flower's simulation"
+RESULTS = "results go to "
+#: For `fedekd status`, and not shown as it comes.
+STATUS = "status: "
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 _log = logging.getLogger("flwr")
 
@@ -15,4 +22,19 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    _log.warning("%swarning: %s", PREFIX, text)
+    _log.warning("%s%s%s", PREFIX, WARNING, text)
+
+
+def read(log: str) -> list[str]:
+    return [line.partition(PREFIX)[2].rstrip() for line in COLOUR.sub("", log).splitlines() if PREFIX in line]
+
+
+def duration(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return "under a minute" if seconds < 60 else f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def time_left(pace: float, later_exchanges: int, spent: float) -> str:
+    """`spent` is on the exchange that is under way."""
+    left = later_exchanges * pace + max(pace - spent, 0)
+    return f"{'about ' * (left >= 60)}{duration(left)} left"

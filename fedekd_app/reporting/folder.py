@@ -16,8 +16,10 @@ from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import DamagedStateError, FedeKDError, InTheWayError
 from fedekd_app.files import (
+    LOCK_SECONDS,
     append_line,
     check_version,
+    is_locked,
     lock,
     read_versioned,
     remove,
@@ -93,11 +95,15 @@ class RunFolder:
     def _replacement(self) -> "RunFolder":
         return RunFolder(self.path / _REPLACEMENT)
 
+    @property
+    def in_use(self) -> bool:
+        return is_locked(self.path / _LOCK)
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            held = lock(self.path / _LOCK, timeout=0).acquire()
+            held = lock(self.path / _LOCK, timeout=LOCK_SECONDS).acquire()
         except Timeout:
             raise FedeKDError(f"another run is writing to {self.path}") from None
         except OSError as error:

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fedekd_app.cli.deployment import keys
+from fedekd_app.cli.deployment import CONNECTION, COORDINATOR_FILE, SITE_FILE, keys
+from fedekd_app.cli.deployment.units import unit
 from fedekd_app.config.deployment import CoordinatorFile, DeployedSite, split_address
 from fedekd_app.config.loading import read_toml, validate
 from fedekd_app.config.sections import FEWEST_IN_A_SUM, refuse_repeats
@@ -11,7 +12,6 @@ from fedekd_app.errors import InTheWayError, SettingsError
 from fedekd_app.files import excerpt, replacing, set_aside, write_text
 from fedekd_app.privacy import peers
 
-CONNECTION = "fedekd"
 _CERTIFICATE_DAYS = 730
 
 _COORDINATOR = """\
@@ -65,7 +65,7 @@ def provision(
 ) -> Iterator[str]:
     """Create what is missing and keep what is there. Yields a line for each change."""
     hub, authority = out / "coordinator", keys.Authority(out / "authority")
-    file = hub / "coordinator.toml"
+    file = hub / COORDINATOR_FILE
     before = validate(CoordinatorFile, read_toml(file)) if file.exists() else None
     chosen = {"address": address, "listen": listen, "control-port": control_port}
     config = validate(CoordinatorFile, (before.model_dump() if before else {}) | {k: v for k, v in chosen.items() if v})
@@ -92,8 +92,7 @@ def provision(
         hub.mkdir(mode=0o700, exist_ok=True)
         (hub / "keys").mkdir(exist_ok=True)
         _add(hub / "ca.crt", authority.certificate.read_text())
-        _add(hub / "start.sh", _START.format(role="coordinator"))
-        _add(hub / "run.sh", _RUN)
+    _add_starters(hub, "coordinator")
     if days or not before:
         host = split_address(config.address)[0]
         authority.issue(hub, [host, "localhost", "127.0.0.1"], days or _CERTIFICATE_DAYS)
@@ -107,6 +106,8 @@ def provision(
         yield f"{name}: removed"
     for name in names:
         if name not in changed:
+            if (out / "sites" / name / SITE_FILE).exists():
+                _add_starters(out / "sites" / name, "site")
             yield f"{name}: already provisioned" + _policy_note(out / "sites" / name, require_approval)
             continue
         folder = _site_folder(out / "sites" / name, name, config.address, hub / "ca.crt", require_approval)
@@ -126,7 +127,7 @@ def provision(
 
 
 def _policy_note(folder: Path, require_approval: bool) -> str:
-    file = folder / "site.toml"
+    file = folder / SITE_FILE
     if not require_approval or (file.exists() and read_toml(file).get("policy", {}).get("require-approval")):
         return ""
     return ". Its site.toml is its own, so it must add [policy] and require-approval = true itself"
@@ -153,20 +154,16 @@ def _refuse_obstacles(
     certificate = source.read_text(errors="replace") if source.exists() else None
     expected: dict[Path, str | None] = {}
     if new:
-        expected |= {
-            hub / "ca.crt": certificate,
-            hub / "start.sh": _START.format(role="coordinator"),
-            hub / "run.sh": _RUN,
-        }
+        expected |= {hub / "ca.crt": certificate, **_starters(hub, "coordinator")}
     for name in sites:
         folder = out / "sites" / name
         expected[folder / "ca.crt"] = certificate
-        if not (folder / "site.toml").exists():
-            expected[folder / "start.sh"] = _START.format(role="site")
+        if not (folder / SITE_FILE).exists():
+            expected |= _starters(folder, "site")
             if name not in own_keys:
                 expected[folder / "node.key"] = None
-        elif read_toml(folder / "site.toml").get("name") != name:
-            expected[folder / "site.toml"] = None
+        elif read_toml(folder / SITE_FILE).get("name") != name:
+            expected[folder / SITE_FILE] = None
     if found := [path for path, text in expected.items() if path.exists() and path.read_text(errors="replace") != text]:
         raise InTheWayError(*found)
 
@@ -192,11 +189,21 @@ def _check(
 def _site_folder(folder: Path, name: str, address: str, authority: Path, require_approval: bool) -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     _add(folder / "ca.crt", authority.read_text())
-    _add(folder / "start.sh", _START.format(role="site"))
-    if not (folder / "site.toml").exists():
+    _add_starters(folder, "site")
+    if not (folder / SITE_FILE).exists():
         (folder / "data").mkdir(exist_ok=True)
-        _add(folder / "site.toml", _SITE.format(name=name, address=address) + _POLICY * require_approval)
+        _add(folder / SITE_FILE, _SITE.format(name=name, address=address) + _POLICY * require_approval)
     return folder
+
+
+def _starters(folder: Path, role: str) -> dict[Path, str]:
+    files = {"start.sh": _START.format(role=role), **unit(role), **({"run.sh": _RUN} if role == "coordinator" else {})}
+    return {folder / name: text for name, text in files.items()}
+
+
+def _add_starters(folder: Path, role: str) -> None:
+    for path, text in _starters(folder, role).items():
+        _add(path, text)
 
 
 def _add(path: Path, text: str) -> None:

@@ -9,33 +9,32 @@ from pathlib import Path
 import tomli_w
 
 from fedekd_app.cli import proxies
-from fedekd_app.cli.deployment import keys
-from fedekd_app.cli.deployment.folders import CONNECTION
+from fedekd_app.cli.deployment import CONNECTION, COORDINATOR_FILE, keys
 from fedekd_app.cli.deployment.gateway import find_nginx, nginx_configuration
 from fedekd_app.cli.launch import await_port, flwr_json
-from fedekd_app.cli.processes import Family, holding, listening, new_secret, quiet_environment
+from fedekd_app.cli.processes import Family, holding, is_serving, listening, new_secret, quiet_environment
 from fedekd_app.cli.terminal import Show
 from fedekd_app.config.deployment import CoordinatorFile
 from fedekd_app.config.loading import read_toml, state_dir, validate
 from fedekd_app.errors import FedeKDError, FederationError, InTheWayError, SettingsError
 from fedekd_app.files import read_versioned, write_json, write_text
 
-_REGISTRY_VERSION = 1
+_REGISTRY, _REGISTRY_VERSION = "registered.json", 1
 
 
 def serve(folder: Path, show: Show) -> None:
     """Runs until it is stopped, or until one of its processes ends."""
-    config = validate(CoordinatorFile, read_toml(folder / "coordinator.toml"))
-    state, port = state_dir() or folder / "state", config.control_port
+    config = validate(CoordinatorFile, read_toml(folder / COORDINATOR_FILE))
+    state, port = _state(folder), config.control_port
     nginx = find_nginx()
     proxies.check_usable()
     if (expiry := keys.expiry(folder / "server.crt")) < datetime.now(UTC):
         raise SettingsError(f"the server certificate expired on {expiry:%Y-%m-%d}: `fedekd provision --days` renews it")
     with holding(state), Family(grace=5) as family, new_secret(family) as secret:
         if listening(port):
-            raise SettingsError(f"port {port} is in use: change control-port in {folder / 'coordinator.toml'}")
+            raise SettingsError(f"port {port} is in use: change control-port in {folder / COORDINATOR_FILE}")
         _configure(folder, state, config)
-        environment = quiet_environment() | {"FLWR_HOME": str(state / "flwr")}
+        environment = control_environment(folder)
         options = {
             "--host": "127.0.0.1",
             "--port": str(port),
@@ -73,6 +72,30 @@ def serve(folder: Path, show: Show) -> None:
         raise FederationError(f"the {ended[0]} ended; its output is above")
 
 
+def _state(folder: Path) -> Path:
+    return state_dir() or folder.absolute() / "state"
+
+
+def control_environment(folder: Path) -> dict[str, str]:
+    """For Flower's commands to reach this coordinator."""
+    if not is_serving(state := _state(folder)):
+        raise FederationError(f"the coordinator is not running: {folder / 'start.sh'} starts it")
+    return quiet_environment() | {"FLWR_HOME": str(state / "flwr")}
+
+
+def describe_sites(folder: Path) -> list[str]:
+    nodes = flwr_json(["supernode", "list", CONNECTION], control_environment(folder))["nodes"]
+    online = {node["node-id"] for node in nodes if node["status"] == "online"}
+    lists: dict[str, list[str]] = {"online": [], "offline": []}
+    for name, site in sorted(_registered(_state(folder)).items()):
+        lists["online" if site["node"] in online else "offline"].append(name)
+    return [f"{label}: {', '.join(names)}" for label, names in lists.items() if names]
+
+
+def _registered(state: Path) -> dict[str, dict[str, str]]:
+    return read_versioned(state / _REGISTRY, _REGISTRY_VERSION)["sites"] if (state / _REGISTRY).exists() else {}
+
+
 def _configure(folder: Path, state: Path, config: CoordinatorFile) -> None:
     """Point Flower and nginx at the SuperLink. Any other connections in Flower's file are the user's, and stay."""
     flower, gateway = state / "flwr/config.toml", state / "gateway/nginx.conf"
@@ -90,9 +113,9 @@ class Registry:
     """Keeps the SuperLink's registrations equal to the files in keys/, each under its file's name."""
 
     def __init__(self, folder: Path, state: Path, environment: Mapping[str, str], show: Show) -> None:
-        self.folder, self.file, self.environment, self.show = folder, state / "registered.json", environment, show
+        self.folder, self.file, self.environment, self.show = folder, state / _REGISTRY, environment, show
         self.seen: dict[Path, int] | None = None
-        remembered = read_versioned(self.file, _REGISTRY_VERSION)["sites"] if self.file.exists() else {}
+        remembered = _registered(state)
         listed = flwr_json(["supernode", "list", CONNECTION], environment)["nodes"]
         live = {node["node-id"] for node in listed if node["status"] != "unregistered"}
         self.sites: dict[str, dict[str, str]] = {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedekd_app import __version__
 from fedekd_app.cli import proxies
-from fedekd_app.cli.deployment import keys
+from fedekd_app.cli.deployment import SITE_FILE, keys
 from fedekd_app.cli.deployment.reaching import MOST_SECONDS_FAST, RETRY_SECONDS, await_coordinator, clock_fault
 from fedekd_app.cli.processes import Family, free_port, holding, listening, new_secret, quiet_environment
 from fedekd_app.cli.terminal import Show
@@ -23,7 +23,7 @@ _ADMITTED_SECONDS = 20
 
 def serve(folder: Path, patience: float, show: Show) -> None:
     """Runs until it is stopped, or until the coordinator has refused the node for `patience` seconds."""
-    file = folder / "site.toml"
+    file = folder / SITE_FILE
     site = load_site(file)
     if not site.coordinator:
         raise SettingsError(f'{file}: give the coordinator\'s address, as coordinator = "HOST:PORT"')

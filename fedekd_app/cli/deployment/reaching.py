@@ -23,22 +23,29 @@ _OUT_OF_DATE = (9, 10)  # OpenSSL's codes for a certificate that is not yet vali
 
 def await_coordinator(address: str, authority: Path, show: Show) -> float:
     """Returns the most seconds by which this machine's clock may be ahead of the coordinator's."""
+    said = None
+    while isinstance(outcome := try_coordinator(address, authority), str):
+        if said != (said := outcome):
+            show(said)
+        time.sleep(RETRY_SECONDS)
+    return outcome
+
+
+def try_coordinator(address: str, authority: Path) -> float | str:
+    """As `await_coordinator`, but a fault that waiting may mend is returned as text."""
     keys.read_certificate(authority)
-    proxy, said = proxies.proxy_for(*split_address(address)), None
+    proxy = proxies.proxy_for(*split_address(address))
     route = f"{address} through the proxy {proxies.without_password(proxy)}" if proxy else address
     context = ssl.create_default_context(cafile=authority)
-    while True:
-        try:
-            with httpx.Client(verify=context, proxy=proxy, trust_env=False, timeout=_TIMEOUT_SECONDS) as client:
-                asked = time.time()
-                answer = client.head(f"https://{address}/")
-            return _check_clock(asked, time.time(), answer.headers.get("date"))
-        except httpx.TransportError as error:
-            if lasting := _lasting_fault(error, route, authority, proxied=bool(proxy)):
-                raise FederationError(lasting) from None
-            if said != (said := f"waiting for the coordinator at {route}: {str(error) or 'no answer'}"):
-                show(said)
-            time.sleep(RETRY_SECONDS)
+    try:
+        with httpx.Client(verify=context, proxy=proxy, trust_env=False, timeout=_TIMEOUT_SECONDS) as client:
+            asked = time.time()
+            answer = client.head(f"https://{address}/")
+    except httpx.TransportError as error:
+        if lasting := _lasting_fault(error, route, authority, proxied=bool(proxy)):
+            raise FederationError(lasting) from None
+        return f"waiting for the coordinator at {route}: {str(error) or 'no answer'}"
+    return _check_clock(asked, time.time(), answer.headers.get("date"))
 
 
 def _lasting_fault(error: Exception, route: str, authority: Path, *, proxied: bool) -> str | None:

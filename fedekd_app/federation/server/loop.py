@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from flwr.app import ConfigRecord
@@ -18,6 +19,7 @@ from fedekd_app.federation.server.exchanging import exchange
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.federation.server.protected import ProtectedStrategy
 from fedekd_app.federation.server.strategy import Quorum, RoundStrategy
+from fedekd_app.federation.server.watching import Watch
 from fedekd_app.federation.vocabulary import REFUSALS
 from fedekd_app.federation.wire import to_record, to_tensors
 from fedekd_app.files import replacing
@@ -73,6 +75,10 @@ class RoundLoop:
             strategy.roster.encoder = encoder.card.fingerprint
         if ignored := ignored_settings(settings):
             self.say(f"warning: {ignored}")
+        watch = Watch(grid, strategy.roster, settings, [row["seconds"] for row in self.folder.rounds()])
+        if self.twins is None:  # a study counts cells, several of which run at once
+            strategy.roster.awaiting = watch.awaiting
+        ask = partial(exchange, grid, timeout=timeout, workers=self.workers, awaiting=strategy.roster.awaiting_nodes)
         if progress.closed:
             self._await_the_rest(grid, strategy)
         else:
@@ -85,8 +91,9 @@ class RoundLoop:
 
         for round in range(progress.round + 1, settings.rounds + 1):
             started = time.perf_counter()
+            watch.begin(round)
             messages = list(strategy.configure_train(round, arrays, ConfigRecord(), grid))
-            combined, _ = strategy.aggregate_train(round, exchange(grid, messages, timeout, workers=self.workers))
+            combined, _ = strategy.aggregate_train(round, ask(messages))
             arrays = combined or arrays
             done = strategy.exchange
             self._stop_while_rewinding_helps(strategy, round)
@@ -103,8 +110,9 @@ class RoundLoop:
             self.say(describe_round(line, settings))
 
         started = time.perf_counter()
+        watch.begin(settings.rounds + 1)
         messages = list(strategy.configure_evaluate(settings.rounds, arrays, ConfigRecord(), grid))
-        strategy.aggregate_evaluate(settings.rounds, exchange(grid, messages, timeout, workers=self.workers))
+        strategy.aggregate_evaluate(settings.rounds, ask(messages))
         if arrays:
             with replacing(self.folder.proxy) as scratch:
                 about = {"format_version": "1", "method": settings.method, "round": str(settings.rounds)}

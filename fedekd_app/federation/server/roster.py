@@ -1,7 +1,7 @@
 """The handshake: which node is which site. Node ids change; names don't."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
-from fedekd_app.federation.server.exchanging import is_simulation
+from fedekd_app.federation.internals import is_simulation, node_names
 from fedekd_app.federation.vocabulary import ALLOWED_WORDS, METRICS, REFUSAL, REFUSALS, SITE
 from fedekd_app.federation.wire import BadReplyError, Refusal, read_metrics, refusal_in
 
@@ -31,6 +31,8 @@ class Roster:
     nodes: dict[str, int] = field(default_factory=dict)
     #: What each site said of itself.
     introductions: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: Told again and again which sites the server is waiting for.
+    awaiting: Callable[[Collection[str]], None] = lambda sites: None
     #: When to greet a node next: never again once it has answered.
     _next_greeting: dict[int, float] = field(default_factory=dict)
     #: Greetings not yet answered, by message id.
@@ -57,7 +59,7 @@ class Roster:
             now = time.monotonic()
             if now - looked >= _NODE_POLL_SECONDS or not pending:
                 # A node registered under a name can answer to that name only.
-                online, looked = {node.node_id: node.name for node in grid.get_nodes()}, now
+                online, looked = node_names(grid), now
                 if due := [node for node in online if self._next_greeting.get(node, 0) <= now]:
                     pending |= zip(grid.push_messages([greeting(node) for node in due]), due, strict=False)
                     self._next_greeting |= dict.fromkeys(due, float("inf"))
@@ -76,6 +78,7 @@ class Roster:
             settled = self._started or not pending or (among is not None and len(present) == len(among))
             if (len(present) + len(refusals) >= wanted and settled) or now > deadline:
                 break
+            self.awaiting([name for name in among or () if name not in present])
             time.sleep(_POLL_SECONDS if pending else min(_NODE_POLL_SECONDS, timeout / 10))
         absent = ", ".join(name for name in among or self.nodes if name not in present)
         if len(present) < needed:
@@ -90,6 +93,16 @@ class Roster:
             notices.warn(f"starting without {absent}")
         self._started = True
         return present
+
+    def online(self, grid: Grid) -> set[str]:
+        """A site counts from when its node connects, if that is registered under its name."""
+        if is_simulation(grid):
+            return set(self.expected or self.nodes)
+        connected = node_names(grid)
+        return {*connected.values(), *(name for name, node in self.nodes.items() if node in connected)}
+
+    def awaiting_nodes(self, nodes: Collection[int]) -> None:
+        self.awaiting([name for name, node in self.nodes.items() if node in nodes])
 
     def _why_late(self, grid: Grid) -> str:
         if not self._pending and not is_simulation(grid):

@@ -1,0 +1,188 @@
+"""Finding a run that another command started, telling where it stands, and stopping it."""
+
+import os
+import shlex
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from fedekd_app.cli.launch import SIMULATING, flwr, flwr_json
+from fedekd_app.errors import FedeKDError, FederationError
+from fedekd_app.federation import notices
+from fedekd_app.reporting import ownership
+from fedekd_app.reporting.folder import RunFolder
+
+LOG = "flower.log"
+_STOP_SECONDS = 120
+_RECENT_WARNINGS = 3
+_STEPS = ("round ", "cell ", "resuming after ")
+
+
+@dataclass(frozen=True)
+class Standing:
+    state: Literal["running", "completed", "failed", "stopped"]
+    lines: list[str]
+
+
+def standing(said: list[str], *, running: bool, way_on: str) -> Standing:
+    """From a run's notices."""
+    steps = [index for index, line in enumerate(said) if line.startswith(_STEPS)]
+    last = [f"last: {said[index]}" for index in steps[-1:]]
+    if running:
+        status = [line.removeprefix(notices.STATUS) for line in said if line.startswith(notices.STATUS)]
+        warnings = [line for line in said if line.startswith(notices.WARNING)][-_RECENT_WARNINGS:]
+        return Standing("running", [*(status[-1].split("; ") if status else []), *last, *warnings] or ["starting"])
+    if said[-1:] == [notices.COMPLETED]:
+        ending = said[steps[-1] + 1 if steps else 0 : -1]
+        return Standing("completed", [line for line in ending if not line.startswith(notices.STATUS)])
+    if failures := [index for index, line in enumerate(said) if line.startswith(notices.FAILED)]:
+        cause, *more = said[failures[-1] :]
+        return Standing("failed", [cause.removeprefix(notices.FAILED), *more, *last])
+    return Standing("stopped", [*last, way_on])
+
+
+def simulations() -> dict[Path, psutil.Process]:
+    """By folder: the command that attends to each of this account's simulations, as its SuperLink's parent."""
+    found, account = {}, psutil.Process().username()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            attendant, _, out = process.environ().get(SIMULATING, "").partition(":")
+            if attendant == str(process.ppid()) and process.username() == account:
+                found[Path(out)] = psutil.Process(process.ppid())
+    return found
+
+
+@dataclass(frozen=True)
+class SimulatedRun:
+    """Or a study."""
+
+    out: Path
+    poll_seconds = 1
+
+    def __str__(self) -> str:
+        return str(self.out)
+
+    def look(self) -> Standing:
+        running = self.out.resolve() in simulations()
+        said = notices.read((self.out / LOG).read_text(encoding="utf-8", errors="replace"))
+        first = max((index for index, line in enumerate(said) if line == notices.STARTING), default=-1) + 1
+        way_on = f"fedekd run --resume --out {shlex.quote(str(self.out))} goes on"
+        if ownership.ours(self.out, ownership.MANIFEST, empty=False):
+            way_on = "running the study again goes on"
+        return standing(said[first:], running=running, way_on=way_on)
+
+    def stop(self) -> None:
+        if attendant := simulations().get(self.out.resolve()):
+            with suppress(psutil.NoSuchProcess):
+                attendant.terminate()
+        _await_end(self.out)
+
+
+@dataclass(frozen=True)
+class DeployedRun:
+    id: str
+    connection: str
+    environment: Mapping[str, str]
+    poll_seconds = 10
+
+    def __str__(self) -> str:
+        return f"Flower run {self.id}"
+
+    def look(self) -> Standing:
+        run = flwr_json(["list", self.connection, "--run-id", self.id], self.environment)["runs"][0]
+        said = self.said() if run["running-at"] != "N/A" else []
+        out = self.out(said)
+        way_on = f"the same command with --resume --out {shlex.quote(str(out or 'DIR'))} goes on"
+        now = standing(said, running=not run["status"].startswith("finished"), way_on=way_on)
+        if now.state == "stopped" and run["status"] != "finished:stopped":
+            return Standing("failed", [f"{run['status']} ({run['status-details']})", *now.lines])
+        return Standing(now.state, [*now.lines, f"{notices.RESULTS}{out}"]) if now.state == "running" and out else now
+
+    def said(self) -> list[str]:
+        done = flwr(["log", self.id, self.connection, "--show"], self.environment)
+        if done.returncode:
+            raise FederationError(f"flwr log: {' '.join((done.stdout + done.stderr).split())}")
+        return notices.read(done.stdout)
+
+    @staticmethod
+    def out(said: list[str]) -> Path | None:
+        return next((Path(x.removeprefix(notices.RESULTS)) for x in said if x.startswith(notices.RESULTS)), None)
+
+    def stop(self) -> None:
+        flwr_json(["stop", self.id, self.connection], self.environment)
+        if out := self.out(self.said()):
+            _await_end(out)
+
+
+def deployed_runs(connection: str, environment: Mapping[str, str], out: Path | None) -> list[DeployedRun]:
+    """Those under way, or else the newest. With `out`, just the newest that writes there."""
+    listed = [run for run in flwr_json(["list", connection], environment)["runs"] if run["fab-name"] == "fedekd"]
+    listed.sort(key=lambda run: (not run["status"].startswith("finished"), run["pending-at"]), reverse=True)
+    runs = [DeployedRun(run["run-id"], connection, environment) for run in listed]
+    if out is None:
+        return runs[: max(1, sum(not run["status"].startswith("finished") for run in listed))]
+    for run in runs:
+        if (theirs := run.out(run.said())) and theirs.parts[-len(out.parts) :] == out.parts:
+            return [run]
+    raise FedeKDError(f"no run on the connection {connection} writes to {out}")
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A deployed run, as far as its folder on the coordinator tells."""
+
+    out: Path
+    poll_seconds = 1
+
+    def __str__(self) -> str:
+        return str(self.out)
+
+    def look(self) -> Standing:
+        running, work = RunFolder(self.out).in_use, RunFolder(self.out).newest()
+        last = [f"last: round {row['round']}/{work.settings()['rounds']}" for row in work.rounds()[-1:]]
+        if running:
+            return Standing("running", [*last, "given the coordinator's folder, this command shows the sites too"])
+        if work.completed:
+            return Standing("completed", [f"results are in {self.out}; open report.html"])
+        return Standing("stopped", [*last, "--resume goes on"])
+
+    def stop(self) -> None:
+        raise FedeKDError(f"the run in {self.out} is a SuperLink's: give the coordinator's folder, or --superlink")
+
+
+Run = SimulatedRun | DeployedRun | StoredRun
+
+
+def run_in(folder: Path) -> Run | None:
+    if ownership.ours(folder, ownership.FLOWER_LOG, empty=False):
+        return SimulatedRun(folder)
+    return StoredRun(folder) if ownership.ours(folder, ownership.SETTINGS, empty=False) else None
+
+
+def started_here() -> list[Run]:
+    """The simulations that were started from the current folder and are under way, or else the newest just below it."""
+    if going := list(_going_from(Path.cwd())):
+        return [*going]
+    logs = sorted([*Path().glob(f"*/{LOG}"), *Path().glob(f"results/*/{LOG}")], key=os.path.getmtime, reverse=True)
+    return [run for log in logs if (run := run_in(log.parent))][:1]
+
+
+def _going_from(folder: Path) -> Iterator[SimulatedRun]:
+    for out, attendant in sorted(simulations().items()):
+        with suppress(psutil.Error):
+            if Path(attendant.cwd()) == folder:
+                yield SimulatedRun(out)
+
+
+def _await_end(out: Path) -> None:
+    """So that --resume can follow at once. A folder on another machine is never seen to be in use."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    while out.resolve() in simulations() or RunFolder(out).in_use:
+        if time.monotonic() > deadline:
+            raise FederationError(f"the run was told to stop, and after {_STOP_SECONDS} s it still writes to {out}")
+        time.sleep(0.2)
