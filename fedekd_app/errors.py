@@ -28,6 +28,12 @@ class OtherEncoderError(ModelError):
     code = "encoder"
 
 
+class EarlierError(FedeKDError):
+    """A site cannot go on from an earlier run."""
+
+    code = "earlier"
+
+
 class DeviceError(FedeKDError):
     code = "device"
 

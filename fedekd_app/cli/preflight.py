@@ -8,25 +8,44 @@ import typer
 from fedekd_app.cli.launch import cores
 from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.catalogue import COLLECTIONS
-from fedekd_app.config.loading import data_dir
+from fedekd_app.config.loading import cache_dir, data_dir
 from fedekd_app.config.sections import Privacy
 from fedekd_app.config.settings import Settings
+from fedekd_app.config.site import Site
 from fedekd_app.data.downloads import benchmark_files
-from fedekd_app.errors import DataError, SettingsError
+from fedekd_app.errors import DataError, FedeKDError, SettingsError
 from fedekd_app.federation.startup import quick_imports
 from fedekd_app.reporting.earlier import going_on_from_earlier
 
 
 def going_on(settings: Settings, out: Path | None) -> Settings:
     """Refuses, before anything is written, a simulation that cannot go on from its earlier run."""
-    return going_on_from_earlier(settings, out)
+    if not (settings := going_on_from_earlier(settings, out)).earlier:
+        return settings
+    with quick_imports():
+        from fedekd_app.data.doubts import collected_warnings
+        from fedekd_app.site.configured import ConfiguredSite
+        from fedekd_app.site.reading import read_samples
+
+    for name in settings.site_names:
+        site = ConfiguredSite(name, "", settings, settings.sites.get(name, Site()), Path(), cache_dir())
+        try:
+            with collected_warnings() as usual:  # `find_data` shows these
+                read_samples(settings, name, site.own, site.cache)
+            with collected_warnings() as warnings:
+                site.split()
+        except FedeKDError as error:
+            raise type(error)(f"site {name}: {error}") from None
+        for warning in [warning for warning in warnings if warning not in usual]:
+            typer.echo(f"warning: site {name}: {warning}", err=True)
+    return settings
 
 
 def find_data(experiments: Iterable[Settings], cache: Path) -> None:
     experiments = list(experiments)
     for settings in {repr((s.method, s.model, s.privacy)): s for s in experiments if s.privacy != Privacy()}.values():
         _check_privacy(settings)
-    for settings in {(s.data.name, s.data.dir, repr(s.sites), repr(s.task)): s for s in experiments}.values():
+    for settings in {_files_of(settings): settings for settings in experiments}.values():
         with site_messages():
             if settings.data.name in COLLECTIONS:
                 from fedekd_app.data.collections import read_collection
@@ -37,8 +56,13 @@ def find_data(experiments: Iterable[Settings], cache: Path) -> None:
             else:
                 _read_sites(settings, cache)
     encoded = [settings for settings in experiments if settings.model.encoder]
-    for settings in {repr((s.data, s.sites, s.task, s.model.encoder, s.runtime, s.seed)): s for s in encoded}.values():
+    for settings in {repr((_files_of(s), s.data, s.model.encoder, s.runtime, s.seed)): s for s in encoded}.values():
         _encode(settings, cache)
+
+
+def _files_of(settings: Settings) -> str:
+    data, source = settings.data, settings.source
+    return repr((data.name, data.dir, settings.sites, settings.task, source and (source, data)))
 
 
 def _check_privacy(settings: Settings) -> None:
@@ -66,8 +90,9 @@ def _read_sites(settings: Settings, cache: Path) -> None:
     from fedekd_app.data.doubts import collected_warnings
     from fedekd_app.site.reading import read_samples
 
-    for name, site in settings.sites.items():
-        if site.data is None:
+    for name in settings.site_names:
+        site = settings.sites.get(name, Site())
+        if site.data is None and not settings.source:
             raise SettingsError(f"sites.{name}.data: say where this site's files are")
         try:
             with collected_warnings() as warnings:

@@ -1,12 +1,14 @@
-"""The commands that need no Flower: `check`, `predict` and `export`."""
+"""The commands that need no Flower: `check`, `predict` and `export`, and those of `revisiting`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fedekd_app.cli import revisiting
 from fedekd_app.cli.consenting import show_plan
 from fedekd_app.cli.outputs import own_file
+from fedekd_app.cli.revisiting import CodeDir, ModelDir
 from fedekd_app.cli.running import Overrides
 from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.loading import cache_dir, load_settings, load_site, parse_overrides, settings_at
@@ -16,9 +18,6 @@ from fedekd_app.config.site import Site
 from fedekd_app.errors import FedeKDError, SettingsError
 from fedekd_app.federation.startup import quick_imports
 from fedekd_app.reporting.results import aligned
-
-ModelDir = Annotated[Path, typer.Argument(help="A site's model folder.")]
-CodeDir = Annotated[Path | None, typer.Option(help="Where a module:factory model's code is, if it has moved.")]
 
 
 def check(
@@ -107,13 +106,17 @@ def export(
     model_dir: ModelDir, out: Annotated[Path, typer.Option(help="The .onnx file to write.")], code_dir: CodeDir = None
 ) -> None:
     """Write a site's exported model as ONNX, checked against onnxruntime."""
+    from fedekd_app.reporting.model_card import model_card
+    from fedekd_app.site.export import Exported
     from fedekd_app.site.onnx import write_onnx
 
     if out.suffix.lower() != ".onnx":
         raise SettingsError(f"--out: {out} should end in .onnx")
     with own_file(out, "an earlier export"):
-        difference = write_onnx(model_dir, out, code_dir and code_dir.absolute())
+        difference = write_onnx(
+            model_dir, out, code_dir and code_dir.absolute(), model_card(Exported.open(model_dir).card)
+        )
     typer.echo(f"{out} gives PyTorch's outputs to within {difference:.1e}")
 
 
-COMMANDS = (check, predict, export)
+COMMANDS = (check, revisiting.threshold, predict, revisiting.evaluate, export, revisiting.adopt)

@@ -13,6 +13,7 @@ import torch
 from fedekd_app import tensorfile
 from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import READER_VERSION, SPLITS, Pool, Selection, in_chunks, mapped
+from fedekd_app.data.register import Register
 from fedekd_app.data.scaling import Scaling, encode_rows, fit_scaling
 from fedekd_app.errors import DataError, ForeignStateError, MissingStateError, StateError
 
@@ -57,17 +58,26 @@ class SiteData:
     reader_version: int = READER_VERSION
     #: The fingerprint of the encoder that gave the features.
     encoder: str = ""
+    #: For a run that goes on from this one, where the site has files of its own.
+    register: Register | None = None
 
     @classmethod
     def assemble(
-        cls, name: str, task: Task, selections: dict[str, Selection], moved: int = 0, *, keep_numbers: bool = False
+        cls,
+        name: str,
+        task: Task,
+        selections: dict[str, Selection],
+        moved: int = 0,
+        *,
+        keep_numbers: bool = False,
+        scaling: Scaling | None = None,
     ) -> "SiteData":
         sizes = {split: len(selections[split][1]) for split in SPLITS if split in selections}
         if any(size < _FEWEST[split] for split, size in sizes.items()):
             found = ", ".join(f"{size} {split}" for split, size in sizes.items())
             raise DataError(f"site {name} has {found} samples, and needs at least 2, 1 and 1")
         pool, rows, _ = selections["train"]
-        scaling = fit_scaling(task, pool.inputs, pool.targets, rows)
+        scaling = scaling or fit_scaling(task, pool.inputs, pool.targets, rows)
 
         def split(pool: Pool, rows: np.ndarray, weights: np.ndarray | None) -> Split:
             ids = [pool.ids[row] if pool.ids else str(row) for row in rows]
@@ -108,6 +118,7 @@ class SiteData:
                 )
             }
             arrays[name] = {key: torch.from_numpy(array) for key, array in kept.items() if array is not None}
+        arrays["register"] = self.register.stored() if self.register else {}
         note = {"splits": notes, "scaling": self.scaling, "checksum": self.checksum, "moved": self.moved}
         tensorfile.save(
             path, tensorfile.nest(arrays), note | {"reader_version": self.reader_version, "encoder": self.encoder}
@@ -131,6 +142,7 @@ class SiteData:
             note["moved"],
             note.get("reader_version", 1),
             note.get("encoder", ""),
+            Register.restore(tensors),
         )
 
     @classmethod

@@ -63,7 +63,7 @@ class Difference:
 
 def compare(metric: Metric, labels: Labels, joined: np.ndarray, alone: np.ndarray) -> Difference:
     """The unit is the patient, or the sample where no patient is known."""
-    unit = np.arange(len(joined)) if labels.patients is None else np.unique(labels.patients, return_inverse=True)[1]
+    unit = labels.units
     ours, theirs, patients = metric.measure(labels, joined), metric.measure(labels, alone), int(unit.max()) + 1
     if np.allclose(joined, alone, rtol=_ROUNDING, atol=0):
         return Difference(0.0, 0.0, 0.0, patients)

@@ -38,6 +38,24 @@ class Labels:
     def classes(self) -> np.ndarray:
         return self.targets.ravel().astype(np.int64)
 
+    @property
+    def units(self) -> np.ndarray:
+        """Each sample's patient, numbered from 0. A sample with none is its own."""
+        return (
+            np.arange(len(self.targets)) if self.patients is None else np.unique(self.patients, return_inverse=True)[1]
+        )
+
+    def __getitem__(self, rows: np.ndarray) -> "Labels":
+        weights, patients = (None if column is None else column[rows] for column in (self.weights, self.patients))
+        return Labels(self.kind, self.targets[rows], weights, patients)
+
+    def of_class(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """The samples where it is known whether this class or label is present, and among those whether it is."""
+        if self.kind != "multi-label":
+            return np.ones(len(self.targets), bool), self.classes == index
+        marks = self.targets.reshape(len(self.targets), -1)[:, index]
+        return marks >= 0, np.rint(marks[marks >= 0]) == 1
+
     def by_label(self, log_odds: np.ndarray) -> Iterator[tuple[np.ndarray, "Labels", np.ndarray]]:
         """Each label of a multi-label task as two classes: the samples where it is known, their labels and logits."""
         for targets, odds in zip(self.targets.reshape(log_odds.shape).T, log_odds.T, strict=True):
@@ -69,6 +87,10 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
 
 def label_probabilities(log_odds: np.ndarray) -> np.ndarray:
     return np.asarray(np.exp(-np.logaddexp(0, -log_odds.astype(np.float64))))
+
+
+def chances(kind: str, outputs: np.ndarray) -> np.ndarray:
+    return label_probabilities(outputs) if kind == "multi-label" else probabilities(outputs)
 
 
 Measure = Callable[[Labels, np.ndarray], Measured]
@@ -144,10 +166,10 @@ def binary_auroc(positive: np.ndarray, chance: np.ndarray, shares: np.ndarray) -
 @_averaged_over_labels
 def auroc(labels: Labels, outputs: np.ndarray) -> Measured:
     """The mean over the classes that are present, each against the rest."""
-    present, chances = np.unique(labels.classes), probabilities(outputs)
+    present, chance = np.unique(labels.classes), probabilities(outputs)
     if len(present) < 2:
         raise UndefinedError("the test split holds a single class")
-    parts = [binary_auroc(labels.classes == index, chances[:, index], labels.shares) for index in present]
+    parts = [binary_auroc(labels.classes == index, chance[:, index], labels.shares) for index in present]
     value, influence, marks, leverage = (np.array(column) for column in zip(*parts, strict=True))
     return Measured(float(value.mean()), influence.mean(0), np.average(marks, 0, leverage), leverage.mean(0))
 

@@ -66,6 +66,8 @@ class SiteResult(_Stored):
     predictor: dict[str, float] | None = None
     fine_tuned_epochs: int | None = None
     fell_back: bool = False
+    previous_score: float | None = None
+    kept_previous: bool = False
     private_score: float | None = None
     private_delta: float | None = None
 

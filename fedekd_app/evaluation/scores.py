@@ -6,11 +6,13 @@ import numpy as np
 
 from fedekd_app.config.catalogue import TASK_METRICS
 from fedekd_app.config.sections import Task
-from fedekd_app.evaluation.metrics import METRICS, Labels, UndefinedError, binary_auroc, probabilities
+from fedekd_app.evaluation.clinical import diagnostics
+from fedekd_app.evaluation.metrics import METRICS, Labels, UndefinedError
+from fedekd_app.evaluation.operating import OperatingPoint
 
 
-def all_scores(task: Task, labels: Labels, outputs: np.ndarray) -> dict[str, Any]:
-    """An undefined score is None, and `undefined` beside it gives the reason."""
+def all_scores(task: Task, labels: Labels, outputs: np.ndarray, calls: np.ndarray | None = None) -> dict[str, Any]:
+    """An undefined score is None, and `undefined` beside it gives the reason. Only `per_class` follows `calls`."""
     scores: dict[str, Any] = {"undefined": {}}
     for metric in map(METRICS.__getitem__, TASK_METRICS[task.kind]):
         try:
@@ -19,21 +21,12 @@ def all_scores(task: Task, labels: Labels, outputs: np.ndarray) -> dict[str, Any
             scores[metric.key], scores["undefined"][metric.key] = None, str(reason)
     if task.regression:
         return scores
-    names = task.classes or tuple(map(str, range(outputs.shape[1])))
-    if task.multi_label:
-        entries = [
-            _one_class(own.classes == 1, logits[:, 1] > 0, logits[:, 1], own.shares)
-            for _, own, logits in labels.by_label(outputs)
-        ]
-    else:
-        chances, called = probabilities(outputs), outputs.argmax(1)
-        entries = [
-            _one_class(labels.classes == index, called == index, chances[:, index], labels.shares)
-            for index in range(len(names))
-        ]
-    per_class = dict(zip(names, entries, strict=True))
+    calls = OperatingPoint().calls(task.kind, outputs) if calls is None else calls
+    per_class = {name: diagnostics(labels, outputs, calls, index) for index, name in enumerate(task.classes)}
     averaged = [
-        name for name, entry in per_class.items() if entry["support"] and not (task.multi_label and entry["undefined"])
+        name
+        for name, entry in per_class.items()
+        if entry["support"] and not (task.multi_label and entry["auroc"] is None)
     ]
     return scores | {"classes_averaged": averaged, "per_class": per_class}
 
@@ -43,26 +36,8 @@ def named(task: Task, targets: np.ndarray) -> list[Any]:
     if task.multi_label:
         return [
             "|".join(name + "?" * (not mark > 0) for name, mark in zip(task.classes, row, strict=True) if mark != 0)
-            for row in targets.tolist()
+            for row in targets.reshape(-1, task.outputs).tolist()
         ]
-    return list(targets.tolist()) if task.regression else [task.classes[index] for index in targets]
-
-
-def calls(task: Task, outputs: np.ndarray) -> list[Any]:
-    return named(task, outputs > 0 if task.multi_label else outputs[:, 0] if task.regression else outputs.argmax(1))
-
-
-def _one_class(actual: np.ndarray, called: np.ndarray, chance: np.ndarray, shares: np.ndarray) -> dict[str, Any]:
-    entry: dict[str, Any] = {"support": int(actual.sum()), "sensitivity": None, "specificity": None, "auroc": None}
-    undefined = {}
-    if actual.any():
-        entry["sensitivity"] = float(np.average(called[actual], weights=shares[actual]))
-    else:
-        undefined = dict.fromkeys(("sensitivity", "auroc"), "the test split has no sample of this class")
-    if not actual.all():
-        entry["specificity"] = float(np.average(~called[~actual], weights=shares[~actual]))
-    else:
-        undefined = dict.fromkeys(("specificity", "auroc"), "the test split has no sample of another class")
-    if not undefined:
-        entry["auroc"] = binary_auroc(actual, chance, shares).value
-    return entry | {"undefined": undefined}
+    if task.regression:
+        return list(targets.reshape(len(targets), -1)[:, 0].tolist()) if len(targets) else []
+    return [task.classes[int(index)] for index in targets.ravel()]

@@ -110,6 +110,21 @@ def agreed_weights(task: Objective, totals: Tensors) -> Tensor:
     return pull * totals["weights"] / (PENALTIES.reshape(-1, 1, 1) + pull * present)
 
 
+def totals_for(task: Objective, published: Tensors) -> Tensors:
+    """Totals that come to a published proxy, in every fit and at every penalty."""
+    known = published["scale"].isfinite()  # under ε, the noise may have hidden a column's scale
+    centre, scale, one = (
+        published["centre"].double(),
+        published["scale"].double().where(known, 1),
+        torch.ones(()).double(),
+    )
+    moments = torch.stack([torch.ones_like(centre), centre, scale**2 + centre**2])
+    totals = {"moments": moments, "pool": one, "rows": one, "losses": torch.ones(len(PENALTIES), dtype=torch.float64)}
+    weights = torch.cat([published["1.weight"] * known, published["1.bias"][:, None] / BIAS_INPUT], 1)
+    ones = torch.ones_like(no_weights(len(weights), len(centre)))
+    return totals | {"weights": weights / agreed_weights(task, totals | {"weights": ones})}
+
+
 @dataclass(frozen=True)
 class _Agreed:
     """What the totals come to at one site."""

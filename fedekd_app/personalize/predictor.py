@@ -11,14 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from fedekd_app.config.sections import Personalize
+from fedekd_app.distill.tasks import REGRESSION
+from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.methods.interface import Candidates, SiteRound, no_vectors
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.personalize.evidence import JUDGED_BY_LOSS, Calibration, Judge
 from fedekd_app.personalize.weighing import blend_weights, calibrate
 from fedekd_app.seeds import derive
+from fedekd_app.training.engine import Engine
 from fedekd_app.training.linear import LinearFits
 from fedekd_app.training.loop import Learner, LocalEpochs
-from fedekd_app.training.samples import outputs_on
+from fedekd_app.training.samples import Samples, outputs_on
 from fedekd_app.training.vectors import Standard
 
 _FINE_TUNE_LR = 1e-3
@@ -76,6 +79,11 @@ class Personalizer:
         if blends and self.settings.linear:
             members["linear"] = self._linear
         choices = given or self._choose(members, epochs)
+        if not given and (temperature := self._tempered(self._as_chosen(members, choices))) != 1:
+            choices = replace(choices, calibration=choices.calibration._replace(temperature=temperature))
+        return Predictor(self._as_chosen(members, choices), choices)
+
+    def _as_chosen(self, members: Mapping[str, Member], choices: Choices) -> dict[str, Member]:
         temperature, tilt = choices.calibration
 
         def final(role: str, member: Member) -> Member:
@@ -85,7 +93,7 @@ class Personalizer:
                 offset = shift if offset is None else offset.cpu() + shift
             return Member(member.model, choices.weights[role] / temperature, offset, member.held_out)
 
-        return Predictor({role: final(role, member) for role, member in members.items()}, choices)
+        return {role: final(role, member) for role, member in members.items()}
 
     def prefers(self, first: Predictor, second: Predictor) -> bool:
         outputs, targets = self._validated([first.members, second.members])
@@ -118,16 +126,16 @@ class Personalizer:
         linear = torch.einsum("smo,m->so", outputs, torch.tensor(list(shares.values())))
         return Choices(epochs, weights, calibrate(judge, linear, targets) if judge.calibrations else Calibration())
 
+    def _tempered(self, members: Mapping[str, Member]) -> float:
+        """The temperature that makes the probabilities mean what they say, where the metric has not chosen one."""
+        tuned = self.judge.metric.name == "log-loss" or any(one.held_out is not None for one in members.values())
+        if tuned or self.site.task is REGRESSION or "validation" not in self.site.samples:
+            return 1.0
+        outputs, targets = self._validated([members])
+        return calibrate(replace(self.judge, metric=METRICS["log-loss"]), outputs[:, 0], targets).temperature
+
     def _validated(self, predictors: Sequence[Mapping[str, Member]]) -> tuple[Tensor, Tensor]:
-        """Samples × predictors × outputs, and the labels. One pass serves all, since a user's loader may shuffle."""
-        members = [(place, member) for place, team in enumerate(predictors) for member in team.values()]
-        frozen = [self.site.engine.exact().frozen(member.model) for _, member in members]
-        found, targets = outputs_on(self.site.validation, lambda x: torch.stack([model(x) for model in frozen], 1))
-        outputs = torch.zeros(len(found), len(predictors), found.shape[2])
-        for (place, member), own in zip(members, found.cpu().unbind(1), strict=True):
-            unseen = own if member.held_out is None else member.held_out[-len(own) :]
-            outputs[:, place] += member.weight * (unseen + (0 if member.offset is None else member.offset.cpu()))
-        return outputs, targets.cpu()
+        return unseen_outputs(self.site.validation, self.site.engine, predictors)
 
     @cached_property
     def _linear(self) -> Member:
@@ -165,3 +173,18 @@ class Personalizer:
             if (value := merit(epoch + 1)) > highest:
                 highest, best = value, (replace(member, model=copy.deepcopy(tuned.model)), epoch + 1)
         return best
+
+
+def unseen_outputs(
+    validation: Samples, engine: Engine, predictors: Sequence[Mapping[str, Member]]
+) -> tuple[Tensor, Tensor]:
+    """Samples × predictors × outputs, and the labels. One pass serves all, since a user's loader may shuffle."""
+    members = [(place, member) for place, team in enumerate(predictors) for member in team.values()]
+    frozen = {id(member.model): engine.exact().frozen(member.model) for _, member in members}
+    found, targets = outputs_on(validation, lambda x: torch.stack([model(x) for model in frozen.values()], 1))
+    by_model = dict(zip(frozen, found.cpu().unbind(1), strict=True))
+    outputs = torch.zeros(len(found), len(predictors), found.shape[2])
+    for place, member in members:
+        unseen = by_model[id(member.model)] if member.held_out is None else member.held_out[-len(found) :]
+        outputs[:, place] += member.weight * (unseen + (0 if member.offset is None else member.offset.cpu()))
+    return outputs, targets.cpu()

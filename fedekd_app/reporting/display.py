@@ -1,12 +1,21 @@
 """How scores, Δs and verdicts are written for people."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
+from fedekd_app.config.goal import Goal
 from fedekd_app.evaluation.intervals import HARMED, HELPED, UNCLEAR
 from fedekd_app.evaluation.metrics import METRICS, Metric
 from fedekd_app.evaluation.results import SiteResult, Summary
+
+DIAGNOSTICS = {
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "ppv": "positive predictive value",
+    "npv": "negative predictive value",
+    "auroc": "AUROC",
+}
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,26 @@ def to_settle(result: SiteResult | Summary) -> str:
     return "no difference worth testing for"
 
 
+def with_interval(entry: Mapping[str, Any], key: str) -> str:
+    """One of a class's `DIAGNOSTICS`."""
+    if entry.get(key) is None:
+        return "–"
+    form = "{:.2f}" if key == "auroc" else "{:.0%}"
+    ends = entry.get("intervals", {}).get(key)
+    return form.format(entry[key]) + (f" ({form} to {form})".format(*ends) if ends else "")
+
+
+def describe_point(point: Mapping[str, Any] | None, multi_label: bool) -> str:
+    if not (point and point["thresholds"]):
+        return f"The model calls {'each label that is likelier than not' if multi_label else 'the likeliest class'}."
+    cuts = ", and ".join(f"{name!r} above {entry['probability']:.3g}" for name, entry in point["thresholds"].items())
+    cuts = cuts.replace(" above ", " above a probability of ", 1)
+    return f"The model calls {cuts}. That was chosen on {point['chosen_on']}, for {Goal(**point['goal'])}."
+
+
 def describe_predictor(site: SiteResult) -> str:
+    if site.kept_previous:
+        return "the previous run's model"
     weights = {role: weight for role, weight in (site.predictor or {}).items() if weight >= 0.005}
     parts = [f"{weights[role]:.0%} {role}" for role in ("private", "proxy", "linear", "twin") if role in weights]
     parts += [f"fine-tuned for {site.fine_tuned_epochs} epoch(s)"] if site.fine_tuned_epochs else []

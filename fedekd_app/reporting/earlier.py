@@ -38,5 +38,5 @@ def going_on_from_earlier(settings: Settings, out: Path | None) -> Settings:
 
 def _lasting(settings: Settings, other: Settings) -> dict[str, Any]:
     """With a None for each key that only the other has."""
-    own = settings.identity()
-    return {key: own.get(key) for key in own | other.identity() if key.startswith(_LASTING) and key != "task.metric"}
+    own = settings.identity() | {"task.metric": "any"}
+    return {key: own.get(key) for key in own | other.identity() if key.startswith(_LASTING)} | {"folds": 1}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -22,6 +23,8 @@ from fedekd_app.reporting.ownership import figure_title, refuse_foreign_figure
 
 _BLUE, _GREY = "#2b6cb0", "#7b8794"
 _COLOURS = (_BLUE, "#d9730d", "#0b7a5b", "#b8401a", "#7c5cbf", "#8c6d31", "#d6549a", "#17a2b8", "#9a9a1f", "#1c2530")
+_ARMS = ({"color": _GREY, "linestyle": "--"}, {"color": _BLUE, "linestyle": "-"})
+_SQUARE = (4.2, 3.4)
 _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -35,6 +38,9 @@ _STYLE: Any = {
     "svg.hashsalt": "fedekd",
     "text.parse_math": False,  # a site's or class's name may hold a dollar sign
 }
+
+#: By arm, a curve's two coordinates.
+Curves = Mapping[str, Sequence[Sequence[float]]]
 
 
 class Chart(NamedTuple):
@@ -138,6 +144,28 @@ class Charts:
                     axes.plot(site.delta * show.factor, row, "o", color=colour)
             axes.set_yticks(range(len(sites)), list(sites))
             axes.set(xlabel=f"{show.delta_label}, with its 95% interval", ylim=(len(sites) - 0.5, -0.5))
+
+    def roc(self, name: str, caption: str, curves: Curves, points: Sequence[tuple[float, float]]) -> Chart:
+        from sklearn.metrics import RocCurveDisplay
+
+        with self._axes(name, caption, _SQUARE) as axes:
+            axes.plot([0, 1], [0, 1], ":", color=_GREY, linewidth=0.8)
+            for (arm, (false, true)), point, style in zip(curves.items(), points, _ARMS[-len(curves) :], strict=True):
+                RocCurveDisplay(fpr=np.array(false), tpr=np.array(true)).plot(axes, name=arm, curve_kwargs=style)
+                axes.plot(*point, "o", color=style["color"])
+            axes.set(xlabel="1 − specificity", ylabel="sensitivity", aspect="auto")
+        return self.drawn[name]
+
+    def calibration(self, name: str, caption: str, curves: Curves) -> Chart:
+        from sklearn.calibration import CalibrationDisplay
+
+        with self._axes(name, caption, _SQUARE) as axes:
+            most = min(1.0, 1.1 * max(max(values) for curve in curves.values() for values in curve))
+            axes.plot([0, most], [0, most], ":", color=_GREY, linewidth=0.8)
+            for (arm, curve), style in zip(curves.items(), _ARMS[-len(curves) :], strict=True):
+                CalibrationDisplay(*curve, None).plot(ax=axes, name=arm, ref_line=False, marker="o", **style)
+            axes.set(xlabel="probability given", ylabel="share who have it")
+        return self.drawn[name]
 
     def residuals(self, points: Sequence[Sequence[float]]) -> Chart:
         with self._axes("residuals", "Each test sample's error", (5.2, 3.2)) as axes:

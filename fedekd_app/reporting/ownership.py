@@ -75,7 +75,12 @@ def _figures(*names: str) -> Layout:
 
 
 RUN_REPORT: Layout = {"report.html": _page, **_figures("deltas", "gate", "bytes", "seconds", "learning")}
-SITE_REPORT: Layout = {"report.html": _page, **_figures("learning", "residuals")}
+_CURVES = [f"{kind}-{place}" for kind in ("roc", "calibration") for place in "1234"]
+SITE_REPORT: Layout = {"report.html": _page, **_figures("learning", "residuals", *_CURVES)}
+SAMPLES: Layout = {"test.csv": _holds(rb"\Aid,.*prediction.*,weight\b")}
+MODEL: Layout = {"model.json": _document("fedekd", "site"), "card.md": _holds(rb"\A# FedeKD model card: ")}
+EVALUATED: Layout = {"result.json": _document("evaluated", "site")}
+EVALUATION: Layout = {**EVALUATED, **SAMPLES, **SITE_REPORT}
 STUDY_REPORT: Layout = {
     "report.html": _page,
     "table.md": _holds(rb"\A### .*\n\n\| method \| seeds \|"),
@@ -101,11 +106,12 @@ _SITE_STATE: Layout = {
     "ledger.jsonl": _holds(rb'\A\{"format_version": \d+, "time": '),
 }
 _SITE: Layout = {
-    "model/model.json": _document("fedekd", "site"),
+    **{f"model/{name}": proof for name, proof in MODEL.items()},
     "model/weights.safetensors": is_tensorfile,
     "model/encoder.safetensors": is_tensorfile,
     **VERDICT,
-    "test.csv": _holds(rb"\Aid,.*prediction.*,weight\b"),
+    **SAMPLES,
+    "state/outputs.safetensors": is_tensorfile,
     "state/data.safetensors": is_tensorfile,
     "state/data-fold-*.safetensors": is_tensorfile,
     "state/.lock": lambda _: False,  # only an empty one is ours

@@ -45,15 +45,18 @@ footer { margin-top: 3rem; }
 .track .dot { width: 12px; height: 12px; margin-left: -6px; border-radius: 50%; }
 .scroll { overflow-x: auto; margin: .6rem 0 1rem; }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; }
-th, td { padding: .35rem .7rem; border-bottom: 1px solid var(--line); text-align: right; white-space: nowrap; }
+th, td { padding: .35rem .7rem; border-bottom: 1px solid var(--line); text-align: right; white-space: pre; }
 th { color: var(--soft); font-weight: 600; white-space: normal; vertical-align: bottom; }
 th:first-child, td:first-child, .words td { text-align: left; }
 th:first-child, td:first-child { padding-left: 0; }
+.explained td:last-child { min-width: 14rem; color: var(--soft); text-align: left; white-space: normal; }
+.beside { display: flex; flex-wrap: wrap; gap: 0 3rem; } .beside > div { max-width: 100%; }
 .wraps td:last-child { min-width: 11rem; white-space: normal; }
 .broad th, .broad td { padding-inline: .5rem; }
 .broad th:first-child, .broad td:first-child { position: sticky; left: 0; min-width: 7.5rem; padding-left: 0;
                                                background: #fff; white-space: normal; }
-.heat td { min-width: 2.6rem; text-align: center; border: 1px solid #fff; } .heat th { text-align: center; }
+.heat td { min-width: 2.6rem; text-align: center; white-space: nowrap; border: 1px solid #fff; }
+.heat th { text-align: center; }
 .heat td:first-child, .heat th:first-child { text-align: left; }
 .grid { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(min(100%, 17rem), 1fr)); }
 .grid.wide { grid-template-columns: repeat(auto-fill, minmax(min(100%, 24rem), 1fr)); }

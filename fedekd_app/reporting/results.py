@@ -99,6 +99,12 @@ def describe_result(result: Json) -> str:
     lines = [aligned([*rows, ["site mean", "", *means, show.interval(summary.delta_interval), summary.verdict or "–"]])]
     if summary.verdict:
         lines.append(": ".join(filter(None, [headline(summary.verdict, "the sites on average"), to_settle(summary)])))
+    if again := {name: site for name, site in sites.items() if site.previous_score is not None}:
+        rows = [["site", "previous", "now", "keeps"]]
+        for name, site in again.items():
+            kept = "the previous model" if site.kept_previous else "the new model"
+            rows.append([name, show.score(site.previous_score), show.score(site.score), kept])
+        lines += ["Against the earlier run, on the same test patients. Validation data chose:", aligned(rows)]
     if any(site.baseline == "twin" for site in sites.values()):
         lines.append("Sites that finished under release 0.1 are compared with their plain twin, not with an alone arm")
     return "\n".join(filter(None, [*lines, describe_privacy(result)]))

@@ -1,43 +1,38 @@
 """A site's own report.html, from its verdict.json. It shows samples, so it never leaves the site."""
 
-import heapq
 from pathlib import Path
-from typing import Any
 
-from fedekd_app.evaluation.metrics import METRICS
+from fedekd_app.evaluation.intervals import HARMED, HELPED
 from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.files import read_versioned
-from fedekd_app.reporting.display import Display, describe_predictor, headline
+from fedekd_app.reporting import clinical
+from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_predictor, headline, with_interval
 from fedekd_app.reporting.figures import Charts
-from fedekd_app.reporting.page import MOST_CLASSES_SHOWN, write_page
+from fedekd_app.reporting.page import write_page
 from fedekd_app.reporting.results import Json
 
 FORMAT_VERSION = 2
 
-_BODY = """
+_TOP = """
 <div class="kicker">{{ title }}</div><h1>{{ headline }}</h1>
 <p class="note">This page shows this site's own samples. It was not sent to the coordinator.</p>
+{% for alert in alerts %}<p class="alert">{{ alert }}.</p>{% endfor %}
 {% if site.epsilon is not none %}<p>This is the gain under privacy. All that left this site in this run comes to
 <b>ε = {{ "%.3g" % site.epsilon }}</b> at δ = {{ "%g" % record.privacy.delta }} for each patient. The alone arm, this
 site's own model and these scores are exact, with no noise.</p>{% endif %}
 {{ parts.answers({record.site: site}, show, record.get("folds")) }}
+{% if previous %}<h2>New against previous</h2>
+<p>{% if site.kept_previous %}<b>This site keeps its previous model,</b> since the new one did worse on validation
+samples. Elsewhere on this page, “joined” is the model that was kept.{% else %}<b>The new model takes the previous one's
+place,</b> since it did no worse on validation samples.{% endif %} {{ previous.sentence }}</p>
+{{ parts.table(previous.table) }}{% endif %}
+"""
+_REST = """
+<h2>Learning</h2>
 {% if predictor %}<p>The final predictor, as chosen on validation samples: {{ predictor }}.
 “Private” is this site's own model, “proxy” the small one that the sites share, “linear” a linear model of this site's
 alone, and “twin” a copy of the private model that learned from this site's labels and nothing else.</p>{% endif %}
-<h2>Scores on {{ "{:,}".format(record.sizes.test) }} test samples</h2>
-{% if record.weighted %}<p class="note">The samples are weighted to this site's own mix.</p>{% endif %}
-{{ parts.table(scores) }}
-{% for name, reason in undefined %}<p class="note">There is no {{ name }}, since {{ reason }}.</p>{% endfor %}
-{% if classes %}<p class="note">By class, from alone to joined. A dash means that the test samples cannot tell.</p>
-{{ parts.table(classes) }}{% endif %}
-{% if groups %}<h2>By group</h2><p class="note">The {{ show.label }} among each group's test samples.
-These get no verdict: a small group's scores vary widely by chance.</p>
-{% for table in groups %}{{ parts.table(table) }}{% endfor %}{% endif %}
-{% if "confusion" in record %}<h2>Where it is right and wrong</h2>
-{% if mistakes %}<p class="note">The final model's most frequent mistakes.</p>{{ parts.table(mistakes) }}
-{% else %}<p class="note">Each row is a true class, and each column what the final model called it.</p>
-{{ parts.heat("true class", record.classes, confusion) }}{% endif %}{% endif %}
-<h2>{{ "Learning" if classes else "Errors and learning" }}</h2>{{ parts.gallery(charts, "wide") }}
+{{ parts.gallery([learning], "wide") }}
 {% if record.disagreements %}<h2>Where the federation most disagrees with this site</h2>
 <p class="note">Test samples worth a second look: they may be unusual here, or labelled differently elsewhere.</p>
 <div class="cases">{% for case in record.disagreements %}<div>
@@ -52,63 +47,35 @@ def write_site_report(home: Path) -> None:
     record = read_versioned(home / "verdict.json", FORMAT_VERSION)
     show, charts = Display.of(record["metric"]), Charts(home / "figures")
     site = SiteResult.of(show.metric, {"num-examples": record["sizes"]["train"]} | record["metrics"])
-    final, local = record["scores"]["final"], record["scores"].get("local", {})
     rounds = {entry["round"]: [entry.get("val-score"), entry.get("val-local-score")] for entry in record["history"]}
-    drawn = [charts.residuals(record["residuals"])] if "residuals" in record else []
-    drawn.append(charts.learning("learning", "This site's model, before any blend", show, rounds, max(rounds)))
-    scores = [
-        [
-            metric.label + " (lower is better)" * (metric.sign < 0),
-            *(Display(metric).score(side.get(metric.key)) for side in (local, final)),
-        ]
-        for metric in METRICS.values()
-        if final.get(metric.key) is not None
-    ]
-    undefined = final.get("undefined", {})
     write_page(
         home / "report.html",
-        _BODY,
+        _TOP + clinical.BODY + _REST,
         title=f"{record['site']} · {record['method']}",
         headline=headline(site.verdict, record["site"]),
+        alerts=list(clinical.groups_left_behind(record, site.verdict)),
         record=record,
         site=site,
         show=show,
+        previous="since_previous" in record and _against_previous(record, show),
         predictor=describe_predictor(site),
-        scores=[["", "alone", "joined"], *scores],
-        undefined=[(metric.label, undefined[metric.key]) for metric in METRICS.values() if metric.key in undefined],
-        classes="per_class" in final and _classes(final["per_class"], local.get("per_class", {})),
-        confusion=zip(record["classes"], record.get("confusion", ()), strict=True),
-        mistakes=len(record["classes"]) > MOST_CLASSES_SHOWN
-        and _mistakes(record["classes"], record.get("confusion", [])),
-        groups=[_groups(show, column, groups) for column, groups in record.get("groups", {}).items()],
-        charts=drawn,
+        learning=charts.learning("learning", "This site's model, before any blend", show, rounds, max(rounds)),
+        **clinical.clinical_parts(record, charts),
     )
 
 
-def _classes(final: Json, local: Json) -> list[list[Any]]:
-    shown = {"sensitivity": Display.of("accuracy"), "specificity": Display.of("accuracy"), "auroc": Display.of("auroc")}
-    rows = [
-        [
-            name,
-            entry["support"],
-            *(show.change(local.get(name, {}).get(key), entry[key]) for key, show in shown.items()),
-        ]
-        for name, entry in final.items()
-    ]
-    return [["class", "samples", "sensitivity", "specificity", "AUROC"], *rows]
-
-
-def _groups(show: Display, column: str, groups: Json) -> list[list[Any]]:
-    rows = [
-        [value or "(missing)", group["samples"], show.score(group["local_score"]), show.score(group["score"])]
-        for value, group in groups.items()
-    ]
-    return [[column, "samples", "alone", "joined"], *rows]
-
-
-def _mistakes(classes: list[str], confusion: list[list[int]]) -> list[list[Any]]:
-    wrong = (
-        (n, true, called) for true, row in enumerate(confusion) for called, n in enumerate(row) if n and true != called
+def _against_previous(record: Json, show: Display) -> Json:
+    change, scores = record["since_previous"], record["scores"]
+    sides = (scores["previous"], scores.get("new", scores["final"]))
+    found = {HELPED: "the new one is better", HARMED: "the new one is worse"}.get(change["verdict"])
+    sentence = (
+        f"On the same test patients, {found or 'there is no telling them apart'}: {show.delta_label} is "
+        f"{show.delta(change['delta'])}, with a 95% interval of {show.interval(change['delta_interval'])}."
     )
-    rows = [[classes[true], classes[called], n] for n, true, called in heapq.nlargest(MOST_CLASSES_SHOWN, wrong)]
-    return [["true class", "called", "samples"], *rows]
+    rows = [[show.label, *(show.score(side[show.metric.key]) for side in sides)]]
+    rows += [
+        [f"{label} for {name!r}", *(with_interval(side["per_class"][name], key) for side in sides)]
+        for name in record["sought"]
+        for key, label in DIAGNOSTICS.items()
+    ]
+    return {"sentence": sentence, "table": [["", "previous", "new"], *rows]}

@@ -9,15 +9,18 @@ import torch
 
 from fedekd_app.config.catalogue import TASK_METRICS
 from fedekd_app.config.sections import Task
+from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.evaluation.intervals import compare
 from fedekd_app.evaluation.metrics import METRICS, Labels
-from fedekd_app.evaluation.scores import all_scores
+from fedekd_app.evaluation.scored import Scored
 from fedekd_app.models.wrappers import Blend, Member
-from fedekd_app.personalize.predictor import Choices, Predictor
+from fedekd_app.personalize.evidence import Judge
+from fedekd_app.personalize.predictor import Choices, Predictor, unseen_outputs
 from fedekd_app.site.fold import Fold, Metrics
-from fedekd_app.site.outcome import Outcome
+from fedekd_app.site.outcome import Outcome, Previous
 
 Outputs = dict[str, np.ndarray]
+Members = Mapping[str, Member]
 
 
 def close(folds: Sequence[Fold], metrics: Metrics, history: list[Metrics]) -> Outcome:
@@ -25,20 +28,27 @@ def close(folds: Sequence[Fold], metrics: Metrics, history: list[Metrics]) -> Ou
     *others, last = folds
     chosen = [fold.predictors(metrics, {}) for fold in others]
     given = {arm: Choices.typical([fold[arm].choices for fold in chosen]) for arm in chosen[0]} if chosen else {}
-    chosen.append(final := last.predictors(metrics, given))
-    metrics |= _choices(final)
-    outcome = Outcome(Blend(final["joined"].members), metrics, history)
-    tested = [part for fold, predictors in zip(folds, chosen, strict=True) if (part := _test(fold, predictors))]
-    if not tested:
-        return outcome
-    outputs = {name: np.concatenate([part[name] for part, _ in tested]) for name in tested[0][0]}
-    labels = _all_labels([labels for _, labels in tested])
-    scores = {name: all_scores(last.plan.task, labels, outputs[arm]) for name, arm in _SCORED.items() if arm in outputs}
-    metrics |= _aggregates(last.plan.task, labels, outputs, scores)
-    return replace(outcome, outputs=outputs, scores=scores)
+    chosen.append(last.predictors(metrics, given))
+    teams = [{_AS[arm]: predictor.members for arm, predictor in own.items()} for own in chosen]
+    previous = last.setup.previous and last.setup.previous()
+    teams[-1] |= {"previous": previous.members} if previous else {}
+    validated = [
+        _validate(fold, team, previous)
+        for fold, team in zip(others or folds, teams, strict=False)
+        if "validation" in fold.data.samples
+    ]
+    if previous and _previous_is_better(last, *validated[-1]):
+        metrics["kept-previous"] = 1
+        for named in (teams[-1], validated[-1][0]):
+            _keep_previous(named, alone_too=last.alone is last.joined)
+    else:
+        metrics |= _choices(chosen[-1])
+    test = Scored.of([part for fold, team in zip(folds, teams, strict=True) if (part := _test(fold, team))])
+    metrics |= _aggregates(last.plan.task, test.labels, test.outputs) if test else {}
+    return Outcome(Blend(teams[-1]["final"]), metrics, history, test, Scored.of(validated))
 
 
-_SCORED = {"final": "final", "local": "alone"}
+_AS = {"joined": "final", "alone": "alone"}
 
 
 def _choices(predictors: Mapping[str, Predictor]) -> Metrics:
@@ -50,15 +60,42 @@ def _choices(predictors: Mapping[str, Predictor]) -> Metrics:
     }
 
 
-def _test(fold: Fold, predictors: Mapping[str, Predictor]) -> tuple[Outputs, Labels] | None:
+def _validate(fold: Fold, teams: Mapping[str, Members], previous: Previous | None) -> tuple[Outputs, Labels]:
+    with fold.private.engine.seeded(fold.plan.seed):
+        found, targets = unseen_outputs(fold.data.samples["validation"], fold.private.engine, list(teams.values()))
+    centre, scale = fold.data.units
+    outputs = {name: own.double().numpy() * scale + centre for name, own in zip(teams, found.unbind(1), strict=True)}
+    if previous and len(previous.rows):
+        outputs["previous"][previous.rows] = previous.held_out
+    return outputs, fold.data.labels.get("validation") or Labels(fold.plan.task.kind, targets.numpy())
+
+
+def _previous_is_better(fold: Fold, outputs: Outputs, labels: Labels) -> bool:
+    judge = Judge(OBJECTIVES[fold.plan.task.kind], METRICS[fold.plan.task.metric], fold.data.samples["train"])
+    previous, new = (
+        judge.marginal(torch.from_numpy(outputs[name]), torch.from_numpy(labels.targets))
+        for name in ("previous", "final")
+    )
+    return bool(previous > new)
+
+
+def _keep_previous(named: dict[str, Any], *, alone_too: bool) -> None:
+    named["new"], named["final"] = named["final"], named["previous"]
+    if alone_too:
+        named["alone"] = named["previous"]
+
+
+def _test(fold: Fold, teams: Mapping[str, Members]) -> tuple[Outputs, Labels] | None:
     twin, candidates = fold.twin, fold.joined.candidates
     if "test" not in fold.data.samples:
         if twin:
             twin.lend(None)
         return None
-    wanted = {"final": predictors["joined"].members, "private": {role: m for role, m in candidates.items() if m.weight}}
+    wanted = {**teams, "private": {role: member for role, member in candidates.items() if member.weight}}
     if twin:
-        wanted |= {"alone": predictors["alone"].members, "twin": twin.candidates}
+        wanted["twin"] = twin.candidates
+    else:
+        wanted.pop("alone", None)
     if fold.setup.compares_proxy and "proxy" in candidates:
         wanted["proxy"] = {"proxy": replace(candidates["proxy"], weight=1.0)}
 
@@ -83,24 +120,16 @@ def _identity(member: Member) -> tuple[int, int]:
     return id(member.model), id(member.offset)
 
 
-def _all_labels(folds: Sequence[Labels]) -> Labels:
-    if len(folds) == 1:
-        return folds[0]
-    # Each fold numbers its own patients from 0.
-    patients = [fold.patients * len(folds) + k for k, fold in enumerate(folds) if fold.patients is not None]
-    targets = np.concatenate([fold.targets for fold in folds])
-    return replace(folds[0], targets=targets, patients=np.concatenate(patients) if patients else None)
-
-
-def _aggregates(task: Task, labels: Labels, outputs: Outputs, scores: Mapping[str, Any]) -> Metrics:
+def _aggregates(task: Task, labels: Labels, outputs: Outputs) -> Metrics:
     """All that the coordinator learns of the test samples."""
     metric = METRICS[task.metric]
     values: dict[str, float | None] = {"num-test": len(labels.targets)}
-    for prefix, own in (("", scores["final"]), ("local-", scores.get("local", {}))):
-        values |= {prefix + name: own.get(METRICS[name].key) for name in TASK_METRICS[task.kind] if name != task.metric}
-        values[f"{prefix}score"] = own.get(metric.key)
-    values |= {f"{name}-score": metric.of(labels, outputs[name]) for name in ("private", "twin") if name in outputs}
-    if values["local-score"] is not None:
+    for prefix, predictor in (("", "final"), ("local-", "alone")):
+        for name in TASK_METRICS[task.kind] if predictor in outputs else ():
+            values[prefix + ("score" if name == task.metric else name)] = METRICS[name].of(labels, outputs[predictor])
+    others = [name for name in ("private", "twin", "previous") if name in outputs]
+    values |= {f"{name}-score": metric.of(labels, outputs[name]) for name in others}
+    if values.get("local-score") is not None:
         difference = compare(metric, labels, outputs["final"], outputs["alone"])
         values |= dict(zip(("delta-low", "delta-high"), difference.interval or (), strict=False))
         values |= {

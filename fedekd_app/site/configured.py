@@ -2,24 +2,28 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedekd_app.config.goal import Goal
 from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import Stress
 from fedekd_app.config.settings import Settings, digest
 from fedekd_app.config.site import Site
 from fedekd_app.data.folds import every_test_row, inner_folds, into_folds
 from fedekd_app.data.pool import SPLITS
+from fedekd_app.data.register import Register, keys_of
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.sitedata import SiteData, Split
 from fedekd_app.data.splitting import splitter
+from fedekd_app.distill.balance import balanced_loss
+from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import ModelError, SettingsError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.methods.registry import ignored_settings, method_for, protects_updates
@@ -28,7 +32,7 @@ from fedekd_app.privacy.release import Releases
 from fedekd_app.seeds import derive
 from fedekd_app.site.by_patient import by_patient
 from fedekd_app.site.encoding import LocalEncoder
-from fedekd_app.site.outcome import Outcome
+from fedekd_app.site.outcome import Outcome, Previous
 from fedekd_app.site.packing import pack
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import FoldData, SiteSetup
@@ -39,6 +43,9 @@ from fedekd_app.training.linear import FOLDS
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.samples import ArraySamples, Samples
 from fedekd_app.training.vectors import Vectors
+
+if TYPE_CHECKING:
+    from fedekd_app.site.earlier import EarlierSite
 
 
 def shared_architecture(settings: Settings, features: int = 0) -> tuple[Architecture, int] | None:
@@ -102,6 +109,20 @@ class ConfiguredSite:
     def encoder(self) -> LocalEncoder | None:
         return LocalEncoder.of(self.settings, self.cache, self.own.encoder_weights)
 
+    @cached_property
+    def earlier(self) -> "EarlierSite | None":
+        if not self.settings.earlier:
+            return None
+        from fedekd_app.site.earlier import EarlierSite
+
+        return EarlierSite.find(self.settings, self.name, self.home.parent if self.deployed else None)
+
+    @property
+    def goal(self) -> Goal | None:
+        """The run's, or else the one that the site's previous model had."""
+        previous = self.earlier and self.earlier.model
+        return self.settings.goal or (previous.point.goal if previous else None)
+
     @property
     def width(self) -> int:
         """The encoder's, or 0."""
@@ -142,8 +163,6 @@ class ConfiguredSite:
 
     def read(self) -> SiteData:
         """Read the site's files, and check that its models suit the task. Returns the first fold."""
-        from fedekd_app.site.reading import read_samples
-
         settings, method, encoder = self.settings, method_for(self.settings), self.encoder
         shared = shared_architecture(settings, encoder.card.width if encoder else 0)
         private = Architecture(self.own.model or settings.private_model(self.name))
@@ -157,16 +176,10 @@ class ConfiguredSite:
             logging.getLogger("fedekd.site").warning("%s", ignored)
         if shared:
             check_shared(settings, shared[0])
-        read = partial(read_samples, settings, self.name, self.own, self.cache)
-        assemble = partial(SiteData.assemble, self.name, settings.task, keep_numbers=bool(settings.privacy.epsilon))
         if settings.cross_validation:
-            selections, moved = read()
-            split = splitter(settings, self.name, "folds")
-            folds = into_folds(selections, settings.cross_validation, split, hold_out=method.trains_with_validation)
-            self.folds = [assemble(fold, moved) for fold in folds]
+            self.folds = self.split()
         else:
-            (snapshot,) = self._snapshots(self.home)
-            self.folds = [SiteData.resumed(snapshot, lambda: assemble(*read()))]
+            self.folds = [SiteData.resumed(self._snapshots(self.home)[0], lambda: self.split()[0])]
         self.check_patients()
         unnamed = self.data.splits["train"].patients is None and self.own.patient is not False
         if settings.privacy.epsilon and unnamed and not settings.data.name:
@@ -178,6 +191,33 @@ class ConfiguredSite:
             features = partial(encoder.features, engine=self.engine, threads=settings.runtime.threads)
             self.folds = [fold.encoded(encoder.card.fingerprint, features) for fold in self.folds]
         return self.folds[0]
+
+    def split(self) -> list[SiteData]:
+        """The site's files as folds, with the splits and the scaling of any earlier run."""
+        from fedekd_app.data.keeping import with_kept_splits
+        from fedekd_app.site.reading import read_samples
+
+        settings, task, earlier = self.settings, self.settings.task, self.earlier
+        selections, moved = read_samples(settings, self.name, self.own, self.cache)
+        own_files = bool(self.own.data) and not settings.data.name
+        if earlier:
+            earlier.check(settings, self.own.model or settings.private_model(self.name), self.encoder)
+        if earlier and own_files:
+            assign = splitter(settings, self.name, "splits")
+            selections, found = with_kept_splits(selections, task, earlier.scaling, earlier.register, assign)
+        parts = [selections]
+        if settings.cross_validation:
+            assign, hold_out = splitter(settings, self.name, "folds"), method_for(settings).trains_with_validation
+            parts = into_folds(selections, settings.cross_validation, assign, hold_out=hold_out)
+        given: dict[str, Any] = {"keep_numbers": bool(settings.privacy.epsilon), "scaling": earlier and earlier.scaling}
+        *folds, last = (SiteData.assemble(self.name, task, part, moved, **given) for part in parts)
+        if own_files:
+            keys = {name: keys_of(task, last.scaling, *parts[-1][name][:2]) for name in SPLITS if name in parts[-1]}
+            register = Register.of(keys, all_trained=bool(folds))
+            last = replace(last, register=earlier.register.followed_by(register, found) if earlier else register)
+        elif earlier:
+            earlier.check_unchanged(last)
+        return [*folds, last]
 
     def check_patients(self) -> None:
         if fewest := self.policy.min_patients:
@@ -242,7 +282,12 @@ class ConfiguredSite:
             publish=publish,
             sends_noise=self.name in settings.stress.noise_proxy,
             compares_proxy=self.twins is None,
+            label_loss=self._balanced_loss() if settings.goal else None,
         )
+        if earlier := self.earlier:
+            # A consensus has one optimum, and its totals hold each site's part, so it is reached afresh.
+            inherit = partial(earlier.inherit, alones_proxy=not settings.plus.consensus)
+            setup = replace(setup, inherit=inherit, previous=self._previous if earlier.model else None)
         own = {
             "experiment": self.experiment,
             "site": self.name,
@@ -253,6 +298,16 @@ class ConfiguredSite:
         # A simulation skips the wait for the disk: the checksum still catches what a power cut tears.
         store = Store(self.home / "state", own | settings.identity(), durable=self.deployed)
         return Participant(self.name, settings, setup, store)
+
+    def _balanced_loss(self) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+        task = self.settings.task
+        prior = OBJECTIVES[task.kind].prior(torch.from_numpy(self.data.splits["train"].targets), task.outputs)
+        return partial(balanced_loss, task.multi_label, prior.to(self.engine.device))
+
+    def _previous(self) -> Previous:
+        assert self.earlier and self.earlier.model
+        blend = self.earlier.model.heads(code_dir=self.own.code_dir or self.settings.code_dir)
+        return self.earlier.previous(blend.to(self.engine.device).members, self.data)
 
     def _fold(self, index: int, data: SiteData) -> FoldData:
         task = self.settings.task
@@ -270,7 +325,7 @@ class ConfiguredSite:
         )
 
     def _twin_key(self, data: SiteData) -> str:
-        decisive = ("seed", "rounds", "task.", "train.", "runtime.")
+        decisive = ("seed", "rounds", "patience", "goal.", "task.", "train.", "runtime.")
         settings: dict[str, Any] = {
             key: value for key, value in self.settings.identity().items() if key.startswith(decisive)
         }
@@ -288,7 +343,7 @@ class ConfiguredSite:
         names = self.settings.site_names
         parts = [self.samples("train", data) for data in self._everyones(fold).values()]
         targets = torch.cat([part.targets for part in parts])
-        if self.settings.data.name and parts[0].array.ndim == 4:
+        if len({getattr(part.array, "filename", None) or id(part.array) for part in parts}) == 1:  # all read one file
             array, rows = parts[0].array, np.concatenate([part.rows for part in parts])
         else:
             array, rows = np.concatenate([part.array[part.rows] for part in parts]), np.arange(len(targets))

@@ -17,9 +17,11 @@ from fedekd_app.config.sections import Task
 from fedekd_app.config.settings import Plan
 from fedekd_app.config.site import Site
 from fedekd_app.data.pool import READER_VERSION
+from fedekd_app.data.ranges import Ranges
 from fedekd_app.data.scaling import Scaling, target_scale
 from fedekd_app.errors import ModelError
-from fedekd_app.files import read_versioned, write_json
+from fedekd_app.evaluation.operating import OperatingPoint
+from fedekd_app.files import read_versioned, tensor_metadata, write_json
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.encoders import Encoded
 from fedekd_app.models.wrappers import Blend, Member
@@ -29,7 +31,18 @@ from fedekd_app.site.outcome import Outcome
 
 FORMAT_VERSION = 2
 CARD, WEIGHTS = "model.json", "weights.safetensors"
-_READING = {"window", "decimal", "encoding", "columns", "missing", "image_column", "ignore"}
+_READING = {
+    "window",
+    "decimal",
+    "encoding",
+    "columns",
+    "missing",
+    "image_column",
+    "ignore",
+    "labels",
+    "patient",
+    "groups",
+}
 _PROBE_TOLERANCE = 1e-3  # of the largest output, which leaves room for another CPU's rounding
 _MOST_SCALES_IN_FLOAT32 = 1e4  # of a target's centre, beyond which float32 blurs its differences
 
@@ -46,6 +59,7 @@ def export(
     site: Site | None = None,
     reader_version: int = READER_VERSION,
     encoder: LocalEncoder | None = None,
+    ranges: Ranges | None = None,
 ) -> None:
     """`architectures` are those of "private", "proxy" and "linear". A plug-in site has none to record."""
     members = []
@@ -81,7 +95,8 @@ def export(
         "reader_version": reader_version,
         "encoder": encoder and encoder.description,
         "members": members,
-        "scores": outcome.scores,
+        "ranges": ranges and ranges.stored(),
+        "scores": {},
     }
     write_json(folder / CARD, card)
     if architectures and any(architecture.own for architecture in architectures.values()):
@@ -89,6 +104,10 @@ def export(
             Exported.open(folder).blend()
         except ModelError as error:
             log.warning("%s", error)
+
+
+def checksum_of(folder: Path) -> str:
+    return tensor_metadata(folder / WEIGHTS).get("checksum", "")
 
 
 def _probe(model: nn.Module, task: Task, features: int) -> Tensor:
@@ -127,6 +146,8 @@ class Exported:
     members: list[dict[str, Any]]
     reader_version: int
     encoder: dict[str, Any] | None
+    #: All of model.json.
+    card: dict[str, Any]
 
     @classmethod
     def open(cls, folder: Path) -> "Exported":
@@ -135,7 +156,19 @@ class Exported:
         card = read_versioned(folder / CARD, FORMAT_VERSION)
         task, reading = validate(Task, card["task"]), validate(Site, card["reading"])
         version, encoder = card.get("reader_version", 1), card.get("encoder")
-        return cls(folder, task, card["scaling"], reading, card["members"], version, encoder)
+        return cls(folder, task, card["scaling"], reading, card["members"], version, encoder, card)
+
+    @property
+    def point(self) -> OperatingPoint:
+        return OperatingPoint.restore(self.card.get("operating_point"), self.task.classes)
+
+    @property
+    def ranges(self) -> Ranges:
+        """Release 0.1 stored none, but its scaling says much the same of a table's numbers."""
+        if stored := self.card.get("ranges"):
+            return Ranges(**stored)
+        fitted = [name for name in self.task.numeric if name not in self.task.scale]
+        return Ranges.around({name: self.scaling[name] for name in fitted})
 
     @property
     def features(self) -> int:
@@ -147,6 +180,14 @@ class Exported:
 
     def blend(self, given: Mapping[str, nn.Module | None] | None = None, code_dir: Path | None = None) -> nn.Module:
         """Logits, or a regression target as it was scaled for training."""
+        blend = self.heads(given, code_dir)
+        if not self.encoder:
+            return blend
+        found_in = self.encoder["found_in"] and Path(self.encoder["found_in"])
+        return Encoded(load_encoder(self.folder, code_dir or found_in, self.encoder["fingerprint"]), blend).eval()
+
+    def heads(self, given: Mapping[str, nn.Module | None] | None = None, code_dir: Path | None = None) -> Blend:
+        """All but the encoder."""
         weights, note = tensorfile.load(self.folder / WEIGHTS)
         members = {}
         for entry in self.members:
@@ -170,10 +211,7 @@ class Exported:
                     f"rebuilt from {self.folder}, the model does not give the outputs of the one that was scored: its "
                     "code has changed, or it keeps random values outside its parameters and buffers"
                 )
-        if not self.encoder:
-            return blend
-        found_in = self.encoder["found_in"] and Path(self.encoder["found_in"])
-        return Encoded(load_encoder(self.folder, code_dir or found_in, self.encoder["fingerprint"]), blend).eval()
+        return blend
 
     def _build(self, entry: Mapping[str, Any], code_dir: Path | None) -> nn.Module:
         if entry["architecture"] is None:

@@ -51,7 +51,7 @@ class Ledger:
     def verified(self) -> list[Entry]:
         """Every entry, or an error that names the first line that is not as it was written."""
         entries, previous = [], ""
-        for number, entry in _entries(self.path):
+        for number, entry in read_entries(self.path):
             if previous or entry["format_version"] > 1:
                 body = {key: value for key, value in entry.items() if key != "hash"}
                 if (previous := _chained(previous, body)) != entry.get("hash"):
@@ -59,7 +59,7 @@ class Ledger:
             entries.append(entry)
         chain = {entry.get("hash"): entry for entry in entries}
         for extract in sorted(self.folder.glob(f"*/{NAME}")):
-            for number, entry in _entries(extract):
+            for number, entry in read_entries(extract):
                 if entry["format_version"] > 1 and chain.get(entry.get("hash")) != entry:
                     raise LedgerError(f"{extract}, line {number}, is not in {self.path}: one was changed or cut short")
         return entries
@@ -76,7 +76,7 @@ def _chained(previous: str, body: Entry) -> str:
     return hashlib.sha256((previous + json.dumps(body, sort_keys=True)).encode()).hexdigest()
 
 
-def _entries(path: Path) -> Iterator[tuple[int, Entry]]:
+def read_entries(path: Path) -> Iterator[tuple[int, Entry]]:
     """A last line with no end is the stump of a write that a crash cut short, and whose reply was never sent."""
     if path.exists():
         with path.open("rb") as file:

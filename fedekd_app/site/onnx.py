@@ -1,12 +1,16 @@
 """An exported model as one ONNX file, written only if onnxruntime gives the same outputs."""
 
+import json
 import logging
 import warnings
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from fedekd_app.errors import ModelError
 from fedekd_app.files import replacing
@@ -15,28 +19,74 @@ from fedekd_app.site.export import Exported
 _TOLERANCE = 1e-4  # of the largest output
 
 
-def write_onnx(folder: Path, path: Path, code_dir: Path | None = None) -> float:
+class _Calling(nn.Module):
+    """A model with its thresholds, as `OperatingPoint.calls` applies them."""
+
+    def __init__(self, model: nn.Module, exported: Exported) -> None:
+        super().__init__()
+        self.model, self.task, self.thresholds = model, exported.task, exported.point.thresholds
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        outputs, indices = self.model(*inputs), range(self.task.outputs)
+        if self.task.multi_label:
+            thresholds = torch.tensor([self.thresholds.get(index, 0.0) for index in indices])
+            return outputs, outputs.sigmoid(), (outputs > thresholds).long()
+        ((sought, threshold),) = self.thresholds.items()
+        others = torch.tensor([index for index in indices if index != sought])
+        found = outputs[:, sought] - outputs[:, others].logsumexp(1) > threshold
+        return outputs, outputs.softmax(1), torch.where(found, sought, others[outputs[:, others].argmax(1)])
+
+
+def write_onnx(folder: Path, path: Path, code_dir: Path | None = None, card: str = "") -> float:
     """Returns the largest difference between the two runtimes' outputs."""
+    exported = Exported.open(folder)
+    model = exported.model(code_dir=code_dir)
+    trial = torch.randn(5, *exported.task.input_shape, generator=torch.Generator().manual_seed(0))
+    return save_onnx(exported, model, {"inputs": trial}, path, card)
+
+
+def save_onnx(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor], path: Path, card: str = "") -> float:
+    """`model` takes the values of `trial`, a batch of two samples or more, in their order."""
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise ModelError("ONNX export needs the onnx extra: install fedekd[onnx]")
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    exported = Exported.open(folder)
-    model = exported.model(code_dir=code_dir)
-    trial = torch.randn(5, *exported.task.input_shape, generator=torch.Generator().manual_seed(0))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with replacing(path) as scratch, warnings.catch_warnings(action="ignore"):
-        try:
-            names = {"input_names": ["inputs"], "output_names": ["outputs"]}
-            program = torch.onnx.export(model, (trial[:2],), dynamic_shapes=({0: "batch"},), verbose=False, **names)  # type: ignore[arg-type]
-        except torch.onnx.OnnxExporterError as error:
-            raise ModelError(f"PyTorch cannot export this model to ONNX: {error.__cause__ or error}") from None
-        assert program
-        scratch.write_bytes(program.model_proto.SerializeToString())
+        proto = _traced(exported, model, trial)
+        proto.doc_string = card
+        for key in ("task", "scaling", "operating_point"):
+            proto.metadata_props.add(key=key, value=json.dumps(exported.card.get(key)))
+        scratch.write_bytes(proto.SerializeToString())
         session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
-        expected = model(trial).detach().numpy()
-        difference = float(np.abs(session.run(None, {"inputs": trial.numpy()})[0] - expected).max())
+        expected = model(*trial.values()).detach().numpy()
+        outputs, *decided = session.run(None, {name: inputs.numpy() for name, inputs in trial.items()})
+        difference = float(np.abs(outputs - expected).max())
         if not difference <= _TOLERANCE * max(1.0, float(np.abs(expected).max())):
             raise ModelError(f"onnxruntime's outputs differ from PyTorch's by {difference:.3g}, so nothing was written")
+        if decided and not np.array_equal(decided[1], exported.point.calls(exported.task.kind, outputs)):
+            raise ModelError("onnxruntime's calls differ from those of `predict`, so nothing was written")
     return difference
+
+
+def _traced(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor]) -> Any:
+    names: Sequence[str] = ["outputs"]
+    if exported.point.thresholds:
+        model, names = _Calling(model, exported).eval(), ["outputs", "probabilities", "prediction"]
+    inputs, shapes = tuple(batch[:2].clone() for batch in trial.values()), torch.export.ShapesCollection()
+    for batch in inputs:
+        shapes[batch] = {0: "batch"}
+    try:
+        program = torch.onnx.export(
+            model,
+            inputs,
+            input_names=list(trial),
+            output_names=names,
+            dynamic_shapes=shapes.dynamic_shapes(model, inputs),
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise ModelError(f"PyTorch cannot export this model to ONNX: {error.__cause__ or error}") from None
+    assert program
+    return program.model_proto

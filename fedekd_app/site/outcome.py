@@ -1,19 +1,21 @@
 """What a site knows at the end of an experiment."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from torch import nn
 
-from fedekd_app.models.wrappers import Blend
+from fedekd_app.evaluation.scored import Scored
+from fedekd_app.models.wrappers import Blend, Member
 
 
-@dataclass(frozen=True)
-class Previous:
+class Previous(NamedTuple):
     """The model that an earlier run left at this site."""
 
-    model: nn.Module
+    members: dict[str, Member]
+    #: The validation rows that it had too, and its outputs there from fits that had left them out.
+    rows: np.ndarray
+    held_out: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,6 @@ class Outcome:
     metrics: dict[str, float]
     #: The site's metrics in each round that it took part in.
     history: list[dict[str, float]]
-    #: Test outputs of the "final" predictor and, where there is one, of "alone", "twin", "private" and "proxy".
-    #: Under cross-validation they are the folds' own, and not those of `predictor`.
-    outputs: dict[str, np.ndarray] = field(default_factory=dict)
-    scores: dict[str, Any] = field(default_factory=dict)
+    test: Scored | None = None
+    #: A member that was fitted on these rows too gives its cross-validated outputs.
+    validation: Scored | None = None

@@ -4,7 +4,7 @@ import csv
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ from fedekd_app.data.pictures import Shape, blank
 from fedekd_app.data.scaling import encode_rows, target_scale
 from fedekd_app.data.spelling import id_key
 from fedekd_app.errors import DataError
-from fedekd_app.evaluation.metrics import label_probabilities, probabilities
-from fedekd_app.evaluation.scores import calls
+from fedekd_app.evaluation.metrics import chances
+from fedekd_app.evaluation.scores import named
 from fedekd_app.files import write_csv
 from fedekd_app.site.export import Exported
 from fedekd_app.training.engine import Engine
@@ -40,15 +40,17 @@ class Predictions:
 
     #: A file's name, or a row's number counted from 0 below the header, empty rows included.
     ids: list[str]
-    #: Class names; or the labels likelier than not, joined by `|`; or values in the target's units.
+    #: Class names; or the labels that are called, joined by `|`; or values in the target's units.
     predictions: list[Any]
     classes: tuple[str, ...] = ()
     #: Inputs × classes, or None for regression.
     probabilities: np.ndarray | None = None
+    #: Whether each input lies outside what the model was trained on.
+    outside: np.ndarray | None = None
 
     def to_csv(self, path: str | Path) -> None:
-        chances = [[]] * len(self.ids) if self.probabilities is None else self.probabilities.tolist()
-        rows = ([name, value, *row] for name, value, row in zip(self.ids, self.predictions, chances, strict=True))
+        shares = [[]] * len(self.ids) if self.probabilities is None else self.probabilities.tolist()
+        rows = ([name, value, *row] for name, value, row in zip(self.ids, self.predictions, shares, strict=True))
         write_csv(Path(path), itertools.chain([["id", "prediction", *(f"p_{name}" for name in self.classes)]], rows))
 
 
@@ -61,9 +63,9 @@ def holds_predictions(path: Path) -> bool:
         classes = [name.removeprefix("p_") for name in next(csv.reader([header]))[2:]]
         try:
             return all(
-                [repr(float(text)) for text in chances] == chances
-                and dict(zip(classes, map(float, chances), strict=True))[call] == max(map(float, chances))
-                for _, call, *chances in csv.reader(file)
+                [repr(float(text)) for text in shares] == shares
+                and dict(zip(classes, map(float, shares), strict=True))[call] == max(map(float, shares))
+                for _, call, *shares in csv.reader(file)
             )
         except (ValueError, KeyError, csv.Error):
             return False
@@ -96,40 +98,62 @@ def predict(
     """
     exported = Exported.open(Path(model_dir))
     task = exported.task
-    model = Engine().frozen(exported.blend(code_dir=Path(code_dir).absolute() if code_dir else None))
+    network = exported.blend(code_dir=Path(code_dir).absolute() if code_dir else None)
     given: dict[str, Any] = {"decimal": decimal, "encoding": encoding, "sheet": sheet, "window": window}
     given["image-dir"] = image_dir and Path(image_dir).absolute()
     reading = validate(Site, exported.reading.model_dump() | {key: value for key, value in given.items() if value})
-    ids, parts, blanks = [], [], []
-    for names, batch in _batches(exported, reading, inputs if isinstance(inputs, np.ndarray) else Path(inputs)):
-        ids += names
-        parts.append(model(to_inputs(torch.tensor(batch))))
-        blanks += [name for name, image in zip(names, batch, strict=True) if blank(image)] if task.image else []
+    source = inputs if isinstance(inputs, np.ndarray) else Path(inputs)
+    ids, outputs, outside = outputs_of(exported, network, _batches(exported, reading, source))
     if not ids:
         raise DataError(f"{'the array' if isinstance(inputs, np.ndarray) else inputs} holds no images")
+    called = named(task, exported.point.calls(task.kind, outputs))
+    return Predictions(ids, called, task.classes, None if task.regression else chances(task.kind, outputs), outside)
+
+
+def outputs_of(
+    exported: Exported, network: torch.nn.Module, batches: Iterable[Batch]
+) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """The ids, the logits or values in the target's units, and whether each input is unlike the training samples."""
+    task, model, ranges = exported.task, Engine().frozen(network), exported.ranges
+    ids, parts, measured, blanks = [], [], [], []
+    for names, batch in batches:
+        ids += names
+        parts.append(model(to_inputs(torch.tensor(batch))))
+        measured.append(ranges.measure(task, exported.scaling, batch))
+        blanks += [name for name, image in zip(names, batch, strict=True) if blank(image)] if task.image else []
+    if not ids:
+        return [], np.zeros(0), np.zeros(0, bool)
     warn_of_blanks(blanks, len(ids))
-    outputs = torch.cat(parts).numpy()
-    if task.regression:
-        centre, scale = target_scale(task, exported.scaling)
-        return Predictions(ids, (outputs[:, 0].astype(np.float64) * scale + centre).tolist())
-    chances = label_probabilities(outputs) if task.multi_label else probabilities(outputs)
-    return Predictions(ids, calls(task, outputs), task.classes, chances)
+    centre, scale = target_scale(task, exported.scaling) if task.regression else (0.0, 1.0)
+    return ids, torch.cat(parts).double().numpy() * scale + centre, ranges.outside(task, ids, measured)
+
+
+def stored_batches(exported: Exported, ids: list[str], inputs: np.ndarray) -> Iterator[Batch]:
+    """Of decoded images, or of a table's rows as they were read."""
+    task, size = exported.task, _batch_size(exported.task)
+    if exported.reader_version == 1 and not task.image:
+        _merge_categories(task, inputs := inputs.copy())
+    for rows in np.split(np.arange(len(ids)), range(size, len(ids), size)):
+        yield (
+            [ids[row] for row in rows],
+            inputs[rows] if task.image else encode_rows(task, exported.scaling, inputs, rows),
+        )
+
+
+def _batch_size(task: Task) -> int:
+    return max(1, _VALUES_AT_ONCE // math.prod(task.input_shape))
 
 
 def _batches(exported: Exported, reading: Site, source: Path | np.ndarray) -> Iterator[Batch]:
     from fedekd_app.data import sources  # which brings pandas, and importing `predict` should not
 
-    task, size = exported.task, max(1, _VALUES_AT_ONCE // math.prod(exported.task.input_shape))
+    task, size = exported.task, _batch_size(exported.task)
     if isinstance(source, Path) and not source.exists():
         raise DataError(f"{source} does not exist")
     if not task.image:
         if isinstance(source, np.ndarray):
             raise DataError("this model takes a table: pass the path of a CSV file")
-        ids, table = sources.read_table(source, task, reading, exported.scaling)
-        if exported.reader_version == 1:
-            _merge_categories(task, table)
-        for rows in np.split(np.arange(len(ids)), range(size, len(ids), size)):
-            yield [ids[row] for row in rows], encode_rows(task, exported.scaling, table, rows)
+        yield from stored_batches(exported, *sources.read_table(source, task, reading, exported.scaling))
     elif isinstance(source, np.ndarray) or source.suffix.lower() == ".npy":
         images = channels_last(source, "the array") if isinstance(source, np.ndarray) else sources.open_npy(source)
         for start in range(0, len(images), size):

@@ -2,7 +2,6 @@
 
 import base64
 import io
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,63 +10,76 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fedekd_app import tensorfile
 from fedekd_app.config.sections import Task
 from fedekd_app.config.settings import Plan
 from fedekd_app.data.sitedata import Split
 from fedekd_app.distill.tasks import OBJECTIVES
-from fedekd_app.evaluation.metrics import METRICS, Labels
-from fedekd_app.evaluation.scores import calls, named
-from fedekd_app.files import write_csv, write_json
+from fedekd_app.evaluation.metrics import Labels, chances
+from fedekd_app.evaluation.operating import OperatingPoint
+from fedekd_app.evaluation.scored import Scored
+from fedekd_app.evaluation.scores import named
+from fedekd_app.files import write_csv
 from fedekd_app.site.outcome import Outcome
+from fedekd_app.tensorfile import group, nest
 
-FORMAT_VERSION = 2  # reporting/site_report.py reads this file
+FORMAT_VERSION = 2  # reporting/site_report.py reads verdict.json
+VERDICT, OUTPUTS = "verdict.json", "state/outputs.safetensors"
 _DISAGREEMENTS = 12
-_MOST_RESIDUALS = 1000
-_MOST_GROUPS = 50
 _THUMBNAIL = (128, 128)
 
 
-def write_record(home: Path, name: str, plan: Plan, splits: Mapping[str, Split], outcome: Outcome) -> None:
-    task, test, final = plan.task, splits["test"], outcome.outputs["final"]
-    weights = np.ones(len(test)) if test.weights is None else test.weights
-    columns = (test.ids, named(task, test.targets), calls(task, final), weights.tolist(), *test.groups.values())
-    write_csv(home / "test.csv", [["id", "label", "prediction", "weight", *test.groups], *zip(*columns, strict=True)])
-    record = {
+def record_of(name: str, plan: Plan, outcome: Outcome, trained: int, test: Split | None) -> dict[str, Any]:
+    """The part of verdict.json that no threshold changes."""
+    assert outcome.test
+    return {
         "format_version": FORMAT_VERSION,
         "site": name,
         "method": plan.method,
-        "metric": task.metric,
+        "metric": plan.task.metric,
         "folds": plan.folds,
         "privacy": plan.privacy.model_dump(),
-        "classes": task.classes,
-        "sizes": {split: len(samples) for split, samples in splits.items()},
-        "weighted": test.weights is not None,
+        "classes": plan.task.classes,
+        "sizes": {"train": trained, "validation": len(outcome.validation or ()), "test": len(outcome.test)},
+        "weighted": outcome.test.labels.weights is not None,
         "metrics": outcome.metrics,
         "history": outcome.history,
-        "scores": outcome.scores,
-        "groups": {name: _by_group(task, test, outcome.outputs, values) for name, values in test.groups.items()},
-        "disagreements": _disagreements(task, test, outcome.outputs),
+        "disagreements": _disagreements(plan.task, test, outcome.test.outputs) if test else [],
     }
-    if task.regression:
-        step = len(test) // _MOST_RESIDUALS + 1
-        record["residuals"] = np.stack([test.targets, final[:, 0] - test.targets], 1)[::step].tolist()
-    elif not task.multi_label:
-        cells = np.bincount(test.targets * task.outputs + final.argmax(1), minlength=task.outputs**2)
-        record["confusion"] = cells.reshape(task.outputs, -1).tolist()
-    write_json(home / "verdict.json", record)
 
 
-def _by_group(task: Task, test: Split, outputs: Mapping[str, np.ndarray], values: list[str]) -> dict[str, Any]:
-    """The task's metric among the test samples of each of a column's commonest values."""
-    groups, column = {}, np.array(values, object)
-    for value, count in sorted(Counter(values).most_common(_MOST_GROUPS)):
-        rows = column == value
-        labels = Labels(task.kind, test.targets[rows])
-        scores = {
-            arm: METRICS[task.metric].of(labels, outputs[arm][rows]) for arm in ("alone", "final") if arm in outputs
-        }
-        groups[value] = {"samples": count, "score": scores["final"], "local_score": scores.get("alone")}
-    return groups
+def write_samples(path: Path, task: Task, test: Scored, calls: np.ndarray) -> None:
+    labels = test.labels
+    weights = np.ones(len(test)) if labels.weights is None else labels.weights
+    columns = [test.ids, named(task, labels.targets), named(task, calls), weights.tolist(), *test.groups.values()]
+    columns += [] if task.regression else chances(task.kind, test.outputs["final"]).T.tolist()
+    header = ["id", "label", "prediction", "weight", *test.groups, *(f"p_{name}" for name in task.classes)]
+    write_csv(path, [header, *zip(*columns, strict=True)])
+
+
+def save_outputs(home: Path, splits: Mapping[str, Scored], weights: str) -> None:
+    """So that a threshold can be chosen later. `weights` is the checksum of the model that they belong to."""
+
+    def arrays(split: Scored) -> dict[str, Any]:
+        own = {"folds": split.folds, **{key: getattr(split.labels, key) for key in ("targets", "weights", "patients")}}
+        own |= {f"outputs/{name}": outputs for name, outputs in split.outputs.items()}
+        return {key: torch.tensor(array) for key, array in own.items() if array is not None}
+
+    notes = {name: {"ids": list(split.ids), "groups": split.groups} for name, split in splits.items()}
+    tensors = nest({name: arrays(split) for name, split in splits.items()})
+    tensorfile.save(home / OUTPUTS, tensors, {"splits": notes, "weights": weights}, durable=True)
+
+
+def load_outputs(home: Path, kind: str, weights: str) -> dict[str, Scored]:
+    """Nothing, where this is not that model's home, or the release that made it kept none."""
+    tensors, note = tensorfile.load(home / OUTPUTS) if (home / OUTPUTS).exists() else ({}, {})
+    splits = {}
+    for name, about in note["splits"].items() if note.get("weights") == weights else ():
+        own = {key: tensor.numpy() for key, tensor in group(tensors, name).items()}
+        labels = Labels(kind, own["targets"], own.get("weights"), own.get("patients"))
+        outputs = {key: tensor.numpy() for key, tensor in group(tensors, f"{name}/outputs").items()}
+        splits[name] = Scored(labels, outputs, own["folds"], **about)
+    return splits
 
 
 def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
@@ -81,9 +93,7 @@ def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -
     rows = np.array(
         [row for row in np.argsort(-energy, kind="stable")[:_DISAGREEMENTS] if energy[row] > 0], dtype=np.int64
     )
-    columns = zip(
-        rows, named(task, test.targets[rows]), calls(task, own[rows]), calls(task, federation[rows]), strict=True
-    )
+    likeliest = (named(task, OperatingPoint().calls(task.kind, outputs[rows])) for outputs in (own, federation))
     return [
         {
             "id": test.ids[row],
@@ -92,7 +102,7 @@ def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -
             "federation": theirs,
             "png": task.image and _png(test.array[test.rows[row]]),
         }
-        for row, label, ours, theirs in columns
+        for row, label, ours, theirs in zip(rows, named(task, test.targets[rows]), *likeliest, strict=True)
     ]
 
 

@@ -51,7 +51,7 @@ def _quoted(names: Iterable[str]) -> str:
 
 def _update(settings: Settings) -> str:
     if settings.method not in METHODS:  # to ask it, we would have to import it
-        return "whatever that method computes from the patients, in the shape of the proxy or of the whole model"
+        return "whatever that method computes from the patients"
     return method_for(settings).payload().in_words
 
 

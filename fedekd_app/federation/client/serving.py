@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import sys
 from collections.abc import Mapping
 from functools import lru_cache, partial
@@ -16,6 +17,7 @@ from fedekd_app.config.policy import broken
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.errors import OutsiderError, SettingsError
+from fedekd_app.evaluation.suppression import FEWEST_SHOWN, is_small
 from fedekd_app.federation.client.bundle import foreign_code
 from fedekd_app.federation.client.outbound import Outbox, Reply
 from fedekd_app.federation.client.updating import Protected, update
@@ -129,11 +131,14 @@ def _introduction(site: ConfiguredSite) -> Reply:
         "num-validation": len(site.folds[0].splits["validation"]),
         "num-moved": site.data.moved,
     }
-    shares = site.own.share_class_counts and not task.regression
+    counts = splits["train"].class_counts(task) if site.own.share_class_counts and not task.regression else None
+    if counts and not site.settings.data.name and any(map(is_small, counts)):
+        logging.getLogger("fedekd.site").warning("a class has under %d samples, so no class count leaves", FEWEST_SHOWN)
+        counts = None
     return Reply(
         {**sizes, "threads": site.settings.runtime.threads},
         words={"precision": site.engine.precision, "device": site.engine.device.type},
-        class_counts=splits["train"].class_counts(task) if shares else None,
+        class_counts=counts,
         encoder=site.data.encoder,
     )
 
@@ -143,21 +148,6 @@ def _publish(site: ConfiguredSite, outcome: Outcome) -> None:
     if site.settings.privacy.epsilon:
         outcome.metrics["epsilon"] = site.releases().epsilon() if protects_updates(site.settings) else 0.0
     if site.twins is None:
-        from fedekd_app.reporting.site_report import write_site_report
-        from fedekd_app.site.export import export
-        from fedekd_app.site.record import write_record
+        from fedekd_app.federation.publishing import publish_configured
 
-        architectures = {"private": site.private, "proxy": site.proxy, "linear": site.linear}
-        export(
-            site.home / "model",
-            site.name,
-            site.settings,
-            outcome,
-            architectures,
-            site.data.scaling,
-            site.own,
-            site.data.reader_version,
-            site.encoder,
-        )
-        write_record(site.home, site.name, site.settings, site.splits, outcome)
-        write_site_report(site.home)
+        publish_configured(site, outcome)

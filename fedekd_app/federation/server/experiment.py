@@ -18,8 +18,10 @@ from fedekd_app.federation.server.checkpoints import Checkpoints
 from fedekd_app.federation.server.loop import RoundLoop, initial_weights
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.files import unwritable
+from fedekd_app.reporting.earlier import going_on_from_earlier
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import build_result
+from fedekd_app.site.published import is_agreed_linear, read_proxy
 from fedekd_app.tensorfile import Tensors
 
 
@@ -39,6 +41,9 @@ class Experiment:
             raise SettingsError("runtime.tensorboard needs the tensorboard extra: install fedekd[tensorboard]")
         if resume:
             self.folder.check_started()
+        if self.settings.earlier and not (resume and self.settings.earlier.experiment):
+            self.settings = going_on_from_earlier(self.settings, self.folder.path)
+            self._first_weights()
         with self.folder.claimed():
             work = self.folder.to_resume() if resume else None
             if work and (work.has_checkpoint or work.holds_work):
@@ -46,7 +51,7 @@ class Experiment:
             else:
                 if work:
                     self.say("the run had not reached its first checkpoint, so it starts afresh")
-                weights, progress = initial_weights(self.settings, self.cache), Progress()
+                weights, progress = self._first_weights(), Progress()
                 work = self.folder.start(self.settings, simulated=self._simulated, overwrite=overwrite or resume)
                 self._checkpoints(work).save(weights, progress)
             if work != self.folder:
@@ -59,6 +64,18 @@ class Experiment:
     @property
     def _simulated(self) -> bool:
         return self.workers is not None
+
+    def _first_weights(self) -> Tensors:
+        """An earlier run's proxy, unless it is a linear one on an agreed scale: that is fitted afresh."""
+        fresh, earlier = initial_weights(self.settings, self.cache), self.settings.earlier
+        if not (fresh and earlier and earlier.dir):
+            return fresh
+        published = read_proxy(RunFolder(earlier.dir).proxy)
+        if is_agreed_linear(published):
+            return fresh
+        if {key: value.shape for key, value in published.items()} != {key: value.shape for key, value in fresh.items()}:
+            raise SettingsError(f"cannot go on from {earlier.dir}: the shared model no longer fits its proxy's weights")
+        return {key: published[key] for key in fresh}
 
     def _resume(self, work: RunFolder, *, rewind: bool) -> tuple[Tensors, Progress]:
         if work.has_settings:

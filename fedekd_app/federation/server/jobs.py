@@ -17,7 +17,8 @@ from fedekd_app.config.loading import cache_dir, expand, load_settings, normalis
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
-from fedekd_app.federation.server.exchanging import exchange, is_simulation
+from fedekd_app.federation.internals import is_simulation
+from fedekd_app.federation.server.exchanging import exchange
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.federation.vocabulary import CONFIG, METRICS
 from fedekd_app.federation.wire import CENSUS
@@ -44,6 +45,8 @@ def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
     if not given:
         stored = RunFolder(Path(job["out"])).settings_to_resume()
         given = merge(stored, normalise(job["overrides"], Path.cwd()))
+    elif job["resume"] and (begun := RunFolder(Path(job["out"])).to_resume()).has_settings:
+        given = given | {"earlier": begun.settings().get("earlier") or given.get("earlier")}
     settings = validate(Settings, given)
     if not settings.sized:
         settings = settings.with_sites(_count_nodes(grid, settings.federation.start_timeout))

@@ -1,0 +1,132 @@
+"""What a model was trained on, as rounded and widened ranges that are no patient's values, and what lies outside."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from fedekd_app.config.sections import Task
+from fedekd_app.data.pool import in_chunks
+from fedekd_app.data.scaling import Scaling
+
+_MOST_IMAGES, _LONGEST_SIDE = 2000, 128
+_WIDENING = 0.5  # of the way from the median to the 1st or 99th percentile
+_FEWEST_FOR_A_SHIFT = 20
+_LAYOUT = 4
+_MOST_NAMED = 3
+
+log = logging.getLogger("fedekd.site")
+
+
+@dataclass(frozen=True)
+class Ranges:
+    #: By a column or an image's property: the least, the 5th and 95th percentiles, and the most.
+    bounds: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    #: The places in a table's encoded row, of a category or a missing value, that no training row had.
+    unseen: Sequence[int] = ()
+    #: The mean image's brightness on a coarse grid.
+    layout: Sequence[float] = ()
+
+    @classmethod
+    def of(cls, task: Task, scaling: Scaling, array: np.ndarray, rows: np.ndarray) -> Self:
+        if task.image:
+            rows = rows[:: len(rows) // _MOST_IMAGES + 1]
+            layout = (
+                np.concatenate([_layouts(_thinned(images)) for images in in_chunks(array, rows)])
+                .mean(0)
+                .round()
+                .tolist()
+            )
+            known = cls(layout=layout)
+        else:
+            seen = np.any([chunk.any(0) for chunk in in_chunks(array, rows)], 0)
+            known = cls(unseen=[place for place in np.flatnonzero(~seen).tolist() if place >= len(task.numeric)])
+        parts = [known.measure(task, scaling, chunk) for chunk in in_chunks(array, rows)]
+        bounds = {name: _bounds(np.concatenate([part[name] for part in parts])) for name in _measured(task)}
+        return cls({name: ends for name, ends in bounds.items() if ends}, known.unseen, known.layout)
+
+    @classmethod
+    def around(cls, scaling: Scaling) -> Self:
+        return cls(
+            {
+                name: [float(f"{centre + z * scale:.3g}") for z in (-5, -2, 2, 5)]
+                for name, (centre, scale) in scaling.items()
+            }
+        )
+
+    def measure(self, task: Task, scaling: Scaling, inputs: np.ndarray) -> dict[str, np.ndarray]:
+        """`inputs` are as they are stored for training."""
+        if task.image:
+            inputs = _thinned(inputs)
+            grey = inputs.mean(3, dtype=np.float32)
+            detail = sum(np.abs(np.diff(grey, axis=axis)).sum((1, 2)) for axis in (1, 2)) / (2 * grey[0].size)
+            layout = np.abs(_layouts(inputs) - self.layout).mean(1) if self.layout else np.zeros(len(inputs))
+            values = (grey.mean((1, 2)), grey.std((1, 2)), detail, np.ptp(inputs, 3).mean((1, 2)), layout)
+            return dict(zip(_measured(task), values, strict=True))
+        count = len(task.numeric)
+        numbers = np.where(inputs[:, count : 2 * count], np.nan, inputs[:, :count].astype(np.float64))
+        measured = {name: numbers[:, at] * scaling[name][1] + scaling[name][0] for at, name in enumerate(task.numeric)}
+        return measured | {f"#{place}": inputs[:, place] for place in self.unseen}
+
+    def outside(self, task: Task, ids: Sequence[str], parts: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
+        """Whether each input is, with a warning for each way. `parts` are what `measure` gave for each batch."""
+        outside = np.zeros(len(ids), bool)
+        for rows, what in self._findings(
+            task, {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+        ):
+            if rows is None:
+                log.warning("%s", what)
+            elif rows.any():
+                outside |= rows
+                some = ", ".join(ids[row] for row in np.flatnonzero(rows)[:_MOST_NAMED])
+                log.warning("%d of %d inputs, such as %s, have %s", rows.sum(), len(ids), some, what)
+        return outside
+
+    def _findings(self, task: Task, values: Mapping[str, np.ndarray]) -> Iterator[tuple[np.ndarray | None, str]]:
+        for name, (least, low, high, most) in self.bounds.items():
+            own = values[name]
+            yield (own < least) | (own > most), f"{name} outside what the model was trained on, {least:g} to {most:g}"
+            if len(known := own[~np.isnan(own)]) >= _FEWEST_FOR_A_SHIFT and not low <= np.median(known) <= high:
+                usual = f"nine in ten training samples lay from {low:g} to {high:g}"
+                yield None, f"the inputs' median {name} is {np.median(known):.3g}, where {usual}"
+        flags = [f"no {name}" for name in task.numeric]
+        for name, categories in task.categorical.items():
+            flags += [*(f"{name} = {category}" for category in categories), f"no {name}"]
+        for place in self.unseen:
+            yield values[f"#{place}"] > 0, f"{flags[place - len(task.numeric)]}, as no training sample had"
+
+    def stored(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def _measured(task: Task) -> Sequence[str]:
+    return ("brightness", "contrast", "fine detail", "colour", "difference in layout") if task.image else task.numeric
+
+
+def _thinned(images: np.ndarray) -> np.ndarray:
+    step = -(-max(images.shape[1:3]) // _LONGEST_SIDE)
+    return images[:, ::step, ::step]
+
+
+def _layouts(images: np.ndarray) -> np.ndarray:
+    grey = torch.from_numpy(images.mean(3, dtype=np.float32))
+    return functional.adaptive_avg_pool2d(grey, _LAYOUT).flatten(1).numpy()
+
+
+def _bounds(values: np.ndarray) -> list[float]:
+    if not len(known := values[~np.isnan(values)]):
+        return []
+    first, low, median, high, last = np.quantile(known, [0.01, 0.05, 0.5, 0.95, 0.99])
+    # Where the percentiles meet, the column is mostly one value, and its rare others are no surprise.
+    least = first - _WIDENING * (median - first) if first < median else known.min()
+    most = last + _WIDENING * (last - median) if last > median else known.max()
+    step = 10.0 ** np.floor(np.log10(max(most - least, 1e-3 * abs(median), 1e-9)) - 1)
+    ends = [
+        *(np.floor(end / step - 0.01) for end in (least, low)),
+        *(np.ceil(end / step + 0.01) for end in (high, most)),
+    ]
+    return [float(f"{end * step:.12g}") for end in ends]

@@ -1,0 +1,57 @@
+"""One class against the rest, as a diagnostic test is judged, with 95% intervals whose unit is the patient."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import betaincinv
+
+from fedekd_app.evaluation.metrics import Labels, binary_auroc
+from fedekd_app.evaluation.operating import log_odds
+
+RATES = ("sensitivity", "specificity", "ppv", "npv")
+_TAIL = 0.025
+
+
+def diagnostics(labels: Labels, outputs: np.ndarray, calls: np.ndarray, index: int) -> dict[str, Any]:
+    """A figure that the samples cannot give is None, and `undefined` has the reason."""
+    known, present = labels.of_class(index)
+    called = (calls[:, index] if labels.kind == "multi-label" else calls == index)[known]
+    shares, patients = labels.shares[known], labels.units[known]
+    entry: dict[str, Any] = {"support": int(present.sum()), "intervals": {}, "undefined": {}}
+    among = (
+        (present, "the test split has no sample of this class"),
+        (~present, "the test split has no sample of another class"),
+        (called, "the model never called this class"),
+        (~called, "the model called nothing else"),
+    )
+    for name, (rows, reason) in zip(RATES, among, strict=True):
+        if rows.any():
+            entry[name] = float(np.average((called == present)[rows], weights=shares[rows]))
+            entry["intervals"][name] = _exact(entry[name], _patients(shares[rows], patients[rows]))
+        else:
+            entry[name], entry["undefined"][name] = None, reason
+    if reason := entry["undefined"].get("sensitivity") or entry["undefined"].get("specificity"):
+        entry["auroc"], entry["undefined"]["auroc"] = None, reason
+    else:
+        area = binary_auroc(present, log_odds(labels.kind, outputs, index)[known], shares)
+        entry["auroc"], variance = area.value, float(np.square(np.bincount(patients, area.influence)).sum())
+        # As a share of as many trials as give DeLong's variance. That variance vanishes as the area nears 1.
+        fewest = min(_patients(shares[rows], patients[rows]) for rows in (present, ~present))
+        trials = min(area.value * (1 - area.value) / variance, 3 * fewest) if variance > 1e-12 else fewest
+        entry["intervals"]["auroc"] = _exact(area.value, trials)
+    entry["counts"] = dict(zip(RATES, (int(rows.sum()) for rows, _ in among), strict=True))
+    return entry
+
+
+def _patients(shares: np.ndarray, patients: np.ndarray) -> float:
+    """Kish's effective number. It takes a patient's samples to be all right or all wrong, which is the worst case."""
+    totals = np.bincount(patients, shares)
+    return float(totals.sum() ** 2 / np.square(totals).sum())
+
+
+def _exact(rate: float, trials: float) -> tuple[float, float]:
+    """Clopper and Pearson's interval."""
+    hits, misses = rate * trials, (1 - rate) * trials
+    low = betaincinv(hits, misses + 1, _TAIL) if hits > 1e-9 else 0.0
+    high = betaincinv(hits + 1, misses, 1 - _TAIL) if misses > 1e-9 else 1.0
+    return float(low), float(high)

@@ -1,0 +1,44 @@
+"""Several predictors' outputs on the same samples."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from fedekd_app.config.goal import Goal
+from fedekd_app.config.sections import Task
+from fedekd_app.evaluation.metrics import Labels
+from fedekd_app.evaluation.operating import OperatingPoint
+
+
+@dataclass(frozen=True)
+class Scored:
+    labels: Labels
+    #: Of the "final" predictor and, where there is one, of "alone", "twin", "private", "proxy", "previous" and "new".
+    outputs: dict[str, np.ndarray]
+    #: Each sample's fold. Under cross-validation the outputs are that fold's, and not the exported model's.
+    folds: np.ndarray
+    ids: Sequence[str] = ()
+    #: Each sample's value in each of the site's `groups` columns.
+    groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, folds: Sequence[tuple[dict[str, np.ndarray], Labels]]) -> Self | None:
+        if not folds:
+            return None
+        outputs, parts = zip(*folds, strict=True)
+        fold = np.repeat(np.arange(len(parts)), [len(part.targets) for part in parts])
+        labels = replace(parts[0], targets=np.concatenate([part.targets for part in parts]))
+        if labels.patients is not None:  # each fold numbers its own from 0
+            labels = replace(labels, patients=np.concatenate([part.patients for part in parts]) * len(parts) + fold)
+        return cls(labels, {name: np.concatenate([own[name] for own in outputs]) for name in outputs[0]}, fold)
+
+    def __len__(self) -> int:
+        return len(self.folds)
+
+    def operating_point(
+        self, goal: Goal, task: Task, predictor: str = "final", fold: int | None = None
+    ) -> OperatingPoint:
+        rows = np.ones(len(self), bool) if fold is None else self.folds == fold
+        return OperatingPoint.meeting(goal, task, self.labels[rows], self.outputs[predictor][rows])

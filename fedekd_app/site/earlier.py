@@ -1,0 +1,143 @@
+"""What an earlier run left at a site, for the run that goes on from it. It is only ever read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from fedekd_app import tensorfile
+from fedekd_app.config.settings import Settings
+from fedekd_app.data.pool import VALIDATION
+from fedekd_app.data.register import Register
+from fedekd_app.data.scaling import Scaling
+from fedekd_app.data.sitedata import SiteData
+from fedekd_app.errors import EarlierError
+from fedekd_app.files import read_versioned, round_files
+from fedekd_app.models.wrappers import Member
+from fedekd_app.site.arms import Arm, SoloArm
+from fedekd_app.site.encoding import LocalEncoder
+from fedekd_app.site.export import CARD, Exported, checksum_of
+from fedekd_app.site.migration import is_version_1
+from fedekd_app.site.outcome import Previous
+from fedekd_app.site.record import load_outputs
+from fedekd_app.tensorfile import Tensors, group
+
+_RESULT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class EarlierSite:
+    home: Path
+
+    @classmethod
+    def find(cls, settings: Settings, name: str, state: Path | None) -> "EarlierSite | None":
+        """`state` is a deployed site's folder. A site that never took part has nothing to find."""
+        if not (settings.earlier and (experiment := settings.earlier.sites.get(name))):
+            return None
+        home = state / experiment if state else _simulated(settings.earlier.dir, experiment) / "sites" / name
+        if not (home / "state" / "data.safetensors").exists():
+            raise EarlierError(
+                f"this site took part in the experiment {experiment}, and {home} no longer says which patients were "
+                "trained on: restore that folder"
+            )
+        return cls(home)
+
+    @cached_property
+    def _snapshot(self) -> dict[str, Any]:
+        return tensorfile.load(self.home / "state" / "data.safetensors")[1]
+
+    @cached_property
+    def register(self) -> Register:
+        return Register.read(self.home / "state" / "data.safetensors")
+
+    @property
+    def scaling(self) -> Scaling:
+        return {name: (centre, scale) for name, (centre, scale) in self._snapshot["scaling"].items()}
+
+    @cached_property
+    def model(self) -> Exported | None:
+        """None if the site missed the closing exchange."""
+        return Exported.open(self.home / "model") if (self.home / "model" / CARD).exists() else None
+
+    @cached_property
+    def _state(self) -> tuple[Tensors, dict[str, Any]]:
+        """The last that holds the arms, which the closing exchange's does not."""
+        for path in reversed(round_files(self.home / "state").values()):
+            tensors, note = tensorfile.load(path)
+            if note["round"] <= note["stamp"]["rounds"]:
+                return tensors, note
+        raise EarlierError(f"{self.home / 'state'} no longer holds the earlier run's models: restore it")
+
+    def check(self, settings: Settings, private: str, encoder: LocalEncoder | None) -> None:
+        stamp = self._state[1]["stamp"]
+        before = {key: stamp[key] for key in stamp if key.startswith("task.") and key != "task.metric"}
+        before |= {"the private model": stamp["private model"], "the encoder's hash": stamp.get("encoder", "")}
+        now = settings.identity() | {
+            "the private model": private,
+            "the encoder's hash": encoder.card.fingerprint if encoder else "",
+        }
+        if changed := [
+            f"{key} was {was!r} and is now {now.get(key)!r}" for key, was in before.items() if now.get(key) != was
+        ]:
+            raise EarlierError(f"this site cannot go on from {self.home}: {changed[0]}")
+
+    def check_unchanged(self, data: SiteData) -> None:
+        """For a site's share of a data set that is partitioned."""
+        if data.checksum != self._snapshot["checksum"]:
+            raise EarlierError(
+                "these samples are not shared out as in the earlier run, so one that was trained on could be tested "
+                "on: keep its data, sites and seed, with folds = 1"
+            )
+
+    def inherit(self, arms: Mapping[str, Arm], *, alones_proxy: bool) -> None:
+        """Release 0.1 had no alone arm, so that one then starts from the twin, which had also learned alone."""
+        tensors, note = self._state
+        for role, arm in arms.items():
+            old = {"joined": "private"}.get(role, "twin") if is_version_1(note) else f"{role}/private"
+            if weights := group(tensors, f"{old}/model"):
+                _load(arm.state.private.model, weights)
+                arm.state = replace(arm.state, fresh=False)
+            if isinstance(arm, SoloArm) and alones_proxy:
+                arm.broadcast = group(tensors, f"{role}/broadcast") or arm.broadcast
+
+    def previous(self, members: dict[str, Member], data: SiteData) -> Previous:
+        """Its linear members were fitted on its validation rows too, so there its stored outputs stand in."""
+        assert self.model
+        stored = load_outputs(self.home, self.model.task.kind, checksum_of(self.model.folder)).get("validation")
+        if not stored or stored.folds.any():
+            return Previous(members, np.zeros(0, int), np.zeros(0))
+        if not data.register:
+            return Previous(members, np.arange(len(stored)), stored.outputs["final"])
+        place = {key: at for at, key in enumerate(_validation_inputs(self.register))}
+        now = _validation_inputs(data.register)
+        rows = np.flatnonzero([key in place for key in now])
+        return Previous(members, rows, stored.outputs["final"][[place[key] for key in now[rows]]])
+
+
+def _validation_inputs(register: Register) -> np.ndarray:
+    return np.asarray(register.keys[(register.splits == VALIDATION) & ~register.gone, Register.INPUT])
+
+
+def _load(model: nn.Module, weights: Tensors) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise EarlierError(
+            f"the private model no longer fits its earlier weights: {' '.join(str(error).split())}"
+        ) from None
+
+
+def _simulated(folder: Path | None, experiment: str) -> Path:
+    """A site that sat some runs out has its folder further back."""
+    seen = set()
+    while folder and folder not in seen and (folder / "result.json").exists():
+        seen.add(folder)
+        result = read_versioned(folder / "result.json", _RESULT_VERSION)
+        if result["experiment"] == experiment:
+            return folder
+        folder = (before := result["config"].get("earlier")) and Path(before["dir"])
+    raise EarlierError(f"this site last took part in the experiment {experiment}, which is no longer in {folder}")

@@ -1,0 +1,317 @@
+"""Going on from an earlier run, and learning from one's proxy after it has ended."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import class_folders, cli, round_of, run, same, scores, table, table_experiment
+
+from fedekd_app import FedeKDError, predict, tensorfile
+from fedekd_app.cli.preflight import going_on
+from fedekd_app.config.defaults import merge
+from fedekd_app.config.loading import expand, load_settings
+from fedekd_app.config.sections import Task
+from fedekd_app.data.keeping import with_kept_splits
+from fedekd_app.data.pool import SPLITS, Pool
+from fedekd_app.data.register import Register, keys_of
+from fedekd_app.data.sitedata import SiteData
+from fedekd_app.data.splitting import splitter
+from fedekd_app.distill.tasks import CLASSIFICATION
+from fedekd_app.errors import EarlierError
+from fedekd_app.federation.client import app
+from fedekd_app.federation.wire import Request
+from fedekd_app.methods.consensus import ConsensusMethod, totals_for
+
+pytestmark = pytest.mark.usefixtures("no_pages")
+
+TASK, SCALING = Task(classes=("a", "b"), target="y", numeric=("x",)), {"x": (0.0, 1.0)}
+
+
+def pool_of(values, patients=None, splits=None):
+    inputs = np.array(values, float)[:, None]
+    return Pool(inputs, np.zeros(len(inputs), int), None, patients and np.array(patients, object), splits)
+
+
+def register_of(pool):
+    """Rows 0 to 5 were trained on, 6 and 7 validated on, and 8 and 9 tested."""
+    rows = dict(zip(SPLITS, np.split(np.arange(10), [6, 8]), strict=True))
+    return Register.of({name: keys_of(TASK, SCALING, pool, own) for name, own in rows.items()})
+
+
+def kept(register, pool):
+    selections = {name: (pool, np.arange(len(pool))[at::3], None) for at, name in enumerate(SPLITS)}
+    found, there = with_kept_splits(selections, TASK, SCALING, register, splitter(load_settings(), "s", "splits"))
+    now = Register.of({name: keys_of(TASK, SCALING, pool, found[name][1]) for name in SPLITS})
+    return {name: set(pool.inputs[found[name][1], 0]) for name in SPLITS}, register.followed_by(now, there)
+
+
+def test_rows_keep_their_split_in_any_order_and_new_ones_are_split():
+    splits, _ = kept(register_of(pool_of(range(10))), pool_of(range(29, -1, -1)))
+    assert [sorted(own & set(range(10))) for own in splits.values()] == [[0, 1, 2, 3, 4, 5], [6, 7], [8, 9]]
+    assert list(map(len, splits.values())) == [18, 6, 6]
+
+
+def test_a_patient_keeps_their_split_through_new_visits_corrections_and_absence():
+    register = register_of(pool_of(range(10), list("abcdefghij")))
+    splits, register = kept(register, pool_of([1.5, *range(2, 10), 20, 21], list("bcdefghijcj")))
+    assert {1.5, 20} <= splits["train"] and splits["test"] == {8, 9, 21}
+    back, _ = kept(register, pool_of([*range(2, 10), *range(30, 40)], [*"cdefghij", *"a" * 10]))
+    assert back["test"] == {8, 9} and set(range(30, 40)) <= back["train"]
+
+
+def test_renumbered_patients_are_never_tested_after_training():
+    splits, _ = kept(register_of(pool_of(range(10), list("abcdefghij"))), pool_of(range(10), list("iabcdefgzj")))
+    assert splits["test"] == {8, 9}
+
+
+def test_an_edited_row_with_no_id_keeps_every_new_one_out_of_the_test_once(caplog):
+    splits, register = kept(register_of(pool_of(range(10))), pool_of([0.5, *range(1, 30)]))
+    assert splits["test"] == {8, 9} and "1 sample(s) that the earlier model learned from have changed" in caplog.text
+    assert len(kept(register, pool_of([0.5, *range(1, 40)]))[0]["test"]) == 4
+
+
+@pytest.mark.parametrize(
+    "pool, cause",
+    [
+        (pool_of(range(50, 70)), "only 0 of the earlier run's 10 samples"),
+        (pool_of(range(8)), "no sample is left for test"),
+        (pool_of(range(10), splits=np.array([2, 0, 0, 0, 0, 0, 1, 1, 2, 2])), "own splits move 1 sample"),
+    ],
+)
+def test_data_that_no_longer_fits_is_refused(pool, cause):
+    with pytest.raises(EarlierError, match=cause):
+        kept(register_of(pool_of(range(10))), pool)
+
+
+def test_totals_come_to_the_published_proxy():
+    proxy = {"1.weight": torch.randn(2, 3), "1.bias": torch.randn(2)}
+    proxy |= {"centre": torch.tensor([60.0, 0, -2]).double(), "scale": torch.tensor([12.0, 1, 0.1]).double()}
+    settings = load_settings(
+        None, expand({"method": "fedekd-plus", "data.name": "diabetes", "task.kind": "regression"})
+    )
+    method = ConsensusMethod(ConsensusMethod.Config.of(settings).model_copy(update={"kind": "classification"}))
+    again = method.published(totals_for(CLASSIFICATION, proxy))
+    assert all(torch.allclose(again[key], value, atol=1e-5) for key, value in proxy.items())
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def grown(path, rows, seed):
+    """New rows come first, so that no row keeps its number."""
+    old = pd.read_csv(path)
+    pd.concat([pd.read_csv(table(path, rows, seed)), old]).to_csv(path, index=False)
+
+
+def ids(home, split):
+    return SiteData.load(home / "state/data.safetensors").splits[split].ids
+
+
+def month(file, out, earlier=None, changes=None, **options):
+    changes = merge(expand(changes or {}), {"earlier": {"dir": str(earlier)}} if earlier else {})
+    return run(out, load_settings(file, changes), **options)
+
+
+def test_more_patients_a_new_site_and_one_fewer_and_then_its_return(tmp_path):
+    month(file := table_experiment(tmp_path), first := tmp_path / "first", changes={"goal.balance": True})
+    before, sent = contents(first), []
+    file.write_text(file.read_text().replace("south", "west"))
+    table(tmp_path / "west.csv", seed=5)
+    grown(tmp_path / "north.csv", 20, 9)
+
+    def watching(message, context):
+        sent.append((round_of(message), Request.of(message).weights(message)))
+        return app(message, context)
+
+    result = month(file, second := tmp_path / "second", first, handler=watching)
+    assert contents(first) == before
+    for split in SPLITS:
+        old, new = ({int(row) for row in ids(run / "sites/north", split)} for run in (first, second))
+        assert {row - 20 for row in new if row >= 20} == old and min(new) < 20
+    proxy = load_file(first / "proxy.safetensors")
+    assert all(same(weights, proxy) == (round == 1) for round, weights in sent), "the alone arms must not get it"
+
+    tested = pd.read_csv(second / "sites/north/test.csv")
+    assert json.loads((second / "sites/north/model/model.json").read_text())["operating_point"]["goal"] == {
+        "balance": True
+    }
+    chances = predict(first / "sites/north/model", tmp_path / "north.csv").probabilities[tested.id, 1]
+    assert scores(result, "previous_score") == {
+        "north": np.mean((chances > 0.5) == (tested.label == "ill")),
+        "west": None,
+    }
+
+    file.write_text(file.read_text().replace("sites.west", "sites.south").replace("west.csv", "south.csv"))
+    grown(tmp_path / "south.csv", 10, 3)
+    month(file, third := tmp_path / "third", second)
+    assert {int(row) - 10 for row in ids(third / "sites/south", "train")} >= set(
+        map(int, ids(first / "sites/south", "train"))
+    )
+
+
+def test_each_arm_starts_from_its_own_earlier_model(tmp_path):
+    month(file := table_experiment(tmp_path), tmp_path / "first")
+    started = {}
+
+    def watching(message, context):
+        reply = app(message, context)
+        if not round_of(message) and not started:
+            started.update(tensorfile.load(tmp_path / "second/sites/north/state/round-0.safetensors")[0])
+        return reply
+
+    month(file, tmp_path / "second", tmp_path / "first", handler=watching)
+    ended = tensorfile.load(tmp_path / "first/sites/north/state/round-2.safetensors")[0]
+    for part in ("joined/private/model", "alone/private/model", "twin/private/model", "alone/broadcast"):
+        assert tensorfile.group(ended, part) and same(tensorfile.group(started, part), tensorfile.group(ended, part))
+
+
+@pytest.mark.parametrize("method", ["fedekd", "fedekd-plus"])
+def test_a_site_keeps_the_previous_model_only_if_the_new_one_is_worse(tmp_path, method):
+    file = table_experiment(tmp_path, head=f'rounds = 4\nmethod = "{method}"\ntrain.lr = 0.01')
+    month(file, tmp_path / "first")
+    for name, rows in (("north", 0), ("south", 200)):
+        grown(tmp_path / f"{name}.csv", rows, 7)
+    data = pd.read_csv(tmp_path / "north.csv")
+    trained = list(map(int, ids(tmp_path / "first/sites/north", "train")))
+    data.loc[trained, "outcome"] = data.outcome[trained].map({"ill": "well", "well": "ill"})
+    data.to_csv(tmp_path / "north.csv", index=False)
+    result = month(file, tmp_path / "second", tmp_path / "first")
+    assert result["sites"]["north"]["kept_previous"] and result["sites"]["north"]["score"] > 0.8
+    previous, now = (
+        predict(tmp_path / f"{run}/sites/north/model", tmp_path / "south.csv") for run in ("first", "second")
+    )
+    assert np.array_equal(previous.probabilities, now.probabilities)
+    record = json.loads((tmp_path / "second/sites/north/verdict.json").read_text())
+    assert record["since_previous"]["delta"] < 0 and record["scores"]["new"]["accuracy"] < 0.8
+
+
+@pytest.mark.parametrize(
+    "changes, cause",
+    [
+        ({"task.classes": ["ill", "well"]}, 'task.classes was ."well", "ill". and is now ."ill", "well".'),
+        ({"task.numeric": ["age"]}, "task.numeric was"),
+        ({"method": "fedavg"}, 'method was "fedekd"'),
+        ({"sites.north.model": "linear"}, "site north: .* the private model was 'mlp' and is now 'linear'"),
+        ({"sites.north.data": "south.csv"}, "site north: only 0 of the earlier run's 60 samples"),
+        ({"privacy.epsilon": 8, "model.proxy": "linear"}, "model.proxy was"),
+        ({"earlier.dir": "."}, "choose a folder outside it"),
+        ({"earlier.dir": "first/sites"}, "is not a finished run"),
+        ({"folds": 2}, "folds: it tests every patient"),
+    ],
+)
+def test_what_no_longer_fits_is_named_and_nothing_changes(earlier, monkeypatch, changes, cause):
+    monkeypatch.chdir(earlier)
+    before = contents(earlier)
+    with pytest.raises(FedeKDError, match=cause):
+        going_on(load_settings("experiment.toml", expand({"earlier.dir": "first"} | changes)), Path("second"))
+    assert contents(earlier) == before
+
+
+@pytest.fixture(scope="module")
+def earlier(tmp_path_factory, no_pages):
+    folder = tmp_path_factory.mktemp("earlier")
+    month(table_experiment(folder), folder / "first")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "archive", sorted(Path(__file__).with_name("stored").glob("*.zip")), ids=lambda path: path.stem
+)
+def test_a_stored_run_keeps_its_splits_and_its_model_gets_a_threshold(archive, tmp_path, monkeypatch):
+    shutil.unpack_archive(archive, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    old = pd.read_csv("north.csv")
+    pd.concat([old.assign(age=old.age + 0.5)[:20], old]).to_csv("north.csv", index=False)
+    result = month("experiment.toml", tmp_path / "next", tmp_path / "finished")
+    was, now = ({int(row) for row in ids(Path(run, "sites/north"), "test")} for run in ("finished", "next"))
+    assert {row - 20 for row in now if row >= 20} == was and result["sites"]["north"]["previous_score"] is not None
+    with pytest.raises(FedeKDError, match="--data"):
+        cli("threshold", "finished/sites/north/model", "--balance")
+    before = predict("finished/sites/north/model", "south.csv")
+    cli("threshold", "finished/sites/north/model", "--sensitivity", 0.9, "--data", "south.csv")
+    after, ill = predict("finished/sites/north/model", "south.csv"), pd.read_csv("south.csv").outcome == "ill"
+    assert np.array_equal(before.probabilities, after.probabilities)
+    assert 0.9 <= np.mean(np.array(after.predictions)[ill] == "ill") < 1
+
+
+IMAGES = """
+rounds = 1
+model = { encoder = "flat:build", private = "linear" }
+task = { classes = ["a", "b"], image = [1, 12, 12] }
+sites.north.data = "north"
+"""
+FLAT = """
+import torch
+def build(*_):
+    return torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.Flatten())
+"""
+
+
+@pytest.mark.slow
+def test_renamed_images_keep_their_split_and_only_new_ones_are_encoded(tmp_path, monkeypatch):
+    from fedekd_app.site import encoding
+
+    (tmp_path / "flat.py").write_text(FLAT)
+    (file := tmp_path / "experiment.toml").write_text(IMAGES)
+    class_folders(tmp_path / "north", "ab")
+    month(file, tmp_path / "first")
+    for image in list((tmp_path / "north").rglob("*.png")):
+        image.rename(image.with_name(f"old{image.name}"))
+    for image in class_folders(tmp_path / "more", "ab", 5, seed=1).rglob("*.png"):
+        image.rename(tmp_path / "north" / image.parent.name / image.name)
+    encoded, features_of = [], encoding.features_of
+
+    def counted(images, rows, width, store, encode):
+        return features_of(images, rows, width, store, lambda some: encoded.append(len(some)) or encode(some))
+
+    monkeypatch.setattr(encoding, "features_of", counted)
+    month(file, tmp_path / "second", tmp_path / "first")
+    for split in SPLITS:
+        old, new = (ids(tmp_path / run / "sites/north", split) for run in ("first", "second"))
+        assert {name.replace("old", "") for name in new if "old" in name} == set(old)
+    assert sum(encoded) == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "head", ['method = "fedekd-plus"\nfolds = 2', 'method = "fedekd-plus"\nplus.consensus = false']
+)
+def test_a_late_site_gains_from_the_published_proxy_and_not_from_a_blank_one(tmp_path, head):
+    weights = np.random.default_rng(0).normal(size=30)
+
+    def hospital(name, rows):
+        inputs = np.random.default_rng(rows).normal(size=(rows, 30))
+        data = pd.DataFrame(inputs).add_prefix("x").assign(y=np.where(inputs @ weights > 0, "b", "a"))
+        data.to_csv(tmp_path / f"{name}.csv", index=False)
+        return f'sites.{name}.data = "{name}.csv"\n'
+
+    columns = [f"x{number}" for number in range(30)]
+    task = f'task = {{ classes = ["a", "b"], target = "y", metric = "log-loss", numeric = {columns} }}'
+    (tmp_path / "run.toml").write_text(
+        f"rounds = 8\ntrain.batch-size = 128\n{head}\n{task}\n{hospital('north', 600)}{hospital('south', 601)}"
+    )
+    month(tmp_path / "run.toml", tmp_path / "first")
+    hospital("late", 100)
+    (published := tmp_path / "published").mkdir()
+    for name in ("proxy.safetensors", "settings.json"):
+        shutil.copy(tmp_path / "first" / name, published)
+
+    def gain(out):
+        cli("adopt", published, tmp_path / "late.csv", "--out", tmp_path / out)
+        metrics = json.loads((tmp_path / out / "verdict.json").read_text())["metrics"]
+        return metrics["local-score"] - metrics["score"]
+
+    assert gain("adopted") > 0.08
+    assert len(predict(tmp_path / "adopted/model", tmp_path / "north.csv").ids) == 600
+    proxy = load_file(published / "proxy.safetensors")
+    blank = {key: value * ("weight" not in key) for key, value in proxy.items()}
+    save_file(blank, published / "proxy.safetensors", {"format_version": "1"})
+    assert gain("placebo") < 0.03
+    with pytest.raises(FedeKDError, match="north took part"):
+        cli("adopt", published, tmp_path / "north.csv", "--out", tmp_path / "again")
