@@ -1,4 +1,7 @@
-"""One class for each sample. Outputs are a softmax's logits."""
+"""One class for each sample. Outputs are a softmax's logits.
+
+A target is a class's number, or a soft label: a row of the classes' shares.
+"""
 
 import torch
 from torch import Tensor
@@ -7,15 +10,24 @@ from torch.nn import functional
 from fedekd_app.distill.objective import EPSILON, Objective, entropy, kl
 
 
+def _soft(targets: Tensor, classes: int) -> bool:
+    return targets.shape[1:] == (classes,) != (1,)
+
+
+def _shares(targets: Tensor, classes: int) -> Tensor:
+    return (targets if _soft(targets, classes) else functional.one_hot(targets.flatten().long(), classes)).float()
+
+
 class Classification(Objective):
     kind = "classification"
     curvature = 0.5
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs.float(), targets.flatten().long(), reduction="none")
+        targets = targets.float() if _soft(targets, outputs.shape[-1]) else targets.flatten().long()
+        return functional.cross_entropy(outputs.float(), targets, reduction="none")
 
     def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return outputs.softmax(-2) - functional.one_hot(targets, outputs.shape[-2]).T.float()
+        return outputs.softmax(-2) - _shares(targets, outputs.shape[-2]).T
 
     def distance(self, teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
         """T² · KL(teacher ‖ student) at temperature T."""
@@ -29,5 +41,6 @@ class Classification(Objective):
 
     def prior(self, targets: Tensor, outputs: int) -> Tensor:
         """Log class shares, with one sample added to each class."""
-        counts = torch.bincount(targets.flatten().long(), minlength=outputs) + 1.0
+        soft = _soft(targets, outputs)
+        counts = (targets.float().sum(0) if soft else torch.bincount(targets.flatten().long(), minlength=outputs)) + 1.0
         return (counts / counts.sum()).log()

@@ -27,7 +27,8 @@ class MultiLabel(Objective):
         return (losses * known).sum(-1)
 
     def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return (outputs.sigmoid() - targets.T.float()).where(targets.T >= 0, 0)
+        targets = targets.reshape(len(targets), -1).T
+        return (outputs.sigmoid() - targets.float()).where(targets >= 0, 0)
 
     def distance(self, teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
         """T² · Σ KL(teacher ‖ student) over the labels, at temperature T."""

@@ -16,7 +16,7 @@ class Regression(Objective):
         return (outputs - targets.float().reshape(outputs.shape)).square().mean(-1)
 
     def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return 2 * (outputs - targets)
+        return 2 * (outputs - targets.reshape(len(targets), -1).T)
 
     def distance(self, teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
         return self.loss(student, teacher.detach())

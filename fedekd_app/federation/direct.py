@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from flwr.app import Context, Message, RecordDict
-from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import Grid
-from flwr.supercore.task_identity import TaskIdentity
+
+from fedekd_app.federation import internals
 
 Handler = Callable[[Message, Context], Message | None]
 
@@ -21,8 +21,7 @@ class DirectGrid(Grid):
     def __init__(
         self, handler: Handler, nodes: Mapping[int, dict[str, Any]], names: Mapping[int, str] | None = None
     ) -> None:
-        # Outside a Flower runtime a Message cannot be made without these.
-        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+        internals.allow_messages()
         self.handler, self.nodes, self.names = handler, dict(nodes), dict(names or {})
         self._replies: dict[str, Message] = {}
         self._ids = itertools.count()
@@ -35,15 +34,15 @@ class DirectGrid(Grid):
     def get_node_ids(self) -> Iterable[int]:
         return list(self.nodes)
 
-    def get_nodes(self) -> Iterable[NodeInfo]:
-        return [NodeInfo(node_id=node, name=self.names.get(node, "")) for node in self.get_node_ids()]
+    def get_nodes(self) -> Iterable[Any]:
+        return internals.named_nodes({node: self.names.get(node, "") for node in self.get_node_ids()})
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         ids = []
         for message in messages:
             node = message.metadata.dst_node_id
             ids.append(str(next(self._ids)))
-            vars(message.metadata)["_message_id"] = ids[-1]
+            internals.set_message_id(message, ids[-1])
             if reply := self.handler(message, Context(1, node, self.nodes[node], RecordDict(), {})):
                 self._replies[ids[-1]] = reply
         return ids

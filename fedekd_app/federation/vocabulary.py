@@ -18,6 +18,9 @@ ALLOWED_METRICS = frozenset({
     "blend-private", "blend-proxy", "blend-twin", "blend-linear", "fine-tuned-epochs", "fell-back", "epsilon",
     "previous-score", "kept-previous",
 })  # fmt: skip
+#: A plug-in site's own code may add metrics of its own, each for two arms and two splits.
+OWN_NAME, MOST_OWN_METRICS = r"\w[\w ./@-]{0,47}", 50
+OWN_METRIC = re.compile(rf"own-(val-)?(local-)?{OWN_NAME}")
 #: Under ε, a deployed site's list is only these, which depend on no patient.
 HARMLESS_METRICS = frozenset({"threads", "epsilon"})
 ALLOWED_WORDS = {"precision": ("float32", "bfloat16"), "device": ("cpu", "cuda", "mps")}

@@ -5,17 +5,18 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, Message
-from flwr.common.constant import ErrorCode
 from pydantic import Field
 
 from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Section
 from fedekd_app.errors import SettingsError
+from fedekd_app.federation.internals import APP_FAILED
 from fedekd_app.federation.vocabulary import (
     ALLOWED_METRICS,
     ALLOWED_WORDS,
@@ -23,6 +24,8 @@ from fedekd_app.federation.vocabulary import (
     CONFIG,
     MASKED,
     METRICS,
+    MOST_OWN_METRICS,
+    OWN_METRIC,
     REFUSAL,
     REFUSALS,
     SITE,
@@ -37,11 +40,6 @@ MAX_WEIGHT = 1e12
 _MAX_SUM = 1e100  # in float64, of squares in a column's own units
 _ARRAY_HEADER_BYTES = 1024
 _LONGEST_OFFER = 400
-_APP_FAILED = (
-    ErrorCode.LOAD_CLIENT_APP_EXCEPTION,
-    ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
-    ErrorCode.MOD_FAILED_PRECONDITION,
-)
 
 
 class Request(Section):
@@ -117,7 +115,7 @@ def refusal_in(reply: Message) -> Refusal:
         return Refusal(match[1], match[2] or None, REFUSALS[match[1]])
     if "OutOfMemory" in (reply.error.reason or ""):
         return Refusal("memory", None, REFUSALS["memory"])
-    if reply.error.code in _APP_FAILED:
+    if reply.error.code in APP_FAILED:
         return Refusal(
             "error", None, "failed outside FedeKD: in loading its ClientApp, in a mod, or for want of a handler"
         )
@@ -132,7 +130,9 @@ def read_metrics(reply: Message, name: str | None = None, *, counted: bool = Tru
         raise BadReplyError("sent a reply that is not FedeKD's")
     if name and reply.content.config_records[SITE].get("name") != name:
         raise BadReplyError("replied under another site's name")
-    metrics = {key: value for key, value in reply.content.metric_records[METRICS].items() if key in ALLOWED_METRICS}
+    record = reply.content.metric_records[METRICS]
+    listed = ALLOWED_METRICS.union(islice(filter(OWN_METRIC.fullmatch, record), 4 * MOST_OWN_METRICS))
+    metrics = {key: value for key, value in record.items() if key in listed}
     if not all(isinstance(value, int | float) and math.isfinite(value) for value in metrics.values()):
         raise BadReplyError("sent a figure that is not a finite number")
     count = metrics.get("num-examples", None if counted else 1)

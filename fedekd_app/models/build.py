@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedekd_app.calling import Inputs, raw_outputs, shapes_of
 from fedekd_app.config.catalogue import TABLE_MODELS
 from fedekd_app.config.sections import Task
 from fedekd_app.errors import ModelError
@@ -111,15 +112,15 @@ def _in_usual_layout(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     return inputs[0].clone(memory_format=torch.contiguous_format)
 
 
-def check_outputs(model: nn.Module, name: str, inputs: Tensor, outputs: int | None) -> int:
+def check_outputs(model: nn.Module, name: str, inputs: Inputs, outputs: int | None) -> int:
     """Try the model, and return how many outputs it has."""
     try:
         with torch.no_grad():
-            result = model.eval()(inputs)
+            result = raw_outputs(model.eval(), inputs)
     except Exception as error:
-        raise ModelError(f"{name} fails on inputs of shape {tuple(inputs.shape)}: {error}") from error
+        raise ModelError(f"{name} fails on inputs of shape {shapes_of(inputs)}: {error}") from error
     if not isinstance(result, Tensor):
-        raise ModelError(f"{name} returns {type(result).__name__}, not a tensor")
+        raise ModelError(f"{name} returns {type(result).__name__}, not a tensor or an object with `logits`")
     shape = tuple(result.shape) + (1,) * (result.dim() == 1)
     if shape != (len(inputs), outputs or shape[-1]):
         wanted = f"({len(inputs)}, {outputs or 'outputs'})"

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedekd_app.calling import Inputs, call, gathered
 from fedekd_app.errors import ModelError
 
 
@@ -19,8 +21,8 @@ class Member:
     #: For a model fitted on the validation rows too: each of the site's `Vectors`' outputs, by cross-validation.
     held_out: Tensor | None = None
 
-    def outputs(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self.model(inputs).reshape(inputs.shape[0], -1)
+    def outputs(self, inputs: Inputs) -> Tensor:
+        outputs = call(self.model, inputs)
         return outputs if self.offset is None else outputs + self.offset.to(outputs.device)
 
 
@@ -32,8 +34,10 @@ class Blend(nn.Module):
         self.members = dict(members)
         self.models = nn.ModuleDict({role: member.model for role, member in members.items()})
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return torch.stack([member.weight * member.outputs(inputs) for member in self.members.values()]).sum(0)
+    def forward(self, inputs: Any = None, *more: Tensor, **named: Tensor) -> Tensor:
+        """It takes the arguments that its members do."""
+        given = gathered(*(() if inputs is None else (inputs,)), *more, **named)
+        return torch.stack([member.weight * member.outputs(given) for member in self.members.values()]).sum(0)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedekd_app.errors import RefusedError
+from fedekd_app.seeds import derive
 
 NAME = "peers.txt"
 HEADING = "# FedeKD peers, format version 1. A secure sum takes these sites' keys and no others.\n"
@@ -48,5 +49,5 @@ class Keyring:
     @classmethod
     def simulated(cls, name: str, names: list[str]) -> "Keyring":
         """Anyone can work these keys out. A simulation has nothing to hide from the machine that it runs on."""
-        keys = {site: ec.derive_private_key(number, ec.SECP384R1()) for number, site in enumerate(names, 2)}
+        keys = {site: ec.derive_private_key(derive(site), ec.SECP384R1()) for site in names}
         return cls(keys[name], {site: key.public_key() for site, key in keys.items()})

@@ -52,16 +52,25 @@ class SoloArm(Arm):
     server: Tensors = field(default_factory=dict)
     #: Its metrics in each round so far.
     history: list[dict[str, float]] = field(default_factory=list)
+    #: From its validation scores so far, whether it sits out the rounds that are left before the close.
+    stops: Callable[[list[float]], bool] = lambda scores: False
 
     def catch_up(self, round: int, site_in: Callable[[int], SiteRound]) -> dict[str, float]:
         """Returns that round's metrics."""
         for missed in range(len(self.history) + 1, round + 1):
             site = _only(site_in(missed))
+            if self._stopped and missed <= site.rounds:
+                self.history.append(self.history[-1])
+                continue
             payload = self.step(self.broadcast, site)
+            self.history.append(site.metrics)
             if payload and self.method.payload().up != "nothing":
                 self._serve(payload, site)
-            self.history.append(site.metrics)
         return self.history[round - 1]
+
+    @property
+    def _stopped(self) -> bool:
+        return self.stops([metrics["val-score"] for metrics in self.history if "val-score" in metrics])
 
     def _serve(self, payload: Tensors, site: SiteRound) -> None:
         """As the real server does: it sees contiguous copies, and leaves integer buffers out of the method's rule."""
@@ -70,7 +79,8 @@ class SoloArm(Arm):
         }
         like = fold_update_like(self.method, self.broadcast)
         update = {key: payload[key].to(value.dtype) for key, value in floats(like).items()}
-        payloads = Payloads(floats(self.broadcast), [update], [len(site.train)], 1, site.round == site.rounds)
+        last = site.round == site.rounds or self._stopped
+        payloads = Payloads(floats(self.broadcast), [update], [len(site.train)], 1, last)
         self.server, combined = self.method.aggregate(self.server, payloads)
         self.broadcast = integers(self.broadcast) | {key: payload[key] for key in integers(like)} | combined
 

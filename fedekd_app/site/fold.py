@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ from fedekd_app.methods.settings import MethodConfig
 from fedekd_app.personalize.evidence import Judge
 from fedekd_app.personalize.predictor import Choices, Personalizer, Predictor
 from fedekd_app.site.arms import Arm, Note, SoloArm, Twin
-from fedekd_app.site.setup import FoldData, SiteSetup
+from fedekd_app.site.setup import OWN, FoldData, SiteSetup
+from fedekd_app.site.stopping import stalled
 from fedekd_app.tensorfile import Tensors, group, nest
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner
@@ -48,11 +50,14 @@ class Fold:
 
     def __post_init__(self) -> None:
         shares, is_twin = self.method.payload().up != "nothing", self.method == _TWINS_METHOD
+        stops = partial(stalled, self.plan)
         if self.plan.twin or is_twin:
-            self.arms["twin"] = Twin(_TWINS_METHOD, State(self.private.copy()), shared=self.data.shared_twin)
+            self.arms["twin"] = Twin(
+                _TWINS_METHOD, State(self.private.copy()), stops=stops, shared=self.data.shared_twin
+            )
         if (self.plan.twin or not shares) and not is_twin:
             exact = method_for(self.plan.unprotected())
-            self.arms["alone"] = SoloArm(exact, State(self.private.copy() if shares else self.private))
+            self.arms["alone"] = SoloArm(exact, State(self.private.copy() if shares else self.private), stops=stops)
         if shares:
             self.arms["joined"] = Arm(self.method, State(self.private))
 
@@ -76,6 +81,8 @@ class Fold:
             and not self.plan.cross_validation
         ):
             raise SettingsError("these settings choose the final predictor on validation data: pass validation=")
+        if self.plan.patience and "validation" not in self.data.samples:
+            raise SettingsError("patience: early stopping follows the validation score: pass validation=")
         for arm in self.arms.values():
             arm.state = arm.method.init(arm.state.private, self._site(0))
         if isinstance(alone := self.arms.get("alone"), SoloArm):
@@ -99,8 +106,9 @@ class Fold:
                 else:
                     site = self._site(round)
                     payload, own = arm.step(broadcast, site), site.metrics
-            if arm is self.alone and "val-score" in own:
-                metrics["val-local-score"] = own["val-score"]
+            if arm is self.alone:
+                scores = (key for key in own if key.startswith(("val-score", f"{OWN}val-")))
+                metrics |= {key.replace("val-", "val-local-", 1): own[key] for key in scores}
             if arm is self.joined:
                 metrics |= own
         return payload, metrics
@@ -136,14 +144,18 @@ class Fold:
         labels = self.data.labels.get(split) or Labels(self.plan.task.kind, targets.cpu().numpy())
         return [part.cpu().double().numpy() * scale + centre for part in outputs.unbind(1)], labels
 
-    def _score(self, model: nn.Module) -> float | None:
+    def _score(self, metrics: Metrics, model: nn.Module) -> float | None:
         if "validation" not in self.data.samples:
             return None
         (outputs,), labels = self.evaluate("validation", [model], self.private.engine)
+        if self.setup.own_metrics:
+            found = self.setup.own_metrics(torch.from_numpy(outputs), torch.from_numpy(labels.targets))
+            metrics |= {f"{OWN}val-{name}": value for name, value in found.items()}
         return METRICS[self.plan.task.metric].of(labels, outputs)
 
     def _site(self, round: int) -> SiteRound:
         task, samples, twin = OBJECTIVES[self.plan.task.kind], self.data.samples, self.twin
+        metrics = Metrics()
         return SiteRound(
             name=self.name,
             round=round,
@@ -155,7 +167,8 @@ class Fold:
             samples={split: part for split, part in samples.items() if split != "test"},
             label_loss=self.setup.label_loss or (lambda outputs, targets: task.loss(outputs, targets).mean()),
             new_proxy=self.setup.new_proxy,
-            score=self._score,
+            score=partial(self._score, metrics),
+            metrics=metrics,
             # Every site's fold is the same part of its data. In fractions, a lone site gets exactly its own size.
             mean_samples=float(Fraction(self.mean_samples) * len(samples["train"]) / self.setup.size),
             pooled=self.data.pooled,

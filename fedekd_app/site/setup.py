@@ -15,6 +15,9 @@ from fedekd_app.training.patients import Patients
 from fedekd_app.training.samples import Samples
 from fedekd_app.training.vectors import Vectors
 
+#: The start of the name of a user's own metric.
+OWN = "own-"
+
 
 @dataclass(frozen=True)
 class FoldData:
@@ -43,6 +46,8 @@ class SiteSetup:
     #: Stores the final model, before the closing reply is sent.
     publish: Callable[[Outcome], None]
     label_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+    #: From a split's outputs and targets to the user's own metrics.
+    own_metrics: Callable[[Tensor, Tensor], dict[str, float]] | None = None
     #: A new linear model of the `vectors`, where there are any.
     new_linear: Callable[[], nn.Module] = no_vectors
     sends_noise: bool = False

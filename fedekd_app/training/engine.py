@@ -9,8 +9,10 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from fedekd_app.calling import call
 from fedekd_app.config.sections import Runtime
 from fedekd_app.errors import DeviceError
+from fedekd_app.training.generators import seeded_beyond_torch
 
 # Input values in one slice of inference. On a CPU, a slice's activations should stay in the cache.
 _SLICE_VALUES = {"cpu": 50_000, "cuda": 8_000_000, "mps": 2_000_000}
@@ -94,7 +96,7 @@ class Engine:
     def run(self, model: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """The model's outputs as float32, a row a sample."""
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
-            return model(inputs).float().reshape(len(inputs), -1)
+            return call(model, inputs).float()
 
     def frozen(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
         """The model as a function, in evaluation mode and with no gradient. Slices shrink until they fit a GPU."""
@@ -104,12 +106,12 @@ class Engine:
         @torch.no_grad()
         def outputs(inputs: Tensor) -> Tensor:
             nonlocal most
-            rows = min(max(4, _SLICE_VALUES[self.device.type] // inputs[0].numel()), most)
+            rows = min(max(4, _SLICE_VALUES[self.device.type] // inputs[:1].numel()), most)
             while True:
                 try:
                     with self.arithmetic():
                         return torch.cat([self.run(model, part) for part in inputs.split(rows)])
-                except torch.OutOfMemoryError:
+                except torch.cuda.OutOfMemoryError:
                     if (rows := min(rows, len(inputs)) // 2) == 0:
                         raise
                     most = rows
@@ -124,9 +126,10 @@ class Engine:
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """Seed torch's global generators, which dropout and initialisation use, and then put them back."""
+        """Seed the global generators, which dropout and initialisation use, and then put them back."""
         gpu = self.device.type != "cpu"
-        with torch.random.fork_rng([self.device] if gpu else [], device_type=self.device.type if gpu else "cuda"):
+        forked = torch.random.fork_rng([self.device] if gpu else [], device_type=self.device.type if gpu else "cuda")
+        with forked, seeded_beyond_torch(seed):
             torch.default_generator.manual_seed(seed)
             if gpu:
                 state = torch.Generator(self.device).manual_seed(seed).get_state()

@@ -100,7 +100,8 @@ def fit(
 ) -> float:
     """Minimise `loss` for the local epochs, or for `steps`, on the first learner's batches. Returns the mean loss."""
     training, engine = learners[0].training, learners[0].engine
-    steps = steps or local.epochs * samples.steps(training)
+    in_an_epoch = samples.steps(training)
+    steps = steps or local.epochs * in_an_epoch
     total, seen = torch.zeros((), device=engine.device), 0
     for learner in learners:
         learner.model.train()
@@ -110,6 +111,8 @@ def fit(
             value.backward()
             for learner in learners:
                 learner.optimizer.step(local.rate(learner.training.schedule, step / steps))
+                if (step + 1) % in_an_epoch == 0:
+                    learner.optimizer.end_epoch()
             total.add_(value.detach(), alpha=len(batch.inputs))
             seen += len(batch.inputs)
     # Checked once, at the end, because reading a value makes a GPU wait.

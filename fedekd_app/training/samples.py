@@ -1,18 +1,16 @@
-"""Sources of batches: arrays that may exceed memory, and users' DataLoaders."""
+"""What a source of batches is, and the one for arrays that may exceed memory."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from fedekd_app.config.sections import Training
-from fedekd_app.errors import DataError
 from fedekd_app.training.images import augment, to_inputs
 
 Teacher = Callable[[Tensor], Tensor]
@@ -51,8 +49,8 @@ def outputs_on(samples: Samples, model: Teacher) -> tuple[Tensor, Tensor]:
     return torch.cat(outputs), torch.cat(targets)
 
 
-def _teacher_outputs(teacher: Teacher | None, inputs: Tensor) -> Tensor:
-    return teacher(inputs) if teacher else inputs.new_empty(len(inputs), 0)
+def teacher_outputs(teacher: Teacher | None, inputs: Tensor, device: torch.device) -> Tensor:
+    return teacher(inputs) if teacher else torch.empty(len(inputs), 0, device=device)
 
 
 @dataclass
@@ -81,8 +79,8 @@ class ArraySamples:
                 stored, targets = self._read(chunk)
                 stored = augment(stored, training.shift, training.flip, generator) if augmented else stored
                 inputs = self._inputs(chunk, stored)
-                teacher_outputs = _teacher_outputs(teacher, inputs) if precomputed is None else precomputed[chunk]
-                yield from map(Batch, *(part.split(training.batch_size) for part in (inputs, targets, teacher_outputs)))
+                taught = teacher_outputs(teacher, inputs, self.device) if precomputed is None else precomputed[chunk]
+                yield from map(Batch, *(part.split(training.batch_size) for part in (inputs, targets, taught)))
 
     def in_order(self) -> Iterator[tuple[Tensor, Tensor]]:
         for chunk in torch.arange(len(self)).split(self._chunk(1)):
@@ -110,60 +108,3 @@ class ArraySamples:
         ):
             return None
         return torch.from_numpy(self.array[self.rows]).to(self.device)
-
-
-_INPUT_KEYS = ("image", "img", "pixel_values", "features", "input", "inputs", "x")
-_TARGET_KEYS = ("label", "labels", "target", "targets", "y")
-
-
-@dataclass
-class LoaderSamples:
-    """A user's DataLoader, which decides its own batch size, order and augmentation."""
-
-    loader: DataLoader[Any]
-    device: torch.device
-    keys: tuple[str, str] | None = None
-    labelled: bool = True
-
-    def __len__(self) -> int:
-        # A sampler over part of a data set knows the site's size better than the data set does.
-        sampler: Any = getattr(self.loader.batch_sampler, "sampler", None)
-        sized: Any = sampler if hasattr(sampler, "__len__") else self.loader.dataset
-        if not hasattr(sized, "__len__"):
-            raise DataError("a DataLoader's data set needs a length")
-        return len(sized)
-
-    @cached_property
-    def targets(self) -> Tensor:
-        return torch.cat([targets for _, targets in self.in_order()])
-
-    def steps(self, training: Training, size: float | None = None) -> int:
-        return math.ceil(size / (self.loader.batch_size or len(self) / len(self.loader))) if size else len(self.loader)
-
-    def epochs(self, training: Training, seeds: Iterable[int], teacher: Teacher | None) -> Iterator[Batch]:
-        for seed in seeds:
-            for generator in (self.loader.generator, getattr(self.loader.sampler, "generator", None)):
-                if generator is not None:
-                    generator.manual_seed(seed)
-            for inputs, targets in self.in_order():
-                yield Batch(inputs, targets, _teacher_outputs(teacher, inputs))
-
-    def in_order(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for batch in self.loader:
-            inputs = self._part(batch, 0)
-            targets = self._part(batch, 1) if self.labelled else torch.zeros(len(inputs))
-            yield inputs.to(self.device), targets.to(self.device)
-
-    def _part(self, batch: Any, position: int) -> Tensor:
-        if not isinstance(batch, Mapping):
-            parts = [batch] if isinstance(batch, Tensor) else batch
-            if position >= len(parts):
-                raise DataError("a batch must hold inputs and then targets")
-            return torch.as_tensor(parts[position])
-        names = [self.keys[position]] if self.keys else (_INPUT_KEYS, _TARGET_KEYS)[position]
-        found = [name for name in names if name in batch]
-        if len(found) != 1:
-            raise DataError(
-                f"cannot tell inputs and targets from batch keys {list(batch)}: pass batch_keys=(inputs, targets)"
-            )
-        return torch.as_tensor(batch[found[0]])

@@ -24,6 +24,7 @@ from fedekd_app.federation.vocabulary import (
     HARMLESS_METRICS,
     MASKED,
     METRICS,
+    OWN_METRIC,
     SITE,
 )
 from fedekd_app.files import append_line
@@ -77,6 +78,8 @@ class Outbox:
     terms: dict[str, Any] = field(default_factory=dict)
     #: Whether ε must cover all that leaves.
     withholds: bool = False
+    #: Whether the site's own code asked for metrics of its own to be sent. No plan or method can.
+    sends_own_metrics: bool = False
 
     def reply(self, work: Callable[[], Reply]) -> Message:
         """Do the work and pack its answer. Flower would forward an exception's text, so none escapes."""
@@ -118,7 +121,8 @@ class Outbox:
                     handler.close()
 
     def _pack(self, answer: Reply) -> RecordDict:
-        unlisted = [name for name in answer.metrics if name not in ALLOWED_METRICS]
+        own = set(filter(OWN_METRIC.fullmatch, answer.metrics)) if self.sends_own_metrics else set()
+        unlisted = [name for name in answer.metrics if name not in ALLOWED_METRICS | own]
         unlisted += [name for name, word in answer.words.items() if word not in ALLOWED_WORDS.get(name, ())]
         if unlisted:
             raise FedeKDError(f"{unlisted} may not leave a site")

@@ -8,7 +8,7 @@ from typing import Any
 
 from flwr.app import Message
 
-from fedekd_app.config.settings import Settings
+from fedekd_app.config.settings import Plan, Settings
 from fedekd_app.errors import RefusedError, StateError
 from fedekd_app.federation.client.outbound import Reply, check_layout
 from fedekd_app.federation.wire import Request
@@ -51,13 +51,14 @@ class Protected:
     #: A deployed site's.
     consent: Consent | None
 
-    def check(self, settings: Settings) -> None:
+    def check(self, plan: Plan) -> None:
         """At the handshake, so that a run that could not finish does not start."""
         if self.consent:
             self.consent.afford(self.releases.cost * self.releases.rounds_left())
-        if settings.privacy.secure_sum:
-            keyring = self.keyring()
-            if unknown := [name for name in settings.site_names if name not in keyring.peers]:
+        if plan.privacy.secure_sum:
+            # A plug-in's plan names no sites, so its peers are checked only as each sum is made.
+            keyring, names = self.keyring(), plan.site_names if isinstance(plan, Settings) else [self.releases.site]
+            if unknown := [name for name in names if name not in keyring.peers]:
                 raise RefusedError("peers", f"{NAME} lacks {', '.join(unknown)}: have it provisioned again")
             if keyring.peers[self.releases.site] != keyring.own.public_key():
                 raise RefusedError("peers", f"{NAME} has another key for this site than its node.key")

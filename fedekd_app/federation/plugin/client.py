@@ -1,35 +1,41 @@
 """The client half of the `FedeKD` strategy, for other people's Flower apps."""
 
-import copy
 import json
 import sys
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 import torch
 from flwr.app import Context, Message, MessageType
-from torch import Tensor, nn
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import validate
+from fedekd_app.config.policy import Policy
 from fedekd_app.config.settings import Plan, digest
-from fedekd_app.errors import DataError, ModelError, SettingsError
+from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.federation.client.outbound import Outbox, Reply
-from fedekd_app.federation.client.updating import update
+from fedekd_app.federation.client.updating import Protected, update
+from fedekd_app.federation.plugin.app import App, Given, Loss, OwnMetrics
+from fedekd_app.federation.plugin.patients import by_patient, check_boundable
 from fedekd_app.federation.wire import Request
-from fedekd_app.models.build import check_outputs
+from fedekd_app.methods.registry import protects_updates
+from fedekd_app.privacy.peers import NAME, Keyring
+from fedekd_app.privacy.release import Releases
+from fedekd_app.site.consent import Consent
 from fedekd_app.site.export import export
+from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
-from fedekd_app.site.setup import FoldData, SiteSetup
+from fedekd_app.site.setup import OWN, FoldData, SiteSetup
 from fedekd_app.site.store import Store, locked
-from fedekd_app.training.engine import Engine
-from fedekd_app.training.loop import Learner
-from fedekd_app.training.optimizers import Borrowed
-from fedekd_app.training.samples import LoaderSamples
+from fedekd_app.training.batches import BatchKeys
+from fedekd_app.training.optimizers import Interval
 
 
 def respond(
@@ -43,38 +49,51 @@ def respond(
     test: DataLoader[Any] | None = None,
     unlabelled: DataLoader[Any] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
-    loss: Callable[[Tensor, Tensor], Tensor] | None = None,
-    batch_keys: tuple[str, str] | None = None,
+    step_scheduler: LRScheduler | None = None,
+    epoch_scheduler: LRScheduler | None = None,
+    loss: Loss | None = None,
+    metrics: OwnMetrics | None = None,
+    batch_keys: BatchKeys | None = None,
+    patients: Sequence[Any] | None = None,
     name: str | None = None,
     state_dir: str | Path | None = None,
 ) -> Message:
     """Answer any message from the `FedeKD` strategy: the query, train and evaluate handlers all call this.
 
-    The site's state is kept on its disk and loaded into `private` and `optimizer`, so pass newly made ones.
-    After the last round, `state_dir/EXPERIMENT/NAME/model` holds the final model, for `load_model`.
-    A failure is logged here, and the server learns only its kind.
+    The site's state is kept on its disk and loaded into `private`, `optimizer` and the schedulers, so pass newly
+    made ones. After the last round, `state_dir/EXPERIMENT/NAME` holds the site's report, and in `model` its final
+    model, for `load_model`. A failure is logged here, and the server learns only its kind.
 
     Parameters
     ----------
     private, proxy : torch.nn.Module
         The site's own model, on the device to train on, and the architecture that all sites share.
+        Each returns a tensor, or an object with `logits`. A final sigmoid or softmax is allowed for.
     train, validation, test : DataLoader
         Batches are (inputs, targets) or dicts. `validation` is scored in every round, and `test` once, at the end.
     unlabelled : DataLoader, optional
         More inputs for the private model to learn from the proxy on.
     optimizer : torch.optim.Optimizer, optional
         For `private`. By default, the one that the strategy's `train.*` settings describe.
+    step_scheduler, epoch_scheduler : LRScheduler, optional
+        Stepped after each batch, or after each epoch. A run has (rounds + 1) × `train.epochs` epochs.
     loss : callable, optional
         From outputs and targets to the loss on labels. By default, the task's.
-    batch_keys : (str, str), optional
-        The keys of inputs and targets, for dict batches that use unusual ones.
+    metrics : callable, optional
+        From a split's outputs and targets to a dict of numbers, which are sent to the server.
+    batch_keys : (inputs, targets), optional
+        Their keys or positions in a batch, with a tuple for several inputs: `((0, 1), 2)`.
+    patients : sequence, optional
+        Under `privacy.epsilon`, the patient of each sample in the training set.
     name : str, optional
         By default the node config's `site-name`, else `site-` and its `partition-id`.
     state_dir : str or Path, optional
         By default the node config's `state-dir`, else the user's state folder.
     """
-    node = context.node_config
-    outbox = Outbox(message, console=True)
+    node, outbox = context.node_config, Outbox(message, console=True, sends_own_metrics=metrics is not None)
+    loaders = {"train": train, "validation": validation, "test": test, "unlabelled": unlabelled}
+    schedulers: dict[Interval, LRScheduler | None] = {"step": step_scheduler, "epoch": epoch_scheduler}
+    given = Given(private, proxy, _present(loaders), optimizer, _present(schedulers), loss, metrics, batch_keys)
 
     def work() -> Reply:
         request = Request.of(message)
@@ -82,81 +101,104 @@ def respond(
         called = name or node.get("site-name") or ("partition-id" in node and f"site-{node['partition-id']}")
         if not called:
             raise SettingsError("this site has no name: pass name=, or set site-name in the node config")
-        site = outbox.name = validate(DeployedSite, {"name": called, "state": root}).name
-        home = outbox.home = root / request.experiment / site
-        plan = validate(Plan, json.loads(request.plan))
-
-        device = next(private.parameters()).device
-        engine = replace(Engine.resolve(plan.runtime, images=False), device=device)
-        loaders = {"train": train, "validation": validation, "test": test, "unlabelled": unlabelled}
-        samples = {
-            key: LoaderSamples(it, device, batch_keys, key != "unlabelled")
-            for key, it in loaders.items()
-            if it is not None
-        }
-        setup = SiteSetup(
-            new_private=lambda _: (
-                Learner(private, plan.train, engine, Borrowed(optimizer))
-                if optimizer
-                else Learner.fresh(private, plan.train, engine)
-            ),
-            new_proxy=lambda: copy.deepcopy(proxy).to(device),
-            folds=[FoldData(samples)],
-            publish=lambda outcome: export(home / "model", site, plan, outcome),
-            label_loss=loss and (lambda outputs, targets: _users_loss(loss, outputs, targets)),
-        )
-        shapes = digest([(key, tuple(value.shape)) for key, value in private.state_dict().items()])
-        stamp = {
-            "experiment": request.experiment,
-            "site": site,
-            "private model": shapes,
-            "training samples": len(samples["train"]),
-        }
-        participant = Participant(site, plan, setup, Store(home / "state", stamp | plan.identity()))
-        with outbox.logging(), locked(home / "state"):
-            if message.metadata.message_type.partition(".")[0] != MessageType.QUERY:
-                return update(participant, message)
-            _check(plan, private, proxy.to(device), samples, optimizer)
-            participant.join(request.accepted_from(site), request.weights(message))
-        # Only a simulation is sure to bring up as many nodes as its node config says.
-        simulated = set(node) == {"partition-id", "num-partitions"} and "ray" in sys.modules
-        return Reply(
-            {"num-examples": len(samples["train"]), "num-nodes": int(node["num-partitions"]) if simulated else 0}
-        )
+        own = validate(DeployedSite, {"name": called, "state": root})
+        outbox.name, outbox.home = own.name, root / request.experiment / own.name
+        site = _Site(own, outbox.home, node, request, validate(Plan, json.loads(request.plan)), patients)
+        outbox.withholds = bool(site.plan.privacy.epsilon) and not site.simulated
+        with outbox.logging(), locked(site.home / "state"):
+            return site.answer(message, given)
 
     return outbox.reply(work)
 
 
-def _users_loss(loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor) -> Tensor:
-    """A single output takes the targets' shape, or the two would broadcast to a square."""
-    return loss(outputs.view_as(targets) if outputs.shape[1] == 1 else outputs, targets).mean()
+def _present(options: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in options.items() if value is not None}
 
 
-def _check(
-    plan: Plan,
-    private: nn.Module,
-    proxy: nn.Module,
-    samples: dict[str, LoaderSamples],
-    optimizer: torch.optim.Optimizer | None,
-) -> None:
-    for split, loader in samples.items():
-        if not loader.steps(plan.train):
-            raise DataError(f"the {split} loader gives no batch")
-    if {*map(id, private.parameters())} & {*map(id, proxy.parameters())}:
-        raise ModelError("the private model and the proxy share parameters, so private weights would leave the site")
-    inputs, targets = next(samples["train"].in_order())
-    outputs = check_outputs(private, "the private model", inputs, check_outputs(proxy, "the proxy", inputs, None))
-    for split in samples.keys() - {"train"}:
-        check_outputs(
-            private, f"the private model, on the {split} loader,", next(samples[split].in_order())[0], outputs
+@dataclass
+class _Site:
+    own: DeployedSite
+    home: Path
+    node: Mapping[str, Any]
+    request: Request
+    plan: Plan
+    patients: Sequence[Any] | None
+
+    def answer(self, message: Message, given: Given) -> Reply:
+        request, protected = self.request, self._protected
+        if protected and request.cohort:
+            return protected.masked(request)
+        app = App(given, self.plan, request.weights(message))
+        if protected and self.plan.privacy.epsilon:
+            check_boundable(app, self.patients)
+        participant = self._participant(app)
+        if message.metadata.message_type.partition(".")[0] != MessageType.QUERY:
+            return protected.update(participant, message) if protected else update(participant, message)
+        app.check(request.encoder)
+        if protected:
+            protected.check(self.plan)
+        participant.join(accepted := request.accepted_from(self.own.name), app.broadcast)
+        if protected and not accepted:
+            protected.releases.begin(app.first_broadcast())
+        sizes = {"num-examples": len(app.samples["train"]), "num-validation": len(app.samples.get("validation", ()))}
+        # Only a simulation is sure to bring up as many nodes as its node config says.
+        nodes = int(self.node["num-partitions"]) if self._under_ray else 0
+        return Reply(sizes | {"num-nodes": nodes}, encoder=request.encoder)
+
+    @property
+    def _under_ray(self) -> bool:
+        ray = sys.modules.get("ray")
+        return set(self.node) == {"partition-id", "num-partitions"} and bool(ray and ray.is_initialized())
+
+    @property
+    def simulated(self) -> bool:
+        return self._under_ray or bool(self.node.get("direct"))
+
+    @cached_property
+    def _protected(self) -> Protected | None:
+        if not protects_updates(self.plan):
+            return None
+        path, purpose = self.home / "state/release.safetensors", f"{self.request.experiment} {self._plan_digest}"
+        releases = Releases(path, self.own.name, purpose, self.plan, Policy())
+        return Protected(releases, self._keyring, None if self.simulated else Consent(self.own))
+
+    @property
+    def _plan_digest(self) -> str:
+        return digest(self.plan.identity())
+
+    def _keyring(self) -> Keyring:
+        if self.simulated:
+            return Keyring.simulated(self.own.name, [self.own.name, *json.loads(self.request.cohort or "{}")])
+        if "keys-dir" not in self.node:
+            raise RefusedError("peers", f"a secure sum needs the node config's keys-dir, with node.key and {NAME}")
+        return Keyring.provisioned(Path(self.node["keys-dir"]))
+
+    def _participant(self, app: App) -> Participant:
+        data = FoldData(app.samples)
+        if self.patients is not None:
+            data = replace(data, patients=cache(partial(by_patient, app, self.patients)))
+        setup = SiteSetup(
+            new_private=app.new_private,
+            new_proxy=app.new_proxy,
+            folds=[data],
+            publish=partial(self._publish, app),
+            label_loss=app.label_loss if app.given.loss else None,
+            own_metrics=app.own_metrics if app.given.metrics else None,
         )
-    if plan.task.multi_label and targets.numel() != len(inputs) * outputs:
-        raise DataError(f"multi-label targets need a column for each of {outputs} outputs, not {tuple(targets.shape)}")
-    one_class = plan.task.kind == "classification"
-    if one_class and targets.shape[1:] == (outputs,) != (1,) and not (targets.float().sum(1) - 1).abs().max() < 0.01:
-        raise DataError('the targets give a sample several labels, or none: pass the strategy task="multi-label"')
-    if outputs < 2 and one_class:
-        raise ModelError('classification needs an output for each class, even for two; or pass task="regression"')
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]} if optimizer else set()
-    if not held <= set(map(id, private.parameters())):
-        raise ModelError("the optimiser holds parameters that are not the private model's")
+        shapes = [(key, tuple(value.shape)) for key, value in app.given.private.state_dict().items()]
+        stamp = {
+            "experiment": self.request.experiment,
+            "site": self.own.name,
+            "private model": digest(shapes),
+            "training samples": len(app.samples["train"]),
+        }
+        return Participant(self.own.name, app.plan, setup, Store(self.home / "state", stamp | self.plan.identity()))
+
+    def _publish(self, app: App, outcome: Outcome) -> None:
+        if self.plan.privacy.epsilon:
+            outcome.metrics["epsilon"] = self._protected.releases.epsilon() if self._protected else 0.0
+        for arm, prefix in (("final", OWN), ("alone", f"{OWN}local-")):
+            if app.given.metrics and arm in outcome.outputs:
+                found = app.own_metrics(torch.from_numpy(outcome.outputs[arm]), app.samples["test"].targets.cpu())
+                outcome.metrics.update({prefix + name: value for name, value in found.items()})
+        export(self.home / "model", self.own.name, app.plan, replace(outcome, predictor=app.whole(outcome.predictor)))

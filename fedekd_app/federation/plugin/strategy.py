@@ -1,28 +1,41 @@
 """FedeKD as a strategy for other people's Flower apps."""
 
 import copy
+import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
+from torch import nn
 
 from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import expand, normalise, validate
-from fedekd_app.config.sections import Privacy
+from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.config.settings import Plan, flatten
-from fedekd_app.errors import FederationError, SettingsError
-from fedekd_app.federation.server.progress import Progress
-from fedekd_app.federation.server.strategy import Quorum, RoundStrategy
+from fedekd_app.errors import FedeKDError, FederationError, SettingsError
+from fedekd_app.federation import notices
+from fedekd_app.federation.plugin.recording import Recording
+from fedekd_app.federation.server.progress import SiteMetrics
+from fedekd_app.federation.server.protected import ProtectedStrategy
+from fedekd_app.federation.server.strategy import Exchange, Quorum, weighted_means
 from fedekd_app.federation.vocabulary import METRICS
+from fedekd_app.federation.wire import to_record, to_tensors
+from fedekd_app.methods.registry import method_for, protects_updates
+from fedekd_app.models.frozen import fingerprint, frozen_in
+from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.site.setup import OWN
+from fedekd_app.site.updates import floats, integers
+from fedekd_app.tensorfile import Tensors
 
 Summarise = Callable[[list[RecordDict], str], MetricRecord]
 _FLOWERS_DEFAULT_ROUNDS = 3
 
 
-class FedeKD(RoundStrategy):
+class FedeKD(ProtectedStrategy):
     """Energy-gated federated distillation (Nguyen, Wang and Ku, arXiv 2605.05553).
 
     The arrays are those of a small proxy model. In each round a site trains its private model f on
@@ -36,10 +49,12 @@ class FedeKD(RoundStrategy):
     ----------
     num_rounds : int, optional
         Needed under a wrapper, which does not pass it on. Otherwise `start` supplies it.
-    fraction_train, fraction_evaluate : float (default: 1.0)
-        The share of the sites that train in a round, and that get the closing exchange and so a final model.
-    min_train_nodes, min_evaluate_nodes : int (default: 2)
-        The fewest sites to sample for each.
+    fraction_train : float (default: 1.0)
+        The share of the sites that train in a round.
+    min_train_nodes : int (default: 2)
+        The fewest sites to sample for one.
+    fraction_evaluate, min_evaluate_nodes
+        They change nothing: a site gets its final model in the closing exchange, so every site is in it.
     min_available_nodes : int (default: 2)
         The sites to wait for before round 1, for at most `federation.start-timeout` seconds.
         It is raised to `min_train_nodes` and `min_replies`.
@@ -54,7 +69,7 @@ class FedeKD(RoundStrategy):
     beta, lambda_kd, temperature : float (default: 1.0)
         The gate's sharpness, the weight of distillation, and its temperature.
     settings : mapping, optional
-        Any other setting, by dotted key: `{"train.epochs": 1, "twin": False}`. These win over the arguments above.
+        Any other setting, by dotted key: `{"patience": 3, "privacy.secure-sum": True}`. These win over the above.
     train_metrics_aggr_fn, evaluate_metrics_aggr_fn : callable, optional
         As in Flower's `FedAvg`. By default each figure is a mean weighted by training samples.
     """
@@ -92,59 +107,126 @@ class FedeKD(RoundStrategy):
         plan = validate(Plan, tree)
         if plan.cross_validation:
             raise SettingsError("folds: your own loaders decide the splits, so cross-validation needs `fedekd run`")
-        if plan.privacy != Privacy():
-            raise SettingsError(
-                "privacy: a secure sum and ε need `fedekd run`, which knows each site's peers and patients"
-            )
-        to_aggregate = plan.federation.min_sites or min_replies
+        if plan.privacy.secure_sum and plan.federation.fraction < 1:
+            raise SettingsError("fraction_train: under privacy.secure-sum, sums over changing sites reveal them")
+        protects_updates(plan)  # refuses a method that cannot be protected
+        if fraction_evaluate < 1:
+            notices.warn("fraction_evaluate is ignored: a site left out of the closing exchange would have no model")
+        to_aggregate = max(plan.federation.min_sites or min_replies, FEWEST_IN_A_SUM * plan.privacy.secure_sum)
         to_sample = max(min_train_nodes, to_aggregate)
-        super().__init__(plan, Quorum(None, max(min_available_nodes, to_sample), to_sample, to_aggregate))
         self._rounds_known = "rounds" in tree
-        self._evaluating = (fraction_evaluate, min_evaluate_nodes if fraction_evaluate else 0)
         self._summaries = (train_metrics_aggr_fn, evaluate_metrics_aggr_fn)
+        self._reset(plan, Quorum(None, max(min_available_nodes, to_sample), to_sample, to_aggregate))
+
+    def _reset(self, plan: Plan, quorum: Quorum, grid: Grid | None = None) -> None:
+        super().__init__(grid, plan, quorum)
+        self._frozen: Tensors = {}
+        self._recording: Recording | None = None
+        #: When the round under way began. Flower's loop also visits rounds that a resume or an early stop skips.
+        self._began: float | None = None
 
     @property
     def site_results(self) -> dict[str, dict[str, float]]:
         """Each site's closing metrics, such as `score`, `local-score`, `delta`, `delta-low` and `delta-high`."""
         return {
-            name: metrics | ({"delta": metrics["score"] - metrics["local-score"]} if "local-score" in metrics else {})
-            for name, metrics in self.progress.closed.items()
+            name: _by_own_names(
+                site | ({"delta": site["score"] - site["local-score"]} if "local-score" in site else {})
+            )
+            for name, site in self.progress.closed.items()
         }
 
     def with_counters(self, arrays: ArrayRecord) -> ArrayRecord:
         """Put the proxy's integer buffers back beside its weights. `start` does this; a wrapper's `start` does not."""
-        return ArrayRecord({**arrays, **{key: Array(value.numpy()) for key, value in self.progress.buffers.items()}})
+        return ArrayRecord({**arrays, **to_record(self.progress.buffers | self._frozen)})
 
     def start(
         self,
         grid: Grid,
-        initial_arrays: ArrayRecord,
+        initial_arrays: ArrayRecord | nn.Module,
         num_rounds: int | None = None,
         timeout: float | None = None,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        *,
+        out: str | Path | None = None,
+        resume: bool = False,
     ) -> Result:
-        """Flower's own `start`, for a new experiment. `evaluate_fn` and the result get the global proxy.
+        """Flower's own `start`. `evaluate_fn` and the result get the global proxy.
 
-        `timeout` is by default the setting `federation.round-timeout`, an hour.
+        Parameters
+        ----------
+        initial_arrays : ArrayRecord or torch.nn.Module
+            The proxy's. Given the module itself, its frozen parameters never travel.
+        timeout : float, optional
+            By default the setting `federation.round-timeout`, an hour.
+        out : str or Path, optional
+            A folder for a checkpoint after every round, result.json, report.html and the global proxy.
+        resume : bool (default: False)
+            Go on with the experiment in `out`, instead of starting a new one.
         """
+        if resume and not out:
+            raise SettingsError("resume: name the interrupted experiment's folder in out=")
         if timeout is None:
             timeout = self.plan.federation.round_timeout
         if num_rounds is None:
             num_rounds = self.plan.rounds if self._rounds_known else _FLOWERS_DEFAULT_ROUNDS
-        self.plan = validate(
-            Plan, merge(self.plan.model_dump(), {"rounds": num_rounds, "federation": {"round-timeout": timeout}})
-        )
+        changes = {"rounds": num_rounds, "federation": {"round-timeout": timeout}}
+        self._reset(validate(Plan, merge(self.plan.model_dump(), changes)), self.quorum, grid)
         self._rounds_known = True
-        if self.progress.round:
-            RoundStrategy.__init__(self, self.plan, self.quorum, Progress())
-        evaluate = evaluate_fn and (lambda round, arrays: evaluate_fn(round, self.with_counters(arrays)))
-        result = super().start(
-            grid, copy.deepcopy(initial_arrays), num_rounds, timeout, train_config, evaluate_config, evaluate
-        )
-        result.arrays = self.with_counters(result.arrays)
+        weights = self._first_broadcast(initial_arrays)
+
+        def evaluate(round: int, arrays: ArrayRecord) -> MetricRecord | None:
+            fresh = self._began is not None or round == self.progress.round == 0
+            return evaluate_fn(round, self.with_counters(arrays)) if evaluate_fn and fresh else None
+
+        with ExitStack() as stack:
+            if out:
+                weights = self._open(stack, RunFolder(Path(out).absolute()), weights, resume=resume)
+            try:
+                if resume:
+                    self.begin(grid)
+                arrays = to_record(weights)
+                result = super().start(grid, arrays, num_rounds, timeout, train_config, evaluate_config, evaluate)
+            except FedeKDError as error:
+                with suppress(FedeKDError):  # the run's own error is the one to tell
+                    if self._recording and not self._recording.folder.completed:
+                        self._recording.end(self.progress, str(error))
+                raise
+            if recording := self._recording:
+                weights = to_tensors(result.arrays) or weights
+                self.save_proxy(recording.folder.proxy, weights)
+                recording.checkpoints.save(weights, self.progress)
+                recording.end(self.progress)
+        result.arrays = self.with_counters(result.arrays or arrays)
         return result
+
+    def _first_broadcast(self, initial: ArrayRecord | nn.Module) -> Tensors:
+        """Returns its floating-point weights."""
+        method = method_for(self.plan)
+        if isinstance(initial, nn.Module):
+            initial = copy.deepcopy(initial).cpu()
+            frozen = frozen_in(initial) if method.payload().down == "proxy" else {}
+            self.roster.encoder = fingerprint(frozen)
+            self._frozen = {key: value.float() for key, value in frozen.items()}
+            weights = {key: value for key, value in initial.state_dict().items() if key not in frozen}
+        else:
+            weights = to_tensors(initial)
+        self.initial = method.first_broadcast(weights)
+        self.progress.buffers = integers(self.initial)
+        return floats(self.initial)
+
+    def _open(self, stack: ExitStack, folder: RunFolder, weights: Tensors, *, resume: bool) -> Tensors:
+        """Returns the weights to go on from."""
+        if resume:
+            folder.check_started()
+        stack.enter_context(folder.claimed())
+        self._recording = Recording(folder, self.plan)
+        if resume:
+            weights, self.progress = self._recording.resume()
+        else:
+            self._recording.begin(weights, self.progress)
+        return weights
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -153,27 +235,51 @@ class FedeKD(RoundStrategy):
             raise SettingsError(
                 "under a wrapper, give the number of rounds to the strategy too: FedeKD(num_rounds=...)"
             )
-        return super().configure_train(server_round, arrays, config, grid)
+        if not self._grid and protects_updates(self.plan):
+            raise SettingsError("privacy: a wrapper would alter masked or noised updates, so call FedeKD's own start")
+        if self.stopped or (self._grid and server_round <= self.progress.round):
+            self._began, self.exchange = None, Exchange()
+            return []
+        messages = super().configure_train(server_round, arrays, config, grid)
+        self._began = time.perf_counter()
+        return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        arrays, metrics = super().aggregate_train(server_round, replies)
-        return arrays, self._summarised(self._summaries[0], metrics)
+        if self._began is None:
+            return None, None
+        arrays, _ = super().aggregate_train(server_round, replies)
+        if recording := self._recording:
+            recording.folder.log_round(self.exchange.row(server_round, time.perf_counter() - self._began))
+            recording.checkpoints.save(to_tensors(arrays) if arrays else self.exchange.weights, self.progress)
+        if self.stopped:
+            notices.say(f"stopping after round {server_round}: {self.plan.patience} round(s) brought no better score")
+        return arrays, _summarised(self._summaries[0], self.exchange.metrics)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        metrics = super().aggregate_evaluate(server_round, replies)
-        if self.exchange.sent and metrics is None:
-            causes = "; ".join(f"{name} {why}" for name, why in self.exchange.left_out.items())
+        if server_round < self.plan.rounds:
+            return None
+        super().aggregate_evaluate(server_round, replies)
+        closed, left_out = self.progress.closed, self.exchange.left_out
+        absent = sorted(self.progress.introductions.keys() - closed.keys())
+        causes = "; ".join(f"{name} {left_out.get(name, 'is offline')}" for name in absent)
+        if not closed:
             raise FederationError(f"no site has its final model: {causes}")
-        return self._summarised(self._summaries[1], metrics)
+        if absent:
+            notices.warn(f"not every site has its final model: {causes}")
+        return _summarised(self._summaries[1], closed)
 
-    def _summarised(self, summarise: Summarise | None, default: MetricRecord | None) -> MetricRecord | None:
-        if summarise is None or default is None:
-            return default
-        return summarise(
-            [RecordDict({METRICS: MetricRecord(site)}) for site in self.exchange.metrics.values()], "num-examples"
-        )
 
-    def _closing(self, present: list[str]) -> list[str]:
-        return self._sample(present, self.plan.rounds + 1, *self._evaluating)
+def _summarised(summarise: Summarise | None, sites: SiteMetrics) -> MetricRecord | None:
+    if not sites:
+        return None
+    if summarise is None:
+        return MetricRecord(_by_own_names(weighted_means(sites)))
+    records = [RecordDict({METRICS: MetricRecord(_by_own_names(site))}) for site in sites.values()]
+    return summarise(records, "num-examples")
+
+
+def _by_own_names(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """A user's metric keeps its prefix only where one of ours has its name."""
+    return {key if key.removeprefix(OWN) in metrics else key.removeprefix(OWN): value for key, value in metrics.items()}

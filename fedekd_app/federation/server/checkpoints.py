@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedekd_app import tensorfile
-from fedekd_app.config.settings import Settings, first_difference
+from fedekd_app.config.settings import Plan, first_difference
 from fedekd_app.errors import DamagedStateError, ForeignStateError, MissingStateError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.progress import Progress
@@ -15,7 +15,7 @@ from fedekd_app.tensorfile import Tensors, group, nest
 @dataclass(frozen=True)
 class Checkpoints:
     folder: Path
-    settings: Settings
+    settings: Plan
     durable: bool = True
 
     def save(self, weights: Tensors, progress: Progress) -> None:

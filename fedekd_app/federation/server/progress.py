@@ -3,6 +3,7 @@
 import secrets
 import time
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from fedekd_app.tensorfile import Tensors, group, nest
@@ -24,11 +25,20 @@ class Progress:
     accepted: dict[str, int] = field(default_factory=dict)
     introductions: SiteMetrics = field(default_factory=dict)
     mean_samples: float = 0.0
+    #: For early stopping: each site's latest validation score, and their mean after each round.
+    latest_scores: dict[str, float] = field(default_factory=dict)
+    mean_scores: list[float] = field(default_factory=list)
     #: By site: its metrics from the closing exchange.
     closed: SiteMetrics = field(default_factory=dict)
     #: The shared model's integer buffers.
     buffers: Tensors = field(default_factory=dict)
     server_state: Tensors = field(default_factory=dict)
+
+    def note_scores(self, metrics: SiteMetrics) -> None:
+        """A site that missed the round counts as it last stood, so that its absence is no gain or loss."""
+        if scores := {name: site["val-score"] for name, site in metrics.items() if "val-score" in site}:
+            self.latest_scores |= scores
+            self.mean_scores.append(fmean(self.latest_scores.values()))
 
     def stored(self) -> tuple[Tensors, dict[str, Any]]:
         """Under the names that format version 1 gave them."""

@@ -14,7 +14,7 @@ from fedekd_app.federation.server.exchanging import exchange
 from fedekd_app.federation.server.strategy import RoundStrategy, Updates
 from fedekd_app.federation.vocabulary import REFUSALS
 from fedekd_app.federation.wire import read_masked, read_offer
-from fedekd_app.methods.registry import method_for
+from fedekd_app.methods.registry import method_for, protects_updates
 from fedekd_app.privacy import fixedpoint
 from fedekd_app.privacy.release import WEIGHT
 from fedekd_app.site.updates import floats, integers
@@ -25,11 +25,13 @@ _MOST_LOST_IN_A_ROW = 2  # as many as a rewind loses
 class ProtectedStrategy(RoundStrategy):
     """A round that cannot be had is lost, not repeated."""
 
-    def __init__(self, grid: Grid, *arguments: Any) -> None:
+    def __init__(self, grid: Grid | None, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._grid, self._lost_in_a_row = grid, 0
 
     def _collect(self, round: int, replies: Iterable[Message]) -> Updates:
+        if not protects_updates(self.plan):
+            return super()._collect(round, replies)
         try:
             updates = (self._summed if self.plan.privacy.secure_sum else super()._collect)(round, replies)
         except FederationError as error:
@@ -54,7 +56,8 @@ class ProtectedStrategy(RoundStrategy):
         asked = self.exchange.send(
             self._messages(offers, round, MessageType.TRAIN, ArrayRecord(), ConfigRecord(), cohort)
         )
-        replies = exchange(self._grid, asked, self.plan.federation.round_timeout)
+        assert self._grid
+        replies = exchange(self._grid, asked, self.plan.federation.round_timeout, awaiting=self.roster.awaiting_nodes)
         masked = dict(self._accept(replies, lambda reply: read_masked(reply, fixedpoint.length(like))))
         if masked.keys() != offers.keys():
             raise FederationError(f"round {round}'s sum lacks a part: {self._causes()}")

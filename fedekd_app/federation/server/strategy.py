@@ -1,8 +1,10 @@
 """The server's side of every exchange, as Flower strategy hooks."""
 
 import json
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
+from safetensors.torch import save_file
 
 from fedekd_app.config.settings import Plan, sample_size
 from fedekd_app.errors import FederationError
@@ -19,10 +22,12 @@ from fedekd_app.federation.server.progress import Progress, SiteMetrics
 from fedekd_app.federation.server.roster import Roster
 from fedekd_app.federation.vocabulary import ARRAYS, CONFIG
 from fedekd_app.federation.wire import BadReplyError, Request, read_metrics, read_weights, to_record, to_tensors
+from fedekd_app.files import replacing
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.registry import ignored_settings, method_for
 from fedekd_app.seeds import derive
 from fedekd_app.site.packing import pack, unpack
+from fedekd_app.site.stopping import stalled
 from fedekd_app.site.updates import floats, integers, update_like
 from fedekd_app.tensorfile import Tensors
 
@@ -60,6 +65,12 @@ class Exchange:
         self.bytes_down += sum(size_of(message.content) for message in messages.values())
         return list(messages.values())
 
+    def row(self, round: int, seconds: float) -> dict[str, Any]:
+        """Its line in rounds.jsonl."""
+        row = {"round": round, "seconds": seconds, "bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
+        lost = {"lost": True} if self.lost else {}
+        return row | {"finished_at": time.time(), "sites": self.metrics, "left_out": self.left_out} | lost
+
 
 class RoundStrategy(Strategy):
     """One exchange a round: a message triggers the backward step with the global proxy, then the next forward step.
@@ -75,6 +86,11 @@ class RoundStrategy(Strategy):
         self.exchange = Exchange()
         #: The first broadcast. It goes with every greeting, since a site's alone arm starts from it.
         self.initial: Tensors = {}
+
+    @property
+    def stopped(self) -> bool:
+        """Whether early stopping leaves only the closing exchange to do."""
+        return stalled(self.plan, self.progress.mean_scores)
 
     def summary(self) -> None:
         notices.say(f"{self.plan.method}, experiment {self.progress.experiment}")
@@ -95,9 +111,8 @@ class RoundStrategy(Strategy):
         return present
 
     def begin(self, grid: Grid) -> list[str]:
-        return self.handshake(
-            grid, wanted=len(self.quorum.names or ()) or self.quorum.to_start, needed=self.quorum.to_start
-        )
+        wanted = len(self.quorum.names or ()) or max(self.quorum.to_start, len(self.progress.introductions))
+        return self.handshake(grid, wanted=wanted, needed=self.quorum.to_start)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -107,7 +122,7 @@ class RoundStrategy(Strategy):
                 f"the strategy was told num_rounds={self.plan.rounds}, and this is round {server_round}"
             )
         if not self.roster.nodes:  # under Flower's own `start`, this is the first that we hear of the run
-            self.initial = to_tensors(arrays)
+            self.initial = self.initial or to_tensors(arrays)
             if ignored := ignored_settings(self.plan):
                 notices.warn(ignored)
         self._set_buffers_aside(arrays)
@@ -126,7 +141,9 @@ class RoundStrategy(Strategy):
             return None, None
         weights, buffers = zip(*updates.values(), strict=True)
         sizes = [_size(progress.introductions[name]) for name in updates]
-        combined = self._aggregate(weights, sizes, last=server_round == self.plan.rounds) if exchange.like else {}
+        progress.note_scores(exchange.metrics)
+        last = server_round == self.plan.rounds or self.stopped
+        combined = self._aggregate(weights, sizes, last=last) if exchange.like else {}
         progress.buffers |= {key: torch.stack([site[key] for site in buffers]).amax(0) for key in buffers[0]}
         progress.accepted |= dict.fromkeys(updates, server_round)
         progress.round = server_round
@@ -164,8 +181,8 @@ class RoundStrategy(Strategy):
         if server_round < self.plan.rounds:
             self.exchange = Exchange()
             return []
-        present = self.handshake(grid, wanted=1, needed=1)
-        return self._send(self._closing(present), server_round + 1, MessageType.EVALUATE, arrays, config)
+        unclosed = [name for name in self.handshake(grid, wanted=1, needed=1) if name not in self.progress.closed]
+        return self._send(unclosed, server_round + 1, MessageType.EVALUATE, arrays, config)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         if not dict(self._accept(replies, lambda reply: None)):
@@ -173,8 +190,13 @@ class RoundStrategy(Strategy):
         self.progress.closed |= self.exchange.metrics
         return weighted_means(self.exchange.metrics)
 
-    def _closing(self, present: list[str]) -> list[str]:
-        return [name for name in present if name not in self.progress.closed]
+    def save_proxy(self, path: Path, weights: Tensors) -> None:
+        """From the last broadcast's floating-point weights."""
+        plan = self.plan
+        last = unpack(weights | self.progress.buffers, plan.cross_validation)[-1]
+        with replacing(path) as scratch:
+            about = {"format_version": "1", "method": plan.method, "round": str(self.progress.round)}
+            save_file(method_for(plan).published(last), scratch, about)
 
     def _sample(self, present: list[str], round: int, fraction: float, fewest: int) -> list[str]:
         count = sample_size(len(present), fraction, fewest)

@@ -1,0 +1,205 @@
+"""A user's models, loaders and training habits, checked and put in the form that a site works with."""
+
+import copy
+import logging
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.loss import _Loss
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.data import DataLoader
+
+from fedekd_app import calling
+from fedekd_app.calling import SIGMOID, Ending, Inputs
+from fedekd_app.config.loading import validate
+from fedekd_app.config.sections import Task
+from fedekd_app.config.settings import Plan
+from fedekd_app.errors import DataError, ModelError, SettingsError
+from fedekd_app.federation.vocabulary import MOST_OWN_METRICS, OWN_NAME
+from fedekd_app.methods.registry import method_for
+from fedekd_app.models.build import check_outputs
+from fedekd_app.models.frozen import copy_without, fingerprint, frozen_in
+from fedekd_app.models.wrappers import Blend
+from fedekd_app.tensorfile import Tensors
+from fedekd_app.training.batches import BatchKeys, BatchReader, TargetRule
+from fedekd_app.training.engine import Engine
+from fedekd_app.training.loaders import LoaderSamples
+from fedekd_app.training.loop import Learner
+from fedekd_app.training.optimizers import Borrowed, Interval
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+OwnMetrics = Callable[[Tensor, Tensor], Mapping[str, Any]]
+
+log = logging.getLogger("fedekd.site")
+
+
+@dataclass(frozen=True)
+class Given:
+    """The arguments of `respond`."""
+
+    private: nn.Module
+    proxy: nn.Module
+    loaders: Mapping[str, DataLoader[Any]]
+    optimizer: torch.optim.Optimizer | None
+    schedulers: Mapping[Interval, LRScheduler]
+    loss: Loss | None
+    metrics: OwnMetrics | None
+    batch_keys: BatchKeys | None
+
+
+class App:
+    """Making one tries both models on a batch, to learn the form of their outputs."""
+
+    def __init__(self, given: Given, plan: Plan, broadcast: Tensors) -> None:
+        self.given, self.broadcast = given, broadcast
+        private, proxy = given.private, given.proxy
+        if {*map(id, private.parameters())} & {*map(id, proxy.parameters())}:
+            raise ModelError(
+                "the private model and the proxy share parameters, so private weights would leave the site"
+            )
+        device = next(private.parameters(), torch.zeros(0)).device
+        self.engine = replace(Engine.resolve(plan.runtime, images=False), device=device)
+        arguments = frozenset(name for model in (private, proxy) for name in signature(model.forward).parameters)
+        reader = BatchReader(given.batch_keys, arguments)
+        #: One batch's.
+        self.inputs = _first_inputs(LoaderSamples(given.loaders["train"], "train", device, reader))
+        with self.engine.seeded(plan.seed):  # lazy layers draw their weights now
+            shared = check_outputs(proxy.to(device), "the proxy", self.inputs, None)
+            self.outputs = check_outputs(private, "the private model", self.inputs, shared)
+        self.ending, self.proxy_ending = (None if plan.task.regression else self._marked(m) for m in (private, proxy))
+        self.rule = TargetRule(plan.task.kind, self.outputs)
+        self.samples = {
+            split: LoaderSamples(loader, split, device, reader, None if split == "unlabelled" else self.rule)
+            for split, loader in given.loaders.items()
+        }
+        self.plan = plan.model_copy(update={"task": _task_for(plan.task, self.outputs)})
+        self.method = method_for(self.plan)
+        shares_proxy = self.method.payload().down == "proxy"
+        #: The proxy's frozen parameters that the server leaves out.
+        self.kept = {key: value for key, value in frozen_in(proxy).items() if shares_proxy and key not in broadcast}
+
+    def _marked(self, model: nn.Module) -> Ending | None:
+        on_chances = model is self.given.private and isinstance(self.given.loss, nn.BCELoss)
+        if ending := calling.ending_of(model, self.inputs[:2]) or (SIGMOID if on_chances else None):
+            calling.mark(model, ending)
+        return ending
+
+    def new_private(self, initial: bool) -> Learner:
+        given, training = self.given, self.plan.train
+        if not given.optimizer:
+            return Learner.fresh(given.private, training, self.engine)
+        return Learner(given.private, training, self.engine, Borrowed(given.optimizer, training.clip, given.schedulers))
+
+    def new_proxy(self) -> nn.Module:
+        return copy_without(self.given.proxy, self.kept)
+
+    def first_broadcast(self) -> Tensors:
+        """As far as the site can tell it from its own models: its keys, shapes and types."""
+        down = self.method.payload().down
+        shared = self.new_proxy() if down == "proxy" else self.given.private if down == "model" else nn.Module()
+        return self.method.first_broadcast(dict(shared.state_dict()))
+
+    def whole(self, predictor: Blend) -> Blend:
+        """With a proxy whose `state_dict` the user's own module can load."""
+        if not (self.kept and (member := predictor.members.get("proxy"))):
+            return predictor
+        (proxy := copy.deepcopy(self.given.proxy)).load_state_dict(member.model.state_dict() | self.kept)
+        return Blend(predictor.members | {"proxy": replace(member, model=proxy)})
+
+    def label_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        loss, outputs = self.given.loss, self._as_given(outputs, targets)
+        assert loss
+        if self._trains_on_soft_labels and not self.rule.is_soft(targets):
+            targets = nn.functional.one_hot(targets.flatten().long(), self.outputs).float()
+        if isinstance(loss, _Loss) and type(loss).__module__.startswith("torch."):
+            # A user's loop converts the targets for these; a loss of their own gets them as they are.
+            targets = targets.float() if targets.shape == outputs.shape else targets.flatten().long()
+        return loss(outputs, targets).mean()
+
+    def own_metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        assert self.given.metrics
+        found = self.given.metrics(self._as_given(outputs.float(), targets), targets)
+        try:
+            values = {name: float(value) for name, value in found.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise SettingsError("metrics= must return a dict with one number under each name") from None
+        if len(values) > MOST_OWN_METRICS or not all(re.fullmatch(OWN_NAME, str(name)) for name in values):
+            raise SettingsError(f"metrics= may return {MOST_OWN_METRICS} names that match {OWN_NAME}, not {[*values]}")
+        if undefined := [name for name, value in values.items() if not math.isfinite(value)]:
+            log.warning("these metrics are not finite, and are left out: %s", ", ".join(undefined))
+        return {name: value for name, value in values.items() if name not in undefined}
+
+    def _as_given(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """As the private model gives them. A single one takes the targets' shape, lest they broadcast to a square."""
+        outputs = self.ending.apply(outputs) if self.ending else outputs
+        return outputs.view_as(targets) if self.outputs == 1 else outputs
+
+    @cached_property
+    def _trains_on_soft_labels(self) -> bool:
+        return self.rule.is_soft(next(self.samples["train"].in_order())[1])
+
+    def check(self, frozen: str) -> None:
+        """At the handshake. `frozen` is the fingerprint of the parameters that the server leaves out."""
+        for split, samples in self.samples.items():
+            check_outputs(
+                self.given.private, f"the private model, on the {split} loader,", _first_inputs(samples), self.outputs
+            )
+        self._check_shared(frozen)
+        self._check_optimizer()
+
+    def _check_shared(self, frozen: str) -> None:
+        own, sent = ({key: value.shape for key, value in x.items()} for x in (self.first_broadcast(), self.broadcast))
+        if self.method.payload().down != "nothing" and (odd := sorted({key for key, _ in own.items() ^ sent.items()})):
+            raise ModelError(f"the server's arrays and this site's model differ in {odd[0]}, and {len(odd) - 1} more")
+        if frozen and frozen != fingerprint(self.kept):
+            raise ModelError(
+                "the proxy's frozen parameters are not the server's: load them from one file, or seed them alike"
+            )
+        if self.kept and not frozen:
+            log.warning("nothing checks that all sites froze the same values: give `start` the proxy itself")
+        if self.method.payload().down == "proxy" and frozen_in(self.given.proxy).keys() - self.kept.keys():
+            log.warning("the proxy's frozen parameters travel: give `start` the proxy itself, not its arrays")
+
+    def _check_optimizer(self) -> None:
+        optimizer, schedulers = self.given.optimizer, self.given.schedulers.values()
+        if any(isinstance(one, ReduceLROnPlateau) for one in schedulers):
+            raise SettingsError("ReduceLROnPlateau steps on a figure from your own loop: use another scheduler")
+        if any(getattr(one, "optimizer", None) is not optimizer or not optimizer for one in schedulers):
+            raise SettingsError("pass the scheduler's own optimiser as optimizer=")
+        if not optimizer:
+            return
+        groups = optimizer.param_groups
+        if not {id(one) for group in groups for one in group["params"]} <= {*map(id, self.given.private.parameters())}:
+            raise ModelError("the optimiser holds parameters that are not the private model's")
+        if not self.method.keeps_private:
+            log.warning("%s trains its shared model by the train.* settings, not by optimizer=", self.plan.method)
+        if not schedulers and any("initial_lr" in group for group in groups):
+            text = "the optimiser has a scheduler, which steps only if passed as step_scheduler= or epoch_scheduler="
+            if any(group.get("initial_lr", group["lr"]) != group["lr"] for group in groups):
+                raise SettingsError(f"{text}; the rate would stay where its warm-up begins")
+            log.warning(text)
+
+
+def _first_inputs(samples: LoaderSamples) -> Inputs:
+    for inputs, _ in samples.in_order():
+        return inputs
+    raise DataError(f"the {samples.split} loader gives no batch")
+
+
+def _task_for(task: Task, outputs: int) -> Task:
+    """One output for two classes is the log odds of the second, and so a multi-label task with one label."""
+    binary = task.kind == "classification" and outputs == 1
+    if task.classes and len(task.classes) != outputs + binary:
+        raise ModelError(f"the models have {outputs} output(s), and task.classes lists {len(task.classes)}")
+    if not binary:
+        return task
+    if task.metric == "kappa":
+        raise SettingsError("task.metric: kappa needs an output for each of the two classes")
+    return validate(Task, task.model_dump() | {"kind": "multi-label", "classes": task.classes[1:]})

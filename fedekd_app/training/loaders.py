@@ -1,0 +1,118 @@
+"""A user's DataLoader as a source of batches, which gives every arm the same ones."""
+
+import copy
+import itertools
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from fedekd_app.calling import Inputs, parts_of
+from fedekd_app.config.sections import Training
+from fedekd_app.errors import DataError
+from fedekd_app.seeds import derive
+from fedekd_app.tensorfile import checksum
+from fedekd_app.training.batches import BatchReader, TargetRule
+from fedekd_app.training.generators import Generator, drawing, generators_in
+from fedekd_app.training.samples import Batch, Teacher, teacher_outputs
+
+Labelled = tuple[Inputs, Tensor]
+_MOST_BYTES_KEPT = 256 * 2**20
+_UNSEEDED = (
+    "the {} loader draws from a generator that cannot be seeded, such as a new `default_rng()` for each sample, so {}"
+)
+
+log = logging.getLogger("fedekd.site")
+
+
+@dataclass
+class LoaderSamples:
+    """The loader decides its own batch size, order and augmentation."""
+
+    loader: DataLoader[Any]
+    split: str
+    device: torch.device
+    reader: BatchReader
+    #: None where there are no targets.
+    rule: TargetRule | None = None
+    #: By seed and step: each batch's checksum and, while there is room, the batch.
+    _drawn: dict[tuple[int, int], tuple[str, Labelled | None]] = field(default_factory=dict, init=False)
+    _bytes: int = field(default=0, init=False)
+    _replays: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.loader, DataLoader):
+            raise DataError(f"{self.split} must be a DataLoader, not {type(self.loader).__name__}")
+        # Workers that outlive an epoch would keep their generators, and hasty ones would change the order.
+        self.loader = copy.copy(self.loader)
+        vars(self.loader).update(persistent_workers=False, in_order=True)
+
+    def __len__(self) -> int:
+        # A sampler over part of a data set knows the site's size better than the data set does.
+        sampler: Any = getattr(self.loader.batch_sampler, "sampler", None)
+        sized: Any = sampler if hasattr(sampler, "__len__") else self.loader.dataset
+        if not hasattr(sized, "__len__"):
+            raise DataError("a DataLoader's data set needs a length")
+        return len(sized)
+
+    @cached_property
+    def targets(self) -> Tensor:
+        return torch.cat([targets for _, targets in self.in_order()])
+
+    @cached_property
+    def generators(self) -> list[Generator]:
+        return generators_in(self.loader)
+
+    def steps(self, training: Training, size: float | None = None) -> int:
+        return math.ceil(size / (self.loader.batch_size or len(self) / len(self.loader))) if size else len(self.loader)
+
+    def epochs(self, training: Training, seeds: Iterable[int], teacher: Teacher | None) -> Iterator[Batch]:
+        for seed in seeds:
+            for inputs, targets in self._epoch(seed):
+                yield Batch(inputs, targets, teacher_outputs(teacher, inputs, self.device))
+
+    def in_order(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """In one order, though a loader that shuffles or augments still does."""
+        return self._epoch(0)
+
+    def read(self, batch: Any) -> Labelled:
+        inputs = self.reader.inputs(batch)
+        if not self.rule:
+            return inputs, torch.zeros(len(inputs))
+        targets = self.rule.checked(self.reader.targets(batch), len(inputs))
+        # A score needs one right answer.
+        return inputs, targets.argmax(1) if self.rule.is_soft(targets) and self.split != "train" else targets
+
+    def _epoch(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+        with drawing(seed, self.generators):
+            batches = iter(self.loader)
+        for step in itertools.count():
+            with drawing(derive(seed, step), self.generators):
+                if (batch := next(batches, None)) is None:
+                    return
+            inputs, targets = self._as_first_drawn((seed, step), self.read(batch))
+            # Methods only count a batch's inputs, cut them and hand them to a model, all of which `Several` allows.
+            yield cast(Tensor, inputs.to(self.device)), targets.to(self.device)
+
+    def _as_first_drawn(self, place: tuple[int, int], batch: Labelled) -> Labelled:
+        parts = [*parts_of(batch[0]), batch[1]]
+        found = checksum({str(number): part.detach().cpu() for number, part in enumerate(parts)})
+        if place not in self._drawn:
+            self._bytes += sum(part.nbytes for part in parts)
+            self._drawn[place] = found, batch if self._bytes <= _MOST_BYTES_KEPT else None
+        expected, kept = self._drawn[place]
+        if found == expected:
+            return batch
+        if kept is None:
+            why = "the arms would see different batches. Keep one generator as an attribute, or use a global one"
+            raise DataError(_UNSEEDED.format(self.split, why))
+        if not self._replays:
+            log.warning(_UNSEEDED.format(self.split, "the arms share stored batches, and a rerun will differ"))
+            self._replays = True
+        return kept
