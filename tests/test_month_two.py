@@ -220,11 +220,8 @@ def earlier(tmp_path_factory, no_pages):
     return folder
 
 
-@pytest.mark.parametrize(
-    "archive", sorted(Path(__file__).with_name("stored").glob("*.zip")), ids=lambda path: path.stem
-)
-def test_a_stored_run_keeps_its_splits_and_its_model_gets_a_threshold(archive, tmp_path, monkeypatch):
-    shutil.unpack_archive(archive, tmp_path)
+def test_a_released_run_keeps_its_splits_and_its_model_gets_a_threshold(tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).with_name("released") / "folders-1.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     old = pd.read_csv("north.csv")
     pd.concat([old.assign(age=old.age + 0.5)[:20], old]).to_csv("north.csv", index=False)
