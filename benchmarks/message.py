@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
-from flwr.supercore.task_identity import TaskIdentity
 
 from fedekd_app.federation.client import app
+from fedekd_app.federation.internals import allow_messages
 
 file, round = Path(sys.argv[1]), int(sys.argv[2])
-TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+allow_messages()
 config = json.loads(file.with_name("request.json").read_text()) | {"fedekd-round": round}
 config["fedekd-accepted"] = json.dumps({"site-0": max(round - 1, 0)})
 content = RecordDict({"config": ConfigRecord(config)})

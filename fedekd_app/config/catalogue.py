@@ -3,11 +3,9 @@
 Entries are references rather than imports, so that settings are checked without loading torch.
 """
 
-import runpy
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
+
+from fedekd_app.config import medmnist
 
 METHODS = {
     "fedekd": "fedekd_app.methods.fedekd:FedeKDMethod",
@@ -65,12 +63,8 @@ IMAGE_SHIFTS = ("invert", "fade", "blur", "rotate", "noise")
 TABLE_MODELS = ("linear", "mlp-small", "mlp", "mlp-large")
 IMAGE_MODELS = ("cnn-small", "cnn-medium", "cnn", "cnn-large", "resnet18", "resnet34", "resnet50")
 
-MEDMNIST = (
-    "bloodmnist", "breastmnist", "dermamnist", "octmnist", "organamnist", "organcmnist",
-    "organsmnist", "pathmnist", "pneumoniamnist", "retinamnist", "tissuemnist",
-)  # fmt: skip
-
-MEDMNIST_SIDES = (28, 64, 128, 224)
+MEDMNIST = tuple(medmnist.medmnist_info())
+MEDMNIST_SIDES = medmnist.SIDES
 
 _FASHION = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 _CIFAR = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
@@ -99,20 +93,11 @@ COLLECTIONS = ("diabetic-retinopathy", "busi", "oct-dme")
 BENCHMARKS = (*_BENCHMARKS, *MEDMNIST)
 
 
-@cache
-def medmnist_info() -> dict[str, Any]:
-    """medmnist's table of files and labels, read without importing the package, which takes seconds."""
-    spec = find_spec("medmnist")
-    assert spec and spec.origin, "medmnist is a dependency"
-    info: dict[str, Any] = runpy.run_path(str(Path(spec.origin).with_name("info.py")))["INFO"]
-    return info
-
-
 def benchmark_settings(name: str) -> dict[str, Any]:
     """The settings that a benchmark's name brings with it."""
     if name in _BENCHMARKS:
         return _BENCHMARKS[name]
-    info = medmnist_info()[name]
+    info = medmnist.medmnist_info()[name]
     outputs = _GRADES if name == "retinamnist" else {"classes": list(info["label"].values())}
     # The organ sets tell a left kidney from a right one.
     return {"task": {**outputs, "image": [info["n_channels"], 28, 28]}, **(_NO_FLIP if "organ" in name else {})}

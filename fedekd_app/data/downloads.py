@@ -11,7 +11,8 @@ from urllib.request import Request, build_opener, getproxies, proxy_bypass
 from rich.console import Console
 from rich.progress import wrap_file
 
-from fedekd_app.config.catalogue import MEDMNIST, medmnist_info
+from fedekd_app.config.catalogue import MEDMNIST
+from fedekd_app.config.medmnist import medmnist_info
 from fedekd_app.errors import DataError
 from fedekd_app.files import lock, replacing
 

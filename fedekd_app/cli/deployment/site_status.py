@@ -18,8 +18,7 @@ from fedekd_app.federation.vocabulary import REFUSALS
 from fedekd_app.files import is_locked, last_line
 from fedekd_app.site.consent import Consent
 from fedekd_app.site.ledger import NAME as LEDGER
-from fedekd_app.site.ledger import Entry, Ledger
-from fedekd_app.site.ledger import read_entries
+from fedekd_app.site.ledger import Entry, Ledger, read_entries
 
 
 def describe_site(file: Path) -> tuple[str, list[str]]:
