@@ -22,12 +22,11 @@ from fedekd_app.cli.terminal import Show
 from fedekd_app.config.sections import Runtime
 from fedekd_app.errors import DeviceError, FederationError, SettingsError
 from fedekd_app.federation import notices
+from fedekd_app.federation.internals import RAY_CRASH, check_launchable
 
 #: In the environment of a simulation's SuperLink: the id of the process that attends to it, a colon, and its folder.
 SIMULATING = "FEDEKD_SIMULATING"
 _SUPERLINK_SECONDS = 120
-# Flower logs this, in this spelling, and then leaves the ServerApp waiting for sites that will never answer.
-_RAY_CRASH = re.compile(r"An exception occured!! (.*)")
 
 
 def stage(folder: Path) -> Path:
@@ -77,6 +76,7 @@ def resources(runtime: Runtime, nodes: int) -> tuple[int, dict[str, float]]:
 
 def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, show: Show) -> None:
     """Run the job on a SuperLink of its own, which ends with it."""
+    check_launchable()
     proxies.check_usable()
     workers, config = resources(runtime, nodes)
     job = {**job, "workers": workers}
@@ -111,6 +111,7 @@ def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, sh
 
 def submit(job: Mapping[str, Any], connection: str, show: Show, *, detach: bool = False) -> bool:
     """Run the job on the SuperLink that Flower's configuration knows by this name. Returns whether it has ended."""
+    check_launchable()
     proxies.check_usable()
     with tempfile.TemporaryDirectory() as scratch, Family() as family:
         family.if_killed(remove=scratch)
@@ -134,6 +135,7 @@ def _arguments(scratch: Path, job: Mapping[str, Any], connection: str) -> list[s
 
 
 def flwr(arguments: list[str], environment: Mapping[str, str]) -> "subprocess.CompletedProcess[str]":
+    check_launchable()
     try:
         return subprocess.run(
             ["flwr", *arguments], env=environment, capture_output=True, encoding="utf-8", timeout=_SUPERLINK_SECONDS
@@ -188,7 +190,7 @@ def _follow(
                     run_id = started[1]
                     if stop and not detach:
                         family.if_killed(run=["flwr", "stop", run_id, connection])
-                if crash := _RAY_CRASH.search(line):
+                if crash := RAY_CRASH.search(line):
                     raise FederationError(_ray_failure(crash[1].strip()))
             elif notice == notices.COMPLETED:
                 return True

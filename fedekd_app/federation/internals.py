@@ -1,20 +1,44 @@
 """Our use of those parts of Flower that are not its public API, and every difference between its releases."""
 
+from __future__ import annotations
+
 import hmac
+import re
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from flwr.app import Context, Message
-from flwr.serverapp import Grid
+from fedekd_app.errors import FedeKDError
+
+if TYPE_CHECKING:  # the command line starts without Flower
+    from flwr.app import Context, Message
+    from flwr.serverapp import Grid
 
 _POLL_SECONDS = 0.25
 #: The codes of an Error that a ClientApp caused: it failed to load, it raised, or a mod's precondition failed.
 APP_FAILED = (1, 2, 6)
+#: Flower logs this, in this spelling, and then leaves the ServerApp waiting for sites that will never answer.
+RAY_CRASH = re.compile(r"An exception occured!! (.*)")
+_OLDEST_TO_LAUNCH = (1, 42)
+
+
+def can_launch() -> bool:
+    """Flower's programs and their options change with every release. The plug-in starts none of them."""
+    return tuple(map(int, re.findall(r"\d+", version("flwr"))[:2])) >= _OLDEST_TO_LAUNCH
+
+
+def check_launchable() -> None:
+    if not can_launch():
+        wanted = ".".join(map(str, _OLDEST_TO_LAUNCH))
+        raise FedeKDError(
+            f"this command needs Flower {wanted}, and {version('flwr')} serves only the plug-in: "
+            f"pip install 'flwr[simulation]=={wanted}.*'"
+        )
 
 
 def is_simulation(grid: Grid) -> bool:

@@ -17,6 +17,7 @@ from fedekd_app.cli.terminal import Show
 from fedekd_app.config.deployment import CoordinatorFile
 from fedekd_app.config.loading import read_toml, state_dir, validate
 from fedekd_app.errors import FedeKDError, FederationError, InTheWayError, SettingsError
+from fedekd_app.federation.internals import check_launchable
 from fedekd_app.files import read_versioned, write_json, write_text
 
 _REGISTRY, _REGISTRY_VERSION = "registered.json", 1
@@ -27,6 +28,7 @@ def serve(folder: Path, show: Show) -> None:
     config = validate(CoordinatorFile, read_toml(folder / COORDINATOR_FILE))
     state, port = _state(folder), config.control_port
     nginx = find_nginx()
+    check_launchable()
     proxies.check_usable()
     if (expiry := keys.expiry(folder / "server.crt")) < datetime.now(UTC):
         raise SettingsError(f"the server certificate expired on {expiry:%Y-%m-%d}: `fedekd provision --days` renews it")

@@ -15,6 +15,7 @@ from fedekd_app.cli.terminal import Show
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import load_site
 from fedekd_app.errors import DataError, FederationError, SettingsError
+from fedekd_app.federation.internals import check_launchable
 from fedekd_app.site.ledger import Ledger
 
 # A node that lasted this long had been let in.
@@ -33,6 +34,7 @@ def serve(folder: Path, patience: float, show: Show) -> None:
     keys.check_node_key(folder / "node.key")
     if site.data:
         _check_data(site.data, file)
+    check_launchable()
     proxies.check_usable()
     with holding(site.state):
         _open_ledger(site, show)
