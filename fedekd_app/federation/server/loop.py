@@ -9,7 +9,6 @@ from pathlib import Path
 
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
-from safetensors.torch import save_file
 
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FederationError
@@ -22,8 +21,7 @@ from fedekd_app.federation.server.strategy import Quorum, RoundStrategy
 from fedekd_app.federation.server.watching import Watch
 from fedekd_app.federation.vocabulary import REFUSALS
 from fedekd_app.federation.wire import to_record, to_tensors
-from fedekd_app.files import replacing
-from fedekd_app.methods.registry import ignored_settings, method_for, protects_updates
+from fedekd_app.methods.registry import ignored_settings, protects_updates
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import describe_round
 from fedekd_app.site.configured import check_shared, first_broadcast, shared_architecture
@@ -90,18 +88,16 @@ class RoundLoop:
         timing["startup_seconds"] = time.perf_counter() - started
 
         for round in range(progress.round + 1, settings.rounds + 1):
+            if strategy.stopped:
+                self.say(f"stopping after round {progress.round}: {settings.patience} round(s) brought no better score")
+                break
             started = time.perf_counter()
             watch.begin(round)
             messages = list(strategy.configure_train(round, arrays, ConfigRecord(), grid))
             combined, _ = strategy.aggregate_train(round, ask(messages))
             arrays = combined or arrays
-            done = strategy.exchange
             self._stop_while_rewinding_helps(strategy, round)
-            row = {"round": round, "seconds": time.perf_counter() - started, "bytes_up": done.bytes_up}
-            row |= {"bytes_down": done.bytes_down, "finished_at": time.time()}
-            self.folder.log_round(
-                line := row | {"sites": done.metrics, "left_out": done.left_out} | ({"lost": True} if done.lost else {})
-            )
+            self.folder.log_round(line := strategy.exchange.row(round, time.perf_counter() - started))
             checkpoints.save(to_tensors(arrays), progress)
             if settings.runtime.tensorboard:
                 from fedekd_app.reporting.board import log_round
@@ -114,10 +110,7 @@ class RoundLoop:
         messages = list(strategy.configure_evaluate(settings.rounds, arrays, ConfigRecord(), grid))
         strategy.aggregate_evaluate(settings.rounds, ask(messages))
         if arrays:
-            with replacing(self.folder.proxy) as scratch:
-                about = {"format_version": "1", "method": settings.method, "round": str(settings.rounds)}
-                last = unpack(to_tensors(arrays) | progress.buffers, settings.cross_validation)[-1]
-                save_file(method_for(settings).published(last), scratch, about)
+            strategy.save_proxy(self.folder.proxy, to_tensors(arrays))
         checkpoints.save(to_tensors(arrays), progress)
         timing["closing_seconds"] = time.perf_counter() - started
         if absent := [name for name in settings.site_names if name not in progress.closed]:
