@@ -61,7 +61,7 @@ def test_flower_is_as_that_module_expects():
         if isinstance(call, ast.Call) and inspect.isfunction(function := used.get(ast.unparse(call.func))):
             inspect.signature(function).bind(*call.args, **{word.arg: None for word in call.keywords})
     assert callable(config_loader.load_control_authn_plugin)
-    assert internals.is_simulation(InMemoryGrid.__new__(InMemoryGrid))
+    assert internals.is_simulation(grid := InMemoryGrid.__new__(InMemoryGrid)) and internals.is_flowers_own(grid)
     assert internals.RAY_CRASH.search(inspect.getsource(vce_api))
     assert internals.APP_FAILED == (
         ErrorCode.LOAD_CLIENT_APP_EXCEPTION,

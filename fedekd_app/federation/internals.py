@@ -45,6 +45,11 @@ def is_simulation(grid: Grid) -> bool:
     return type(grid).__name__ == "InMemoryGrid"
 
 
+def is_flowers_own(grid: Grid) -> bool:
+    """These sleep for seconds between looks for replies."""
+    return type(grid).__module__.startswith("flwr.")
+
+
 def node_names(grid: Grid) -> dict[int, str]:
     """By id, for each node online: the name that it is registered under, or "". Older releases have no names."""
     if not hasattr(grid, "get_nodes"):

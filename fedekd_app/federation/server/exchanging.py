@@ -6,7 +6,7 @@ from collections.abc import Callable
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedekd_app.federation.internals import is_simulation as is_simulation
+from fedekd_app.federation.internals import is_flowers_own
 
 # Flower's simulation collects new messages ten times a second, in node order rather than ours.
 _DISPATCH_SECONDS = 0.11
@@ -21,7 +21,7 @@ def exchange(
     awaiting: Callable[[set[int]], None] | None = None,
 ) -> list[Message]:
     """With `workers`, for a simulation, messages go out in growing waves so that they start in the order given."""
-    if getattr(grid, "synchronous", False):
+    if not is_flowers_own(grid):
         return list(grid.send_and_receive(messages))
     started, pushed, next_wave = time.monotonic(), 0, 0.0
     waiting: set[str] = set()
