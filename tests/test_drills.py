@@ -46,7 +46,7 @@ def test_an_overwrite_behind_a_proxy_outlasts_a_hangup_under_nohup_and_dies_whol
         started = psutil.Process(first.process.pid).children(recursive=True)
         scratch = first.descendant("flower-superlink").cwd()
         first.process.kill()
-        until(lambda: not any(map(guard._alive, started)), 30)
+        until(lambda: not any(map(guard.alive, started)), 30)
         assert len(started) > 8 and not os.path.exists(scratch)  # noqa: PTH110
         assert weights_in(out) == earlier and len(result_in(out)["rounds"]) == 1
         output = finished(Service(family, [*command, "--resume"], tmp_path / "second.log"))

@@ -35,7 +35,7 @@ def test_a_family_ends_with_its_parent(killed, tmp_path):
         assert len(started) == 3
         started += psutil.Process(parent.pid).children(recursive=True)
         parent.kill() if killed else parent.communicate(b"\n")
-    until(lambda: not any(map(guard._alive, started)), 30)
+    until(lambda: not any(map(guard.alive, started)), 30)
     assert (tmp_path / "stopped").exists() == killed != scratch.exists()
 
 

@@ -36,7 +36,7 @@ def terminal(family, folder, *command):
     os.close(line)
     os.close(window)
     shell.wait(60)
-    until(lambda: not any(map(guard._alive, started)), 60)
+    until(lambda: not any(map(guard.alive, started)), 60)
 
 
 def shows(text, *arguments, **options):
@@ -60,7 +60,7 @@ def test_a_detached_simulation_outlives_its_terminal_and_stops_whole(tmp_path):
 
         started = simulations()[out].children(recursive=True)
         assert "stopped\n  last: round 1/3" in fedekd("stop", cwd=tmp_path).stdout
-        assert len(started) > 8 and not any(map(guard._alive, started))
+        assert len(started) > 8 and not any(map(guard.alive, started))
         assert fedekd("status", out, "--wait", check=False).returncode == 1
 
         (tmp_path / "hold-2").unlink()

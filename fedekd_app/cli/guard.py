@@ -26,7 +26,7 @@ def members(mark: str) -> set[psutil.Process]:
     sessions, marked = {}, set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if _alive(process):
+            if alive(process):
                 sessions[process] = os.getsid(process.pid) if os.name == "posix" else process.pid
                 if mark in process.environ():
                     marked.add(sessions[process])
@@ -55,11 +55,11 @@ def _signal(processes: Iterable[psutil.Process], action: str) -> None:
 
 def _await(processes: set[psutil.Process], seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    while any(map(_alive, processes)) and time.monotonic() < deadline:
+    while any(map(alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
-def _alive(process: psutil.Process) -> bool:
+def alive(process: psutil.Process) -> bool:
     try:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:

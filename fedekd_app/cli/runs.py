@@ -3,14 +3,16 @@
 import os
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 import psutil
 
+from fedekd_app.cli.guard import alive
 from fedekd_app.cli.launch import SIMULATING, flwr, flwr_json
 from fedekd_app.errors import FedeKDError, FederationError
 from fedekd_app.federation import notices
@@ -67,8 +69,16 @@ class SimulatedRun:
     def __str__(self) -> str:
         return str(self.out)
 
+    @cached_property
+    def _attendant(self) -> psutil.Process | None:
+        """Kept, since it outlasts its SuperLink for as long as it takes to tidy up and log a failure's causes."""
+        return simulations().get(self.out.resolve())
+
+    def _running(self) -> bool:
+        return self._attendant is not None and alive(self._attendant)
+
     def look(self) -> Standing:
-        running = self.out.resolve() in simulations()
+        running = self._running()
         said = notices.read((self.out / LOG).read_text(encoding="utf-8", errors="replace"))
         first = max((index for index, line in enumerate(said) if line == notices.STARTING), default=-1) + 1
         way_on = f"fedekd run --resume --out {shlex.quote(str(self.out))} goes on"
@@ -77,10 +87,10 @@ class SimulatedRun:
         return standing(said[first:], running=running, way_on=way_on)
 
     def stop(self) -> None:
-        if attendant := simulations().get(self.out.resolve()):
+        if self._attendant:
             with suppress(psutil.NoSuchProcess):
-                attendant.terminate()
-        _await_end(self.out)
+                self._attendant.terminate()
+        _await_end(self.out, self._running)
 
 
 @dataclass(frozen=True)
@@ -116,7 +126,7 @@ class DeployedRun:
     def stop(self) -> None:
         flwr_json(["stop", self.id, self.connection], self.environment)
         if out := self.out(self.said()):
-            _await_end(out)
+            _await_end(out, lambda: RunFolder(out).in_use)  # which one on another machine never is
 
 
 def deployed_runs(connection: str, environment: Mapping[str, str], out: Path | None) -> list[DeployedRun]:
@@ -179,10 +189,10 @@ def _going_from(folder: Path) -> Iterator[SimulatedRun]:
                 yield SimulatedRun(out)
 
 
-def _await_end(out: Path) -> None:
-    """So that --resume can follow at once. A folder on another machine is never seen to be in use."""
+def _await_end(out: Path, running: Callable[[], bool]) -> None:
+    """So that --resume can follow at once."""
     deadline = time.monotonic() + _STOP_SECONDS
-    while out.resolve() in simulations() or RunFolder(out).in_use:
+    while running():
         if time.monotonic() > deadline:
             raise FederationError(f"the run was told to stop, and after {_STOP_SECONDS} s it still writes to {out}")
         time.sleep(0.2)
