@@ -83,6 +83,7 @@ def test_fedproto_sends_each_classs_mean_and_withholds_a_class_of_four(monkeypat
     _, update = method.client_update(state, method.first_broadcast({}), site)
     close(update["means"], [[2, 1], [0, 0]])
     close(update["held"], [1, 0])
+    assert update.keys() == method.update_like(method.first_broadcast({})).keys()
 
 
 def test_fedprotos_server_averages_over_the_sites_that_hold_a_class():
@@ -90,8 +91,9 @@ def test_fedprotos_server_averages_over_the_sites_that_hold_a_class():
     updates = [
         tensors(means=[[1], [4], [0], [0]], held=[1, 1, 0, 0]),
         tensors(means=[[3], [0], [0], [0]], held=[1, 0, 0, 0]),
+        *[tensors(means=[[0]] * 4, held=[0] * 4)] * 4,
     ]
-    _, broadcast = method_of(PROTO).aggregate({}, Payloads(sent, updates, [10, 90], 2, False))
+    _, broadcast = method_of(PROTO).aggregate({}, Payloads(sent, updates, [10, 90, 5, 5, 5, 5], 6, False))
     close(broadcast["prototypes"], [[2], [4], [7], [0]])
     close(broadcast["known"], [1, 1, 1, 0])
 
@@ -99,6 +101,11 @@ def test_fedprotos_server_averages_over_the_sites_that_hold_a_class():
 def test_fedproto_needs_classes():
     with pytest.raises(SettingsError, match="prototypes are of classes, and the task is regression"):
         tiny({"method": "fedproto", "data.name": "diabetes"})
+
+
+def test_fedproto_refuses_a_proxy_in_place_of_prototypes():
+    with pytest.raises(SettingsError, match="fedproto sends no proxy"):
+        method_of(PROTO).update_like(nn.Linear(2, 2).state_dict())
 
 
 @pytest.mark.slow
@@ -170,7 +177,8 @@ def test_a_fedkd_site_sends_the_factors_of_its_change(round, kept, monkeypatch):
     method, state, site = begin({"method": "fedkd"}, Net([[1]], [[1], [1]]), [0], proxy)
     assert state.tensors["bridge"].shape == (1, 32)
     monkeypatch.setattr(type(method), "train", lambda *_: (proxy.rows.data.add_(spectrum(4, 3, 2, 1)), state)[1])
-    sent = {"rows": torch.ones(32, 32), "head.weight": torch.ones(2, 32)}
+    sent = {"rows": torch.ones(32, 32), "head.weight": torch.ones(2, 32), "count": torch.tensor(3)}
+    proxy.register_buffer("count", torch.tensor(0))
     _, update = method.client_update(state, sent, replace(site, round=round))
     close(update["rows.left"] @ update["rows.right"], spectrum(*(4, 3, 2, 1)[:kept]))
-    assert not update["head.weight"].any()
+    assert not update["head.weight"].any() and update["count"] == 3

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import TABLE_TASK, class_folders, cli, fedekd, run, tiny
+from support import TABLE_TASK, TINY, class_folders, cli, fedekd, run, tiny
 
 from fedekd_app.config.catalogue import IMAGE_SHIFTS
 from fedekd_app.config.deployment import DeployedSite
@@ -19,6 +19,7 @@ from fedekd_app.distill.energies import View, disagreement
 from fedekd_app.distill.placebo import misassigned
 from fedekd_app.distill.tasks import CLASSIFICATION
 from fedekd_app.errors import DataError, SettingsError
+from fedekd_app.reporting.comparison import compare
 
 HOSPITALS = ["North", "South", "West"]
 PARTITIONERS = """
@@ -256,3 +257,21 @@ def test_a_study_of_an_own_method_on_an_own_data_set_from_another_folder(study, 
     with (elsewhere / "out/cells.csv").open() as file:
         fedavg, still, whole = (float(row["mean_score"]) for row in csv.DictReader(file))
     assert fedavg == whole != still
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data", ["digits", "diabetes"])
+def test_without_twins_a_local_row_of_the_same_settings_gives_the_papers_delta(data, tmp_path, no_pages):
+    (file := tmp_path / "study.toml").write_text(
+        f'methods = ["local", "fedekd"]\nsettings.twin = false\ndatasets.d.settings.data.name = "{data}"\n'
+        "variants = { twinned.twin = true, faster.train.lr = 0.1 }"
+    )
+    small = {key: value for key, value in TINY.items() if key != "data.name"}
+    manifest = load_study(file, {"settings": expand(small)}, tmp_path)
+    for cell in manifest.cells:
+        run(tmp_path / "cells" / cell.key, cell.settings)
+    (panel,) = compare(tmp_path, manifest)
+    for key in ("avg_private_delta", "worst_private_delta", "tail_private_delta"):
+        borrowed, own_twin, other = (panel.contenders[name].metrics[0][key] for name in ("fedekd", "twinned", "faster"))
+        assert borrowed == pytest.approx(own_twin) and other is None
+    assert panel.contenders["fedekd"].metrics[0]["avg_private_delta"]

@@ -8,13 +8,19 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+import numpy as np
 from scipy.special import stdtrit
 
+from fedekd_app.config.settings import Settings, digest
 from fedekd_app.config.study import Cell, Manifest
 from fedekd_app.evaluation.intervals import Verdict, verdict
 from fedekd_app.reporting.display import Display
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import Json
+
+_NOTHING_TO_A_TWIN = (
+    "method", "twin", "proxy.", "gate.", "plus.", "baseline.", "options.", "personalize.", "federation.", "model.proxy",
+)  # fmt: skip
 
 
 class Estimate(NamedTuple):
@@ -104,7 +110,31 @@ def compare(study: Path, manifest: Manifest) -> list[Panel]:
                 contender.metrics[cell.settings.seed] = _metrics(result)
             else:
                 contender.failures[cell.settings.seed] = result["error"]
+    for panel in panels.values():
+        _borrow_twins(panel)
     return list(panels.values())
+
+
+def _borrow_twins(panel: Panel) -> None:
+    """With `twin = false`, which halves a cell's cost, a `local` cell of the same settings stands in for the twins."""
+    finished = [
+        (cell.settings, contender.metrics[cell.settings.seed])
+        for contender in panel.contenders.values()
+        for cell in contender.cells
+        if cell.settings.seed in contender.metrics
+    ]
+    twins = {_twins_key(settings): own["private_scores"] for settings, own in finished if settings.method == "local"}
+    sign = panel.show.metric.sign
+    for settings, own in finished:
+        twin = {} if settings.twin else twins.get(_twins_key(settings), {})
+        if gains := [sign * (score - twin[name]) for name, score in own["private_scores"].items() if name in twin]:
+            for key, gain in (("avg", fmean(gains)), ("worst", min(gains)), ("tail", np.quantile(gains, 0.1))):
+                own[f"{key}_private_delta"] = sign * float(gain)
+
+
+def _twins_key(settings: Settings) -> str:
+    decisive = {key: value for key, value in settings.identity().items() if not key.startswith(_NOTHING_TO_A_TWIN)}
+    return digest([decisive, repr(settings.sites), repr(settings.source)])
 
 
 def _mean_over(sites: Iterable[Json], key: str) -> float | None:
@@ -129,5 +159,10 @@ def _metrics(result: Json) -> Json:
         "test_margin": summary["delta_interval"] and summary["delta_interval"][1] - summary["avg_delta"],
         "site_margin": fmean(margins) if margins else None,
         "deltas": [site["delta"] for site in sites if site["delta"] is not None],
+        "private_scores": {
+            name: site["private_score"]
+            for name, site in result["sites"].items()
+            if site["honest"] and site["private_score"] is not None
+        },
         "against_twin": any(site["baseline"] == "twin" for site in sites),
     }
