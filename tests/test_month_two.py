@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import class_folders, cli, round_of, run, same, scores, table, table_experiment
+from support import TABLE_TASK, class_folders, cli, round_of, run, same, scores, table, table_experiment
 
 from fedekd_app import FedeKDError, predict, tensorfile
 from fedekd_app.cli.preflight import going_on
@@ -237,6 +237,33 @@ def test_a_released_run_keeps_its_splits_and_its_model_gets_a_threshold(tmp_path
     assert 0.9 <= np.mean(np.array(after.predictions)[ill] == "ill") < 1
 
 
+DAYS = '[task]\nkind = "regression"\ntarget = "days"\nnumeric = ["age", "dose"]'
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "head, task, first",
+    [
+        ('method = "fedekd-plus"', DAYS, {}),
+        ('method = "fedekd-plus"', TABLE_TASK, {"folds": 2}),
+        ('method = "fedekd-plus"\nprivacy.epsilon = 8', TABLE_TASK, {}),
+        ('method = "fedavg"', TABLE_TASK, {}),
+        ('method = "local"', TABLE_TASK, {}),
+    ],
+)
+def test_nobody_once_trained_on_is_tested_on_whatever_the_earlier_run(tmp_path, head, task, first):
+    month(file := table_experiment(tmp_path, head=f"rounds = 3\n{head}", task=task), tmp_path / "first", changes=first)
+    trained = set(map(int, ids(tmp_path / "first/sites/north", "train")))
+    for name in ("north", "south"):
+        grown(tmp_path / f"{name}.csv", 30, 8)
+    result = month(file, tmp_path / "second", tmp_path / "first")
+    tested = set(pd.read_csv(tmp_path / "second/sites/north/test.csv").id - 30)
+    assert tested and not tested & trained and len(trained) > 25
+    record = json.loads((tmp_path / "second/sites/north/verdict.json").read_text())
+    previous, new = record["validation_scores"]
+    assert result["sites"]["north"]["kept_previous"] == (previous < new if task == DAYS else previous > new)
+
+
 IMAGES = """
 rounds = 1
 model = { encoder = "flat:build", private = "linear" }
@@ -309,6 +336,6 @@ def test_a_late_site_gains_from_the_published_proxy_and_not_from_a_blank_one(tmp
     proxy = load_file(published / "proxy.safetensors")
     blank = {key: value * ("weight" not in key) for key, value in proxy.items()}
     save_file(blank, published / "proxy.safetensors", {"format_version": "1"})
-    assert gain("placebo") < 0.03
+    assert abs(gain("placebo")) < 0.03
     with pytest.raises(FedeKDError, match="north took part"):
         cli("adopt", published, tmp_path / "north.csv", "--out", tmp_path / "again")

@@ -16,6 +16,7 @@ from fedekd_app.data.scaling import Scaling
 _MOST_IMAGES, _LONGEST_SIDE = 2000, 128
 _WIDENING = 0.5  # of the way from the median to the 1st or 99th percentile
 _FEWEST_FOR_A_SHIFT = 20
+_ROUNDING = 1e-5  # of a range, since inputs are stored in float32
 _LAYOUT = 4
 _MOST_NAMED = 3
 
@@ -88,9 +89,12 @@ class Ranges:
 
     def _findings(self, task: Task, values: Mapping[str, np.ndarray]) -> Iterator[tuple[np.ndarray | None, str]]:
         for name, (least, low, high, most) in self.bounds.items():
-            own = values[name]
-            yield (own < least) | (own > most), f"{name} outside what the model was trained on, {least:g} to {most:g}"
-            if len(known := own[~np.isnan(own)]) >= _FEWEST_FOR_A_SHIFT and not low <= np.median(known) <= high:
+            own, slack = values[name], _ROUNDING * (most - least)
+            yield (
+                (own < least - slack) | (own > most),
+                f"{name} outside what the model was trained on, {least:g} to {most:g}",
+            )
+            if len(known := own[~np.isnan(own)]) >= _FEWEST_FOR_A_SHIFT and not low - slack <= np.median(known) <= high:
                 usual = f"nine in ten training samples lay from {low:g} to {high:g}"
                 yield None, f"the inputs' median {name} is {np.median(known):.3g}, where {usual}"
         flags = [f"no {name}" for name in task.numeric]
@@ -129,4 +133,5 @@ def _bounds(values: np.ndarray) -> list[float]:
         *(np.floor(end / step - 0.01) for end in (least, low)),
         *(np.ceil(end / step + 0.01) for end in (high, most)),
     ]
-    return [float(f"{end * step:.12g}") for end in ends]
+    lowest = -np.inf if known.min() < -1e-3 * step else 0.0  # what was never negative should not become so
+    return [float(f"{max(end * step, lowest):.12g}") for end in ends]

@@ -193,7 +193,7 @@ def kappa(labels: Labels, outputs: np.ndarray) -> Measured:
     marks = cost[rows, columns]
     observed, by_chance = shares @ marks, shares @ by_row
     pull = (marks - observed) - observed / by_chance * (by_row + by_column - 2 * by_chance)
-    return Measured(float(1 - observed / by_chance), -shares * pull / by_chance, marks, shares / by_chance)
+    return Measured(round(float(1 - observed / by_chance), 14), -shares * pull / by_chance, marks, shares / by_chance)
 
 
 def rmse(labels: Labels, outputs: np.ndarray) -> Measured:

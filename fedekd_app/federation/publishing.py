@@ -11,6 +11,7 @@ from fedekd_app.config.settings import Plan
 from fedekd_app.data.ranges import Ranges
 from fedekd_app.errors import SettingsError
 from fedekd_app.evaluation.findings import calls_on, findings
+from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.operating import OperatingPoint
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.suppression import public_groups, public_scores
@@ -52,7 +53,7 @@ def publish_configured(site: "ConfiguredSite", outcome: Outcome) -> None:
         outcome,
         {"private": site.private, "proxy": site.proxy, "linear": site.linear},
         data.scaling,
-        site.own,
+        settings.source or site.own,
         data.reader_version,
         site.encoder,
         Ranges.of(settings.task, data.scaling, train.array, train.rows),
@@ -100,6 +101,12 @@ def _chosen(goal: Goal, task: Task, samples: Scored | None) -> OperatingPoint:
         raise SettingsError(str(error)) from None
 
 
+def _validation_scores(task: Task, validation: Scored) -> list[float | None]:
+    """The previous model's, and the new one's."""
+    outputs = (validation.outputs["previous"], validation.outputs.get("new", validation.outputs["final"]))
+    return [METRICS[task.metric].of(validation.labels, own) for own in outputs]
+
+
 def _present(
     folder: Path, task: Task, point: OperatingPoint, splits: Mapping[str, Scored], about: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -110,6 +117,8 @@ def _present(
     if test := splits.get("test"):
         calls = calls_on(test, splits.get("validation"), task, point)
         about = {**about, **findings(task, test, calls, point)}
+        if "previous" in test.outputs:
+            about["validation_scores"] = _validation_scores(task, splits["validation"])
         model["scores"] = {arm: public_scores(own, len(test)) for arm, own in about["scores"].items()}
         model["groups"] = {column: public_groups(groups) for column, groups in about["groups"].items()}
     write_json(folder / export.CARD, model)

@@ -135,7 +135,7 @@ def _plots(record: Json, arms: dict[str, str], charts: Charts) -> Iterator[Chart
         )
         yield charts.calibration(
             f"calibration-{place}",
-            f"Calibration for {name!r}. On the diagonal, a probability means what it says",
+            f"Calibration for {name!r}. The diagonal is ideal",
             {arms[arm]: curves[arm]["calibration"] for arm in arms},
         )
 

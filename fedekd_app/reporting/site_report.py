@@ -72,7 +72,8 @@ def _against_previous(record: Json, show: Display) -> Json:
         f"On the same test patients, {found or 'there is no telling them apart'}: {show.delta_label} is "
         f"{show.delta(change['delta'])}, with a 95% interval of {show.interval(change['delta_interval'])}."
     )
-    rows = [[show.label, *(show.score(side[show.metric.key]) for side in sides)]]
+    rows = [[f"validation {show.label}, which decided", *map(show.score, record["validation_scores"])]]
+    rows.append([f"test {show.label}", *(show.score(side[show.metric.key]) for side in sides)])
     rows += [
         [f"{label} for {name!r}", *(with_interval(side["per_class"][name], key) for side in sides)]
         for name in record["sought"]

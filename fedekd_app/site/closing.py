@@ -9,12 +9,10 @@ import torch
 
 from fedekd_app.config.catalogue import TASK_METRICS
 from fedekd_app.config.sections import Task
-from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.evaluation.intervals import compare
-from fedekd_app.evaluation.metrics import METRICS, Labels
+from fedekd_app.evaluation.metrics import METRICS, Labels, Metric
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.models.wrappers import Blend, Member
-from fedekd_app.personalize.evidence import Judge
 from fedekd_app.personalize.predictor import Choices, Predictor, unseen_outputs
 from fedekd_app.site.fold import Fold, Metrics
 from fedekd_app.site.outcome import Outcome, Previous
@@ -37,7 +35,7 @@ def close(folds: Sequence[Fold], metrics: Metrics, history: list[Metrics]) -> Ou
         for fold, team in zip(others or folds, teams, strict=False)
         if "validation" in fold.data.samples
     ]
-    if previous and _previous_is_better(last, *validated[-1]):
+    if previous and _previous_is_better(METRICS[last.plan.task.metric], *validated[-1]):
         metrics["kept-previous"] = 1
         for named in (teams[-1], validated[-1][0]):
             _keep_previous(named, alone_too=last.alone is last.joined)
@@ -70,13 +68,9 @@ def _validate(fold: Fold, teams: Mapping[str, Members], previous: Previous | Non
     return outputs, fold.data.labels.get("validation") or Labels(fold.plan.task.kind, targets.numpy())
 
 
-def _previous_is_better(fold: Fold, outputs: Outputs, labels: Labels) -> bool:
-    judge = Judge(OBJECTIVES[fold.plan.task.kind], METRICS[fold.plan.task.metric], fold.data.samples["train"])
-    previous, new = (
-        judge.marginal(torch.from_numpy(outputs[name]), torch.from_numpy(labels.targets))
-        for name in ("previous", "final")
-    )
-    return bool(previous > new)
+def _previous_is_better(metric: Metric, outputs: Outputs, labels: Labels) -> bool:
+    previous, new = (metric.of(labels, outputs[name]) or 0.0 for name in ("previous", "final"))
+    return metric.sign * (previous - new) > 0
 
 
 def _keep_previous(named: dict[str, Any], *, alone_too: bool) -> None:

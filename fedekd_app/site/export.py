@@ -131,8 +131,8 @@ class InUnits(nn.Module):
         super().__init__()
         self.model, self.centre, self.scale = model, centre, scale
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self.model(inputs)
+    def forward(self, *inputs: Any, **named: Any) -> Tensor:
+        outputs: Tensor = self.model(*inputs, **named)
         precise = abs(self.centre) > _MOST_SCALES_IN_FLOAT32 * self.scale
         return (outputs.double() if precise else outputs) * self.scale + self.centre
 

@@ -132,7 +132,7 @@ def _introduction(site: ConfiguredSite) -> Reply:
         "num-moved": site.data.moved,
     }
     counts = splits["train"].class_counts(task) if site.own.share_class_counts and not task.regression else None
-    if counts and not site.settings.data.name and any(map(is_small, counts)):
+    if counts and site.own.data and not site.settings.data.name and any(map(is_small, counts)):
         logging.getLogger("fedekd.site").warning("a class has under %d samples, so no class count leaves", FEWEST_SHOWN)
         counts = None
     return Reply(
