@@ -332,7 +332,7 @@ def test_a_late_site_gains_from_the_published_proxy_and_not_from_a_blank_one(tmp
         return metrics["local-score"] - metrics["score"]
 
     assert gain("adopted") > 0.08
-    assert len(predict(tmp_path / "adopted/model", tmp_path / "north.csv").ids) == 600
+    assert predict(tmp_path / "adopted/model", tmp_path / "north.csv").outside.mean() < 0.04
     proxy = load_file(published / "proxy.safetensors")
     blank = {key: value * ("weight" not in key) for key, value in proxy.items()}
     save_file(blank, published / "proxy.safetensors", {"format_version": "1"})

@@ -14,11 +14,10 @@ from fedekd_app.data.pool import in_chunks
 from fedekd_app.data.scaling import Scaling
 
 _MOST_IMAGES, _LONGEST_SIDE = 2000, 128
-_WIDENING = 0.5  # of the way from the median to the 1st or 99th percentile
 _FEWEST_FOR_A_SHIFT = 20
 _ROUNDING = 1e-5  # of a range, since inputs are stored in float32
 _LAYOUT = 4
-_MOST_NAMED = 3
+_MOST_NAMED, _MOST_WARNINGS = 3, 10
 
 log = logging.getLogger("fedekd.site")
 
@@ -75,33 +74,34 @@ class Ranges:
 
     def outside(self, task: Task, ids: Sequence[str], parts: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
         """Whether each input is, with a warning for each way. `parts` are what `measure` gave for each batch."""
-        outside = np.zeros(len(ids), bool)
-        for rows, what in self._findings(
-            task, {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-        ):
-            if rows is None:
-                log.warning("%s", what)
-            elif rows.any():
-                outside |= rows
-                some = ", ".join(ids[row] for row in np.flatnonzero(rows)[:_MOST_NAMED])
-                log.warning("%d of %d inputs, such as %s, have %s", rows.sum(), len(ids), some, what)
-        return outside
+        values = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+        found = [(rows, what) for rows, what in self._strays(task, values) if rows.any()]
+        warnings = list(self._shifts(values))
+        for rows, what in sorted(found, key=lambda stray: -stray[0].sum()):
+            some = ", ".join(ids[row] for row in np.flatnonzero(rows)[:_MOST_NAMED])
+            warnings.append(f"{rows.sum()} of {len(ids)} inputs, such as {some}, have {what}")
+        if len(warnings) > _MOST_WARNINGS:
+            warnings[_MOST_WARNINGS:] = [f"the inputs are unusual in {len(warnings) - _MOST_WARNINGS} more way(s)"]
+        for warning in warnings:
+            log.warning("%s", warning)
+        return np.asarray(np.any([np.zeros(len(ids), bool), *(rows for rows, _ in found)], 0))
 
-    def _findings(self, task: Task, values: Mapping[str, np.ndarray]) -> Iterator[tuple[np.ndarray | None, str]]:
-        for name, (least, low, high, most) in self.bounds.items():
-            own, slack = values[name], _ROUNDING * (most - least)
-            yield (
-                (own < least - slack) | (own > most),
-                f"{name} outside what the model was trained on, {least:g} to {most:g}",
-            )
-            if len(known := own[~np.isnan(own)]) >= _FEWEST_FOR_A_SHIFT and not low - slack <= np.median(known) <= high:
-                usual = f"nine in ten training samples lay from {low:g} to {high:g}"
-                yield None, f"the inputs' median {name} is {np.median(known):.3g}, where {usual}"
+    def _strays(self, task: Task, values: Mapping[str, np.ndarray]) -> Iterator[tuple[np.ndarray, str]]:
+        for name, (least, *_, most) in self.bounds.items():
+            rows = (values[name] < least - _ROUNDING * (most - least)) | (values[name] > most)
+            yield rows, f"{name} outside what the model was trained on, {least:g} to {most:g}"
         flags = [f"no {name}" for name in task.numeric]
         for name, categories in task.categorical.items():
             flags += [*(f"{name} = {category}" for category in categories), f"no {name}"]
         for place in self.unseen:
             yield values[f"#{place}"] > 0, f"{flags[place - len(task.numeric)]}, as no training sample had"
+
+    def _shifts(self, values: Mapping[str, np.ndarray]) -> Iterator[str]:
+        for name, (least, low, high, most) in self.bounds.items():
+            known = values[name][~np.isnan(values[name])]
+            if len(known) >= _FEWEST_FOR_A_SHIFT and not low - _ROUNDING * (most - least) <= np.median(known) <= high:
+                usual = f"nine in ten training samples lay from {low:g} to {high:g}"
+                yield f"the inputs' median {name} is {np.median(known):.3g}, where {usual}"
 
     def stored(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -125,9 +125,10 @@ def _bounds(values: np.ndarray) -> list[float]:
     if not len(known := values[~np.isnan(values)]):
         return []
     first, low, median, high, last = np.quantile(known, [0.01, 0.05, 0.5, 0.95, 0.99])
+    widening = 0.5 + 5 / len(known) ** 0.5  # few samples show less of the tails
     # Where the percentiles meet, the column is mostly one value, and its rare others are no surprise.
-    least = first - _WIDENING * (median - first) if first < median else known.min()
-    most = last + _WIDENING * (last - median) if last > median else known.max()
+    least = first - widening * (median - first) if first < median else known.min()
+    most = last + widening * (last - median) if last > median else known.max()
     step = 10.0 ** np.floor(np.log10(max(most - least, 1e-3 * abs(median), 1e-9)) - 1)
     ends = [
         *(np.floor(end / step - 0.01) for end in (least, low)),

@@ -16,7 +16,7 @@ from fedekd_app.evaluation.operating import OperatingPoint
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.suppression import public_groups, public_scores
 from fedekd_app.files import read_versioned, write_json, write_text
-from fedekd_app.reporting import model_card, ownership, site_report
+from fedekd_app.reporting import model_card, ownership
 from fedekd_app.site import export, record
 from fedekd_app.site.outcome import Outcome
 
@@ -126,5 +126,7 @@ def _present(
     if test:
         record.write_samples(home / "test.csv", task, test, calls["final"])
         write_json(home / record.VERDICT, about)
-        site_report.write_site_report(home)
+        from fedekd_app.reporting.site_report import write_site_report  # a lean install has no plotting
+
+        write_site_report(home)
     return dict(about)

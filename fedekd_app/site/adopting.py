@@ -22,13 +22,16 @@ def settings_to_adopt(stored: dict[str, object], proxy: Tensors, name: str, site
     if name in {*before.site_names, *(before.earlier.sites if before.earlier else ())}:
         raise SettingsError(f"{name} took part in that run, so the proxy has seen its patients: use `run --from`")
     kept = before.model_dump(exclude={"data", "sites", "federation", "privacy", "stress", "earlier"})
-    own = {
+    own: dict[str, object] = {
         "sites": {name: site.model_dump()},
         "plus": {"consensus": is_agreed_linear(proxy)},
         "model": {"private": before.model.private[0], "code-dir": site.code_dir, "encoder-weights": None},
     }
-    linear = {"method": before.method if before.plus.consensus else "fedekd-plus"} if is_agreed_linear(proxy) else {}
-    return validate(Settings, merge(kept, own, linear))
+    if not is_agreed_linear(proxy):  # a network's pupil can be misled, and this one has not seen the site
+        own |= {"personalize": {"fall-back": True}, "twin": True}
+    elif not before.plus.consensus:
+        own |= {"method": "fedekd-plus", "plus": {"consensus": True, "blend": True}}
+    return validate(Settings, merge(kept, own))
 
 
 def adopt(site: ConfiguredSite, proxy: Tensors, publish: Callable[[Outcome], None]) -> None:

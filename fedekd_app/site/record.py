@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from fedekd_app import tensorfile
 from fedekd_app.config.sections import Task
@@ -107,6 +106,8 @@ def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -
 
 
 def _png(pixels: np.ndarray) -> str:
+    from PIL import Image
+
     image, buffer = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
     image.thumbnail(_THUMBNAIL)
     image.save(buffer, "PNG")
