@@ -126,6 +126,7 @@ def test_an_older_flower_runs_the_released_example_and_is_named_by_our_commands(
     app = shutil.copytree(ROOT / "examples/existing-app/after", tmp_path / "app")
     with (app / "pyproject.toml").open("a") as file:  # where such a Flower keeps its connections
         file.write('[tool.flwr.federations]\ndefault = "local"\nlocal.options.num-supernodes = 2\n')
+        file.write("local.options.backend.client-resources.num-cpus = 1\n")
     log = bare_flwr_run(app)
     assert float(re.search(r"final accuracy: ([\d.]+)|$", log)[1] or 0) > 0.85 and "alone: " in log, log
     assert "serves only the plug-in" in fedekd("run", "--out", tmp_path / "out", check=False).stderr

@@ -6,7 +6,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from support import cli, tiny
+from support import cli, fedekd, tiny
 
 from fedekd_app.cli.launch import SIMULATING
 from fedekd_app.cli.processes import free_port, holding
@@ -103,3 +103,8 @@ def test_systemd_accepts_the_units_and_an_older_federation_gains_them(tmp_path):
         unit.write_text(unit.read_text().replace("/opt/fedekd/bin/fedekd", shutil.which("true")))
     done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
     assert not done.returncode and "fedekd-" not in done.stderr, done.stderr
+
+
+@pytest.mark.slow
+def test_help_explains_an_argument():
+    assert "A run's folder" in fedekd("status", "--help").stdout

@@ -1,7 +1,8 @@
 """The `fedekd` command."""
 
 import sys
-from typing import Annotated
+from inspect import unwrap
+from typing import Annotated, Any, get_type_hints
 
 import typer
 
@@ -32,10 +33,21 @@ def fedekd(
     """Federated distillation on Flower, where every site can see whether joining helped."""
 
 
+def _with_argument_help() -> Any:
+    """Click 8.5 drops the help that Flower's Typer gives an argument."""
+    group: Any = typer.main.get_command(app)
+    for command in group.commands.values():
+        hints = get_type_hints(unwrap(command.callback), include_extras=True)
+        for parameter in command.params:
+            if parameter.param_type_name == "argument":
+                parameter.help = hints[parameter.name].__metadata__[0].help
+    return group
+
+
 def main() -> None:
     exit_on_signals()
     try:
-        app()
+        _with_argument_help()()
     except (FedeKDError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
