@@ -39,8 +39,8 @@ def _with_argument_help() -> Any:
     for command in group.commands.values():
         hints = get_type_hints(unwrap(command.callback), include_extras=True)
         for parameter in command.params:
-            if parameter.param_type_name == "argument":
-                parameter.help = hints[parameter.name].__metadata__[0].help
+            for declared in getattr(hints[parameter.name], "__metadata__", ()):
+                parameter.help = declared.help
     return group
 
 
