@@ -265,8 +265,6 @@ class Settings(Plan):
         if self.cross_validation and self.shared_test_set:
             what = "a benchmark" if self.data.name else "a source"
             raise ValueError(f'folds: each site is tested on its own rows, so {what} needs data.test = "split"')
-        if self.cross_validation and self.earlier:
-            raise ValueError("folds: it tests every patient, and the earlier models were trained on some: set it to 1")
         if (self.federation.min_sites or 0) > len(self.site_names) and self.sized:
             raise ValueError(f"federation.min-sites: there are only {len(self.site_names)} sites")
         return self
