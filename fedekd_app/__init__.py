@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fedekd_app.errors import FedeKDError
     from fedekd_app.federation.plugin.client import respond
+    from fedekd_app.federation.plugin.onnx import export_onnx
     from fedekd_app.federation.plugin.strategy import FedeKD
     from fedekd_app.site.export import load_model
     from fedekd_app.site.prediction import predict
 
 __version__ = "0.1.0"
-__all__ = ["FedeKD", "FedeKDError", "load_model", "predict", "respond"]
+__all__ = ["FedeKD", "FedeKDError", "export_onnx", "load_model", "predict", "respond"]
 
 _HOMES = {
     "FedeKD": "federation.plugin.strategy",
     "FedeKDError": "errors",
+    "export_onnx": "federation.plugin.onnx",
     "load_model": "site.export",
     "predict": "site.prediction",
     "respond": "federation.plugin.client",

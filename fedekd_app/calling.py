@@ -38,8 +38,8 @@ class Several:
     def numel(self) -> int:
         return sum(part.numel() for part in self.parts)
 
-    def to(self, device: torch.device) -> "Several":
-        return self._each(lambda part: part.to(device))
+    def to(self, device: torch.device, *, copy: bool = False) -> "Several":
+        return self._each(lambda part: part.to(device, copy=copy))
 
     def _each(self, change: Callable[[Tensor], Tensor]) -> "Several":
         return Several(tuple(map(change, self.positional)), {name: change(part) for name, part in self.named.items()})

@@ -78,7 +78,8 @@ def test_lasting_workers_are_seeded_too():
 
 def test_batches_that_no_seed_decides_are_stored_or_else_refused(monkeypatch):
     samples = noisy(lambda: np.random.default_rng().random())
-    assert torch.equal(drawn(samples), drawn(samples))
+    next(samples.epochs(Training(), [1], None)).inputs.zero_()
+    assert torch.equal(first := drawn(samples), drawn(samples)) and first[:, 1].all()
     monkeypatch.setattr("fedekd_app.training.loaders._MOST_BYTES_KEPT", 0)
     drawn(samples, seed=2)
     with pytest.raises(DataError, match="cannot be seeded"):

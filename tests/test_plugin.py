@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from fedekd_app import FedeKD, FedeKDError, load_model, respond
 from fedekd_app.federation.direct import DirectGrid
 
+pytestmark = pytest.mark.usefixtures("no_pages")
+
 
 def proxy(outputs=2):
     torch.manual_seed(0)
@@ -167,7 +169,7 @@ def test_a_bad_test_loader_is_caught_before_round_one(tmp_path):
 
 
 def test_a_run_that_no_site_can_close_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedekd_app.federation.plugin.client.export", None)
+    monkeypatch.setattr("fedekd_app.site.export.export", None)
     with pytest.raises(FedeKDError, match="no site has its final model: site-0 hit an unexpected error"):
         FedeKD().start(grid(tmp_path), initial(), 1)
 

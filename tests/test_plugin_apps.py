@@ -1,5 +1,6 @@
 """The plug-in on the models, batches and training habits that real apps have."""
 
+import itertools
 import json
 import random
 from types import SimpleNamespace
@@ -9,12 +10,13 @@ import pytest
 import torch
 from flwr.app import ArrayRecord
 from flwr.clientapp import ClientApp
+from safetensors.torch import load_file
 from support import same
 from torch import nn
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader
 
-from fedekd_app import FedeKD, FedeKDError, load_model, respond
+from fedekd_app import FedeKD, FedeKDError, export_onnx, load_model, respond
 from fedekd_app.federation.direct import DirectGrid
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pages")]
@@ -207,8 +209,9 @@ def test_a_scheduler_steps_as_in_the_users_own_loop(interval, tmp_path):
                 scheduler.step()
         if interval == "epoch":
             scheduler.step()
-    strategy = {"lambda_kd": 0, "settings": BY_LOSS | {"task.metric": "accuracy"}}  # which needs no calibration
-    site = results(tmp_path, strategy=strategy, rounds=2, own=lambda model: made(model) | {"train": batches})
+    loaders = {"train": batches, "validation": None}  # on which the final model would be calibrated
+    strategy = {"lambda_kd": 0, "settings": {"train.epochs": 1}}
+    site = results(tmp_path, strategy=strategy, rounds=2, own=lambda model: made(model) | loaders)
     found = load_model(next(tmp_path.glob("*/site-0/model")), private=linear())
     assert torch.allclose(found(inputs), expected(inputs), atol=1e-6) and site["log-loss"] == site["local-log-loss"]
 
@@ -247,6 +250,20 @@ def test_frozen_parameters_do_not_travel_and_nothing_else_changes(tmp_path):
     assert torch.allclose(first(inputs := torch.eye(3)), second(inputs))
 
 
+def test_a_private_models_frozen_parameters_are_stored_once(tmp_path):
+    seeds = itertools.count()
+
+    def drawn_afresh(model):
+        """Each site's first message is among the first two."""
+        model[0].load_state_dict(with_backbone(next(seeds) // 2)[0].state_dict())
+        return {}
+
+    found = results(tmp_path / "drawn", with_backbone, own=drawn_afresh)
+    assert found["score"] == results(tmp_path / "seeded", with_backbone)["score"]
+    stored = load_file(next(tmp_path.glob("drawn/*/site-0/state/round-1.safetensors")))
+    assert "joined/private/model/1.0.weight" in stored and not [key for key in stored if key.endswith("/0.weight")]
+
+
 @pytest.mark.parametrize(
     ("proxy", "said"), [(lambda: with_backbone(1), "frozen parameters are not the server's"), (linear, "differ in")]
 )
@@ -281,3 +298,42 @@ def test_own_metrics_reach_the_server_and_the_ledger(tmp_path):
 
 def test_own_metrics_are_single_numbers(tmp_path):
     assert "one number under each name" in refusal(tmp_path, own=lambda _: {"metrics": lambda x, y: {"all": y}})
+
+
+@pytest.mark.parametrize(
+    ("model", "form", "task"),
+    [
+        (lambda: linear(1, nn.Sigmoid()), lambda x, y: (x, y), "classification"),
+        (Named, lambda x, y: ({"first": x[:1], "rest": x[1:]}, y), "classification"),
+        (TwoInputs, lambda x, y: ((x[:1], x[1:]), x[:2]), "regression"),
+    ],
+)
+def test_onnx_gives_the_final_models_outputs(model, form, task, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    settings = {"train.epochs": 1} | ({} if task == "regression" else {"goal.sensitivity": 0.8})
+    results(tmp_path, model, {"method": "fedekd-plus", "task": task, "settings": settings}, form=form)
+    folder, models = next(tmp_path.glob("*/site-0/model")), {"private": model(), "proxy": model()}
+    example, inputs = (next(iter(DataLoader(rows(size, form), size)))[0] for size in (2, 7))
+    export_onnx(folder, tmp_path / "model.onnx", example, **models)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    parts = inputs.values() if isinstance(inputs, dict) else inputs if isinstance(inputs, list) else [inputs]
+    found = session.run(None, {one.name: part.numpy() for one, part in zip(session.get_inputs(), parts, strict=True)})
+    assert found[0] == pytest.approx(load_model(folder, **models)(inputs).detach().numpy(), abs=1e-5)
+    assert len(found) == (1 if task == "regression" else 3)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "own", "said"), [(2, {"validation": None}, "pass validation="), (3, {}, "which of the 3 classes")]
+)
+def test_a_goal_that_the_close_could_not_meet_is_refused_at_once(outputs, own, said, tmp_path):
+    assert said in refusal(tmp_path, lambda: linear(outputs), {"settings": {"goal.balance": True}}, own=lambda _: own)
+    assert not list(tmp_path.glob("*/*/state/round-*"))
+
+
+@pytest.mark.parametrize("method", ["fedproto", "fedkd"])
+def test_a_method_that_sends_something_else(method, tmp_path):
+    def deep():
+        return linear(4, nn.ReLU(), nn.Linear(4, 2))
+
+    strategy = {"method": method, "settings": BY_LOSS | {"task.classes": "no,yes"}}
+    assert results(tmp_path, deep, strategy, rounds=2)["delta"] != 0

@@ -15,9 +15,6 @@ Handler = Callable[[Message, Context], Message | None]
 class DirectGrid(Grid):
     """`nodes` maps node ids to their node configs. A handler that returns None has lost its reply."""
 
-    #: Every reply that will come is there as soon as its message is pushed.
-    synchronous = True
-
     def __init__(
         self, handler: Handler, nodes: Mapping[int, dict[str, Any]], names: Mapping[int, str] | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""A shared model's frozen parameters. Every site holds the same ones already, so they need not travel."""
+"""Frozen parameters. A proxy's need not travel, and a private model's need not be copied or stored again."""
 
 import copy
 from collections.abc import Collection

@@ -35,7 +35,7 @@ class BatchReader:
             found = {key: _item(batch, key) for key in keys}
         else:
             found = [_item(batch, key) for key in keys]
-        inputs = _inputs(found)
+        inputs = as_inputs(found)
         if len(sizes := {part.shape[:1] for part in parts_of(inputs)}) != 1 or () in sizes:
             raise DataError(f"each input needs a row for each sample, and these have shapes {shapes_of(inputs)}")
         return inputs
@@ -86,7 +86,7 @@ def _item(batch: Any, key: Key) -> Any:
         raise DataError(f"there is no {key!r} in {_held(batch)}: see batch_keys") from None
 
 
-def _inputs(found: Any) -> Inputs:
+def as_inputs(found: Any) -> Inputs:
     if isinstance(found, Mapping):
         return Several(named={name: _tensor(part) for name, part in found.items()})
     if isinstance(found, tuple | list) and all(isinstance(part, Tensor) for part in found):

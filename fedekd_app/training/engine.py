@@ -24,7 +24,8 @@ log = logging.getLogger("fedekd.site")
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")  # an older torch has neither, and keeps to float32
+    return device.type == "cpu" and any(getattr(torch.cpu, name, bool)() for name in probes)
 
 
 def device_named(name: str) -> torch.device:

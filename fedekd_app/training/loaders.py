@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import logging
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -24,11 +23,6 @@ from fedekd_app.training.samples import Batch, Teacher, teacher_outputs
 
 Labelled = tuple[Inputs, Tensor]
 _MOST_BYTES_KEPT = 256 * 2**20
-_UNSEEDED = (
-    "the {} loader draws from a generator that cannot be seeded, such as a new `default_rng()` for each sample, so {}"
-)
-
-log = logging.getLogger("fedekd.site")
 
 
 @dataclass
@@ -44,11 +38,12 @@ class LoaderSamples:
     #: By seed and step: each batch's checksum and, while there is room, the batch.
     _drawn: dict[tuple[int, int], tuple[str, Labelled | None]] = field(default_factory=dict, init=False)
     _bytes: int = field(default=0, init=False)
-    _replays: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.loader, DataLoader):
             raise DataError(f"{self.split} must be a DataLoader, not {type(self.loader).__name__}")
+        if not hasattr(self.loader.dataset, "__len__") and not hasattr(self.loader.sampler, "__len__"):
+            raise DataError(f"the {self.split} loader's data set needs a length")
         # Workers that outlive an epoch would keep their generators, and hasty ones would change the order.
         self.loader = copy.copy(self.loader)
         vars(self.loader).update(persistent_workers=False, in_order=True)
@@ -57,8 +52,6 @@ class LoaderSamples:
         # A sampler over part of a data set knows the site's size better than the data set does.
         sampler: Any = getattr(self.loader.batch_sampler, "sampler", None)
         sized: Any = sampler if hasattr(sampler, "__len__") else self.loader.dataset
-        if not hasattr(sized, "__len__"):
-            raise DataError("a DataLoader's data set needs a length")
         return len(sized)
 
     @cached_property
@@ -90,15 +83,20 @@ class LoaderSamples:
         return inputs, targets.argmax(1) if self.rule.is_soft(targets) and self.split != "train" else targets
 
     def _epoch(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+        kept = [self._drawn.get((seed, step), ("", None))[1] for step in range(len(self.loader))]
+        for inputs, targets in filter(None, kept) if all(kept) else self._draw(seed):
+            # Copied, since a model may change its inputs in place. Methods only count inputs, cut them and hand
+            # them to a model, all of which `Several` allows.
+            yield cast(Tensor, inputs.to(self.device, copy=True)), targets.to(self.device, copy=True)
+
+    def _draw(self, seed: int) -> Iterator[Labelled]:
         with drawing(seed, self.generators):
             batches = iter(self.loader)
         for step in itertools.count():
             with drawing(derive(seed, step), self.generators):
                 if (batch := next(batches, None)) is None:
                     return
-            inputs, targets = self._as_first_drawn((seed, step), self.read(batch))
-            # Methods only count a batch's inputs, cut them and hand them to a model, all of which `Several` allows.
-            yield cast(Tensor, inputs.to(self.device)), targets.to(self.device)
+            yield self._as_first_drawn((seed, step), self.read(batch))
 
     def _as_first_drawn(self, place: tuple[int, int], batch: Labelled) -> Labelled:
         parts = [*parts_of(batch[0]), batch[1]]
@@ -110,9 +108,8 @@ class LoaderSamples:
         if found == expected:
             return batch
         if kept is None:
-            why = "the arms would see different batches. Keep one generator as an attribute, or use a global one"
-            raise DataError(_UNSEEDED.format(self.split, why))
-        if not self._replays:
-            log.warning(_UNSEEDED.format(self.split, "the arms share stored batches, and a rerun will differ"))
-            self._replays = True
+            raise DataError(
+                f"the {self.split} loader draws from a generator that cannot be seeded, such as a new `default_rng()` "
+                "for each sample, and its batches are too large to keep for every arm: make the generator only once"
+            )
         return kept

@@ -30,6 +30,8 @@ class Learner:
     training: Training
     engine: Engine
     optimizer: Optimizer
+    #: The keys of frozen parameters that are stored elsewhere. Copies share them, and the state leaves them out.
+    constant: frozenset[str] = frozenset()
 
     @classmethod
     def fresh(cls, model: nn.Module, training: Training, engine: Engine) -> "Learner":
@@ -54,17 +56,20 @@ class Learner:
         return torch.compile(self.model, mode="reduce-overhead" if self.engine.device.type == "cuda" else None)
 
     def copy(self) -> "Learner":
-        model, optimizer = copy.deepcopy((self.model, self.optimizer))
-        return Learner(model, self.training, self.engine, optimizer)
+        shared = {id(parameter): parameter for parameter in map(self.model.get_parameter, self.constant)}
+        model, optimizer = copy.deepcopy((self.model, self.optimizer), shared)
+        return Learner(model, self.training, self.engine, optimizer, self.constant)
 
     def frozen(self) -> Teacher:
         return self.engine.frozen(self.model)
 
     def state(self) -> Tensors:
-        return nest({"model": self.model.state_dict(), "optimizer": self.optimizer.state()})
+        changing = {key: value for key, value in self.model.state_dict().items() if key not in self.constant}
+        return nest({"model": changing, "optimizer": self.optimizer.state()})
 
     def load(self, state: Mapping[str, Tensor]) -> None:
-        self.model.load_state_dict(group(state, "model"))
+        stored = group(state, "model")
+        self.model.load_state_dict({key: self.model.get_parameter(key) for key in self.constant} | stored)
         self.optimizer.load(group(state, "optimizer"))
 
 

@@ -17,7 +17,6 @@ from fedekd_app.config.sections import Training
 from fedekd_app.tensorfile import Tensors
 
 Interval = Literal["step", "epoch"]
-_FUSED = torch.__version__ >= "2.4"  # before that, a CPU has no fused kernels
 
 
 class Optimizer(Protocol):
@@ -62,7 +61,7 @@ class Fused:
                 weights,
                 gradients,
                 buffers,
-                fused=_FUSED,
+                fused=True,
                 momentum=training.momentum,
                 dampening=0,
                 nesterov=False,
@@ -71,7 +70,7 @@ class Fused:
         else:
             common |= {"beta1": training.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
             rule = adamw if training.optimizer == "adamw" else adam
-            rule(weights, gradients, slots["mean"], slots["square"], [], slots["step"], fused=_FUSED, **common)
+            rule(weights, gradients, slots["mean"], slots["square"], [], slots["step"], fused=True, **common)
         for weight in weights:
             weight.grad = None
 

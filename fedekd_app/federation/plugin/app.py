@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from inspect import signature
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.nn.modules.loss import _Loss
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
-from fedekd_app import calling
+from fedekd_app import calling, tensorfile
 from fedekd_app.calling import SIGMOID, Ending, Inputs
 from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Task
@@ -32,7 +33,7 @@ from fedekd_app.training.batches import BatchKeys, BatchReader, TargetRule
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loaders import LoaderSamples
 from fedekd_app.training.loop import Learner
-from fedekd_app.training.optimizers import Borrowed, Interval
+from fedekd_app.training.optimizers import Borrowed, Fused, Interval
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 OwnMetrics = Callable[[Tensor, Tensor], Mapping[str, Any]]
@@ -91,11 +92,22 @@ class App:
             calling.mark(model, ending)
         return ending
 
-    def new_private(self, initial: bool) -> Learner:
+    def private_learner(self, frozen_file: Path) -> Learner:
         given, training = self.given, self.plan.train
-        if not given.optimizer:
-            return Learner.fresh(given.private, training, self.engine)
-        return Learner(given.private, training, self.engine, Borrowed(given.optimizer, training.clip, given.schedulers))
+        optimizer = given.optimizer and Borrowed(given.optimizer, training.clip, given.schedulers)
+        constant = self._constant(frozen_file) if self.method.keeps_private else frozenset()
+        return Learner(given.private, training, self.engine, optimizer or Fused(given.private, training), constant)
+
+    def _constant(self, file: Path) -> frozenset[str]:
+        """The private model's frozen parameters are stored once, since a new model may draw them afresh."""
+        frozen = frozen_in(self.given.private)
+        if not file.exists():
+            tensorfile.save(file, frozen, {}, durable=True)
+        stored = tensorfile.load(file)[0]
+        if changed := sorted(stored.keys() ^ frozen.keys()):
+            raise ModelError(f"the same parameters must be frozen in every round, and {changed[0]} has changed")
+        self.given.private.load_state_dict(stored, strict=False)
+        return frozenset(stored)
 
     def new_proxy(self) -> nn.Module:
         return copy_without(self.given.proxy, self.kept)
@@ -151,8 +163,19 @@ class App:
             check_outputs(
                 self.given.private, f"the private model, on the {split} loader,", _first_inputs(samples), self.outputs
             )
+        self._check_goal()
         self._check_shared(frozen)
         self._check_optimizer()
+
+    def _check_goal(self) -> None:
+        goal, task = self.plan.goal, self.plan.task
+        if goal and "validation" not in self.samples:
+            raise SettingsError("goal: a threshold is chosen on validation data: pass validation=")
+        try:
+            if goal:
+                goal.sought(task.kind, task.classes or [str(number) for number in range(self.outputs)])
+        except ValueError as error:
+            raise SettingsError(str(error)) from None
 
     def _check_shared(self, frozen: str) -> None:
         own, sent = ({key: value.shape for key, value in x.items()} for x in (self.first_broadcast(), self.broadcast))

@@ -20,16 +20,17 @@ from fedekd_app.config.loading import validate
 from fedekd_app.config.policy import Policy
 from fedekd_app.config.settings import Plan, digest
 from fedekd_app.errors import RefusedError, SettingsError
-from fedekd_app.federation.client.outbound import Outbox, Reply
+from fedekd_app.evaluation.scored import Scored
+from fedekd_app.federation.client.outbound import Outbox, Reply, log
 from fedekd_app.federation.client.updating import Protected, update
 from fedekd_app.federation.plugin.app import App, Given, Loss, OwnMetrics
 from fedekd_app.federation.plugin.patients import by_patient, check_boundable
+from fedekd_app.federation.plugin.recording import if_drawable
 from fedekd_app.federation.wire import Request
 from fedekd_app.methods.registry import protects_updates
 from fedekd_app.privacy.peers import NAME, Keyring
 from fedekd_app.privacy.release import Releases
 from fedekd_app.site.consent import Consent
-from fedekd_app.site.export import export
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import OWN, FoldData, SiteSetup
@@ -178,7 +179,7 @@ class _Site:
         if self.patients is not None:
             data = replace(data, patients=cache(partial(by_patient, app, self.patients)))
         setup = SiteSetup(
-            new_private=app.new_private,
+            new_private=lambda _: app.private_learner(self.home / "state/frozen.safetensors"),
             new_proxy=app.new_proxy,
             folds=[data],
             publish=partial(self._publish, app),
@@ -195,10 +196,25 @@ class _Site:
         return Participant(self.own.name, app.plan, setup, Store(self.home / "state", stamp | self.plan.identity()))
 
     def _publish(self, app: App, outcome: Outcome) -> None:
+        from fedekd_app.federation.publishing import publish
+
         if self.plan.privacy.epsilon:
             outcome.metrics["epsilon"] = self._protected.releases.epsilon() if self._protected else 0.0
         for arm, prefix in (("final", OWN), ("alone", f"{OWN}local-")):
-            if app.given.metrics and arm in outcome.outputs:
-                found = app.own_metrics(torch.from_numpy(outcome.outputs[arm]), app.samples["test"].targets.cpu())
+            if app.given.metrics and (test := outcome.test) and arm in test.outputs:
+                found = app.own_metrics(torch.from_numpy(test.outputs[arm]), torch.from_numpy(test.labels.targets))
                 outcome.metrics.update({prefix + name: value for name, value in found.items()})
-        export(self.home / "model", self.own.name, app.plan, replace(outcome, predictor=app.whole(outcome.predictor)))
+        test, validation = (split and _plainly_labelled(split) for split in (outcome.test, outcome.validation))
+        outcome = replace(outcome, predictor=app.whole(outcome.predictor), test=test, validation=validation)
+        with if_drawable(self.home, log.warning):
+            publish(self.home, self.own.name, app.plan, outcome, len(app.samples["train"]))
+
+
+def _plainly_labelled(split: Scored) -> Scored:
+    """With targets of the shape and type that a site's own files give, whichever the user's loader chose."""
+    kind, targets = split.labels.kind, split.labels.targets.reshape(len(split), -1)
+    if kind == "multi-label":
+        targets = targets.astype(float).round()
+    elif targets.shape[1] == 1:
+        targets = targets[:, 0].astype(float if kind == "regression" else int)
+    return replace(split, labels=replace(split.labels, targets=targets))

@@ -24,7 +24,7 @@ def if_drawable(folder: Path, warn: Callable[[str], None]) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        warn(f"report.html needs {error.name}: with that installed, `fedekd report {folder}` draws it")
+        warn(f"report.html needs {error.name}: after a plain install of FedeKD, `fedekd report {folder}` draws it")
 
 
 @dataclass(frozen=True)

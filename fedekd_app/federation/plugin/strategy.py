@@ -204,6 +204,8 @@ class FedeKD(ProtectedStrategy):
     def _first_broadcast(self, initial: ArrayRecord | nn.Module) -> Tensors:
         """Returns its floating-point weights."""
         method = method_for(self.plan)
+        if method.payload().down == "other" and not self.plan.task.outputs:
+            raise SettingsError(f"task.classes: {self.plan.method} sends no proxy, so list the classes in settings=")
         if isinstance(initial, nn.Module):
             initial = copy.deepcopy(initial).cpu()
             frozen = frozen_in(initial) if method.payload().down == "proxy" else {}
