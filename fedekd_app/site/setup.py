@@ -33,6 +33,9 @@ class FoldData:
     vectors: Callable[[], Vectors] = no_vectors
     patients: Callable[[], Patients] = no_vectors
     pooled_vectors: Callable[[], dict[str, Vectors]] = no_vectors
+    #: Where the run goes on from an earlier one: gives each arm its earlier models, and the model that was exported.
+    inherit: Callable[[Mapping[str, Arm]], None] = lambda arms: None
+    previous: Callable[[], Previous] | None = None
 
 
 @dataclass(frozen=True)
