@@ -18,7 +18,7 @@ def versions(*marks):
 
 def ran(example, version, folder, *arguments):
     app = shutil.copytree(ROOT / "examples" / example / version, folder / "app")
-    return bare_flwr_run(app, *arguments)
+    return bare_flwr_run(app, "--federation-config", "client-resources-num-cpus=1", *arguments)
 
 
 def final_score(log):

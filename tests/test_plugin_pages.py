@@ -35,10 +35,11 @@ def test_a_site_gets_its_report(task, outputs, target, tmp_path):
     assert len((home / "test.csv").read_text().splitlines()) == 17 and "site-0" in (home / "report.html").read_text()
 
 
-def test_a_lean_install_loses_only_the_pages(tmp_path):
+@pytest.mark.parametrize("also", [[], ["scipy"]])
+def test_a_lean_install_loses_only_the_pages(also, tmp_path):
     code = f"""
 import pathlib, sys, types
-sys.modules.update(dict.fromkeys(["matplotlib", "jinja2", "pandas", "sklearn", "scipy", "PIL", "ray"]))
+sys.modules.update(dict.fromkeys(["matplotlib", "jinja2", "pandas", "sklearn", "PIL", "ray", *{also}]))
 sys.path.append({str(ROOT / "tests")!r})
 sys.modules["support"] = types.SimpleNamespace(same=None)  # it would import the command line
 from test_plugin_apps import FedeKD, linear, sites
@@ -47,7 +48,7 @@ FedeKD().start(sites(pathlib.Path("state")), linear(), 1, out="out")
     python(code, cwd=tmp_path)
     home = next(tmp_path.glob("state/*/site-0"))
     assert (home / "model/model.json").exists() and (tmp_path / "out/result.json").exists()
-    assert "report.html needs" in (home / "site.log").read_text()
+    assert "report.html" in (home / "site.log").read_text()
 
 
 def test_every_snippet_in_the_manual_runs(tmp_path, monkeypatch):

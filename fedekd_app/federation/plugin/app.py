@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -171,6 +172,8 @@ class App:
         goal, task = self.plan.goal, self.plan.task
         if goal and "validation" not in self.samples:
             raise SettingsError("goal: a threshold is chosen on validation data: pass validation=")
+        if goal and not find_spec("scipy"):
+            raise SettingsError("goal: choosing a threshold needs scipy")
         try:
             if goal:
                 goal.sought(task.kind, task.classes or [str(number) for number in range(self.outputs)])

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from fedekd_app.methods.registry import protects_updates
 from fedekd_app.privacy.peers import NAME, Keyring
 from fedekd_app.privacy.release import Releases
 from fedekd_app.site.consent import Consent
+from fedekd_app.site.export import export
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import OWN, FoldData, SiteSetup
@@ -196,8 +198,6 @@ class _Site:
         return Participant(self.own.name, app.plan, setup, Store(self.home / "state", stamp | self.plan.identity()))
 
     def _publish(self, app: App, outcome: Outcome) -> None:
-        from fedekd_app.federation.publishing import publish
-
         if self.plan.privacy.epsilon:
             outcome.metrics["epsilon"] = self._protected.releases.epsilon() if self._protected else 0.0
         for arm, prefix in (("final", OWN), ("alone", f"{OWN}local-")):
@@ -206,6 +206,12 @@ class _Site:
                 outcome.metrics.update({prefix + name: value for name, value in found.items()})
         test, validation = (split and _plainly_labelled(split) for split in (outcome.test, outcome.validation))
         outcome = replace(outcome, predictor=app.whole(outcome.predictor), test=test, validation=validation)
+        if not find_spec("scipy"):
+            log.warning("this site gets its model, but no card or report.html: they need scipy and matplotlib")
+            export(self.home / "model", self.own.name, app.plan, outcome)
+            return
+        from fedekd_app.federation.publishing import publish
+
         with if_drawable(self.home, log.warning):
             publish(self.home, self.own.name, app.plan, outcome, len(app.samples["train"]))
 
