@@ -202,7 +202,7 @@ def test_a_site_keeps_the_previous_model_only_if_the_new_one_is_worse(tmp_path, 
         ({"privacy.epsilon": 8, "model.proxy": "linear"}, "model.proxy was"),
         ({"earlier.dir": "."}, "choose a folder outside it"),
         ({"earlier.dir": "first/sites"}, "is not a finished run"),
-        ({"folds": 2}, "folds: it tests every patient"),
+        ({"folds": 2}, "folds was 1, and with 2"),
     ],
 )
 def test_what_no_longer_fits_is_named_and_nothing_changes(earlier, monkeypatch, changes, cause):
@@ -235,6 +235,40 @@ def test_a_released_run_keeps_its_splits_and_its_model_gets_a_threshold(tmp_path
     after, ill = predict("finished/sites/north/model", "south.csv"), pd.read_csv("south.csv").outcome == "ill"
     assert np.array_equal(before.probabilities, after.probabilities)
     assert 0.9 <= np.mean(np.array(after.predictions)[ill] == "ill") < 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fedekd", "fedekd-plus"])
+def test_under_folds_a_patient_keeps_their_fold_and_each_fold_its_models(tmp_path, method):
+    file = table_experiment(tmp_path, head=f'rounds = 2\nfolds = 3\nmethod = "{method}"')
+    file.write_text(file.read_text().replace("[task]", '[task]\nmetric = "log-loss"'))
+    first = month(file, tmp_path / "first")
+    grown(tmp_path / "north.csv", 30, 8)
+    sent = {}
+
+    def watching(message, context):
+        sent[round_of(message)] = Request.of(message).weights(message)
+        return app(message, context)
+
+    second = month(file, tmp_path / "second", tmp_path / "first", handler=watching)
+    for fold in (1, 2, 3):
+        old, new = (
+            set(
+                map(
+                    int,
+                    SiteData.load(tmp_path / run / f"sites/north/state/data-fold-{fold}.safetensors")
+                    .splits["test"]
+                    .ids,
+                )
+            )
+            for run in ("first", "second")
+        )
+        assert {row - 30 for row in new if row >= 30} == old
+    assert sorted(pd.read_csv(tmp_path / "second/sites/north/test.csv").id) == list(range(90))
+    # South has no new patient, so its previous folds score just what they did.
+    assert second["sites"]["south"]["previous_score"] == pytest.approx(first["sites"]["south"]["score"], abs=1e-6)
+    ended = tensorfile.group(tensorfile.load(tmp_path / "first/checkpoints/round-2.safetensors")[0], "weights")
+    assert same(sent[1], ended) == (method == "fedekd")
 
 
 DAYS = '[task]\nkind = "regression"\ntarget = "days"\nnumeric = ["age", "dose"]'

@@ -13,17 +13,20 @@ from fedekd_app.data.splitting import Splitter
 from fedekd_app.errors import EarlierError
 
 _PATTERN = [TRAIN, TEST, TRAIN, VALIDATION, TRAIN]
-_UNTESTED = [TRAIN, VALIDATION, TRAIN, TRAIN]
 
 log = logging.getLogger("fedekd.site")
 
 
 def with_kept_splits(
-    selections: dict[str, Selection], task: Task, scaling: Scaling, register: Register, assign: Splitter
+    selections: dict[str, Selection], task: Task, scaling: Scaling, register: Register, assign: Splitter | None
 ) -> tuple[dict[str, Selection], np.ndarray]:
-    """Also returns which of the register's entries are still there."""
-    pool, rows = selections["train"][0], np.concatenate([selections[name][1] for name in SPLITS])
-    fresh = np.repeat(range(len(SPLITS)), [len(selections[name][1]) for name in SPLITS])[rows.argsort()]
+    """Also returns which of the register's entries are still there.
+
+    For one of several folds there is no `assign`: a new patient stays where `selections` has them, and is tested once.
+    """
+    names = {split: name for split, name in enumerate(SPLITS) if name in selections}
+    pool, rows = selections["train"][0], np.concatenate([selections[name][1] for name in names.values()])
+    fresh = np.repeat(list(names), [len(selections[name][1]) for name in names.values()])[rows.argsort()]
     rows = np.sort(rows)
     keys = keys_of(task, scaling, pool, rows)
     matched, found = register.match(keys, images=bool(task.image))
@@ -39,25 +42,21 @@ def with_kept_splits(
     np.minimum.at(by_patient, patients, matched)
     splits = by_patient[patients]
     new = splits == NEW
-    if pool.splits is not None:
+    if assign and pool.splits is not None:
         declared = pool.splits[rows]
         # A split that the source lacks is taken from its training samples.
         if moved := int((~new & (declared != splits) & ((declared != TRAIN) | np.isin(splits, declared))).sum()):
             raise EarlierError(f"the data's own splits move {moved:,} sample(s) out of their split in the earlier run")
-    if new.any():
-        splits[new] = (
-            fresh[new] if pool.splits is not None else assign(pool, rows[new], _UNTESTED if lost else _PATTERN)
-        )
+    splits[new] = assign(pool, rows[new], _PATTERN) if assign and pool.splits is None and new.any() else fresh[new]
     if lost and new.any():
         splits[new & (splits == TEST)] = TRAIN
         log.warning(
             "%d sample(s) that the earlier model learned from have changed or gone, with no patient id to trace them "
             "by. Any of the %d new ones could be one of them, so none of those is tested on", lost, new.sum(),
         )  # fmt: skip
-    if lacking := [name for split, name in enumerate(SPLITS) if split not in splits]:
+    if lacking := [name for split, name in names.items() if split not in splits]:
         raise EarlierError(
-            f"no sample is left for {' or '.join(lacking)}. A patient who was trained on is never tested on, and a run "
-            "with folds trains on all: add new patients"
+            f"no sample is left for {' or '.join(lacking)}. A patient who was trained on is never tested on, and with "
+            "folds the exported model is trained on all: add new patients, or keep the earlier run's folds"
         )
-    log.info("%d sample(s) keep their patient's split, and %d are of new patients", (~new).sum(), new.sum())
-    return selections | {name: (pool, rows[splits == split], None) for split, name in enumerate(SPLITS)}, found
+    return selections | {name: (pool, rows[splits == split], None) for split, name in names.items()}, found

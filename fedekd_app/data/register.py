@@ -12,7 +12,7 @@ import torch
 
 from fedekd_app import tensorfile
 from fedekd_app.config.sections import Task
-from fedekd_app.data.pool import SPLITS, TEST, TRAIN, Pool, in_chunks, mapped
+from fedekd_app.data.pool import SPLITS, TEST, Pool, in_chunks, mapped
 from fedekd_app.data.scaling import Scaling, encode_rows
 from fedekd_app.tensorfile import Tensors, group
 
@@ -58,10 +58,10 @@ class Register:
     gone: np.ndarray
 
     @classmethod
-    def of(cls, keys: dict[str, np.ndarray], *, all_trained: bool = False) -> Self:
-        """From each split's keys. A cross-validation's exported model has been trained on all."""
+    def of(cls, keys: dict[str, np.ndarray]) -> Self:
+        """From each split's keys."""
         parts = {split: keys[name] for split, name in enumerate(SPLITS) if name in keys}
-        splits = np.concatenate([np.full(len(own), TRAIN if all_trained else split) for split, own in parts.items()])
+        splits = np.concatenate([np.full(len(own), split) for split, own in parts.items()])
         return cls(np.concatenate(list(parts.values())), splits, np.zeros(len(splits), bool))
 
     @classmethod
@@ -75,7 +75,7 @@ class Register:
             own, file = {key: tensor.numpy() for key, tensor in group(tensors, name).items()}, entry["file"]
             array = mapped(Path(file)) if file and Path(file).exists() else own.get("array")
             keys[name] = _keys(array, own["rows"], own["targets"], entry["ids"] if file else [])
-        return cls.of(keys, all_trained="test" not in keys)
+        return cls.of(keys)
 
     @classmethod
     def restore(cls, snapshot: Tensors) -> Self | None:

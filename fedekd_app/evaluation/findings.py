@@ -54,8 +54,7 @@ def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> d
         "groups": {name: _by_group(task, test, calls, values, sought) for name, values in test.groups.items()},
     }
     if "previous" in outputs:
-        new = outputs.get("new", outputs["final"])
-        found["since_previous"] = _difference(METRICS[task.metric], labels, new, outputs["previous"])
+        found["since_previous"] = _difference(METRICS[task.metric], labels, outputs["new"], outputs["previous"])
     if task.regression:
         truth = labels.targets.reshape(len(test), -1)[:, 0]
         residuals = np.stack([truth, calls["final"] - truth], 1)

@@ -46,12 +46,20 @@ def publish_configured(site: "ConfiguredSite", outcome: Outcome) -> None:
     assert outcome.test
     settings, data, test, train = site.settings, site.data, site.splits["test"], site.data.splits["train"]
     outcome = replace(outcome, test=replace(outcome.test, ids=test.ids, groups=test.groups))
+    architectures = {"private": site.private, "proxy": site.proxy, "linear": site.linear}
+    for fold, predictor in enumerate(outcome.folds):
+        own = replace(outcome, predictor=predictor)
+        export.export(
+            record.fold_folder(site.home, fold), site.name, settings, own, architectures, encoder=site.encoder
+        )
+    if site.encoder:
+        site.encoder.copy_into(site.home / "model")
     export.export(
         site.home / "model",
         site.name,
         settings,
         outcome,
-        {"private": site.private, "proxy": site.proxy, "linear": site.linear},
+        architectures,
         data.scaling,
         settings.source or site.own,
         data.reader_version,
@@ -103,7 +111,7 @@ def _chosen(goal: Goal, task: Task, samples: Scored | None) -> OperatingPoint:
 
 def _validation_scores(task: Task, validation: Scored) -> list[float | None]:
     """The previous model's, and the new one's."""
-    outputs = (validation.outputs["previous"], validation.outputs.get("new", validation.outputs["final"]))
+    outputs = (validation.outputs["previous"], validation.outputs["new"])
     return [METRICS[task.metric].of(validation.labels, own) for own in outputs]
 
 

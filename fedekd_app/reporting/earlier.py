@@ -28,6 +28,9 @@ def going_on_from_earlier(settings: Settings, out: Path | None) -> Settings:
     before, settings = validate(Settings, result["config"]), settings.as_begun(result["config"])
     if difference := first_difference(_lasting(before, settings), _lasting(settings, before)):
         raise SettingsError(f"cannot go on from {folder.path}: {difference}")
+    if settings.folds not in (1, before.folds):
+        cause = f"folds was {before.folds}, and with {settings.folds} a model would be tested on patients that it knows"
+        raise SettingsError(f"cannot go on from {folder.path}: {cause}")
     if settings.privacy.epsilon and not before.privacy.epsilon:
         raise SettingsError(f"cannot go on from {folder.path}: it had no privacy.epsilon, so no ε would cover its part")
     took_part = {*result["sites"], *(name for row in result["rounds"] for name in row["sites"])}

@@ -112,6 +112,8 @@ _SITE: Layout = {
     **VERDICT,
     **SAMPLES,
     "state/outputs.safetensors": is_tensorfile,
+    "state/fold-*/model.json": MODEL["model.json"],
+    "state/fold-*/weights.safetensors": is_tensorfile,
     "state/data.safetensors": is_tensorfile,
     "state/data-fold-*.safetensors": is_tensorfile,
     "state/.lock": lambda _: False,  # only an empty one is ours

@@ -66,7 +66,7 @@ def write_site_report(home: Path) -> None:
 
 def _against_previous(record: Json, show: Display) -> Json:
     change, scores = record["since_previous"], record["scores"]
-    sides = (scores["previous"], scores.get("new", scores["final"]))
+    sides = (scores["previous"], scores["new"])
     found = {HELPED: "the new one is better", HARMED: "the new one is worse"}.get(change["verdict"])
     sentence = (
         f"On the same test patients, {found or 'there is no telling them apart'}: {show.delta_label} is "

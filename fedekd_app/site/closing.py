@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ import torch
 from fedekd_app.config.catalogue import TASK_METRICS
 from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.intervals import compare
-from fedekd_app.evaluation.metrics import METRICS, Labels, Metric
+from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.personalize.predictor import Choices, Predictor, unseen_outputs
@@ -27,23 +26,21 @@ def close(folds: Sequence[Fold], metrics: Metrics, history: list[Metrics]) -> Ou
     chosen = [fold.predictors(metrics, {}) for fold in others]
     given = {arm: Choices.typical([fold[arm].choices for fold in chosen]) for arm in chosen[0]} if chosen else {}
     chosen.append(last.predictors(metrics, given))
-    teams = [{_AS[arm]: predictor.members for arm, predictor in own.items()} for own in chosen]
-    previous = last.setup.previous and last.setup.previous()
-    teams[-1] |= {"previous": previous.members} if previous else {}
-    validated = [
-        _validate(fold, team, previous)
-        for fold, team in zip(others or folds, teams, strict=False)
-        if "validation" in fold.data.samples
+    teams: list[dict[str, Members]] = [
+        {_AS[arm]: predictor.members for arm, predictor in own.items()} for own in chosen
     ]
-    if previous and _previous_is_better(METRICS[last.plan.task.metric], *validated[-1]):
-        metrics["kept-previous"] = 1
-        for named in (teams[-1], validated[-1][0]):
-            _keep_previous(named, alone_too=last.alone is last.joined)
-    else:
-        metrics |= _choices(chosen[-1])
+    validated = [
+        _with_previous(fold, team, validates=fold is not last or not others)
+        for fold, team in zip(folds, teams, strict=True)
+    ]
+    validation = Scored.of([part for part in validated if part])
+    if others and validation:  # each fold has decided for itself, and the exported fit goes by them all
+        _decide(last, teams[-1], dict(validation.outputs), validation.labels)
+    metrics |= {"kept-previous": 1} if teams[-1]["final"] is teams[-1].get("previous") else _choices(chosen[-1])
     test = Scored.of([part for fold, team in zip(folds, teams, strict=True) if (part := _test(fold, team))])
     metrics |= _aggregates(last.plan.task, test.labels, test.outputs) if test else {}
-    return Outcome(Blend(teams[-1]["final"]), metrics, history, test, Scored.of(validated))
+    *cross_validated, exported = (Blend(team["final"]) for team in teams)
+    return Outcome(exported, metrics, history, test, validation, tuple(cross_validated))
 
 
 _AS = {"joined": "final", "alone": "alone"}
@@ -68,15 +65,25 @@ def _validate(fold: Fold, teams: Mapping[str, Members], previous: Previous | Non
     return outputs, fold.data.labels.get("validation") or Labels(fold.plan.task.kind, targets.numpy())
 
 
-def _previous_is_better(metric: Metric, outputs: Outputs, labels: Labels) -> bool:
-    previous, new = (metric.of(labels, outputs[name]) or 0.0 for name in ("previous", "final"))
-    return metric.sign * (previous - new) > 0
+def _with_previous(fold: Fold, teams: dict[str, Members], *, validates: bool) -> tuple[Outputs, Labels] | None:
+    """Adds any previous model to `teams`, as the final one if it is the better. Returns the validation outputs."""
+    if previous := fold.data.previous and fold.data.previous():
+        teams |= {"previous": previous.members, "new": teams["final"]}
+    if not (validates and "validation" in fold.data.samples):
+        return None
+    outputs, labels = _validate(fold, teams, previous)
+    _decide(fold, teams, outputs, labels)
+    return outputs, labels
 
 
-def _keep_previous(named: dict[str, Any], *, alone_too: bool) -> None:
-    named["new"], named["final"] = named["final"], named["previous"]
-    if alone_too:
-        named["alone"] = named["previous"]
+def _decide(fold: Fold, teams: dict[str, Members], outputs: Outputs, labels: Labels) -> None:
+    if "previous" not in teams:
+        return
+    metric = METRICS[fold.plan.task.metric]
+    previous, new = (metric.of(labels, outputs[name]) or 0.0 for name in ("previous", "new"))
+    if metric.sign * (previous - new) > 0:
+        for name in ("final", "alone") if fold.alone is fold.joined else ("final",):
+            teams[name], outputs[name] = teams["previous"], outputs["previous"]
 
 
 def _test(fold: Fold, teams: Mapping[str, Members]) -> tuple[Outputs, Labels] | None:

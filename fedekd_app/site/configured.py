@@ -17,7 +17,7 @@ from fedekd_app.config.sections import Stress
 from fedekd_app.config.settings import Settings, digest
 from fedekd_app.config.site import Site
 from fedekd_app.data.folds import every_test_row, inner_folds, into_folds
-from fedekd_app.data.pool import SPLITS
+from fedekd_app.data.pool import SPLITS, Selection
 from fedekd_app.data.register import Register, keys_of
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.sitedata import SiteData, Split
@@ -45,7 +45,7 @@ from fedekd_app.training.samples import ArraySamples, Samples
 from fedekd_app.training.vectors import Vectors
 
 if TYPE_CHECKING:
-    from fedekd_app.site.earlier import EarlierSite
+    from fedekd_app.site.earlier import EarlierFit, EarlierSite
 
 
 def shared_architecture(settings: Settings, features: int = 0) -> tuple[Architecture, int] | None:
@@ -120,7 +120,7 @@ class ConfiguredSite:
     @property
     def goal(self) -> Goal | None:
         """The run's, or else the one that the site's previous model had."""
-        previous = self.earlier and self.earlier.model
+        previous = self.earlier and self.earlier.fit(None).model
         return self.settings.goal or (previous.point.goal if previous else None)
 
     @property
@@ -194,30 +194,38 @@ class ConfiguredSite:
 
     def split(self) -> list[SiteData]:
         """The site's files as folds, with the splits and the scaling of any earlier run."""
-        from fedekd_app.data.keeping import with_kept_splits
         from fedekd_app.site.reading import read_samples
 
-        settings, task, earlier = self.settings, self.settings.task, self.earlier
+        settings = self.settings
         selections, moved = read_samples(settings, self.name, self.own, self.cache)
-        own_files = bool(self.own.data) and not settings.data.name
-        if earlier:
-            earlier.check(settings, self.own.model or settings.private_model(self.name), self.encoder)
-        if earlier and own_files:
-            assign = splitter(settings, self.name, "splits")
-            selections, found = with_kept_splits(selections, task, earlier.scaling, earlier.register, assign)
+        if self.earlier:
+            self.earlier.check(settings, self.own.model or settings.private_model(self.name), self.encoder)
         parts = [selections]
         if settings.cross_validation:
             assign, hold_out = splitter(settings, self.name, "folds"), method_for(settings).trains_with_validation
             parts = into_folds(selections, settings.cross_validation, assign, hold_out=hold_out)
-        given: dict[str, Any] = {"keep_numbers": bool(settings.privacy.epsilon), "scaling": earlier and earlier.scaling}
-        *folds, last = (SiteData.assemble(self.name, task, part, moved, **given) for part in parts)
-        if own_files:
-            keys = {name: keys_of(task, last.scaling, *parts[-1][name][:2]) for name in SPLITS if name in parts[-1]}
-            register = Register.of(keys, all_trained=bool(folds))
-            last = replace(last, register=earlier.register.followed_by(register, found) if earlier else register)
-        elif earlier:
-            earlier.check_unchanged(last)
-        return [*folds, last]
+        return [self._assemble(part, moved, self._earlier_fit(index)) for index, part in enumerate(parts)]
+
+    def _earlier_fit(self, index: int) -> "EarlierFit | None":
+        return self.earlier and self.earlier.fit(index if index < self.settings.cross_validation else None)
+
+    def _assemble(self, part: dict[str, Selection], moved: int, earlier: "EarlierFit | None") -> SiteData:
+        from fedekd_app.data.keeping import with_kept_splits
+
+        settings, task = self.settings, self.settings.task
+        own_files, scaling = bool(self.own.data) and not settings.data.name, earlier.scaling if earlier else None
+        if earlier and own_files:
+            assign = None if settings.cross_validation else splitter(settings, self.name, "splits")
+            part, found = with_kept_splits(part, task, earlier.scaling, earlier.register, assign)
+        data = SiteData.assemble(
+            self.name, task, part, moved, keep_numbers=bool(settings.privacy.epsilon), scaling=scaling
+        )
+        if not own_files:
+            if earlier:
+                earlier.check_unchanged(data)
+            return data
+        register = Register.of({name: keys_of(task, data.scaling, *part[name][:2]) for name in SPLITS if name in part})
+        return replace(data, register=earlier.register.followed_by(register, found) if earlier else register)
 
     def check_patients(self) -> None:
         if fewest := self.policy.min_patients:
@@ -284,10 +292,6 @@ class ConfiguredSite:
             compares_proxy=self.twins is None,
             label_loss=self._balanced_loss() if settings.goal else None,
         )
-        if earlier := self.earlier:
-            # A consensus has one optimum, and its totals hold each site's part, so it is reached afresh.
-            inherit = partial(earlier.inherit, alones_proxy=not settings.plus.consensus)
-            setup = replace(setup, inherit=inherit, previous=self._previous if earlier.model else None)
         own = {
             "experiment": self.experiment,
             "site": self.name,
@@ -304,14 +308,14 @@ class ConfiguredSite:
         prior = OBJECTIVES[task.kind].prior(torch.from_numpy(self.data.splits["train"].targets), task.outputs)
         return partial(balanced_loss, task.multi_label, prior.to(self.engine.device))
 
-    def _previous(self) -> Previous:
-        assert self.earlier and self.earlier.model
-        blend = self.earlier.model.heads(code_dir=self.own.code_dir or self.settings.code_dir)
-        return self.earlier.previous(blend.to(self.engine.device).members, self.data)
+    def _previous(self, earlier: "EarlierFit", data: SiteData) -> Previous:
+        assert earlier.model
+        blend = earlier.model.heads(code_dir=self.own.code_dir or self.settings.code_dir)
+        return earlier.previous(blend.to(self.engine.device).members, data)
 
     def _fold(self, index: int, data: SiteData) -> FoldData:
         task = self.settings.task
-        return FoldData(
+        fold = FoldData(
             samples={split: self.samples(split, data) for split in data.splits},
             units=target_scale(task, data.scaling) if task.regression else (0.0, 1.0),
             labels={
@@ -322,6 +326,13 @@ class ConfiguredSite:
             vectors=cache(partial(self._vectors, self.name, data)),
             patients=cache(lambda: by_patient(data, lambda split: self.samples(split, data).targets)),
             pooled_vectors=lambda: {name: self._vectors(name, data) for name, data in self._everyones(index).items()},
+        )
+        if not (earlier := self._earlier_fit(index)):
+            return fold
+        # A consensus has one optimum, and its totals hold each site's part, so it is reached afresh.
+        inherit = partial(earlier.inherit, alones_proxy=not self.settings.plus.consensus)
+        return replace(
+            fold, inherit=inherit, previous=partial(self._previous, earlier, data) if earlier.model else None
         )
 
     def _twin_key(self, data: SiteData) -> str:

@@ -23,7 +23,7 @@ from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.site.export import CARD, Exported, checksum_of
 from fedekd_app.site.migration import is_version_1
 from fedekd_app.site.outcome import Previous
-from fedekd_app.site.record import load_outputs
+from fedekd_app.site.record import fold_folder, load_outputs
 from fedekd_app.tensorfile import Tensors, group
 
 _RESULT_VERSION = 2
@@ -46,25 +46,12 @@ class EarlierSite:
             )
         return cls(home)
 
-    @cached_property
-    def _snapshot(self) -> dict[str, Any]:
-        return tensorfile.load(self.home / "state" / "data.safetensors")[1]
+    def fit(self, fold: int | None) -> "EarlierFit":
+        """A fold of its cross-validation, or the fit that was exported."""
+        return EarlierFit(self, fold)
 
     @cached_property
-    def register(self) -> Register:
-        return Register.read(self.home / "state" / "data.safetensors")
-
-    @property
-    def scaling(self) -> Scaling:
-        return {name: (centre, scale) for name, (centre, scale) in self._snapshot["scaling"].items()}
-
-    @cached_property
-    def model(self) -> Exported | None:
-        """None if the site missed the closing exchange."""
-        return Exported.open(self.home / "model") if (self.home / "model" / CARD).exists() else None
-
-    @cached_property
-    def _state(self) -> tuple[Tensors, dict[str, Any]]:
+    def state(self) -> tuple[Tensors, dict[str, Any]]:
         """The last that holds the arms, which the closing exchange's does not."""
         for path in reversed(round_files(self.home / "state").values()):
             tensors, note = tensorfile.load(path)
@@ -73,7 +60,7 @@ class EarlierSite:
         raise EarlierError(f"{self.home / 'state'} no longer holds the earlier run's models: restore it")
 
     def check(self, settings: Settings, private: str, encoder: LocalEncoder | None) -> None:
-        stamp = self._state[1]["stamp"]
+        stamp = self.state[1]["stamp"]
         before = {key: stamp[key] for key in stamp if key.startswith("task.") and key != "task.metric"}
         before |= {"the private model": stamp["private model"], "the encoder's hash": stamp.get("encoder", "")}
         now = settings.identity() | {
@@ -85,17 +72,46 @@ class EarlierSite:
         ]:
             raise EarlierError(f"this site cannot go on from {self.home}: {changed[0]}")
 
+
+@dataclass(frozen=True)
+class EarlierFit:
+    site: EarlierSite
+    fold: int | None
+
+    @property
+    def _path(self) -> Path:
+        return self.site.home / "state" / f"data{'' if self.fold is None else f'-fold-{self.fold + 1}'}.safetensors"
+
+    @cached_property
+    def _snapshot(self) -> dict[str, Any]:
+        return tensorfile.load(self._path)[1]
+
+    @cached_property
+    def register(self) -> Register:
+        return Register.read(self._path)
+
+    @property
+    def scaling(self) -> Scaling:
+        return {name: (centre, scale) for name, (centre, scale) in self._snapshot["scaling"].items()}
+
+    @cached_property
+    def model(self) -> Exported | None:
+        """None if the site missed the closing exchange."""
+        folder = self.site.home / "model" if self.fold is None else fold_folder(self.site.home, self.fold)
+        return Exported.open(folder) if (folder / CARD).exists() else None
+
     def check_unchanged(self, data: SiteData) -> None:
         """For a site's share of a data set that is partitioned."""
         if data.checksum != self._snapshot["checksum"]:
             raise EarlierError(
                 "these samples are not shared out as in the earlier run, so one that was trained on could be tested "
-                "on: keep its data, sites and seed, with folds = 1"
+                "on: keep its data, sites, seed and folds"
             )
 
     def inherit(self, arms: Mapping[str, Arm], *, alones_proxy: bool) -> None:
         """Release 0.1 had no alone arm, so that one then starts from the twin, which had also learned alone."""
-        tensors, note = self._state
+        tensors, note = self.site.state
+        tensors = tensors if self.fold is None else group(tensors, f"fold-{self.fold + 1}")
         for role, arm in arms.items():
             old = {"joined": "private"}.get(role, "twin") if is_version_1(note) else f"{role}/private"
             if weights := group(tensors, f"{old}/model"):
@@ -107,15 +123,17 @@ class EarlierSite:
     def previous(self, members: dict[str, Member], data: SiteData) -> Previous:
         """Its linear members were fitted on its validation rows too, so there its stored outputs stand in."""
         assert self.model
-        stored = load_outputs(self.home, self.model.task.kind, checksum_of(self.model.folder)).get("validation")
-        if not stored or stored.folds.any():
+        home = self.site.home
+        stored = load_outputs(home, self.model.task.kind, checksum_of(home / "model")).get("validation")
+        if not stored or (self.fold is None and stored.folds.any()):
             return Previous(members, np.zeros(0, int), np.zeros(0))
+        outputs = stored.outputs["final"][stored.folds == (self.fold or 0)]
         if not data.register:
-            return Previous(members, np.arange(len(stored)), stored.outputs["final"])
+            return Previous(members, np.arange(len(outputs)), outputs)
         place = {key: at for at, key in enumerate(_validation_inputs(self.register))}
         now = _validation_inputs(data.register)
         rows = np.flatnonzero([key in place for key in now])
-        return Previous(members, rows, stored.outputs["final"][[place[key] for key in now[rows]]])
+        return Previous(members, rows, outputs[[place[key] for key in now[rows]]])
 
 
 def _validation_inputs(register: Register) -> np.ndarray:

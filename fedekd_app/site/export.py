@@ -61,7 +61,10 @@ def export(
     encoder: LocalEncoder | None = None,
     ranges: Ranges | None = None,
 ) -> None:
-    """`architectures` are those of "private", "proxy" and "linear". A plug-in site has none to record."""
+    """`architectures` are those of "private", "proxy" and "linear". A plug-in site has none to record.
+
+    The caller adds an encoder's weights, where the folder needs them.
+    """
     members = []
     for role, member in outcome.predictor.members.items():
         architecture = architectures[_kind(role)] if architectures else None
@@ -81,8 +84,6 @@ def export(
         weights[f"{role}-buffers"] = {name: buffer for name, buffer in buffers if name not in state}
     width = encoder.card.width if encoder else 0
     note = {"probe": _probe(outcome.predictor, plan.task, width).tolist()} if architectures else {}
-    if encoder:
-        encoder.copy_into(folder)
     tensorfile.save(folder / WEIGHTS, tensorfile.nest(weights), note, durable=True)
     card = {
         "format_version": FORMAT_VERSION,
@@ -101,7 +102,7 @@ def export(
     write_json(folder / CARD, card)
     if architectures and any(architecture.own for architecture in architectures.values()):
         try:
-            Exported.open(folder).blend()
+            Exported.open(folder).heads()
         except ModelError as error:
             log.warning("%s", error)
 

@@ -29,3 +29,5 @@ class Outcome:
     test: Scored | None = None
     #: A member that was fitted on these rows too gives its cross-validated outputs.
     validation: Scored | None = None
+    #: The predictors that gave a cross-validation's test outputs.
+    folds: tuple[Blend, ...] = ()

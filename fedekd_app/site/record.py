@@ -28,6 +28,11 @@ _DISAGREEMENTS = 12
 _THUMBNAIL = (128, 128)
 
 
+def fold_folder(home: Path, fold: int) -> Path:
+    """Where a fold's predictor is kept, for next month's to be set against."""
+    return home / "state" / f"fold-{fold + 1}"
+
+
 def record_of(name: str, plan: Plan, outcome: Outcome, trained: int, test: Split | None) -> dict[str, Any]:
     """The part of verdict.json that no threshold changes."""
     assert outcome.test

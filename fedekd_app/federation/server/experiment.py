@@ -10,6 +10,7 @@ from typing import Any
 from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
+from fedekd_app import tensorfile
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FedeKDError, SettingsError, StateError
@@ -17,12 +18,12 @@ from fedekd_app.federation import notices
 from fedekd_app.federation.server.checkpoints import Checkpoints
 from fedekd_app.federation.server.loop import RoundLoop, initial_weights
 from fedekd_app.federation.server.progress import Progress
-from fedekd_app.files import unwritable
+from fedekd_app.files import round_files, unwritable
 from fedekd_app.reporting.earlier import going_on_from_earlier
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import build_result
 from fedekd_app.site.published import is_agreed_linear, read_proxy
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.tensorfile import Tensors, group
 
 
 @dataclass
@@ -73,6 +74,10 @@ class Experiment:
         published = read_proxy(RunFolder(earlier.dir).proxy)
         if is_agreed_linear(published):
             return fresh
+        if self.settings.cross_validation:  # each fold has its own, which only the last checkpoint holds
+            folder = earlier.dir / "checkpoints"
+            checkpoint = tensorfile.load(folder / f"round-{max(round_files(folder), default=0)}.safetensors")[0]
+            published = group(checkpoint, "weights") | group(checkpoint, "counters")
         if {key: value.shape for key, value in published.items()} != {key: value.shape for key, value in fresh.items()}:
             raise SettingsError(f"cannot go on from {earlier.dir}: the shared model no longer fits its proxy's weights")
         return {key: published[key] for key in fresh}
