@@ -87,10 +87,11 @@ class Ending(NamedTuple):
 
 
 SIGMOID = Ending("fedekd_sigmoid", torch.sigmoid, lambda chances: chances.logit(_LEAST_CHANCE))
+SOFTMAX = Ending("fedekd_softmax", lambda x: x.softmax(-1), lambda chances: chances.clamp(min=_LEAST_CHANCE).log())
 #: By the name of autograd's node.
 _ENDINGS = {
     "SigmoidBackward": SIGMOID,
-    "SoftmaxBackward": Ending("fedekd_softmax", lambda x: x.softmax(-1), lambda p: p.clamp(min=_LEAST_CHANCE).log()),
+    "SoftmaxBackward": SOFTMAX,
     "LogSoftmaxBackward": Ending("fedekd_log_softmax", lambda x: x.log_softmax(-1), lambda x: x),
 }
 _RESHAPING = ("Squeeze", "Unsqueeze", "View", "UnsafeView", "Reshape", "Select", "Slice", "Alias", "Clone", "Clamp")

@@ -45,6 +45,7 @@ NOISES = {
     "torch": lambda: lambda: float(torch.rand(())),
     "a method": lambda: random.Random().gauss,
     "a compiled method": lambda: np.random.default_rng().random,
+    "a built-in method": lambda: random.Random().random,
     "a global": lambda: lambda: MODULES_OWN.random(),
     "a class attribute": lambda: type("Transform", (Inherited,), {})(),
     "a closure": closure,
@@ -84,6 +85,13 @@ def test_batches_that_no_seed_decides_are_stored_or_else_refused(monkeypatch):
     drawn(samples, seed=2)
     with pytest.raises(DataError, match="cannot be seeded"):
         drawn(samples, seed=2)
+
+
+def test_batches_beyond_those_kept_are_drawn_again_alike(monkeypatch):
+    expected = drawn(noisy(random.random))
+    monkeypatch.setattr("fedekd_app.training.loaders._MOST_BYTES_KEPT", 100)  # one batch of the two
+    samples = noisy(random.random)
+    assert torch.equal(drawn(samples), expected) and torch.equal(drawn(samples), expected)
 
 
 def test_the_prior_of_soft_labels_is_their_mean():

@@ -176,6 +176,14 @@ def test_a_final_sigmoid_or_softmax_changes_nothing(plain, tmp_path):
     assert nn.BCEWithLogitsLoss()(model(inputs)[:, 0], targets.float()).item() == pytest.approx(logit, rel=1e-4)
 
 
+def test_one_column_of_a_softmax_is_a_chance(plain, tmp_path):
+    class Second(nn.Module):
+        def forward(self, chances):
+            return chances[:, 1]
+
+    assert results(tmp_path, lambda: linear(2, nn.Softmax(1), Second()))["score"] == pytest.approx(plain, rel=1e-3)
+
+
 def test_multi_label_targets_close(tmp_path):
     strategy = {"task": "multi-label", "method": "fedekd-plus"}
     own = {"loss": nn.BCEWithLogitsLoss()}
@@ -223,6 +231,12 @@ def test_a_warm_up_that_would_never_end_is_refused(tmp_path):
     assert "step_scheduler=" in refusal(tmp_path, own=own)
 
 
+def test_a_scheduler_that_is_not_new_is_refused(tmp_path):
+    scheduler = lr_scheduler.StepLR(SGD((model := linear()).parameters(), lr=0.1), 1)
+    own = {"private": model, "optimizer": scheduler.optimizer, "step_scheduler": scheduler}
+    assert "has stepped already" in refusal(tmp_path, own=lambda _: own)
+
+
 def with_backbone(seed=0):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(3, 3).requires_grad_(False), linear())
@@ -262,6 +276,22 @@ def test_a_private_models_frozen_parameters_are_stored_once(tmp_path):
     assert found["score"] == results(tmp_path / "seeded", with_backbone)["score"]
     stored = load_file(next(tmp_path.glob("drawn/*/site-0/state/round-1.safetensors")))
     assert "joined/private/model/1.0.weight" in stored and not [key for key in stored if key.endswith("/0.weight")]
+
+
+def test_a_frozen_parameter_may_thaw_but_not_freeze_again(tmp_path):
+    def frozen_in(*frozen):
+        """Two sites answer the handshake, a round and the close."""
+        messages = itertools.count()
+
+        def own(model):
+            model[0].requires_grad_(not frozen[next(messages) // 2])
+            return {"optimizer": SGD(model.parameters(), lr=0.1)}
+
+        return own
+
+    thawed = results(tmp_path / "thawed", with_backbone, own=frozen_in(True, False, False))
+    assert thawed["score"] == results(tmp_path / "never", with_backbone, own=frozen_in(False, False, False))["score"]
+    assert "cannot be frozen again" in refusal(tmp_path / "again", with_backbone, own=frozen_in(True, False, True))
 
 
 @pytest.mark.parametrize(

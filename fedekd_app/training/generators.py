@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ def _held_by(item: Any) -> Sequence[Any]:
         return () if len(item) > _LONGEST else list(item.values() if isinstance(item, dict) else item)
     if isinstance(item, partial):
         return item.func, item.args, item.keywords
+    if isinstance(item, BuiltinMethodType):
+        return (item.__self__,)
     if isinstance(item, MethodType):
         return item.__self__, item.__func__
     if isinstance(item, type | FunctionType) and str(item.__module__).partition(".")[0] in _LIBRARIES:

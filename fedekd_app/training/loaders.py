@@ -35,9 +35,12 @@ class LoaderSamples:
     reader: BatchReader
     #: None where there are no targets.
     rule: TargetRule | None = None
-    #: By seed and step: each batch's checksum and, while there is room, the batch.
-    _drawn: dict[tuple[int, int], tuple[str, Labelled | None]] = field(default_factory=dict, init=False)
+    #: By seed and step: the batch while there is room, and after that its checksum.
+    _kept: dict[tuple[int, int], Labelled] = field(default_factory=dict, init=False)
+    _checksums: dict[tuple[int, int], str] = field(default_factory=dict, init=False)
     _bytes: int = field(default=0, init=False)
+    #: By seed: how many batches its epoch turned out to have.
+    _lengths: dict[int, int] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.loader, DataLoader):
@@ -83,33 +86,42 @@ class LoaderSamples:
         return inputs, targets.argmax(1) if self.rule.is_soft(targets) and self.split != "train" else targets
 
     def _epoch(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-        kept = [self._drawn.get((seed, step), ("", None))[1] for step in range(len(self.loader))]
-        for inputs, targets in filter(None, kept) if all(kept) else self._draw(seed):
+        for inputs, targets in self._kept_or_drawn(seed):
             # Copied, since a model may change its inputs in place. Methods only count inputs, cut them and hand
             # them to a model, all of which `Several` allows.
             yield cast(Tensor, inputs.to(self.device, copy=True)), targets.to(self.device, copy=True)
 
-    def _draw(self, seed: int) -> Iterator[Labelled]:
+    def _kept_or_drawn(self, seed: int) -> Iterator[Labelled]:
+        first = 0
+        while (seed, first) in self._kept:
+            yield self._kept[seed, first]
+            first += 1
+        if first == self._lengths.get(seed):
+            return
+        for step, batch in itertools.islice(enumerate(self._drawn(seed)), first, None):
+            self._remember((seed, step), batch)
+            yield batch
+
+    def _drawn(self, seed: int) -> Iterator[Labelled]:
         with drawing(seed, self.generators):
             batches = iter(self.loader)
         for step in itertools.count():
             with drawing(derive(seed, step), self.generators):
                 if (batch := next(batches, None)) is None:
+                    self._lengths[seed] = step
                     return
-            yield self._as_first_drawn((seed, step), self.read(batch))
+            yield self.read(batch)
 
-    def _as_first_drawn(self, place: tuple[int, int], batch: Labelled) -> Labelled:
+    def _remember(self, place: tuple[int, int], batch: Labelled) -> None:
         parts = [*parts_of(batch[0]), batch[1]]
+        self._bytes += sum(part.nbytes for part in parts)
+        if self._bytes <= _MOST_BYTES_KEPT:
+            cpu = torch.device("cpu")  # copied, since a loader may fill one buffer again and again
+            self._kept[place] = batch[0].to(cpu, copy=True), batch[1].to(cpu, copy=True)
+            return
         found = checksum({str(number): part.detach().cpu() for number, part in enumerate(parts)})
-        if place not in self._drawn:
-            self._bytes += sum(part.nbytes for part in parts)
-            self._drawn[place] = found, batch if self._bytes <= _MOST_BYTES_KEPT else None
-        expected, kept = self._drawn[place]
-        if found == expected:
-            return batch
-        if kept is None:
+        if self._checksums.setdefault(place, found) != found:
             raise DataError(
                 f"the {self.split} loader draws from a generator that cannot be seeded, such as a new `default_rng()` "
                 "for each sample, and its batches are too large to keep for every arm: make the generator only once"
             )
-        return kept

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedekd_app.config.sections import Training
-from fedekd_app.errors import DivergedError
+from fedekd_app.errors import DivergedError, ModelError
 from fedekd_app.seeds import derive
 from fedekd_app.tensorfile import Tensors, group, nest
 from fedekd_app.training.engine import Engine
@@ -30,8 +30,8 @@ class Learner:
     training: Training
     engine: Engine
     optimizer: Optimizer
-    #: The keys of frozen parameters that are stored elsewhere. Copies share them, and the state leaves them out.
-    constant: frozenset[str] = frozenset()
+    #: The keys of parameters that are stored elsewhere. While frozen, copies share them and the state omits them.
+    stored_apart: frozenset[str] = frozenset()
 
     @classmethod
     def fresh(cls, model: nn.Module, training: Training, engine: Engine) -> "Learner":
@@ -56,20 +56,29 @@ class Learner:
         return torch.compile(self.model, mode="reduce-overhead" if self.engine.device.type == "cuda" else None)
 
     def copy(self) -> "Learner":
-        shared = {id(parameter): parameter for parameter in map(self.model.get_parameter, self.constant)}
+        shared = {id(parameter): parameter for parameter in self._constants().values()}
         model, optimizer = copy.deepcopy((self.model, self.optimizer), shared)
-        return Learner(model, self.training, self.engine, optimizer, self.constant)
+        return Learner(model, self.training, self.engine, optimizer, self.stored_apart)
+
+    def _apart(self) -> Tensors:
+        return {key: self.model.get_parameter(key) for key in self.stored_apart}
+
+    def _constants(self) -> Tensors:
+        return {key: parameter for key, parameter in self._apart().items() if not parameter.requires_grad}
 
     def frozen(self) -> Teacher:
         return self.engine.frozen(self.model)
 
     def state(self) -> Tensors:
-        changing = {key: value for key, value in self.model.state_dict().items() if key not in self.constant}
+        constants = self._constants()
+        changing = {key: value for key, value in self.model.state_dict().items() if key not in constants}
         return nest({"model": changing, "optimizer": self.optimizer.state()})
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         stored = group(state, "model")
-        self.model.load_state_dict({key: self.model.get_parameter(key) for key in self.constant} | stored)
+        if again := sorted(stored.keys() & self._constants().keys()):
+            raise ModelError(f"{again[0]} was frozen at first and has been trained since, so it cannot be frozen again")
+        self.model.load_state_dict(self._apart() | stored)
         self.optimizer.load(group(state, "optimizer"))
 
 

@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
 from fedekd_app import calling, tensorfile
-from fedekd_app.calling import SIGMOID, Ending, Inputs
+from fedekd_app.calling import SIGMOID, SOFTMAX, Ending, Inputs
 from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Task
 from fedekd_app.config.settings import Plan
@@ -88,25 +88,27 @@ class App:
         self.kept = {key: value for key, value in frozen_in(proxy).items() if shares_proxy and key not in broadcast}
 
     def _marked(self, model: nn.Module) -> Ending | None:
-        on_chances = model is self.given.private and isinstance(self.given.loss, nn.BCELoss)
-        if ending := calling.ending_of(model, self.inputs[:2]) or (SIGMOID if on_chances else None):
+        ending = calling.ending_of(model, self.inputs[:2])
+        one_of_two = ending is SOFTMAX and self.outputs == 1
+        if one_of_two or (not ending and model is self.given.private and isinstance(self.given.loss, nn.BCELoss)):
+            ending = SIGMOID
+        if ending:
             calling.mark(model, ending)
         return ending
 
     def private_learner(self, frozen_file: Path) -> Learner:
         given, training = self.given, self.plan.train
+        if any(getattr(one, "last_epoch", 0) > 0 for one in given.schedulers.values()):
+            raise SettingsError("the scheduler has stepped already: make it and its optimiser anew for each message")
         optimizer = given.optimizer and Borrowed(given.optimizer, training.clip, given.schedulers)
-        constant = self._constant(frozen_file) if self.method.keeps_private else frozenset()
-        return Learner(given.private, training, self.engine, optimizer or Fused(given.private, training), constant)
+        apart = self._first_frozen(frozen_file) if self.method.keeps_private else frozenset()
+        return Learner(given.private, training, self.engine, optimizer or Fused(given.private, training), apart)
 
-    def _constant(self, file: Path) -> frozenset[str]:
+    def _first_frozen(self, file: Path) -> frozenset[str]:
         """The private model's frozen parameters are stored once, since a new model may draw them afresh."""
-        frozen = frozen_in(self.given.private)
         if not file.exists():
-            tensorfile.save(file, frozen, {}, durable=True)
+            tensorfile.save(file, frozen_in(self.given.private), {}, durable=True)
         stored = tensorfile.load(file)[0]
-        if changed := sorted(stored.keys() ^ frozen.keys()):
-            raise ModelError(f"the same parameters must be frozen in every round, and {changed[0]} has changed")
         self.given.private.load_state_dict(stored, strict=False)
         return frozenset(stored)
 
