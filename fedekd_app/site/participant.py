@@ -34,7 +34,6 @@ class Participant:
         folds = self._folds(initial=True)
         for fold in folds:
             fold.begin(initial)
-            self.setup.inherit(fold.arms)
             fold.data.inherit(fold.arms)
         history = migration.adopt(folds[0], *earlier) if earlier else []
         self._save(accepted, accepted, folds, {}, {"history": history, "request": ""})

@@ -56,9 +56,6 @@ class SiteSetup:
     sends_noise: bool = False
     #: Whether `publish` wants the global proxy's test outputs too.
     compares_proxy: bool = False
-    #: Where the run goes on from an earlier one: gives each arm its earlier models, and the model that was exported.
-    inherit: Callable[[Mapping[str, Arm]], None] = lambda arms: None
-    previous: Callable[[], Previous] | None = None
 
     @property
     def size(self) -> int:
