@@ -62,6 +62,8 @@ def test_a_patient_keeps_their_split_through_new_visits_corrections_and_absence(
     assert {1.5, 20} <= splits["train"] and splits["test"] == {8, 9, 21}
     back, _ = kept(register, pool_of([*range(2, 10), *range(30, 40)], [*"cdefghij", *"a" * 10]))
     assert back["test"] == {8, 9} and set(range(30, 40)) <= back["train"]
+    only_new_visits, _ = kept(register, pool_of(range(50, 60), list("jihgfedcba")))
+    assert only_new_visits["test"] == {50, 51} and only_new_visits["validation"] == {52, 53}
 
 
 def test_renumbered_patients_are_never_tested_after_training():
@@ -334,6 +336,9 @@ def test_renamed_images_keep_their_split_and_only_new_ones_are_encoded(tmp_path,
         old, new = (ids(tmp_path / run / "sites/north", split) for run in ("first", "second"))
         assert {name.replace("old", "") for name in new if "old" in name} == set(old)
     assert sum(encoded) == 10
+    model, dark = tmp_path / "second/sites/north/model", np.random.default_rng(0).integers(0, 9, (3, 12, 12), np.uint8)
+    assert predict(model, dark).outside.all() and not predict(model, tmp_path / "north").outside.any()
+    assert "distance from the usual image" in json.loads((model / "model.json").read_text())["ranges"]["bounds"]
 
 
 @pytest.mark.slow

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.nn import functional
 from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import in_chunks
 from fedekd_app.data.scaling import Scaling
+from fedekd_app.data.sitedata import Split
 
 _MOST_IMAGES, _LONGEST_SIDE = 2000, 128
 _FEWEST_FOR_A_SHIFT = 20
@@ -30,24 +32,24 @@ class Ranges:
     unseen: Sequence[int] = ()
     #: The mean image's brightness on a coarse grid.
     layout: Sequence[float] = ()
+    #: The mean of an encoder's features.
+    features: Sequence[float] = ()
 
     @classmethod
-    def of(cls, task: Task, scaling: Scaling, array: np.ndarray, rows: np.ndarray) -> Self:
+    def of(cls, task: Task, scaling: Scaling, train: Split) -> Self:
+        step = len(train) // _MOST_IMAGES + 1 if task.image else 1
+        chunks = partial(in_chunks, train.array, train.rows[::step])
         if task.image:
-            rows = rows[:: len(rows) // _MOST_IMAGES + 1]
-            layout = (
-                np.concatenate([_layouts(_thinned(images)) for images in in_chunks(array, rows)])
-                .mean(0)
-                .round()
-                .tolist()
-            )
-            known = cls(layout=layout)
+            layouts = np.concatenate([_layouts(_thinned(images)) for images in chunks()])
+            features = [] if train.features is None else train.features.mean(0, dtype=np.float64).round(2).tolist()
+            known = cls(layout=layouts.mean(0).round().tolist(), features=features)
         else:
-            seen = np.any([chunk.any(0) for chunk in in_chunks(array, rows)], 0)
+            seen = np.any([chunk.any(0) for chunk in chunks()], 0)
             known = cls(unseen=[place for place in np.flatnonzero(~seen).tolist() if place >= len(task.numeric)])
-        parts = [known.measure(task, scaling, chunk) for chunk in in_chunks(array, rows)]
-        bounds = {name: _bounds(np.concatenate([part[name] for part in parts])) for name in _measured(task)}
-        return cls({name: ends for name, ends in bounds.items() if ends}, known.unseen, known.layout)
+        parts = [known.measure(task, scaling, chunk) for chunk in chunks()]
+        values = {name: np.concatenate([part[name] for part in parts]) for name in _measured(task)}
+        values |= {} if train.features is None else known.measure_features(train.features)
+        return replace(known, bounds={name: ends for name, own in values.items() if (ends := _bounds(own))})
 
     @classmethod
     def around(cls, scaling: Scaling) -> Self:
@@ -71,6 +73,12 @@ class Ranges:
         numbers = np.where(inputs[:, count : 2 * count], np.nan, inputs[:, :count].astype(np.float64))
         measured = {name: numbers[:, at] * scaling[name][1] + scaling[name][0] for at, name in enumerate(task.numeric)}
         return measured | {f"#{place}": inputs[:, place] for place in self.unseen}
+
+    def measure_features(self, features: np.ndarray) -> dict[str, np.ndarray]:
+        """An encoder sees what an image is of, which brightness and the like do not."""
+        if not self.features:
+            return {}
+        return {"distance from the usual image": np.sqrt(np.square(features - self.features).mean(1))}
 
     def outside(self, task: Task, ids: Sequence[str], parts: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
         """Whether each input is, with a warning for each way. `parts` are what `measure` gave for each batch."""

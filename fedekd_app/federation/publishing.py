@@ -64,7 +64,7 @@ def publish_configured(site: "ConfiguredSite", outcome: Outcome) -> None:
         settings.source or site.own,
         data.reader_version,
         site.encoder,
-        Ranges.of(settings.task, data.scaling, train.array, train.rows),
+        Ranges.of(settings.task, data.scaling, train),
     )
     _publish(
         site.home, settings.task, site.goal, outcome, record.record_of(site.name, settings, outcome, len(train), test)

@@ -24,6 +24,7 @@ from fedekd_app.errors import DataError
 from fedekd_app.evaluation.metrics import chances
 from fedekd_app.evaluation.scores import named
 from fedekd_app.files import write_csv
+from fedekd_app.models.encoders import Encoded
 from fedekd_app.site.export import Exported
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.images import to_inputs
@@ -116,10 +117,15 @@ def outputs_of(
     """The ids, the logits or values in the target's units, and whether each input is unlike the training samples."""
     task, model, ranges = exported.task, Engine().frozen(network), exported.ranges
     ids, parts, measured, blanks = [], [], [], []
+    features: list[torch.Tensor] = []
+    if isinstance(network, Encoded):
+        network.encoder.register_forward_hook(lambda _, inputs, outputs: features.append(outputs))
     for names, batch in batches:
         ids += names
         parts.append(model(to_inputs(torch.tensor(batch))))
-        measured.append(ranges.measure(task, exported.scaling, batch))
+        encoded = ranges.measure_features(torch.cat(features).numpy()) if features else {}
+        measured.append(ranges.measure(task, exported.scaling, batch) | encoded)
+        features.clear()
         blanks += [name for name, image in zip(names, batch, strict=True) if blank(image)] if task.image else []
     if not ids:
         return [], np.zeros(0), np.zeros(0, bool)
