@@ -63,20 +63,18 @@ def test_a_run_stops_early_and_still_closes(tmp_path):
     assert result.evaluate_metrics_clientapp[9]["num-test"] == 32
 
 
-def test_the_alone_arm_stops_by_its_own_score(tmp_path):
-    def first_site(name, count):
-        def own(_):
-            return misleading(_) if asked[-1] else {}
-
-        grid, asked = sites(tmp_path / name, own=own, count=count), []
+@pytest.mark.parametrize(("misled", "rounds"), [({1, 2}, 2), ({0}, 4)])
+def test_the_alone_arm_stops_neither_before_the_federation_nor_while_it_gains(misled, rounds, tmp_path):
+    def started(settings):
+        grid, asked = sites(tmp_path, own=lambda _: misleading(_) if asked[-1] in misled else {}, count=3), []
         answer = grid.handler
         grid.handler = lambda message, context: asked.append(site_of(context)) or answer(message, context)
-        strategy = FedeKD(min_train_nodes=1, min_available_nodes=count, settings=BY_LOSS | {"patience": 1})
-        strategy.start(grid, linear(), 4)
-        return strategy.progress.round, strategy.site_results["site-0"]
+        (strategy := FedeKD(min_available_nodes=3, settings=BY_LOSS | settings)).start(grid, linear(), 4)
+        return strategy
 
-    (stopped, among_others), (ended, lone) = first_site("three", 3), first_site("one", 1)
-    assert (stopped, ended) == (2, 4) and among_others["local-score"] == lone["score"] == lone["local-score"]
+    stopping, full = started({"patience": 1}), started({})
+    assert stopping.progress.round == rounds
+    assert stopping.site_results["site-0"]["local-score"] == full.site_results["site-0"]["local-score"]
 
 
 def test_a_lone_site_that_stops_early_gains_exactly_nothing(tmp_path):

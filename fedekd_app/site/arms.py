@@ -52,14 +52,15 @@ class SoloArm(Arm):
     server: Tensors = field(default_factory=dict)
     #: Its metrics in each round so far.
     history: list[dict[str, float]] = field(default_factory=list)
-    #: From its validation scores so far, whether it sits out the rounds that are left before the close.
+    #: From its validation scores so far, whether it would stop early. It does so only once the federation has:
+    #: one site's scores are noisier than their mean, and stopping sooner on them would flatter joining.
     stops: Callable[[list[float]], bool] = lambda scores: False
 
     def catch_up(self, round: int, site_in: Callable[[int], SiteRound]) -> dict[str, float]:
         """Returns that round's metrics."""
         for missed in range(len(self.history) + 1, round + 1):
             site = _only(site_in(missed))
-            if self._stopped and missed <= site.rounds:
+            if missed <= site.rounds < round and self._stopped:
                 self.history.append(self.history[-1])
                 continue
             payload = self.step(self.broadcast, site)
@@ -79,7 +80,7 @@ class SoloArm(Arm):
         }
         like = fold_update_like(self.method, self.broadcast)
         update = {key: payload[key].to(value.dtype) for key, value in floats(like).items()}
-        last = site.round == site.rounds or self._stopped
+        last = site.round == site.rounds
         payloads = Payloads(floats(self.broadcast), [update], [len(site.train)], 1, last)
         self.server, combined = self.method.aggregate(self.server, payloads)
         self.broadcast = integers(self.broadcast) | {key: payload[key] for key in integers(like)} | combined

@@ -51,10 +51,9 @@ class Fold:
     def __post_init__(self) -> None:
         shares, is_twin = self.method.payload().up != "nothing", self.method == _TWINS_METHOD
         stops = partial(stalled, self.plan)
+        shared = None if self.plan.patience else self.data.shared_twin  # when it stops depends on the federation
         if self.plan.twin or is_twin:
-            self.arms["twin"] = Twin(
-                _TWINS_METHOD, State(self.private.copy()), stops=stops, shared=self.data.shared_twin
-            )
+            self.arms["twin"] = Twin(_TWINS_METHOD, State(self.private.copy()), stops=stops, shared=shared)
         if (self.plan.twin or not shares) and not is_twin:
             exact = method_for(self.plan.unprotected())
             self.arms["alone"] = SoloArm(exact, State(self.private.copy() if shares else self.private), stops=stops)

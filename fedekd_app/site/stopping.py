@@ -1,4 +1,4 @@
-"""Early stopping. The server follows this rule for the federation, and each arm that trains alone for itself."""
+"""Early stopping. The server follows this rule for the federation, and after that each lone arm for itself."""
 
 from collections.abc import Sequence
 

@@ -142,7 +142,7 @@ class RoundStrategy(Strategy):
         weights, buffers = zip(*updates.values(), strict=True)
         sizes = [_size(progress.introductions[name]) for name in updates]
         progress.note_scores(exchange.metrics)
-        last = server_round == self.plan.rounds or self.stopped
+        last = server_round == self.plan.rounds
         combined = self._aggregate(weights, sizes, last=last) if exchange.like else {}
         progress.buffers |= {key: torch.stack([site[key] for site in buffers]).amax(0) for key in buffers[0]}
         progress.accepted |= dict.fromkeys(updates, server_round)
