@@ -32,7 +32,7 @@ benchmark: install .venv/fluke
 results: install
 	cd examples/heart && python prepare.py
 	$(BIN)/python benchmarks/no_harm/prepare.py
-	set -e; for name in heart stroke tuberculosis no_harm images privacy small-sites stress plus ablations; do \
+	set -e; for name in heart stroke tuberculosis no_harm images privacy small-sites stress plus ablations gate; do \
 	  study=$$(ls examples/$$name/study.toml benchmarks/$$name/study.toml conf/studies/$$name.toml 2>/dev/null || true); \
 	  $(BIN)/fedekd study $$study --set settings.runtime.precision=float32 --cells results/cells --out results/$$name; \
 	  cp results/$$name/table.md docs/results/$$name.md; \
