@@ -207,7 +207,8 @@ class ConfiguredSite:
         return [self._assemble(part, moved, self._earlier_fit(index)) for index, part in enumerate(parts)]
 
     def _earlier_fit(self, index: int) -> "EarlierFit | None":
-        return self.earlier and self.earlier.fit(index if index < self.settings.cross_validation else None)
+        fold = index if index < self.settings.cross_validation else None
+        return self.earlier.fit(fold) if self.earlier else None
 
     def _assemble(self, part: dict[str, Selection], moved: int, earlier: "EarlierFit | None") -> SiteData:
         from fedekd_app.data.keeping import with_kept_splits
@@ -336,7 +337,7 @@ class ConfiguredSite:
         )
 
     def _twin_key(self, data: SiteData) -> str:
-        decisive = ("seed", "rounds", "patience", "goal.", "task.", "train.", "runtime.")
+        decisive = ("seed", "rounds", "goal.", "task.", "train.", "runtime.")
         settings: dict[str, Any] = {
             key: value for key, value in self.settings.identity().items() if key.startswith(decisive)
         }
