@@ -17,8 +17,7 @@ from fedekd_app.config.sections import Stress
 from fedekd_app.config.settings import Settings, digest
 from fedekd_app.config.site import Site
 from fedekd_app.data.folds import every_test_row, inner_folds, into_folds
-from fedekd_app.data.pool import SPLITS, Selection
-from fedekd_app.data.register import Register, keys_of
+from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.sitedata import SiteData, Split
 from fedekd_app.data.splitting import splitter
@@ -194,6 +193,7 @@ class ConfiguredSite:
 
     def split(self) -> list[SiteData]:
         """The site's files as folds, with the splits and the scaling of any earlier run."""
+        from fedekd_app.site.assembling import assemble
         from fedekd_app.site.reading import read_samples
 
         settings = self.settings
@@ -204,29 +204,14 @@ class ConfiguredSite:
         if settings.cross_validation:
             assign, hold_out = splitter(settings, self.name, "folds"), method_for(settings).trains_with_validation
             parts = into_folds(selections, settings.cross_validation, assign, hold_out=hold_out)
-        return [self._assemble(part, moved, self._earlier_fit(index)) for index, part in enumerate(parts)]
+        return [
+            assemble(settings, self.name, self.own, part, moved, self._earlier_fit(index))
+            for index, part in enumerate(parts)
+        ]
 
     def _earlier_fit(self, index: int) -> "EarlierFit | None":
         fold = index if index < self.settings.cross_validation else None
         return self.earlier.fit(fold) if self.earlier else None
-
-    def _assemble(self, part: dict[str, Selection], moved: int, earlier: "EarlierFit | None") -> SiteData:
-        from fedekd_app.data.keeping import with_kept_splits
-
-        settings, task = self.settings, self.settings.task
-        own_files, scaling = bool(self.own.data) and not settings.data.name, earlier.scaling if earlier else None
-        if earlier and own_files:
-            assign = None if settings.cross_validation else splitter(settings, self.name, "splits")
-            part, found = with_kept_splits(part, task, earlier.scaling, earlier.register, assign)
-        data = SiteData.assemble(
-            self.name, task, part, moved, keep_numbers=bool(settings.privacy.epsilon), scaling=scaling
-        )
-        if not own_files:
-            if earlier:
-                earlier.check_unchanged(data)
-            return data
-        register = Register.of({name: keys_of(task, data.scaling, *part[name][:2]) for name in SPLITS if name in part})
-        return replace(data, register=earlier.register.followed_by(register, found) if earlier else register)
 
     def check_patients(self) -> None:
         if fewest := self.policy.min_patients:
