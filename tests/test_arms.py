@@ -14,6 +14,9 @@ from fedekd_app.config.loading import load_settings
 from fedekd_app.errors import FederationError, SettingsError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
+from fedekd_app.reporting.site_report import write_site_report
+
+pytestmark = pytest.mark.usefixtures("no_pages")
 
 EVERY_STEP = {"personalize.blend": True, "personalize.fine-tune-epochs": 2, "task.metric": "log-loss"}
 NORMED = """
@@ -112,6 +115,7 @@ def test_folds_test_every_patient_once_and_export_a_fit_on_all_rows_wherever_the
     truth = [row["outcome"] for row in rows(tmp_path / "north.csv")]
     assert np.mean(np.equal(predict(home / "model", tmp_path / "north.csv").predictions, truth)) > 0.8
     assert sorted(load_file(tmp_path / "out/proxy.safetensors")) == ["1.bias", "1.weight", "centre", "scale"]
+    write_site_report(home)
     assert "3-fold cross-validation" in (home / "report.html").read_text()
 
     for name in settings.site_names:

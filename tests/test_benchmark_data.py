@@ -21,6 +21,8 @@ from fedekd_app.data.benchmarks import load_benchmark
 from fedekd_app.data.prepare import prepare
 from fedekd_app.errors import DataError
 
+pytestmark = pytest.mark.usefixtures("no_pages")
+
 RNG = np.random.default_rng(0)
 
 

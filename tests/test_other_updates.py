@@ -10,6 +10,8 @@ from fedekd_app.methods.averaging import average
 from fedekd_app.methods.interface import PayloadSpec
 from fedekd_app.methods.local import LocalMethod
 
+pytestmark = pytest.mark.usefixtures("no_pages")
+
 
 class Counting(LocalMethod):
     """Up goes the round's number, three times. Down comes the total so far."""

@@ -14,6 +14,8 @@ from fedekd_app.methods.base import Method, Turn
 from fedekd_app.methods.fedprox import FedProx
 from fedekd_app.training.loop import Spell, fit
 
+pytestmark = pytest.mark.usefixtures("no_pages")
+
 
 class Sparse(FedProx):
     def penalty(self):

@@ -48,6 +48,7 @@ def test_a_runs_report_opens_with_the_answer_and_needs_no_network(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [{"twin": False}, {"data.name": "diabetes"}, {"method": "local"}, {"data.sites": 14, "data.samples": 400}],

@@ -10,10 +10,12 @@ from safetensors.torch import load_file
 from support import cli, result_in, run, scores
 
 from fedekd_app import predict
+from fedekd_app.config.goal import Goal
 from fedekd_app.config.loading import load_settings, validate
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import SettingsError
 from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.site.export import Exported
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("stored").glob("*.zip")), ids=lambda path: path.stem)
@@ -49,6 +51,15 @@ def test_a_run_goes_on_with_the_proxy_that_it_began_with_whatever_is_now_the_def
 def test_a_resume_cannot_switch_on_a_setting_that_was_added_since(stored):
     with pytest.raises(SettingsError, match="folds was 1 and is now 5"):
         run(stored / "interrupted", settings_of(stored / "interrupted", folds=5), resume=True)
+
+
+@pytest.mark.slow
+def test_version_2_keeps_its_threshold_and_can_be_gone_on_from(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("stored") / "version-2.zip", tmp_path)
+    cli("threshold", tmp_path / "finished/sites/south/model", "--balance")
+    run(tmp_path / "next", load_settings(tmp_path / "experiment.toml", {"earlier": {"dir": tmp_path / "finished"}}))
+    goals = [Exported.open(model).point.goal for model in sorted(tmp_path.glob("next/sites/*/model"))]
+    assert goals == [Goal(sensitivity=0.8), Goal(balance=True)]
 
 
 def test_an_exported_model_predicts_as_it_did_and_the_reports_rebuild(stored):

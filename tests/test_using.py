@@ -15,6 +15,8 @@ from fedekd_app.cli.preflight import find_data
 from fedekd_app.config.loading import load_settings
 from fedekd_app.references import resolve
 
+pytestmark = pytest.mark.usefixtures("no_pages")
+
 IMAGES = """
 method = "fedekd-plus"
 rounds = 2
