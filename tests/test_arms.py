@@ -51,6 +51,7 @@ def test_with_nothing_shared_no_site_is_helped_though_all_beat_their_twins(tmp_p
 
 
 @pytest.mark.parametrize("method", ["fedekd-plus", "feddyn"])
+@pytest.mark.slow
 def test_the_alone_arm_is_the_site_in_a_federation_of_its_own_whoever_is_sampled(method, tmp_path):
     def outcome(name, sites, head=""):
         file = table_experiment(tmp_path / name, sites, head=f'method = "{method}"\nrounds = 3\n{head}')
@@ -124,6 +125,7 @@ def test_folds_test_every_patient_once_and_export_a_fit_on_all_rows_wherever_the
     assert run(tmp_path / "deployed", settings, grid=DirectGrid(app, nodes))["summary"] == result["summary"]
 
 
+@pytest.mark.slow
 def test_no_fold_learns_from_its_own_test_rows(tmp_path):
     """On labels that are noise, a model that can memorise scores at chance only if nothing leaks between folds."""
     rng, columns = np.random.default_rng(0), [f"x{n}" for n in range(40)]

@@ -76,6 +76,7 @@ def test_with_distillation_off_a_site_equals_its_twin(changes, tmp_path):
     assert len(set(private_and_twin(tmp_path))) == 1
 
 
+@pytest.mark.slow
 def test_each_gate_setting_changes_the_private_model_and_never_the_twin(tmp_path):
     variants = [{"gate.energy": name} for name in ENERGIES]
     variants += [{"gate.constant": 1}, {"gate.beta": 3}, {"gate.temperature": 3}, {"data.unlabelled": 30}]
@@ -126,6 +127,7 @@ def test_such_a_setting_is_a_warning_and_changes_nothing(tmp_path):
     assert said[0].startswith("warning: feddyn has no use for proxy.epochs, federation.aggregation")
 
 
+@pytest.mark.slow
 def test_each_addition_is_a_setting_and_with_none_plus_is_fedekd(tmp_path):
     small = {"proxy.batch-size": 8, "data.alpha": 0.5, "data.samples": 150, "twin": False}
     plain = tiny(small)

@@ -120,6 +120,7 @@ def month(file, out, earlier=None, changes=None, **options):
     return run(out, load_settings(file, changes), **options)
 
 
+@pytest.mark.slow
 def test_more_patients_a_new_site_and_one_fewer_and_then_its_return(tmp_path):
     month(file := table_experiment(tmp_path), first := tmp_path / "first", changes={"goal.balance": True})
     before, sent = contents(first), []
@@ -157,6 +158,7 @@ def test_more_patients_a_new_site_and_one_fewer_and_then_its_return(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_each_arm_starts_from_its_own_earlier_model(tmp_path):
     month(file := table_experiment(tmp_path), tmp_path / "first")
     started = {}
@@ -174,6 +176,7 @@ def test_each_arm_starts_from_its_own_earlier_model(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fedekd", "fedekd-plus"])
+@pytest.mark.slow
 def test_a_site_keeps_the_previous_model_only_if_the_new_one_is_worse(tmp_path, method):
     file = table_experiment(tmp_path, head=f'rounds = 4\nmethod = "{method}"\ntrain.lr = 0.01')
     month(file, tmp_path / "first")

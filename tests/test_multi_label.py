@@ -111,6 +111,7 @@ def test_every_method_learns_the_labels(method, tmp_path):
     assert all(site["delta_interval"] for site in result["sites"].values())
 
 
+@pytest.mark.slow
 def test_from_folds_to_the_page_and_a_prediction(tmp_path):
     changes = {"method": "fedekd-plus", "folds": 2, "task.metric": "balanced-accuracy"}
     run(tmp_path / "out", experiment(tmp_path, changes))

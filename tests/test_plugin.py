@@ -91,6 +91,7 @@ def test_the_exported_model_has_the_reported_score(method, regression, tmp_path)
     assert score.item() == pytest.approx(strategy.site_results["site-1"]["score"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_dict_batches_equal_tuples(tmp_path):
     def final(**options):
         return FedeKD().start(grid(tmp_path, **options), initial(), 2).arrays.to_torch_state_dict()
@@ -101,6 +102,7 @@ def test_dict_batches_equal_tuples(tmp_path):
         final(keys=("scan", "grade"))
 
 
+@pytest.mark.slow
 def test_a_users_optimiser_keeps_its_state_and_the_twin_gets_its_like(tmp_path):
     optimisers = []
 

@@ -35,11 +35,11 @@ def test_a_site_gets_its_report(task, outputs, target, tmp_path):
     assert len((home / "test.csv").read_text().splitlines()) == 17 and "site-0" in (home / "report.html").read_text()
 
 
-@pytest.mark.parametrize("also", [[], ["scipy"]])
+@pytest.mark.parametrize("also", [[], ["scipy", "sklearn"]])
 def test_a_lean_install_loses_only_the_pages(also, tmp_path):
     code = f"""
 import pathlib, sys, types
-sys.modules.update(dict.fromkeys(["matplotlib", "jinja2", "pandas", "sklearn", "PIL", "ray", *{also}]))
+sys.modules.update(dict.fromkeys(["matplotlib", "jinja2", "PIL", "ray", *{also}]))
 sys.path.append({str(ROOT / "tests")!r})
 sys.modules["support"] = types.SimpleNamespace(same=None)  # it would import the command line
 from test_plugin_apps import FedeKD, linear, sites

@@ -3,6 +3,8 @@
 import pytest
 from support import run, scores, tiny
 
+pytestmark = pytest.mark.usefixtures("no_pages")
+
 CLASSES = {
     "local": "local.Local", "fedavg": "fedavg.FedAvg", "fedavg-ft": "fedavg_ft.FineTunedFedAvg",
     "fedprox": "fedprox.FedProx", "feddyn": "feddyn.FedDyn", "pooled": "pooled.Pooled", "fml": "fml.MutualLearning",
@@ -13,8 +15,6 @@ from fedekd_app.methods.averaging import Round, average, with_momentum
 from fedekd_app.methods.base import Method, Turn
 from fedekd_app.methods.fedprox import FedProx
 from fedekd_app.training.loop import Spell, fit
-
-pytestmark = pytest.mark.usefixtures("no_pages")
 
 
 class Sparse(FedProx):

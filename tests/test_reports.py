@@ -59,6 +59,7 @@ def test_reports_of_other_runs(changes, tmp_path):
     assert all(name in text_of(tmp_path / "report.html") for name in result["sites"])
 
 
+@pytest.mark.slow
 def test_class_names_stay_text(tmp_path):
     file = table_experiment(tmp_path)
     for path in tmp_path.iterdir():

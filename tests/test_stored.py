@@ -29,6 +29,7 @@ def settings_of(folder, **changes):
     return validate(Settings, RunFolder(folder).settings() | changes)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_with_an_alone_arm_that_has_trained_every_round(stored):
     resumed = run(stored / "interrupted", settings_of(stored / "interrupted"), resume=True)
     assert scores(resumed, "private_score") == scores(result_in(stored / "finished"), "private_score")

@@ -138,6 +138,8 @@ class _Site:
         if message.metadata.message_type.partition(".")[0] != MessageType.QUERY:
             return protected.update(participant, message) if protected else update(participant, message)
         app.check(request.encoder)
+        if self.plan.goal and not find_spec("sklearn"):
+            raise SettingsError("goal: a threshold needs scikit-learn, which this site lacks")
         if protected:
             protected.check(self.plan)
         participant.join(accepted := request.accepted_from(self.own.name), app.broadcast)
@@ -206,8 +208,8 @@ class _Site:
                 outcome.metrics.update({prefix + name: value for name, value in found.items()})
         test, validation = (split and _plainly_labelled(split) for split in (outcome.test, outcome.validation))
         outcome = replace(outcome, predictor=app.whole(outcome.predictor), test=test, validation=validation)
-        if not find_spec("scipy"):
-            log.warning("this site gets its model, but no card or report.html: they need scipy and matplotlib")
+        if not find_spec("sklearn"):
+            log.warning("this site gets its model, but no card or report.html: they need scikit-learn and matplotlib")
             export(self.home / "model", self.own.name, app.plan, outcome)
             return
         from fedekd_app.federation.publishing import publish
