@@ -81,6 +81,7 @@ def test_a_federation_survives_a_kill_equals_its_simulation_and_leaks_nothing(tm
     assert [path for path in (*kept, coordinator.log, first.log) if MARKER.encode() in path.read_bytes()] == []
 
 
+@pytest.mark.drill
 def test_sites_join_and_leave_a_running_federation_and_bare_flwr_run_works(tmp_path):
     file = table_experiment(tmp_path, sites=["east"], head="rounds = 1")
     with federation(tmp_path, ["north"]) as fed:
@@ -110,6 +111,7 @@ def test_sites_join_and_leave_a_running_federation_and_bare_flwr_run_works(tmp_p
     assert list(result_in(tmp_path / "out")["sites"]) == ["east"]
 
 
+@pytest.mark.drill
 def test_only_a_site_uses_the_proxy_and_a_killed_command_stops_its_run(tmp_path, monkeypatch):
     file = table_experiment(tmp_path, sites=["north"], head="rounds = 1")
     with web_proxy() as (proxy, asked), federation(tmp_path, ["north"], host=HIDDEN_HOST) as fed:
@@ -130,6 +132,7 @@ def compose(file):
     return yaml.safe_load((ROOT / "docker" / file).read_text())["services"]
 
 
+@pytest.mark.drill
 def test_the_commands_in_the_compose_files(tmp_path):
     demo, address = compose("demo.yaml"), f"127.0.0.1:{free_port()}"
     dockerfile = (ROOT / "docker/Dockerfile").read_text()

@@ -252,6 +252,7 @@ def test_editing_an_own_method_renews_its_cells_and_no_others(study):
 
 
 @pytest.mark.flower
+@pytest.mark.drill
 def test_a_study_of_an_own_method_on_an_own_data_set_from_another_folder(study, tmp_path_factory):
     fedekd("study", study, "--out", "out", cwd=(elsewhere := tmp_path_factory.mktemp("elsewhere")))
     with (elsewhere / "out/cells.csv").open() as file:

@@ -36,6 +36,7 @@ def assignments(changes=None):
     return [word for key, value in (TINY | (changes or {})).items() for word in ("--set", f"{key}={value}")]
 
 
+@pytest.mark.drill
 def test_bare_flwr_run_uses_every_node_and_says_where_its_results_are(tmp_path):
     log = bare_flwr_run(
         ROOT, "-c", f'rounds=8 out="{tmp_path}"', "--federation-config", "num-supernodes=3 client-resources-num-cpus=1"
@@ -77,6 +78,7 @@ def test_the_default_job_from_a_wheel_in_an_empty_folder(tmp_path):
     assert marked(str(tmp_path)) == []
 
 
+@pytest.mark.drill
 def test_two_runs_at_once_with_ctrl_c_a_resume_and_any_number_of_workers(tmp_path):
     long = {"rounds": 30}
     run(tmp_path / "direct", tiny(long))
@@ -99,6 +101,7 @@ def test_two_runs_at_once_with_ctrl_c_a_resume_and_any_number_of_workers(tmp_pat
     assert weights_in(tmp_path / "one") == weights_in(tmp_path / "two") == weights_in(tmp_path / "direct")
 
 
+@pytest.mark.drill
 def test_a_study_with_a_failed_cell_exits_non_zero_and_keeps_the_rest(tmp_path):
     (tmp_path / "s.toml").write_text(
         'methods = ["local", "fedekd"]\nvariants.wild.train = { lr = 1e30, optimizer = "sgd" }\n[datasets.digits]'
@@ -115,6 +118,7 @@ def test_a_study_with_a_failed_cell_exits_non_zero_and_keeps_the_rest(tmp_path):
         assert [row["status"] for row in csv.DictReader(file)] == ["completed", "completed", "failed"]
 
 
+@pytest.mark.drill
 def test_a_failed_run_exits_non_zero_with_the_sites_cause(tmp_path):
     done = fedekd("run", *assignments({"model.private": "absent:build"}), "--out", tmp_path, check=False)
     assert done.returncode == 1 and "cannot import 'absent:build'" in done.stderr and "Traceback" not in done.stderr
@@ -134,6 +138,7 @@ def test_the_heart_example_as_its_readme_has_it(tmp_path):
 
 
 @needs_real_data
+@pytest.mark.drill
 def test_the_stroke_example_tests_every_patient_and_gives_the_federation_a_verdict(tmp_path):
     shutil.copy(ROOT / "examples/stroke/stroke.toml", tmp_path)
     (tmp_path / "data").symlink_to(Path(os.environ["FEDEKD_DATA_DIR"], "stroke"))
@@ -146,7 +151,7 @@ def test_the_stroke_example_tests_every_patient_and_gives_the_federation_a_verdi
     assert "the sites on average" in output
 
 
-@pytest.mark.parametrize("version", ["before", "after"])
+@pytest.mark.parametrize("version", [pytest.param("before", marks=pytest.mark.drill), "after"])
 def test_the_existing_app(version, tmp_path):
     log = bare_flwr_run(shutil.copytree(ROOT / "examples/existing-app" / version, tmp_path / "app"))
     assert float(re.search(r"final accuracy: ([\d.]+)|$", log)[1] or 0) > 0.85, log
@@ -167,6 +172,7 @@ def test_the_existing_app_changes_at_most_fifteen_lines():
     assert 0 < sum(max(old_end - old, new_end - new) for _, old, old_end, new, new_end in edits) <= 15
 
 
+@pytest.mark.drill
 def test_a_simulation_joins_a_ray_cluster_of_two_nodes(tmp_path):
     (tmp_path / "where.py").write_text(
         "import pathlib, sys\nfrom fedekd_app.models.zoo import ZOO\n"
