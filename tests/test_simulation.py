@@ -126,6 +126,7 @@ def test_a_failed_run_exits_non_zero_with_the_sites_cause(tmp_path):
 
 
 @needs_real_data
+@pytest.mark.drill
 def test_the_heart_example_as_its_readme_has_it(tmp_path):
     example = shutil.copytree(
         ROOT / "examples/heart", tmp_path / "heart", ignore=shutil.ignore_patterns("data", "results")
@@ -151,7 +152,8 @@ def test_the_stroke_example_tests_every_patient_and_gives_the_federation_a_verdi
     assert "the sites on average" in output
 
 
-@pytest.mark.parametrize("version", [pytest.param("before", marks=pytest.mark.drill), "after"])
+@pytest.mark.parametrize("version", ["before", "after"])
+@pytest.mark.drill  # .ci/oldest runs it too
 def test_the_existing_app(version, tmp_path):
     log = bare_flwr_run(shutil.copytree(ROOT / "examples/existing-app" / version, tmp_path / "app"))
     assert float(re.search(r"final accuracy: ([\d.]+)|$", log)[1] or 0) > 0.85, log
