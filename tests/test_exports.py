@@ -11,8 +11,8 @@ from support import cli, table
 
 from fedekd_app import FedeKDError, load_model, predict, tensorfile
 from fedekd_app.config.loading import cache_dir, load_settings
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Task
-from fedekd_app.config.settings import Plan
 from fedekd_app.data.doubts import collected_warnings
 from fedekd_app.data.prepare import prepare
 from fedekd_app.data.sitedata import SiteData

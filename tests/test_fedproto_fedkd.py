@@ -15,7 +15,7 @@ from test_steps import SGD, samples
 from torch import nn
 
 from fedekd_app.config.loading import expand, validate
-from fedekd_app.config.settings import Plan
+from fedekd_app.config.plan import Plan
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads

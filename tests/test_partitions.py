@@ -10,8 +10,8 @@ from support import TABLE_TASK, TINY, class_folders, cli, fedekd, run, tiny
 
 from fedekd_app.config.catalogue import IMAGE_SHIFTS
 from fedekd_app.config.deployment import DeployedSite
+from fedekd_app.config.identity import first_difference
 from fedekd_app.config.loading import cache_dir, expand, load_settings, settings_at
-from fedekd_app.config.settings import first_difference
 from fedekd_app.config.site import Site
 from fedekd_app.config.study import load_study
 from fedekd_app.data.prepare import select

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from fedekd_app import FedeKD, FedeKDError
-from fedekd_app.config.settings import Plan
+from fedekd_app.config.plan import Plan
 from fedekd_app.privacy import peers, release
 from fedekd_app.site.stopping import stalled
 

@@ -5,9 +5,10 @@ import pytest
 from support import ROOT, cli, fedekd
 
 from fedekd_app.config.deployment import DeployedSite
+from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import PRESETS, load_settings, parse_overrides
 from fedekd_app.config.policy import Policy
-from fedekd_app.config.settings import Settings, flatten
+from fedekd_app.config.settings import Settings
 from fedekd_app.config.study import load_study
 from fedekd_app.errors import FedeKDError, SettingsError
 

@@ -67,7 +67,7 @@ def _files_of(settings: Settings) -> str:
 
 def _check_privacy(settings: Settings) -> None:
     with quick_imports():
-        from fedekd_app.site.configured import check_shared, shared_architecture
+        from fedekd_app.site.shared_model import check_shared, shared_architecture
 
     if (shared := shared_architecture(settings)) and not settings.has_vectors:
         check_shared(settings, shared[0])

@@ -13,8 +13,9 @@ from fedekd_app.cli.preflight import find_data, going_on
 from fedekd_app.cli.runs import simulations
 from fedekd_app.cli.terminal import progress
 from fedekd_app.config.defaults import merge
+from fedekd_app.config.identity import first_difference
 from fedekd_app.config.loading import cache_dir, load_settings, normalise, parse_overrides, validate
-from fedekd_app.config.settings import DEFAULT_SITES, Settings, first_difference
+from fedekd_app.config.settings import DEFAULT_SITES, Settings
 from fedekd_app.config.study import load_study
 from fedekd_app.errors import FedeKDError, SettingsError
 from fedekd_app.reporting import ownership

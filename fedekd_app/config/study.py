@@ -11,9 +11,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fedekd_app.config.defaults import Tree, merge
+from fedekd_app.config.identity import digest, flatten
 from fedekd_app.config.loading import expand, locate, normalise, read_toml, read_tree, validate
 from fedekd_app.config.sections import Names, Positive, Section, Whole, suggest
-from fedekd_app.config.settings import DEFAULT_SITES, Settings, digest, flatten
+from fedekd_app.config.settings import DEFAULT_SITES, Settings
 from fedekd_app.errors import SettingsError
 from fedekd_app.files import read_versioned, write_json
 

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from fedekd_app.config.settings import digest
+from fedekd_app.config.identity import digest
 from fedekd_app.errors import FedeKDError, StateError
 from fedekd_app.files import lock, read_versioned, remove, remove_scratch, replacing, set_aside, write_json
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedekd_app.config.goal import Goal
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Task
-from fedekd_app.config.settings import Plan
 from fedekd_app.data.ranges import Ranges
 from fedekd_app.errors import SettingsError
 from fedekd_app.evaluation.findings import calls_on, findings

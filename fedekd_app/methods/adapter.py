@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Personalize
-from fedekd_app.config.settings import Plan
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.fedavg import FedAvgMethod
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State, Weights

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Personalize, Plus, Training
-from fedekd_app.config.settings import Plan
 from fedekd_app.methods.averaging import Payloads, average, limit_own_update, limit_updates, momentum_step
 from fedekd_app.methods.backward import GateConfig, backward
 from fedekd_app.methods.clipped_linear import ClippedLinearMethod

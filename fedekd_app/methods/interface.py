@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Generic, Literal, NoReturn, TypeVar
 
 from torch import Tensor, nn
 
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Personalize, Training
-from fedekd_app.config.settings import Plan
 from fedekd_app.distill.tasks import Objective
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads, average

@@ -3,7 +3,8 @@
 from typing import Any
 
 from fedekd_app.config.catalogue import METHODS
-from fedekd_app.config.settings import Plan, flatten
+from fedekd_app.config.identity import flatten
+from fedekd_app.config.plan import Plan
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.adapter import Adapter, ReleasedMethod
 from fedekd_app.methods.interface import Method

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from fedekd_app.config.loading import validate
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Section
-from fedekd_app.config.settings import Plan
 from fedekd_app.errors import SettingsError
 
 

@@ -15,9 +15,9 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedekd_app import tensorfile
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
-from fedekd_app.config.settings import Plan
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.privacy import fixedpoint
 from fedekd_app.privacy.accounting import cost_of, epsilon_of

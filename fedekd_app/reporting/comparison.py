@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from fedekd_app.config.settings import Settings, digest
+from fedekd_app.config.identity import digest
+from fedekd_app.config.settings import Settings
 from fedekd_app.config.study import Cell, Manifest
 from fedekd_app.evaluation.intervals import Verdict, verdict
 from fedekd_app.reporting.display import Display

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from fedekd_app.config.identity import first_difference
 from fedekd_app.config.loading import validate
-from fedekd_app.config.settings import Settings, first_difference
+from fedekd_app.config.settings import Settings
 from fedekd_app.errors import SettingsError
 from fedekd_app.reporting.folder import RunFolder
 

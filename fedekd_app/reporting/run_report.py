@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from fedekd_app.config.catalogue import TASK_METRICS
-from fedekd_app.config.settings import flatten
+from fedekd_app.config.identity import flatten
 from fedekd_app.evaluation.intervals import HARMED, HELPED, UNCLEAR
 from fedekd_app.evaluation.results import SiteResult, Summary
 from fedekd_app.reporting.display import Display, describe_predictor, headline

@@ -9,10 +9,11 @@ from fedekd_app.config.site import Site
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.consensus import totals_for
-from fedekd_app.site.configured import ConfiguredSite, first_broadcast
+from fedekd_app.site.configured import ConfiguredSite
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.packing import pack, unpack
 from fedekd_app.site.published import is_agreed_linear
+from fedekd_app.site.shared_model import first_broadcast
 from fedekd_app.tensorfile import Tensors
 
 

@@ -46,7 +46,7 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
     learner, objective = site.new_private(True), OBJECTIVES[task.kind]
     loss = fit(
         [learner],
-        site.samples("train"),
+        site.feed.samples(site.data, "train"),
         lambda b: objective.loss(learner(b.inputs), b.targets).mean(),
         LocalEpochs(0, 0, 1, 1),
         steps=1,

@@ -7,16 +7,15 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedekd_app.config.goal import Goal
+from fedekd_app.config.identity import digest
 from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import Stress
-from fedekd_app.config.settings import Settings, digest
+from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
-from fedekd_app.data.folds import every_test_row, inner_folds, into_folds
+from fedekd_app.data.folds import every_test_row, into_folds
 from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.sitedata import SiteData, Split
@@ -25,62 +24,24 @@ from fedekd_app.distill.balance import balanced_loss
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import ModelError, SettingsError
 from fedekd_app.evaluation.metrics import Labels
-from fedekd_app.methods.registry import ignored_settings, method_for, protects_updates
+from fedekd_app.methods.registry import ignored_settings, method_for
 from fedekd_app.models.build import Architecture
 from fedekd_app.privacy.release import Releases
 from fedekd_app.seeds import derive
 from fedekd_app.site.by_patient import by_patient
 from fedekd_app.site.encoding import LocalEncoder
+from fedekd_app.site.feeding import Feed
 from fedekd_app.site.outcome import Outcome, Previous
-from fedekd_app.site.packing import pack
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import FoldData, SiteSetup
+from fedekd_app.site.shared_model import check_shared, shared_architecture
 from fedekd_app.site.store import Store
 from fedekd_app.tensorfile import Tensors
 from fedekd_app.training.engine import Engine
-from fedekd_app.training.linear import FOLDS
 from fedekd_app.training.loop import Learner
-from fedekd_app.training.samples import ArraySamples, Samples
-from fedekd_app.training.vectors import Vectors
 
 if TYPE_CHECKING:
     from fedekd_app.site.earlier import EarlierFit, EarlierSite
-
-
-def shared_architecture(settings: Settings, features: int = 0) -> tuple[Architecture, int] | None:
-    """The model whose weights travel, and the seed of its initial weights. Refuses what the payload rules out."""
-    payload = method_for(settings).payload()
-    protects_updates(settings)
-    if payload.pools_data and settings.federation.fraction < 1:
-        raise SettingsError(f"federation.fraction: {settings.method} trains on every site's data in every round")
-    if payload.down == "model":
-        private = sorted({settings.private_model(name) for name in settings.site_names})
-        if len(private) > 1:
-            raise SettingsError(f"method: {settings.method} needs one architecture at every site, not {private}")
-        return Architecture(private[0], settings.code_dir, features), derive(settings.seed, "private")
-    proxy = (
-        Architecture(settings.model.proxy, settings.code_dir, features, is_proxy=True),
-        derive(settings.seed, "proxy"),
-    )
-    return proxy if payload.down == "proxy" else None
-
-
-def first_broadcast(settings: Settings, features: int, *, pretrained: bool) -> Tensors:
-    """Every fold starts from the same."""
-    weights = {}
-    if shared := shared_architecture(settings, features):
-        weights = dict(shared[0].build(settings.task, shared[1], pretrained=pretrained).state_dict())
-    return pack([method_for(settings).first_broadcast(weights)] * (settings.cross_validation + 1))
-
-
-def check_shared(settings: Settings, architecture: Architecture) -> None:
-    model = architecture.build(settings.task)
-    mixing = [name for name, layer in model.named_modules() if isinstance(layer, _BatchNorm)]
-    if mixing and settings.privacy.epsilon and protects_updates(settings):
-        raise SettingsError(
-            f"model.proxy: {architecture.name!r} has BatchNorm ({mixing[0]}), which mixes patients, "
-            "so privacy.epsilon could not bound one's effect. Use GroupNorm, or model.encoder"
-        )
 
 
 @dataclass
@@ -241,30 +202,9 @@ class ConfiguredSite:
     def _place(self, architecture: Architecture, model: torch.nn.Module) -> torch.nn.Module:
         return self.engine.place(model, channels_last=not architecture.own)
 
-    def samples(self, split: str, data: SiteData | None = None) -> ArraySamples:
-        data = data or self.data
-        part, task = data.splits[split], self.settings.task
-        centre, scale = target_scale(task, data.scaling)
-        targets = ((part.targets - centre) / scale).astype(np.float32) if task.regression else part.targets
-        labels, device = torch.from_numpy(targets), self.engine.device
-        if part.features is None:
-            return ArraySamples(part.array, part.rows, labels, device)
-        if self.private.is_head and self.proxy.is_head:
-            return ArraySamples(part.features, np.arange(len(part)), labels, device)
-        return ArraySamples(part.array, part.rows, labels, device, torch.from_numpy(part.features))
-
-    def _vectors(self, site: str, data: SiteData) -> Vectors:
-        task, names = self.settings.task, [name for name in ("train", "validation") if name in data.splits]
-        parts = [data.splits[name] for name in names]
-        inputs = np.concatenate([part.array if part.features is None else part.features for part in parts])
-        rng = np.random.default_rng(derive(self.settings.seed, site, "inner folds"))
-        return Vectors(
-            torch.from_numpy(inputs),
-            torch.cat([self.samples(name, data).targets for name in names]),
-            torch.from_numpy(inner_folds(parts[0], data.splits.get("validation"), FOLDS, rng)),
-            torch.tensor([data.scaling[name] for name in task.numeric], dtype=torch.float64).reshape(-1, 2),
-            target_scale(task, data.scaling)[1] if task.regression else 1.0,
-        )
+    @cached_property
+    def feed(self) -> Feed:
+        return Feed(self.settings, self.engine.device, features_only=self.private.is_head and self.proxy.is_head)
 
     def participant(self, publish: Callable[[Outcome], None]) -> Participant:
         settings = self.settings
@@ -300,18 +240,18 @@ class ConfiguredSite:
         return earlier.previous(blend.to(self.engine.device).members, data)
 
     def _fold(self, index: int, data: SiteData) -> FoldData:
-        task = self.settings.task
+        task, feed, first = self.settings.task, self.feed, self.name == self.settings.site_names[0]
         fold = FoldData(
-            samples={split: self.samples(split, data) for split in data.splits},
+            samples={split: feed.samples(data, split) for split in data.splits},
             units=target_scale(task, data.scaling) if task.regression else (0.0, 1.0),
             labels={
                 name: Labels(task.kind, part.targets, part.weights, part.patients) for name, part in data.splits.items()
             },
             shared_twin=self.twins and self.twins / f"{self._twin_key(data)}.safetensors",
-            pooled=None if self.deployed else cache(partial(self._pooled, index)),
-            vectors=cache(partial(self._vectors, self.name, data)),
-            patients=cache(lambda: by_patient(data, lambda split: self.samples(split, data).targets)),
-            pooled_vectors=lambda: {name: self._vectors(name, data) for name, data in self._everyones(index).items()},
+            pooled=None if self.deployed else cache(lambda: (feed.pooled(self._everyones(index).values()), first)),
+            vectors=cache(partial(feed.vectors, data, self.name)),
+            patients=cache(lambda: by_patient(data, lambda split: feed.samples(data, split).targets)),
+            pooled_vectors=lambda: {name: feed.vectors(data, name) for name, data in self._everyones(index).items()},
         )
         if not (earlier := self._earlier_fit(index)):
             return fold
@@ -335,15 +275,3 @@ class ConfiguredSite:
         return {
             name: SiteData.load(self._snapshots(self.home.parent / name)[fold]) for name in self.settings.site_names
         }
-
-    def _pooled(self, fold: int) -> tuple[Samples, bool]:
-        names = self.settings.site_names
-        parts = [self.samples("train", data) for data in self._everyones(fold).values()]
-        targets = torch.cat([part.targets for part in parts])
-        if len({getattr(part.array, "filename", None) or id(part.array) for part in parts}) == 1:  # all read one file
-            array, rows = parts[0].array, np.concatenate([part.rows for part in parts])
-        else:
-            array, rows = np.concatenate([part.array[part.rows] for part in parts]), np.arange(len(targets))
-        features = [part.features for part in parts if part.features is not None]
-        everyone = ArraySamples(array, rows, targets, self.engine.device, torch.cat(features) if features else None)
-        return everyone, self.name == names[0]

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from fedekd_app import tensorfile
-from fedekd_app.config.settings import Settings, digest
+from fedekd_app.config.identity import digest
+from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.features import features_of

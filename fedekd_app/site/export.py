@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from fedekd_app import __version__, tensorfile
 from fedekd_app.config.loading import validate
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Task
-from fedekd_app.config.settings import Plan
 from fedekd_app.config.site import Site
 from fedekd_app.data.pool import READER_VERSION
 from fedekd_app.data.ranges import Ranges

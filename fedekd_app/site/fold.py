@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedekd_app.config.settings import Plan
+from fedekd_app.config.plan import Plan
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import DivergedError, SettingsError
 from fedekd_app.evaluation.metrics import METRICS, Labels

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import torch
 
-from fedekd_app.config.settings import Plan
+from fedekd_app.config.plan import Plan
 from fedekd_app.methods.registry import method_for
 from fedekd_app.seeds import derive
 from fedekd_app.site import migration

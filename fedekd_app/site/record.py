@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from fedekd_app import tensorfile
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Task
-from fedekd_app.config.settings import Plan
 from fedekd_app.data.sitedata import Split
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.evaluation.metrics import Labels, chances

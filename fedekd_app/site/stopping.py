@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedekd_app.config.settings import Plan
+from fedekd_app.config.plan import Plan
 from fedekd_app.evaluation.metrics import METRICS
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedekd_app.config.settings import Plan
+from fedekd_app.config.plan import Plan
 from fedekd_app.errors import ModelError
 from fedekd_app.methods.interface import Method
 from fedekd_app.methods.registry import method_for

@@ -25,9 +25,10 @@ from fedekd_app.federation.vocabulary import CONFIG
 from fedekd_app.federation.wire import CENSUS, Request
 from fedekd_app.methods.registry import protects_updates
 from fedekd_app.privacy.peers import Keyring
-from fedekd_app.site.configured import ConfiguredSite, first_broadcast
+from fedekd_app.site.configured import ConfiguredSite
 from fedekd_app.site.consent import Consent, hash_of, terms_of
 from fedekd_app.site.outcome import Outcome
+from fedekd_app.site.shared_model import first_broadcast
 from fedekd_app.site.store import locked
 
 _SITES_OWN_FOLDERS = ("cache", "flwr", "plans")

@@ -8,7 +8,8 @@ from typing import Any
 
 from flwr.app import Message
 
-from fedekd_app.config.settings import Plan, Settings
+from fedekd_app.config.plan import Plan
+from fedekd_app.config.settings import Settings
 from fedekd_app.errors import RefusedError, StateError
 from fedekd_app.federation.client.outbound import Reply, check_layout
 from fedekd_app.federation.wire import Request

@@ -21,8 +21,8 @@ from torch.utils.data import DataLoader
 from fedekd_app import calling, tensorfile
 from fedekd_app.calling import SIGMOID, SOFTMAX, Ending, Inputs
 from fedekd_app.config.loading import validate
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Task
-from fedekd_app.config.settings import Plan
 from fedekd_app.errors import DataError, ModelError, SettingsError
 from fedekd_app.federation.vocabulary import MOST_OWN_METRICS, OWN_NAME
 from fedekd_app.methods.registry import method_for

@@ -17,9 +17,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from fedekd_app.config.deployment import DeployedSite
+from fedekd_app.config.identity import digest
 from fedekd_app.config.loading import validate
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.policy import Policy
-from fedekd_app.config.settings import Plan, digest
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.federation.client.outbound import Outbox, Reply, log

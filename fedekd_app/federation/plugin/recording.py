@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedekd_app.config.settings import Plan, Settings
+from fedekd_app.config.plan import Plan
+from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.errors import FedeKDError
 from fedekd_app.federation import notices

@@ -13,9 +13,10 @@ from flwr.serverapp.strategy import Result
 from torch import nn
 
 from fedekd_app.config.defaults import merge
+from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import expand, normalise, validate
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
-from fedekd_app.config.settings import Plan, flatten
 from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.plugin.recording import Recording

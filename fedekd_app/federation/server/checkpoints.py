@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedekd_app import tensorfile
-from fedekd_app.config.settings import Plan, first_difference
+from fedekd_app.config.identity import first_difference
+from fedekd_app.config.plan import Plan
 from fedekd_app.errors import DamagedStateError, ForeignStateError, MissingStateError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.progress import Progress

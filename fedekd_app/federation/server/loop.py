@@ -24,10 +24,10 @@ from fedekd_app.federation.wire import to_record, to_tensors
 from fedekd_app.methods.registry import ignored_settings, protects_updates
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import describe_round
-from fedekd_app.site.configured import check_shared, first_broadcast, shared_architecture
 from fedekd_app.site.consent import hash_of
 from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.site.packing import unpack
+from fedekd_app.site.shared_model import check_shared, first_broadcast, shared_architecture
 from fedekd_app.tensorfile import Tensors
 
 

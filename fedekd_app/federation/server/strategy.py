@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from safetensors.torch import save_file
 
-from fedekd_app.config.settings import Plan, sample_size
+from fedekd_app.config.plan import Plan, sample_size
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
 from fedekd_app.federation.client.outbound import size_of

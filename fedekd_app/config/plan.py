@@ -1,0 +1,128 @@
+"""The part of the settings that a plug-in has too."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from fedekd_app.config import catalogue, defaults
+from fedekd_app.config.goal import Goal
+from fedekd_app.config.identity import flatten
+from fedekd_app.config.sections import (
+    IF_SET,
+    MAX_FOLDS,
+    Baseline,
+    Count,
+    Federation,
+    Gate,
+    Personalize,
+    Plus,
+    Privacy,
+    Runtime,
+    Section,
+    Task,
+    Training,
+    Whole,
+    one_of,
+)
+
+# These say where and how patiently an experiment runs, so a resume may change them.
+_OPERATIONAL = (
+    "data.dir",
+    "earlier.dir",
+    "model.code-dir",
+    "model.encoder-weights",
+    "federation.min-sites",
+    "federation.start-timeout",
+    "federation.round-timeout",
+    "runtime.device",
+    "runtime.workers",
+    "runtime.sites-per-gpu",
+    "runtime.tensorboard",
+    "sites.",
+    "source.",
+)
+
+
+def sample_size(sites: int, fraction: float, fewest: int) -> int:
+    return max(int(sites * fraction + 1e-9), fewest)
+
+
+class Plan(Section):
+    """What the server tells the sites to do, whoever supplies their data and models."""
+
+    method: Annotated[str, one_of(catalogue.METHODS, or_reference=True)] = "fedekd"
+    rounds: Count = 15
+    #: Stop once this many rounds in a row have not bettered the sites' mean validation score.
+    patience: Annotated[Count | None, IF_SET] = None
+    seed: Annotated[Whole, Field(ge=0)] = 0
+    twin: bool = True
+    #: 1 is a single split, with no cross-validation.
+    folds: Annotated[Count, Field(le=MAX_FOLDS)] = 1
+    task: Task = Task()
+    goal: Annotated[Goal | None, IF_SET] = None
+    train: Training = Training()
+    proxy: Training = Training()
+    gate: Gate = Gate()
+    plus: Plus = Plus()
+    baseline: Baseline = Baseline()
+    #: The settings of a user's own method.
+    options: dict[str, bool | int | float | str] = {}
+    personalize: Personalize = Personalize()
+    federation: Federation = Federation()
+    privacy: Privacy = Privacy()
+    runtime: Runtime = Runtime()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _method_defaults(cls, given: Any) -> Any:
+        return defaults.with_method(given) if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.task.regression and self.gate.energy in catalogue.CLASSIFICATION_ENERGIES:
+            raise ValueError(f"gate.energy: {self.gate.energy!r} is defined for classification only")
+        if self.goal and (self.task.classes or self.task.regression):
+            self.goal.sought(self.task.kind, self.task.classes)
+        if self.method == "fedproto" and self.task.kind != "classification":
+            raise ValueError(f"method: fedproto's prototypes are of classes, and the task is {self.task.kind}")
+        if self.patience and self.cross_validation:
+            raise ValueError("patience: one fold's validation rows are another's test rows, so it needs folds = 1")
+        if self.patience and self.federation.fraction < 1:
+            raise ValueError("patience: it compares rounds, which federation.fraction gives different sites")
+        if self.patience and self.privacy.epsilon:
+            raise ValueError("patience: under privacy.epsilon no validation score leaves a site")
+        if self.personalize.fall_back and not self.twin:
+            raise ValueError("personalize.fall-back: twin = false leaves no alone arm to fall back on")
+        for key, asked in (("plus.consensus", self.plus.consensus), ("personalize.linear", self.personalize.linear)):
+            if asked and not self.has_vectors:
+                raise ValueError(f"{key}: it needs a table, or model.encoder, under `fedekd run`")
+        return self
+
+    @property
+    def cross_validation(self) -> int:
+        """How many folds are fitted beside the model that is exported."""
+        return self.folds if self.folds > 1 else 0
+
+    @property
+    def has_vectors(self) -> bool:
+        """Whether sites hold their samples as vectors that a linear model can be fitted to."""
+        return False
+
+    @property
+    def code_dir(self) -> Path | None:
+        """Where a `module:name` reference is sought before the installed packages."""
+        return None
+
+    def unprotected(self) -> Self:
+        """The alone arm's plan: nothing leaves it, so it pays nothing for privacy."""
+        return self.model_copy(update={"privacy": Privacy()})
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide the result, by dotted key."""
+        flat = flatten(self.model_dump(mode="json"))
+        unprotected = dict(flatten(Privacy().model_dump(), "privacy.")).items()
+        decisive = {
+            key: value for key, value in flat if not key.startswith(_OPERATIONAL) and (key, value) not in unprotected
+        }
+        return decisive | {"task.categorical": list(self.task.categorical), "task.scale": sorted(self.task.scale)}
