@@ -130,6 +130,16 @@ def messages(repeats: int, scratch: Path, _: Path) -> Rows:
     )
 
 
+def optimizers(repeats: int, *_: Path) -> Rows:
+    def timed(whose: str) -> list[float]:
+        command = [sys.executable, HERE / "optimizer.py", HERE / "work.toml", whose]
+        return [float(word) for word in subprocess.check_output(command, env=quiet_environment()).split()]
+
+    mine, theirs = np.array([(timed("ours"), timed("torch")) for _ in range(repeats)]).transpose(1, 2, 0).tolist()
+    yield ratio("A new process's first step with `torch.optim.Adam` / with ours", theirs[0], mine[0])
+    yield ratio("A later step with `torch.optim.Adam` / with ours", theirs[1], mine[1])
+
+
 def growth(repeats: int, *_: Path) -> Rows:
     def sized(samples: int, sites: int, **options: int) -> Timing:
         return ours(f"data.samples={samples}", f"data.sites={sites}", **options)
@@ -153,7 +163,7 @@ def memory(*_: object) -> Rows:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rivals, messages, growth, memory)}
+    parts = {part.__name__: part for part in (rivals, messages, optimizers, growth, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--repeats", type=int, default=5)

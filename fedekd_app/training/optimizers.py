@@ -33,8 +33,8 @@ class Optimizer(Protocol):
 class Fused:
     """PyTorch's fused Adam and SGD kernels.
 
-    They are called as functions because a process's first `torch.optim.Optimizer` costs seconds of
-    imports, and a deployed site starts a process for every message.
+    They are called as functions because a process's first `torch.optim.Optimizer` costs two seconds of imports
+    (benchmarks/optimizer.py), and Flower starts a process for every message to a plug-in or to submitted code.
     """
 
     def __init__(self, model: nn.Module, training: Training) -> None:
