@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedekd_app.cli.deployment.templates import POLICY, SITE
 from fedekd_app.cli.outputs import own_file
 from fedekd_app.config.loading import normalise, parse_overrides, read_toml
 from fedekd_app.errors import SettingsError
@@ -67,9 +68,7 @@ def init(
 
 def _as_provisioned(path: Path) -> bool:
     """Whether this is a site.toml just as `provision` left it."""
-    from fedekd_app.cli.deployment.folders import _SITE
-
-    pattern = re.sub(r"\\\{\w+\\\}", '[^"\n]*', re.escape(_SITE))
+    pattern = re.sub(r"\\\{\w+\\\}", '[^"\n]*', re.escape(SITE)) + f"({re.escape(POLICY)})?"
     return path.name == _SITE_FILE and bool(re.fullmatch(pattern, path.read_text("utf-8", "replace")))
 
 
@@ -119,6 +118,8 @@ def _site_file(sources: Mapping[str, "Source"], task: "Draft", out: Path) -> Ite
     own |= {key: earlier[key] for key in ("name", "coordinator", "state") if key in earlier}
     source.draft.values = own | source.draft.values
     yield from _table("", source.draft, out)
+    if "policy" in earlier:
+        yield from POLICY.splitlines()  # as provisioned, since an edited file is never replaced
     yield from ("", "# The task is the coordinator's to set, in the experiment's file. This data suits:")
     yield from (f"# {part}" for line in _table("task", task, out) for part in line.splitlines())
 

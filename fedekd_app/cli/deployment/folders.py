@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fedekd_app.cli.deployment import CONNECTION, COORDINATOR_FILE, SITE_FILE, keys
+from fedekd_app.cli.deployment import COORDINATOR_FILE, SITE_FILE, keys, templates
 from fedekd_app.cli.deployment.units import unit
 from fedekd_app.config.deployment import CoordinatorFile, DeployedSite, split_address
 from fedekd_app.config.loading import read_toml, validate
@@ -13,42 +13,6 @@ from fedekd_app.files import excerpt, replacing, set_aside, write_text
 from fedekd_app.privacy import peers
 
 _CERTIFICATE_DAYS = 730
-
-_COORDINATOR = """\
-format-version = 1
-address = "{address}"  # what the sites dial; the server certificate names it
-listen = "{listen}"  # where the gateway listens
-control-port = {control_port}  # the SuperLink, on 127.0.0.1 only: a run needs state/flwr/credentials.yaml
-"""
-
-_SITE = """\
-# This site's own settings. No run can override them. Paths are relative to this file.
-format-version = 1
-name = "{name}"
-coordinator = "{address}"
-data = "data"  # class folders, a CSV or an npz
-state = "state"  # the private model, its export, the log and the ledger
-# model = "my_models:build"
-"""
-_POLICY = """
-[policy]
-require-approval = true  # each plan waits for `fedekd approve`. Without this line, the rules alone decide
-# methods = ["fedekd-plus"]
-# targets = ["outcome"]
-# columns = ["age", "sex"]
-# min-patients = 50
-# min-peers = 3
-# secure-sum = true
-# max-epsilon = 8  # over all experiments
-"""
-
-_START = '#!/bin/sh\nexec fedekd {role} "$(dirname "$0")" "$@"\n'
-_RUN = f"""\
-#!/bin/sh
-# Submit an experiment to this coordinator, which must be running. Takes the arguments of `fedekd run`.
-here=$(cd "$(dirname "$0")" && pwd)
-FLWR_HOME="${{FEDEKD_STATE_DIR:-$here/state}}/flwr" exec fedekd run --superlink {CONNECTION} "$@"
-"""
 
 
 def provision(
@@ -98,7 +62,9 @@ def provision(
         authority.issue(hub, [host, "localhost", "127.0.0.1"], days or _CERTIFICATE_DAYS)
         yield f"{hub}: a certificate for {host}, valid until {keys.expiry(hub / 'server.crt'):%Y-%m-%d}"
     if config != before:
-        text = _COORDINATOR.format(address=config.address, listen=config.gateway, control_port=config.control_port)
+        text = templates.COORDINATOR.format(
+            address=config.address, listen=config.gateway, control_port=config.control_port
+        )
         write_text(file, text)
 
     for name in remove:
@@ -192,12 +158,18 @@ def _site_folder(folder: Path, name: str, address: str, authority: Path, require
     _add_starters(folder, "site")
     if not (folder / SITE_FILE).exists():
         (folder / "data").mkdir(exist_ok=True)
-        _add(folder / SITE_FILE, _SITE.format(name=name, address=address) + _POLICY * require_approval)
+        _add(
+            folder / SITE_FILE, templates.SITE.format(name=name, address=address) + templates.POLICY * require_approval
+        )
     return folder
 
 
 def _starters(folder: Path, role: str) -> dict[Path, str]:
-    files = {"start.sh": _START.format(role=role), **unit(role), **({"run.sh": _RUN} if role == "coordinator" else {})}
+    files = {
+        "start.sh": templates.START.format(role=role),
+        **unit(role),
+        **({"run.sh": templates.RUN} if role == "coordinator" else {}),
+    }
     return {folder / name: text for name, text in files.items()}
 
 

@@ -1,0 +1,39 @@
+"""The settings files and scripts in a provisioned folder."""
+
+from fedekd_app.cli.deployment import CONNECTION
+
+COORDINATOR = """\
+format-version = 1
+address = "{address}"  # what the sites dial; the server certificate names it
+listen = "{listen}"  # where the gateway listens
+control-port = {control_port}  # the SuperLink, on 127.0.0.1 only: a run needs state/flwr/credentials.yaml
+"""
+
+SITE = """\
+# This site's own settings. No run can override them. Paths are relative to this file.
+format-version = 1
+name = "{name}"
+coordinator = "{address}"
+data = "data"  # class folders, a CSV or an npz
+state = "state"  # the private model, its export, the log and the ledger
+# model = "my_models:build"
+"""
+POLICY = """
+[policy]
+require-approval = true  # each plan waits for `fedekd approve`. Without this line, the rules alone decide
+# methods = ["fedekd-plus"]
+# targets = ["outcome"]
+# columns = ["age", "sex"]
+# min-patients = 50
+# min-peers = 3
+# secure-sum = true
+# max-epsilon = 8  # over all experiments
+"""
+
+START = '#!/bin/sh\nexec fedekd {role} "$(dirname "$0")" "$@"\n'
+RUN = f"""\
+#!/bin/sh
+# Submit an experiment to this coordinator, which must be running. Takes the arguments of `fedekd run`.
+here=$(cd "$(dirname "$0")" && pwd)
+FLWR_HOME="${{FEDEKD_STATE_DIR:-$here/state}}/flwr" exec fedekd run --superlink {CONNECTION} "$@"
+"""
