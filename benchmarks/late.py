@@ -1,4 +1,4 @@
-"""Print the figures of docs/next-run.md: what late sites gain from a published proxy. Usage: late.py STROKE_FOLDER."""
+"""Print the figures of docs/next-run.md: what late sites gain from a published proxy. Takes examples/stroke/data."""
 
 import json
 import sys

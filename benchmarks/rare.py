@@ -1,4 +1,4 @@
-"""Print the table of docs/using.md: what a goal does where a class is rare. Usage: rare.py FOLDER_OF_STROKE_FILES."""
+"""Print the table of docs/using.md: what a goal does where a class is rare. Usage: rare.py examples/stroke/data."""
 
 import json
 import sys

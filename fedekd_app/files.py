@@ -22,6 +22,8 @@ _NUMBER = re.compile(r"[+-]?\d*\.?\d*")
 _SCRATCH = re.compile(r"\.[0-9a-f]{32}\.partial")
 _ROUND = re.compile(r"round-(0|[1-9][0-9]*)\.safetensors")
 LOCK_SECONDS = 0.2
+#: Of result.json and verdict.json, which both sites and reports read.
+RESULT_VERSION, VERDICT_VERSION = 2, 2
 _EXCERPT_BYTES = 4096
 _LONGEST_TENSOR_HEADER = 100_000_000  # safetensors' own limit
 

@@ -18,8 +18,7 @@ from fedekd_app.data.prepare import prepare
 from fedekd_app.data.sitedata import SiteData
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.wrappers import Blend, Member
-from fedekd_app.site.export import export
-from fedekd_app.site.outcome import Outcome
+from fedekd_app.site.export import Origin, export
 
 IMAGES = Task(classes=("a", "b"), image=(1, 1, 2))
 NETS = """
@@ -43,8 +42,8 @@ GAINS = iter(range(10, 1000, 10))
 def exported(folder, task=IMAGES, name="linear", scaling=None):
     architecture = Architecture(name, folder)
     model = architecture.build(task, seed=7).eval()
-    outcome = Outcome(Blend({"private": Member(model)}), {}, [])
-    export(folder / "model", "north", Plan(task=task), outcome, {"private": architecture}, scaling)
+    origin = Origin({"private": architecture}, scaling or {})
+    export(folder / "model", "north", Plan(task=task), Blend({"private": Member(model)}), origin)
     return model
 
 

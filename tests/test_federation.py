@@ -18,6 +18,7 @@ from fedekd_app.federation import vocabulary
 from fedekd_app.federation.client import app, outbound
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.server.jobs import _count_nodes
+from fedekd_app.federation.simulated import InProcess
 from fedekd_app.methods.fedekd import FedeKDMethod
 from fedekd_app.methods.registry import method_for
 from fedekd_app.site.arms import Arm
@@ -70,7 +71,7 @@ class Shuffling(DirectGrid):
 def test_the_seed_alone_decides_the_result(tmp_path):
     changes = {"data.sites": 5, "federation.fraction": 0.8, "rounds": 3}
     first = run(tmp_path / "first", tiny(changes))
-    nodes = {node: {"partition-id": index, "direct": True} for index, node in enumerate([9, 3, 700, 1, 42])}
+    nodes = {node: InProcess({"partition-id": index}) for index, node in enumerate([9, 3, 700, 1, 42])}
     run(tmp_path / "shuffled", tiny(changes), grid=Shuffling(app, dict(sorted(nodes.items()))))
     other = run(tmp_path / "other", tiny(changes | {"seed": 1}))
     assert weights_in(tmp_path / "first") == weights_in(tmp_path / "shuffled") != weights_in(tmp_path / "other")
@@ -221,7 +222,7 @@ def test_a_checkout_in_the_code_folder_never_replaces_the_running_package(tmp_pa
 
 
 def test_a_node_cannot_take_another_sites_name(tmp_path):
-    nodes = {node: {"partition-id": index, "direct": True} for node, index in ((1, 0), (2, 1), (3, 2))}
+    nodes = {node: InProcess({"partition-id": index}) for node, index in ((1, 0), (2, 1), (3, 2))}
     grid = DirectGrid(app, nodes, names={1: "site-0", 2: "site-1", 3: "visitor"})
     with pytest.raises(FederationError, match="absent: site-2"):
         run(tmp_path, tiny({"federation.start-timeout": 0.2}), grid=grid)
@@ -298,11 +299,16 @@ def test_a_deployed_site_decides_its_own_data_and_model(tmp_path):
     )
     assert scores(deployed) == scores(run(tmp_path / "simulated", settings))
     assert set(scores(deployed, "class_counts").values()) == {None}
+    # Twelve test samples make a small class, whose size an exact AUROC would tell.
+    assert result_in(tmp_path / "simulated")["sites"]["north"]["auroc"]
+    others = ("log_loss", "auroc", "kappa", "balanced_accuracy")
+    assert [key for key in others if deployed["sites"]["north"][key] is not None] == ["log_loss"]
+    assert deployed["sites"]["north"]["undefined"]["auroc"] == "a class has fewer than 10 test samples"
     assert not (tmp_path / "deployed" / "sites").exists()
     assert (tmp_path / "north" / deployed["experiment"] / "model" / "model.json").exists()
 
 
 def test_a_real_node_without_its_file_takes_no_paths_from_the_run(tmp_path):
     with pytest.raises(FederationError, match="cannot work with these settings"):
-        run(tmp_path, tiny(), grid=DirectGrid(app, {1: {}}))
+        run(tmp_path, tiny(), grid=DirectGrid(app, {1: {"partition-id": 0, "direct": True}}))
     assert not (tmp_path / "sites").exists()

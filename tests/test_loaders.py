@@ -94,6 +94,12 @@ def test_batches_beyond_those_kept_are_drawn_again_alike(monkeypatch):
     assert torch.equal(drawn(samples), expected) and torch.equal(drawn(samples), expected)
 
 
+@pytest.mark.parametrize("keys, arguments", [("image age", "x age"), ("embedding features", "embedding")])
+def test_an_input_is_never_dropped_or_swapped_for_one_with_a_usual_name(keys, arguments):
+    with pytest.raises(DataError, match="pass batch_keys"):
+        BatchReader(None, frozenset(arguments.split())).inputs(dict.fromkeys([*keys.split(), "label"], torch.ones(2)))
+
+
 def test_the_prior_of_soft_labels_is_their_mean():
     soft = torch.tensor([[0.9, 0.1], [0.6, 0.4]]).repeat(4, 1)
     assert CLASSIFICATION.prior(soft, 2).exp().tolist() == pytest.approx([(6 + 1) / 10, (2 + 1) / 10])

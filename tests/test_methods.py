@@ -14,7 +14,8 @@ from fedekd_app.methods.registry import ignored_settings
 pytestmark = pytest.mark.usefixtures("no_pages")
 REGRESSION = {"data.name": "diabetes", "data.partition": "iid", "train.lr": 0.003, "rounds": 4}
 EVERY_METHOD = [
-    (name, data) for name in METHODS for data in ("digits", "diabetes") if (name, data) != ("fedproto", "diabetes")
+    *((name, "digits") for name in METHODS),
+    *(pytest.param(name, "diabetes", marks=pytest.mark.slow) for name in METHODS if name != "fedproto"),
 ]
 
 

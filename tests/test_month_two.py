@@ -26,6 +26,7 @@ from fedekd_app.errors import EarlierError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.wire import Request
 from fedekd_app.methods.consensus import ConsensusMethod, totals_for
+from fedekd_app.site.export import Exported
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 
@@ -75,6 +76,17 @@ def test_an_edited_row_with_no_id_keeps_every_new_one_out_of_the_test_once(caplo
     splits, register = kept(register_of(pool_of(range(10))), pool_of([0.5, *range(1, 30)]))
     assert splits["test"] == {8, 9} and "1 sample(s) that the earlier model learned from have changed" in caplog.text
     assert len(kept(register, pool_of([0.5, *range(1, 40)]))[0]["test"]) == 4
+
+
+def test_with_the_patient_ids_gone_no_new_sample_is_tested(caplog):
+    splits, _ = kept(register_of(pool_of(range(10), list("abcdefghij"))), pool_of(range(30)))
+    assert splits["test"] == {8, 9} and "these have no patient id" in caplog.text
+
+
+def test_a_second_copy_of_a_row_joins_the_first_unless_equal_rows_are_usual():
+    assert kept(register_of(pool_of(range(10))), pool_of([*range(10), *range(6)]))[0]["test"] == {8, 9}
+    usual = [0, 0, 0, 1, 1, 1, 6, 7, 8, 9]
+    assert kept(register_of(pool_of(usual)), pool_of([*usual, *[0] * 10]))[0]["test"] == {0, 8, 9}
 
 
 @pytest.mark.parametrize(
@@ -194,6 +206,42 @@ def test_a_site_keeps_the_previous_model_only_if_the_new_one_is_worse(tmp_path, 
     assert np.array_equal(previous.probabilities, now.probabilities)
     record = json.loads((tmp_path / "second/sites/north/verdict.json").read_text())
     assert record["since_previous"]["delta"] < 0 and record["scores"]["new"]["accuracy"] < 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folds", [1, 2])
+def test_keeping_the_previous_model_is_no_gain_from_joining(tmp_path, folds):
+    """Nothing is distilled, so the arms are the same, and the second month's training ruins both."""
+    file = table_experiment(tmp_path, head=f"rounds = 3\nfolds = {folds}\ngate.lambda-kd = 0\ntrain.lr = 0.02")
+    month(file, tmp_path / "first", changes={"task.metric": "log-loss"})
+    grown(tmp_path / "north.csv", 30, 7)
+    data = pd.read_csv(tmp_path / "north.csv")
+    data.assign(dose=data.dose + 3 * (data.index < 30)).to_csv(tmp_path / "north.csv", index=False)
+    ruinous = {"task.metric": "log-loss", "train.weight-decay": 5, "train.optimizer": "sgd", "train.lr": 0.1}
+    result = month(file, tmp_path / "second", tmp_path / "first", ruinous)
+    assert all(scores(result, "kept_previous").values())
+    assert scores(result, "delta") == {"north": 0, "south": 0}
+    before, now = (Exported.open(tmp_path / run / "sites/north/model") for run in ("first", "second"))
+    assert before.card["ranges"] == now.card["ranges"]
+
+
+@pytest.mark.slow
+def test_samples_that_were_learned_from_unlabelled_are_not_tested_once_they_have_labels(tmp_path):
+    file = table_experiment(tmp_path)
+    pd.read_csv(table(tmp_path / "waiting.csv", 30, 9)).drop(columns="outcome").to_csv(tmp_path / "waiting.csv")
+    month(file, tmp_path / "first", changes={"sites.north.unlabelled": str(tmp_path / "waiting.csv")})
+    month(file, tmp_path / "second", tmp_path / "first")
+    grown(tmp_path / "north.csv", 30, 9)
+    month(file, tmp_path / "third", tmp_path / "second")
+    assert set(map(int, ids(tmp_path / "third/sites/north", "train"))) >= set(range(30))
+
+
+def test_a_site_under_a_new_name_is_refused(earlier, tmp_path):
+    (renamed := earlier / "renamed.toml").write_text(
+        (earlier / "experiment.toml").read_text().replace("sites.north", "sites.northern")
+    )
+    with pytest.raises(EarlierError, match=r"site northern: 48 of its samples were learned from at the site north"):
+        going_on(load_settings(renamed, {"earlier": {"dir": str(earlier / "first")}}), tmp_path)
 
 
 @pytest.mark.parametrize(

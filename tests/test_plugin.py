@@ -74,6 +74,7 @@ def test_it_is_a_normal_strategy(aggregation, tmp_path):
 
 @pytest.mark.parametrize("method", ["fedekd", "fedekd-plus"])
 @pytest.mark.parametrize("regression", [False, True])
+@pytest.mark.slow
 def test_the_exported_model_has_the_reported_score(method, regression, tmp_path):
     outputs = 1 if regression else 2
     strategy = FedeKD(method=method, task="regression" if regression else "classification")

@@ -193,6 +193,27 @@ def test_multi_label_targets_close(tmp_path):
     assert own["loss"](model(inputs), (inputs > 0).float()).item() == pytest.approx(site["score"], rel=1e-5)
 
 
+def test_masked_labels_are_kept_from_a_loss_that_cannot_mask(tmp_path):
+    options = {"form": lambda x, y: (x, torch.tensor([y, -1.0])), "own": lambda _: {"loss": nn.BCEWithLogitsLoss()}}
+    assert "would learn from masked labels" in refusal(tmp_path, strategy={"task": "multi-label"}, **options)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_goal_weighs_rare_classes_in_training(outputs, tmp_path):
+    def score(**goal):
+        rare = {"form": lambda x, y: (x, (x.sum() > 1).long()[None])}
+        return results(tmp_path, lambda: linear(outputs), {"settings": BY_LOSS | goal}, **rare)["twin-score"]
+
+    assert score() == score() != score(**{"goal.balance": True})
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_an_id_is_the_samples_place_or_blank(shuffle, tmp_path):
+    results(tmp_path, own=lambda _: {"test": DataLoader(rows(2), 8, shuffle=shuffle)})
+    lines = next(tmp_path.glob("*/site-0/test.csv")).read_text().splitlines()[1:]
+    assert [line.partition(",")[0] for line in lines] == ["" if shuffle else str(row) for row in range(16)]
+
+
 def test_soft_labels_are_learnt_as_they_are(plain, tmp_path):
     form = lambda x, y: (x, 0.4 + 0.2 * nn.functional.one_hot(y, 2))  # noqa: E731
     ours, users = (results(tmp_path, form=form, own=lambda _, f=f: {"loss": f}) for f in (None, nn.CrossEntropyLoss()))

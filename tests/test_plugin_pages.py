@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,11 +66,11 @@ def test_every_snippet_in_the_manual_runs(tmp_path, monkeypatch):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugin.md").read_text(), re.DOTALL)
     names = {"server": ServerApp(), "client": ClientApp(), "Net": linear, "Proxy": linear, "loaders": loaders}
     exec("\n".join(["import torch", *snippets[:3]]), names)
-    names["main"](grid(names["client"]), None)
+    names["main"](grid(names["client"]), SimpleNamespace(run_id=7))
     inputs, targets = next(iter(DataLoader(rows(0), 8)))
     names |= {"home": next(tmp_path.glob("state/*/site-1")), "inputs": inputs, "targets": targets}
     exec("\n".join(snippets[3:]), names)
-    assert (tmp_path / "results/report.html").exists() and (tmp_path / "model.onnx").exists()
+    assert (tmp_path / "results/7/report.html").exists() and (tmp_path / "model.onnx").exists()
     assert names["logits"].shape == (8, 2) and names["loss"] > 0
     result = names["FedeKD"]().start(grid(names["answer_with_own_training"]), linear(), 1)
     assert {"val-errors", "val-local-errors"} <= result.train_metrics_clientapp[1].keys()

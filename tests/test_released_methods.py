@@ -62,6 +62,7 @@ def outcome(folder, method, code=OWN, **changes):
 
 
 @pytest.mark.parametrize("method", CLASSES)
+@pytest.mark.slow
 def test_a_subclass_of_a_built_in_class_gives_the_built_in_result(method, tmp_path):
     module, name = CLASSES[method].split(".")
     code = f"from fedekd_app.methods.{module} import {name}\nclass Mine({name}):\n    pass"

@@ -26,6 +26,7 @@ def text_of(path):
     )
 
 
+@pytest.mark.slow
 def test_a_runs_report_opens_with_the_answer_and_needs_no_network(tmp_path):
     result = run(tmp_path, tiny({"method": "fedekd-plus", "runtime.tensorboard": True}))
     cli("report", tmp_path)

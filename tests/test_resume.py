@@ -11,6 +11,7 @@ from fedekd_app.errors import DamagedStateError, FedeKDError, FederationError, S
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.server.strategy import RoundStrategy
+from fedekd_app.federation.simulated import InProcess
 from fedekd_app.site.arms import Arm
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pages")]
@@ -199,7 +200,7 @@ def test_a_site_that_missed_the_closing_exchange_collects_its_model_later(tmp_pa
         run(tmp_path, impatient, grid=DirectGrid(app, {}), resume=True)
     assert result_in(tmp_path) == result
 
-    alone = DirectGrid(app, {7: {"partition-id": 2, "direct": True}})
+    alone = DirectGrid(app, {7: InProcess({"partition-id": 2})})
     assert len(scores(run(tmp_path, settings, grid=alone, resume=True))) == 3
     assert weights_in(tmp_path) == unbroken
 

@@ -1,6 +1,7 @@
 """A goal's threshold, the clinical figures, and what leaves a site of them."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ import pytest
 import torch
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
-from support import cli, result_in, run, table, table_experiment
+from support import class_folders, cli, result_in, run, table, table_experiment
 
 from fedekd_app import FedeKDError, predict
 from fedekd_app.config.goal import Goal
@@ -23,6 +24,7 @@ from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.scores import all_scores
 from fedekd_app.evaluation.suppression import public_groups, public_scores, withheld
 from fedekd_app.reporting.clinical import groups_left_behind
+from fedekd_app.site.evaluating import evaluate
 
 TWO = Task(classes=("well", "ill"))
 
@@ -137,17 +139,21 @@ def test_small_cells_and_what_would_give_them_away_are_withheld():
         "b",
     }
     groups = {
-        name: {"samples": count, "score": 0.5, "sought": {}} for name, count in zip("abc", (3, 50, 20), strict=True)
+        name: {"samples": count, "score": 0.514, "sought": {}} for name, count in zip("abc", (3, 50, 20), strict=True)
     }
-    assert public_groups(groups) == {"b": {"samples": 50, "score": 0.5}}
+    assert public_groups(groups, "accuracy") == {"b": {"samples": 50, "score": 0.514}}
+    assert public_groups(groups, "auroc")["b"]["score"] == 0.51
 
     def public(positives, called):
         scores = np.where(np.arange(60) < called, 1.0, -1)
-        return public_scores(all_scores(TWO, labelled(np.arange(60) < positives), logits(scores)), 60)["per_class"]
+        return public_scores(all_scores(TWO, labelled(np.arange(60) < positives), logits(scores)), 60)
 
-    for entry in public(4, 20).values():
+    for entry in public(4, 20)["per_class"].values():
         assert not entry["intervals"] and entry["support"] is entry["sensitivity"] is None
-    assert public(20, 4)["ill"]["intervals"].keys() == {"sensitivity", "specificity", "auroc"}
+    for positives, shown in ((4, []), (56, []), (20, ["balanced_accuracy", "auroc", "kappa"])):
+        scores = public(positives, 10)
+        assert {key for key in scores if isinstance(scores[key], float)} == {"accuracy", "log_loss", *shown}
+    assert public(20, 4)["per_class"]["ill"]["intervals"].keys() == {"sensitivity", "specificity", "auroc"}
 
 
 def rare(path, seed, rows=600):
@@ -217,6 +223,33 @@ def test_other_units_and_known_patients_are_pointed_out(finished):
     assert "480 of these 600" in cli("evaluate", model, finished / "south.csv", "--out", finished / "own")
     with pytest.raises(FedeKDError, match="holds a run's"):
         cli("evaluate", model, finished / "south.csv", "--out", finished / "out")
+
+
+@pytest.mark.slow
+def test_a_card_that_was_filled_in_is_not_replaced(finished, tmp_path):
+    card = shutil.copytree(finished / "out/sites/south", tmp_path / "south") / "model/card.md"
+    cli("threshold", card.parent, "--balance")
+    card.write_text(mine := card.read_text() + "Approved for the stroke unit.\n")
+    with pytest.raises(FedeKDError, match=r"card\.md"):
+        cli("threshold", card.parent, "--sensitivity", 0.8)
+    assert card.read_text() == mine
+
+
+@pytest.mark.slow
+def test_evaluation_finds_patients_as_the_models_site_did_or_says_so(tmp_path):
+    for image in list(class_folders(tmp_path / "north", "ab", 30).rglob("*.png")):
+        image.rename(image.with_stem(f"{image.stem[0]}{int(image.stem[1:]) // 3}x{image.stem[1:]}"))
+    site = {"data": str(tmp_path / "north"), "patient-pattern": r"([ab]\d+)x"}
+    task = {"classes": ["a", "b"], "image": [1, 12, 12]}
+    run(tmp_path / "out", load_settings(None, {"rounds": 1, "task": task, "sites": {"north": site}}))
+    model = tmp_path / "out/sites/north/model"
+    assert len(set(evaluate(model, tmp_path / "north", {}).scored.labels.patients)) == 20
+    assert evaluate(model, tmp_path / "north", {"patient": False}).scored.labels.patients is None
+    elsewhere = class_folders(tmp_path / "south", "ab", seed=1)
+    assert "patient-pattern of the model's site does not fit" in cli(
+        "evaluate", model, elsewhere, "--out", tmp_path / "e"
+    )
+    assert len(predict(model, elsewhere).ids) == 30
 
 
 @pytest.mark.slow

@@ -66,10 +66,11 @@ def test_check_flags_a_copy_across_splits_and_an_unwritable_state(tmp_path):
     for split in ("train", "test"):
         class_folders(tmp_path / "data" / split, "ab", 6, seed=len(split))
     shutil.copy(tmp_path / "data/train/a/a0.png", tmp_path / "data/test/a/copy.png")
-    (tmp_path / "e.toml").write_text('task = { classes = ["a", "b"], image = [1, 12, 12] }\n[sites.north]')
+    (tmp_path / "e.toml").write_text('task = { classes = ["a", "b"], image = [1, 12, 12] }\nsites.north.ignore = "x*"')
     (tmp_path / "site.toml").write_text('name = "north"\ndata = "data"\nstate = "state"')
     output = cli("check", tmp_path / "e.toml", "--site", tmp_path / "site.toml")
     assert "1 duplicate(s) across splits" in output and "test/a/copy.png (test)" in output
+    assert "the experiment sets ignore for this site, but only site.toml counts" in output
     (tmp_path / "file").touch()
     with pytest.raises(FedeKDError, match="not ready: north"):
         cli("check", tmp_path / "e.toml", "--set", f"sites.north.data={tmp_path / 'data'}", "--out", tmp_path / "file")

@@ -13,7 +13,7 @@ from fedekd_app.config.loading import cache_dir, normalise, parse_overrides, val
 from fedekd_app.config.site import Site
 from fedekd_app.errors import FedeKDError, SettingsError
 from fedekd_app.evaluation.results import SiteResult
-from fedekd_app.files import read_versioned, replacing
+from fedekd_app.files import VERDICT_VERSION, read_versioned, replacing
 from fedekd_app.reporting import ownership
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_point, headline, with_interval
 from fedekd_app.reporting.folder import RunFolder
@@ -98,7 +98,7 @@ def adopt(
     from fedekd_app.site import adopting
     from fedekd_app.site.configured import ConfiguredSite
     from fedekd_app.site.published import read_proxy
-    from fedekd_app.site.record import FORMAT_VERSION, VERDICT
+    from fedekd_app.site.record import VERDICT
 
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise FedeKDError(f"{out} is not empty: choose another --out")
@@ -111,7 +111,7 @@ def adopt(
     with _warning(), replacing(out.absolute()) as home:
         site = ConfiguredSite(name, "adopted", settings, own, home, cache_dir())
         adopting.adopt(site, proxy, lambda outcome: publish_configured(site, outcome))
-    record, show = read_versioned(out / VERDICT, FORMAT_VERSION), Display.of(settings.task.metric)
+    record, show = read_versioned(out / VERDICT, VERDICT_VERSION), Display.of(settings.task.metric)
     result = SiteResult.of(show.metric, {"num-examples": record["sizes"]["train"]} | record["metrics"])
     change = f"{show.change(result.local_score, result.score)} (Δ's interval: {show.interval(result.delta_interval)})"
     typer.echo(f"{headline(result.verdict, name)}: {show.label} {change}\nopen {out / 'report.html'}")

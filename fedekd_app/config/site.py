@@ -25,6 +25,7 @@ def _one_or_more(value: Any) -> Any:
 Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_more)]
 # A study's cells are named by a digest of these settings, so a key that is unused must not change it.
 _IF_SET = Field(exclude_if=lambda value: not value)
+_NOT_READING = {"data", "unlabelled", "model", "code_dir", "encoder_weights", "image_dir", "share_class_counts"}
 
 
 class Site(Section):
@@ -60,6 +61,11 @@ class Site(Section):
         if self.patient_pattern and self.patient is False:
             raise ValueError("patient-pattern finds patients, and patient = false says that there are none")
         return self
+
+    def lacks(self, other: "Site") -> list[str]:
+        """The keys for reading data that only `other` sets. Paths are not among them, since they differ by machine."""
+        own, theirs = (site.model_dump(exclude_defaults=True, exclude=_NOT_READING) for site in (self, other))
+        return [key for key in theirs if key not in own]
 
     def admit_targets(self, columns: Sequence[str]) -> None:
         """Told which columns the labels are about to be read from. Only a deployed site may refuse them."""

@@ -6,13 +6,11 @@ import numpy as np
 
 from fedekd_app.config.sections import Task
 from fedekd_app.data.partition import unit_of
-from fedekd_app.data.pool import SPLITS, TEST, TRAIN, VALIDATION, Selection
+from fedekd_app.data.pool import SPLITS, TEST, TRAIN, Selection
 from fedekd_app.data.register import NEW, Register, keys_of
 from fedekd_app.data.scaling import Scaling
-from fedekd_app.data.splitting import Splitter
+from fedekd_app.data.splitting import SIXTY_TWENTY_TWENTY, Splitter
 from fedekd_app.errors import EarlierError
-
-_PATTERN = [TRAIN, TEST, TRAIN, VALIDATION, TRAIN]
 
 log = logging.getLogger("fedekd.site")
 
@@ -47,12 +45,20 @@ def with_kept_splits(
         # A split that the source lacks is taken from its training samples.
         if moved := int((~new & (declared != splits) & ((declared != TRAIN) | np.isin(splits, declared))).sum()):
             raise EarlierError(f"the data's own splits move {moved:,} sample(s) out of their split in the earlier run")
-    splits[new] = assign(pool, rows[new], _PATTERN) if assign and pool.splits is None and new.any() else fresh[new]
+    splits[new] = (
+        assign(pool, rows[new], SIXTY_TWENTY_TWENTY) if assign and pool.splits is None and new.any() else fresh[new]
+    )
     if lost and new.any():
         splits[new & (splits == TEST)] = TRAIN
         log.warning(
             "%d sample(s) that the earlier model learned from have changed or gone, with no patient id to trace them "
             "by. Any of the %d new ones could be one of them, so none of those is tested on", lost, new.sum(),
+        )  # fmt: skip
+    elif new.any() and register.keys[~register.gone, Register.PATIENT].any() and not keys[:, Register.PATIENT].any():
+        splits[new & (splits == TEST)] = TRAIN
+        log.warning(
+            "the earlier run knew each sample's patient, and these have no patient id. Any of the %d new samples could "
+            "be a known patient's, so none of those is tested on", new.sum(),
         )  # fmt: skip
     if lacking := [name for split, name in names.items() if split not in splits]:
         raise EarlierError(

@@ -12,7 +12,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.data import partition
 from fedekd_app.data.pool import SPLITS, TEST, TRAIN, VALIDATION, Pool, Selection
 from fedekd_app.data.sharing import SPARE, TESTED, share_out
-from fedekd_app.data.splitting import Splitter, splitter
+from fedekd_app.data.splitting import SIXTY_TWENTY_TWENTY, Splitter, splitter
 from fedekd_app.data.stress import stressed
 from fedekd_app.errors import DataError
 from fedekd_app.seeds import derive
@@ -20,7 +20,6 @@ from fedekd_app.seeds import derive
 if TYPE_CHECKING:
     from fedekd_app.data.sitedata import SiteData
 
-_SIXTY_TWENTY_TWENTY = [TRAIN, TEST, TRAIN, VALIDATION, TRAIN]
 _MOST_SPARE_FOR_TUNING = 3000
 
 log = logging.getLogger("fedekd.site")
@@ -47,7 +46,7 @@ def _select(pool: Pool, rows: np.ndarray, splits: np.ndarray, data: Data, assign
     if data.test == "validation" and (splits == TEST).any():
         # Tuning: set the test samples aside unseen, and split the rest afresh.
         rows = rows[splits != TEST]
-        splits = assign(pool, rows, _SIXTY_TWENTY_TWENTY)
+        splits = assign(pool, rows, SIXTY_TWENTY_TWENTY)
     return {name: (pool, rows[splits == index], None) for index, name in enumerate(SPLITS)}
 
 
@@ -63,7 +62,7 @@ def _own_data(settings: Settings, name: str, site: Site, cache: Path, assign: Sp
             "%s has %d samples of %d patients, by %s", name, len(pool), len(set(pool.patients)), pool.patients_from
         )
     rows = np.arange(len(pool))
-    selections = _select(pool, rows, _splits(pool, rows, _SIXTY_TWENTY_TWENTY, assign), settings.data, assign)
+    selections = _select(pool, rows, _splits(pool, rows, SIXTY_TWENTY_TWENTY, assign), settings.data, assign)
     if site.unlabelled:
         extra = read_unlabelled(site.unlabelled, settings.task, site, cache)
         selections["unlabelled"] = (extra, np.arange(len(extra)), None)
@@ -119,7 +118,7 @@ def _share(
     elif data.test == "validation" and "test" in partitioned.pools and len(spare) >= _MOST_SPARE_FOR_TUNING:
         shared, spare = weighted("train", np.sort(spare[-_MOST_SPARE_FOR_TUNING:])), spare[:-_MOST_SPARE_FOR_TUNING]
 
-    pattern = [TRAIN, VALIDATION, TRAIN, TRAIN] if shared else _SIXTY_TWENTY_TWENTY
+    pattern = [TRAIN, VALIDATION, TRAIN, TRAIN] if shared else SIXTY_TWENTY_TWENTY
     selections = _select(pool, rows, _splits(pool, rows, pattern, assign), data, assign)
     if shared:
         selections["test"] = shared

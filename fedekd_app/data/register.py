@@ -12,11 +12,13 @@ import torch
 
 from fedekd_app import tensorfile
 from fedekd_app.config.sections import Task
-from fedekd_app.data.pool import SPLITS, TEST, Pool, in_chunks, mapped
+from fedekd_app.data.pool import SPLITS, TEST, TRAIN, Pool, in_chunks, mapped
 from fedekd_app.data.scaling import Scaling, encode_rows
 from fedekd_app.tensorfile import Tensors, group
 
 NEW = len(SPLITS)
+_BEYOND_CHANCE = 5
+_FEW_REPEATS = 0.05
 
 
 def _digests(items: Iterable[bytes]) -> list[int]:
@@ -59,10 +61,15 @@ class Register:
 
     @classmethod
     def of(cls, keys: dict[str, np.ndarray]) -> Self:
-        """From each split's keys."""
+        """From each split's keys. An unlabelled sample is trained on too, and counts as gone until it has a label."""
         parts = {split: keys[name] for split, name in enumerate(SPLITS) if name in keys}
         splits = np.concatenate([np.full(len(own), split) for split, own in parts.items()])
-        return cls(np.concatenate(list(parts.values())), splits, np.zeros(len(splits), bool))
+        unlabelled = keys.get("unlabelled", np.zeros((0, 4), np.int64)).copy()
+        unlabelled[:, [cls.LABEL, cls.NAME]] = 0
+        everyone = np.concatenate([*parts.values(), unlabelled])
+        return cls(
+            everyone, np.append(splits, np.full(len(unlabelled), TRAIN)), np.arange(len(everyone)) >= len(splits)
+        )
 
     @classmethod
     def read(cls, snapshot: Path) -> Self:
@@ -99,10 +106,29 @@ class Register:
                 if entries := waiting.get(keys[row, columns].tobytes()):
                     found[entry := entries.pop()] = True
                     splits[row] = self.splits[entry]
-        for column in [patient, *[inputs] * images]:
+
+        def split_by(column: int) -> np.ndarray:
             by_key = dict(zip(self.keys[tested_first, column], self.splits[tested_first], strict=True)) | {0: NEW}
-            splits = np.minimum(splits, [by_key.get(key, NEW) for key in keys[:, column]])
-        return splits, found
+            return np.array([by_key.get(key, NEW) for key in keys[:, column]], int)
+
+        splits = np.minimum(splits, split_by(patient))
+        if images:
+            return np.minimum(splits, split_by(inputs)), found
+        # Where rows seldom repeat, a further copy is the same patient, from exports that overlap.
+        return np.where((splits == NEW) & (self.repeated < _FEW_REPEATS), split_by(inputs), splits), found
+
+    @property
+    def repeated(self) -> float:
+        """The share of the samples that equal an earlier one. In a table of few columns, different patients' do."""
+        inputs = self.keys[~self.gone, self.INPUT]
+        return 1 - len(set(inputs)) / len(inputs)
+
+    def learned_among(self, task: Task, scaling: Scaling, pool: Pool, rows: np.ndarray) -> int:
+        """How many of these samples were learned from, by their content, or 0 if chance could explain as many."""
+        keys = keys_of(task, scaling, pool, rows)
+        keys[:, self.PATIENT] = keys[:, self.NAME] = 0  # another hospital may use the same ids
+        known = int((self.match(keys, images=bool(task.image))[0] < TEST).sum())
+        return known if task.image or known > _BEYOND_CHANCE * self.repeated * len(rows) else 0
 
     def untraceable(self, found: np.ndarray, keys: np.ndarray) -> int:
         """How many samples that were learned from have gone or changed, with no patient id to know them again by."""

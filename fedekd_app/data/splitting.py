@@ -10,9 +10,10 @@ import numpy as np
 
 from fedekd_app.config.settings import Settings
 from fedekd_app.data import partition
-from fedekd_app.data.pool import Pool
+from fedekd_app.data.pool import TEST, TRAIN, VALIDATION, Pool
 from fedekd_app.seeds import derive
 
+SIXTY_TWENTY_TWENTY = [TRAIN, TEST, TRAIN, VALIDATION, TRAIN]
 #: From a pool, some of its rows and a pattern of splits, to each of those rows' split.
 Splitter = Callable[[Pool, np.ndarray, list[int]], np.ndarray]
 

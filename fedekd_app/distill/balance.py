@@ -10,7 +10,9 @@ def balanced_loss(multi_label: bool, prior: Tensor, outputs: Tensor, targets: Te
     shifted = outputs.float() - prior
     if not multi_label:
         weights = 1 / (len(prior) * prior.exp())
-        return (weights[targets] * functional.cross_entropy(shifted, targets, reduction="none")).mean()
+        targets = targets.float() if targets.shape == outputs.shape else targets.flatten().long()
+        return functional.cross_entropy(shifted, targets, weights, reduction="none").mean()
+    targets = targets.reshape(outputs.shape)
     known = targets >= 0
     targets = targets.float().where(known, 0)
     weights = known * 0.5 / torch.where(targets > 0, prior, -prior).sigmoid()

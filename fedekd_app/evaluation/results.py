@@ -20,6 +20,7 @@ from fedekd_app.evaluation.intervals import (
     verdict,
 )
 from fedekd_app.evaluation.metrics import Metric
+from fedekd_app.evaluation.suppression import FEWEST_SHOWN
 
 #: What Δ is against. Results of format version 1 have only the twin.
 Baseline = Literal["alone", "twin"]
@@ -143,7 +144,10 @@ def _reasons(metric: Metric, said: Mapping[str, Any]) -> dict[str, str]:
         return {"score": "under privacy.epsilon its scores stay in its own report"}
     if "score" not in said:
         return {"score": f"the test samples cannot give {metric.label}: the site's own report says why"}
+    withholds = said.keys() & {"accuracy", "log_loss"} and not said.keys() & {"balanced_accuracy", "auroc"}
+    small = f"a class has fewer than {FEWEST_SHOWN} test samples"
     return {
+        **(dict.fromkeys(("balanced_accuracy", "auroc"), small) if withholds else {}),
         "local_score": "twin = false switched the alone arm off",
         "delta_interval": f"it needs the alone arm, and at least {FEWEST_FOR_INTERVAL} test samples or patients",
         **({"auroc": "the test split holds a single class"} if "balanced_accuracy" in said else {}),

@@ -3,13 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedekd_app.evaluation.metrics import METRICS, Labels
+
 FEWEST_SHOWN = 10
+#: Each is a fraction over the classes' sizes, which its digits give away.
+TELL_CLASS_SIZES = ("balanced-accuracy", "auroc", "kappa")
 _PAIRS = (("sensitivity", "specificity", "auroc"), ("ppv", "npv"))
 _WITHHELD = f"it is withheld, since a count behind it is under {FEWEST_SHOWN}"
 
 
 def is_small(count: int) -> bool:
     return 0 < count < FEWEST_SHOWN
+
+
+def has_small_class(labels: Labels, classes: int) -> bool:
+    marks = (labels.of_class(index)[1] for index in range(classes))
+    return any(is_small(int(side.sum())) for present in marks for side in (present, ~present))
 
 
 def withheld(counts: Mapping[str, int]) -> set[str]:
@@ -27,7 +36,10 @@ def public_scores(scores: Mapping[str, Any], samples: int) -> dict[str, Any]:
     classes = scores.get("per_class", {})
     small = withheld({name: entry["support"] for name, entry in classes.items()})
     public = {name: _public_class(entry, name in small) for name, entry in classes.items()}
-    return {**scores, **({"per_class": public} if classes else {})}
+    tiny = any(is_small(entry["counts"].get(key, 0)) for entry in classes.values() for key in _PAIRS[0])
+    hidden = [key for name in TELL_CLASS_SIZES if tiny and scores.get(key := METRICS[name].key) is not None]
+    reasons = {"undefined": scores["undefined"] | dict.fromkeys(hidden, _WITHHELD)}
+    return {**scores, **dict.fromkeys(hidden), **reasons, **({"per_class": public} if classes else {})}
 
 
 def _public_class(entry: Mapping[str, Any], small: bool) -> dict[str, Any]:
@@ -41,11 +53,15 @@ def _public_class(entry: Mapping[str, Any], small: bool) -> dict[str, Any]:
     }
 
 
-def public_groups(groups: Mapping[str, Any]) -> dict[str, Any]:
+def public_groups(groups: Mapping[str, Any], metric: str) -> dict[str, Any]:
     """A small group's very name may point to a patient, so it is left out whole."""
     small = withheld({value: group["samples"] for value, group in groups.items()})
+    blurred = metric in TELL_CLASS_SIZES
     return {
-        value: {key: group[key] for key in ("samples", "score")}
+        value: {
+            "samples": group["samples"],
+            "score": round(score, 2) if (score := group["score"]) and blurred else score,
+        }
         for value, group in groups.items()
         if value not in small
     }

@@ -1,4 +1,4 @@
-"""A Grid that calls the ClientApp in this process, for tests and debugging."""
+"""A Grid that calls the ClientApp in this process, for tests, benchmarks and debugging."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
@@ -8,6 +8,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedekd_app.federation import internals
+from fedekd_app.federation.simulated import InProcess
 
 Handler = Callable[[Message, Context], Message | None]
 
@@ -25,8 +26,8 @@ class DirectGrid(Grid):
 
     @classmethod
     def simulating(cls, handler: Handler, count: int) -> "DirectGrid":
-        shared = {"num-partitions": count, "direct": True}
-        return cls(handler, {100 + index: {"partition-id": index, **shared} for index in range(count)})
+        nodes = (InProcess({"partition-id": index, "num-partitions": count}) for index in range(count))
+        return cls(handler, dict(enumerate(nodes, 100)))
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self.nodes)

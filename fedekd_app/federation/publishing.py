@@ -15,7 +15,7 @@ from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.operating import OperatingPoint
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.suppression import public_groups, public_scores
-from fedekd_app.files import read_versioned, write_json, write_text
+from fedekd_app.files import VERDICT_VERSION, read_versioned, write_json, write_text
 from fedekd_app.reporting import model_card, ownership
 from fedekd_app.site import export, record
 from fedekd_app.site.outcome import Outcome
@@ -30,9 +30,7 @@ def publish(home: Path, name: str, plan: Plan, outcome: Outcome, trained: int) -
     if scored and not (plan.task.regression or plan.task.classes):
         classes = tuple(map(str, range(scored.outputs["final"].shape[1])))
         plan = plan.model_copy(update={"task": plan.task.model_copy(update={"classes": classes})})
-    if outcome.test:
-        outcome = replace(outcome, test=replace(outcome.test, ids=[str(row) for row in range(len(outcome.test))]))
-    export.export(home / "model", name, plan, outcome)
+    export.export(home / "model", name, plan, outcome.predictor, export.Origin())
     _publish(
         home,
         plan.task,
@@ -47,25 +45,19 @@ def publish_configured(site: "ConfiguredSite", outcome: Outcome) -> None:
     settings, data, test, train = site.settings, site.data, site.splits["test"], site.data.splits["train"]
     outcome = replace(outcome, test=replace(outcome.test, ids=test.ids, groups=test.groups))
     architectures = {"private": site.private, "proxy": site.proxy, "linear": site.linear}
-    for fold, predictor in enumerate(outcome.folds):
-        own = replace(outcome, predictor=predictor)
-        export.export(
-            record.fold_folder(site.home, fold), site.name, settings, own, architectures, encoder=site.encoder
-        )
+    within = export.Origin(architectures, encoder=site.encoder)
+    fits = [*range(len(outcome.folds)), None]
+    for arm, predictors in (("final", outcome.folds), ("alone", outcome.alone)):
+        for fold, predictor in zip(fits, predictors, strict=False):
+            export.export(record.predictor_folder(site.home, arm, fold), site.name, settings, predictor, within)
     if site.encoder:
         site.encoder.copy_into(site.home / "model")
-    export.export(
-        site.home / "model",
-        site.name,
-        settings,
-        outcome,
-        architectures,
-        data.scaling,
-        settings.source or site.own,
-        data.reader_version,
-        site.encoder,
-        Ranges.of(settings.task, data.scaling, train),
+    kept = site.earlier.fit(None).model if site.earlier and "kept-previous" in outcome.metrics else None
+    ranges = kept.ranges if kept else Ranges.of(settings.task, data.scaling, train)
+    origin = export.Origin(
+        architectures, data.scaling, settings.source or site.own, data.reader_version, site.encoder, ranges
     )
+    export.export(site.home / "model", site.name, settings, outcome.predictor, origin)
     _publish(
         site.home, settings.task, site.goal, outcome, record.record_of(site.name, settings, outcome, len(train), test)
     )
@@ -93,7 +85,7 @@ def set_goal(folder: Path, goal: Goal, data: tuple[str, Scored] | None = None) -
     if not point.thresholds:
         raise SettingsError("; ".join(point.cautions))
     point = replace(point, chosen_on=data[0]) if data else point
-    about = read_versioned(home / record.VERDICT, record.FORMAT_VERSION) if "test" in splits else {}
+    about = read_versioned(home / record.VERDICT, VERDICT_VERSION) if "test" in splits else {}
     return point, _present(folder, task, point, splits, about)
 
 
@@ -128,7 +120,7 @@ def _present(
         if "previous" in test.outputs:
             about["validation_scores"] = _validation_scores(task, splits["validation"])
         model["scores"] = {arm: public_scores(own, len(test)) for arm, own in about["scores"].items()}
-        model["groups"] = {column: public_groups(groups) for column, groups in about["groups"].items()}
+        model["groups"] = {column: public_groups(groups, task.metric) for column, groups in about["groups"].items()}
     write_json(folder / export.CARD, model)
     write_text(folder / model_card.NAME, model_card.model_card(model))
     if test:

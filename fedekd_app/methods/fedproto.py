@@ -38,7 +38,7 @@ class FedProtoMethod(Method[FedProtoConfig]):
 
     def update_like(self, broadcast: Tensors) -> Tensors:
         if "prototypes" not in broadcast:
-            raise SettingsError("method: fedproto sends no proxy, so it runs only under `fedekd run` or `study`")
+            raise SettingsError("method: fedproto sends no proxy, so it cannot run under a wrapper of the strategy")
         return {"means": broadcast["prototypes"], "held": broadcast["known"]}
 
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:

@@ -27,9 +27,9 @@ BODY = """
 {% for caution in cautions %}<p class="alert">{{ caution }}.</p>{% endfor %}
 {% for caption, table in diagnostics %}<h3>{{ caption }}</h3>{{ parts.table(table, "explained") }}{% endfor %}
 {% if classes %}<h3>By class</h3>{{ parts.table(classes, "words") }}{% endif %}
-{% if diagnostics or classes %}<p class="note">In brackets are 95% intervals, which count each patient once. A dash
-means that the test samples cannot tell. The predictive values hold where the class is as common as in these
-samples.</p>{% endif %}
+{% if diagnostics or classes %}<p class="note">In brackets are 95% intervals, which count each patient once where
+patients are known. A dash means that the test samples cannot tell. The predictive values hold where the class is as
+common as in these samples.</p>{% endif %}
 {% if mistakes %}<h3>The most frequent mistakes</h3>{{ parts.table(mistakes) }}
 {% elif confusions %}<h3>Where it is right and wrong</h3>
 <p class="note">Each row is a true class, and each column what the model called it.</p>

@@ -8,12 +8,13 @@ from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_point, with_interval
+from fedekd_app.reporting.seal import sealed
 
 NAME = "card.md"
 
 
 def model_card(model: Mapping[str, Any]) -> str:
-    return "\n\n".join(_paragraphs(model, Task.model_validate(model["task"]))) + "\n"
+    return sealed("\n\n".join(_paragraphs(model, Task.model_validate(model["task"]))) + "\n")
 
 
 def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:

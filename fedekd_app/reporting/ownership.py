@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fedekd_app.errors import InTheWayError
 from fedekd_app.files import excerpt, is_tensorfile, round_in, tensor_metadata
+from fedekd_app.reporting.seal import is_edited
 
 Proof = Callable[[Path], bool]
 #: By glob pattern: the test that a file there must pass.
@@ -36,6 +37,11 @@ def _settings(path: Path) -> bool:
 
 def _page(path: Path) -> bool:
     return b"<footer>FedeKD " in excerpt(path, end=True)
+
+
+def _card(path: Path) -> bool:
+    """People fill model cards in, and one that they have is theirs."""
+    return _holds(rb"\A# FedeKD model card: ")(path) and not is_edited(path.read_text("utf-8", "replace"))
 
 
 def _round(path: Path) -> bool:
@@ -78,7 +84,7 @@ RUN_REPORT: Layout = {"report.html": _page, **_figures("deltas", "gate", "bytes"
 _CURVES = [f"{kind}-{place}" for kind in ("roc", "calibration") for place in "1234"]
 SITE_REPORT: Layout = {"report.html": _page, **_figures("learning", "residuals", *_CURVES)}
 SAMPLES: Layout = {"test.csv": _holds(rb"\Aid,.*prediction.*,weight\b")}
-MODEL: Layout = {"model.json": _document("fedekd", "site"), "card.md": _holds(rb"\A# FedeKD model card: ")}
+MODEL: Layout = {"model.json": _document("fedekd", "site"), "card.md": _card}
 EVALUATED: Layout = {"result.json": _document("evaluated", "site")}
 EVALUATION: Layout = {**EVALUATED, **SAMPLES, **SITE_REPORT}
 STUDY_REPORT: Layout = {
@@ -112,8 +118,8 @@ _SITE: Layout = {
     **VERDICT,
     **SAMPLES,
     "state/outputs.safetensors": is_tensorfile,
-    "state/fold-*/model.json": MODEL["model.json"],
-    "state/fold-*/weights.safetensors": is_tensorfile,
+    **{f"state/{folder}/model.json": MODEL["model.json"] for folder in ("fold-*", "alone")},
+    **{f"state/{folder}/weights.safetensors": is_tensorfile for folder in ("fold-*", "alone")},
     "state/data.safetensors": is_tensorfile,
     "state/data-fold-*.safetensors": is_tensorfile,
     "state/.lock": lambda _: False,  # only an empty one is ours

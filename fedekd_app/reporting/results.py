@@ -11,10 +11,9 @@ from fedekd_app import __version__
 from fedekd_app.config.settings import Settings
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.results import SiteResult, Summary
-from fedekd_app.files import read_versioned
+from fedekd_app.files import RESULT_VERSION, read_versioned
 from fedekd_app.reporting.display import Display, headline, to_settle
 
-FORMAT_VERSION = 2
 Json = dict[str, Any]
 
 
@@ -38,7 +37,7 @@ def build_result(
     }
     packages = {name: version(name) for name in ("flwr", "torch", "numpy")}
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": RESULT_VERSION,
         "status": "failed" if error else "completed",
         "error": error,
         "experiment": experiment,
@@ -62,7 +61,7 @@ def _stored(sites: Mapping[str, SiteResult], summary: Summary) -> Json:
 
 def read_result(path: Path) -> Json:
     """One of format version 1 compared each site with its twin, and called any Δ on the wrong side "harmed"."""
-    result = read_versioned(path, FORMAT_VERSION)
+    result = read_versioned(path, RESULT_VERSION)
     if result["format_version"] > 1:
         return result
     metric, sites = METRICS[result["metric"]], {}

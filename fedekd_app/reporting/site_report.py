@@ -4,14 +4,12 @@ from pathlib import Path
 
 from fedekd_app.evaluation.intervals import HARMED, HELPED
 from fedekd_app.evaluation.results import SiteResult
-from fedekd_app.files import read_versioned
+from fedekd_app.files import VERDICT_VERSION, read_versioned
 from fedekd_app.reporting import clinical
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_predictor, headline, with_interval
 from fedekd_app.reporting.figures import Charts
 from fedekd_app.reporting.page import write_page
 from fedekd_app.reporting.results import Json
-
-FORMAT_VERSION = 2
 
 _TOP = """
 <div class="kicker">{{ title }}</div><h1>{{ headline }}</h1>
@@ -44,7 +42,7 @@ alone, and “twin” a copy of the private model that learned from this site's 
 
 
 def write_site_report(home: Path) -> None:
-    record = read_versioned(home / "verdict.json", FORMAT_VERSION)
+    record = read_versioned(home / "verdict.json", VERDICT_VERSION)
     show, charts = Display.of(record["metric"]), Charts(home / "figures")
     site = SiteResult.of(show.metric, {"num-examples": record["sizes"]["train"]} | record["metrics"])
     rounds = {entry["round"]: [entry.get("val-score"), entry.get("val-local-score")] for entry in record["history"]}

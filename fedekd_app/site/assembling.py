@@ -5,7 +5,7 @@ from dataclasses import replace
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.data.keeping import with_kept_splits
-from fedekd_app.data.pool import SPLITS, Selection
+from fedekd_app.data.pool import Selection
 from fedekd_app.data.register import Register, keys_of
 from fedekd_app.data.sitedata import SiteData
 from fedekd_app.data.splitting import splitter
@@ -25,5 +25,5 @@ def assemble(
         if earlier:
             earlier.check_unchanged(data)
         return data
-    register = Register.of({split: keys_of(task, data.scaling, *part[split][:2]) for split in SPLITS if split in part})
+    register = Register.of({split: keys_of(task, data.scaling, *own[:2]) for split, own in part.items()})
     return replace(data, register=earlier.register.followed_by(register, found) if earlier else register)

@@ -11,6 +11,7 @@ from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.intervals import compare
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.scored import Scored
+from fedekd_app.evaluation.suppression import TELL_CLASS_SIZES, has_small_class
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.personalize.predictor import Choices, Predictor, unseen_outputs
 from fedekd_app.site.fold import Fold, Metrics
@@ -38,12 +39,15 @@ def close(folds: Sequence[Fold], metrics: Metrics, history: list[Metrics]) -> Ou
         _decide(last, teams[-1], dict(validation.outputs), validation.labels)
     metrics |= {"kept-previous": 1} if teams[-1]["final"] is teams[-1].get("previous") else _choices(chosen[-1])
     test = Scored.of([part for fold, team in zip(folds, teams, strict=True) if (part := _test(fold, team))])
-    metrics |= _aggregates(last.plan.task, test.labels, test.outputs) if test else {}
+    metrics |= _aggregates(last.plan.task, test.labels, test.outputs, last.setup.discreet) if test else {}
     *cross_validated, exported = (Blend(team["final"]) for team in teams)
-    return Outcome(exported, metrics, history, test, validation, tuple(cross_validated))
+    alone = tuple(Blend(team["alone"]) for team in teams if last.alone and last.alone is not last.joined)
+    return Outcome(exported, metrics, history, test, validation, tuple(cross_validated), alone)
 
 
 _AS = {"joined": "final", "alone": "alone"}
+#: Each arm chooses between its own two, or Δ would credit the federation with the choice.
+_RIVALS = {"final": ("previous", "new"), "alone": ("previous-alone", "new-alone")}
 
 
 def _choices(predictors: Mapping[str, Predictor]) -> Metrics:
@@ -55,20 +59,24 @@ def _choices(predictors: Mapping[str, Predictor]) -> Metrics:
     }
 
 
-def _validate(fold: Fold, teams: Mapping[str, Members], previous: Previous | None) -> tuple[Outputs, Labels]:
+def _validate(fold: Fold, teams: Mapping[str, Members], previous: Mapping[str, Previous]) -> tuple[Outputs, Labels]:
     with fold.private.engine.seeded(fold.plan.seed):
         found, targets = unseen_outputs(fold.data.samples["validation"], fold.private.engine, list(teams.values()))
     centre, scale = fold.data.units
     outputs = {name: own.double().numpy() * scale + centre for name, own in zip(teams, found.unbind(1), strict=True)}
-    if previous and len(previous.rows):
-        outputs["previous"][previous.rows] = previous.held_out
+    for arm, own in previous.items():
+        if len(own.rows):
+            outputs[_RIVALS[arm][0]][own.rows] = own.held_out
     return outputs, fold.data.labels.get("validation") or Labels(fold.plan.task.kind, targets.numpy())
 
 
 def _with_previous(fold: Fold, teams: dict[str, Members], *, validates: bool) -> tuple[Outputs, Labels] | None:
-    """Adds any previous model to `teams`, as the final one if it is the better. Returns the validation outputs."""
-    if previous := fold.data.previous and fold.data.previous():
-        teams |= {"previous": previous.members, "new": teams["final"]}
+    """Adds any previous models to `teams`, each as its arm's if it is the better. Returns the validation outputs."""
+    previous = {arm: own for arm, own in fold.data.previous().items() if arm in teams}
+    if previous and fold.alone is fold.joined:
+        previous["alone"] = previous["final"]
+    for arm, own in previous.items():
+        teams |= dict(zip(_RIVALS[arm], (own.members, teams[arm]), strict=True))
     if not (validates and "validation" in fold.data.samples):
         return None
     outputs, labels = _validate(fold, teams, previous)
@@ -77,13 +85,12 @@ def _with_previous(fold: Fold, teams: dict[str, Members], *, validates: bool) ->
 
 
 def _decide(fold: Fold, teams: dict[str, Members], outputs: Outputs, labels: Labels) -> None:
-    if "previous" not in teams:
-        return
     metric = METRICS[fold.plan.task.metric]
-    previous, new = (metric.of(labels, outputs[name]) or 0.0 for name in ("previous", "new"))
-    if metric.sign * (previous - new) > 0:
-        for name in ("final", "alone") if fold.alone is fold.joined else ("final",):
-            teams[name], outputs[name] = teams["previous"], outputs["previous"]
+    for arm, (previous, new) in _RIVALS.items():
+        if previous in teams:
+            before, now = (metric.of(labels, outputs[name]) or 0.0 for name in (previous, new))
+            if metric.sign * (before - now) > 0:
+                teams[arm], outputs[arm] = teams[previous], outputs[previous]
 
 
 def _test(fold: Fold, teams: Mapping[str, Members]) -> tuple[Outputs, Labels] | None:
@@ -121,12 +128,14 @@ def _identity(member: Member) -> tuple[int, int]:
     return id(member.model), id(member.offset)
 
 
-def _aggregates(task: Task, labels: Labels, outputs: Outputs) -> Metrics:
+def _aggregates(task: Task, labels: Labels, outputs: Outputs, discreet: bool) -> Metrics:
     """All that the coordinator learns of the test samples."""
     metric = METRICS[task.metric]
     values: dict[str, float | None] = {"num-test": len(labels.targets)}
+    small = discreet and not task.regression and has_small_class(labels, outputs["final"].shape[1])
+    sent = [name for name in TASK_METRICS[task.kind] if name == task.metric or not (small and name in TELL_CLASS_SIZES)]
     for prefix, predictor in (("", "final"), ("local-", "alone")):
-        for name in TASK_METRICS[task.kind] if predictor in outputs else ():
+        for name in sent if predictor in outputs else ():
             values[prefix + ("score" if name == task.metric else name)] = METRICS[name].of(labels, outputs[predictor])
     others = [name for name in ("private", "twin", "previous") if name in outputs]
     values |= {f"{name}-score": metric.of(labels, outputs[name]) for name in others}

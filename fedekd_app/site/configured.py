@@ -20,8 +20,6 @@ from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.sitedata import SiteData, Split
 from fedekd_app.data.splitting import splitter
-from fedekd_app.distill.balance import balanced_loss
-from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import ModelError, SettingsError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.methods.registry import ignored_settings, method_for
@@ -31,7 +29,7 @@ from fedekd_app.seeds import derive
 from fedekd_app.site.by_patient import by_patient
 from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.site.feeding import Feed
-from fedekd_app.site.outcome import Outcome, Previous
+from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import FoldData, SiteSetup
 from fedekd_app.site.shared_model import check_shared, shared_architecture
@@ -42,6 +40,8 @@ from fedekd_app.training.loop import Learner
 
 if TYPE_CHECKING:
     from fedekd_app.site.earlier import EarlierFit, EarlierSite
+
+log = logging.getLogger("fedekd.site")
 
 
 @dataclass
@@ -133,7 +133,9 @@ class ConfiguredSite:
         if self.deployed and private.own and not self.own.model:
             raise SettingsError(f"the run suggests the model {private.name!r}: to use it, name it in site.toml")
         if ignored := ignored_settings(settings):
-            logging.getLogger("fedekd.site").warning("%s", ignored)
+            log.warning("%s", ignored)
+        if self.deployed and (lacking := self.own.lacks(settings.sites.get(self.name, Site()))):
+            log.warning("the experiment sets %s for this site, but only site.toml counts here", ", ".join(lacking))
         if shared:
             check_shared(settings, shared[0])
         if settings.cross_validation:
@@ -143,7 +145,7 @@ class ConfiguredSite:
         self.check_patients()
         unnamed = self.data.splits["train"].patients is None and self.own.patient is not False
         if settings.privacy.epsilon and unnamed and not settings.data.name:
-            logging.getLogger("fedekd.site").warning(
+            log.warning(
                 "no patients were found, so ε protects each sample: if a patient has several, set patient or "
                 "patient-pattern, and if not, set patient = false"
             )
@@ -159,6 +161,10 @@ class ConfiguredSite:
 
         settings = self.settings
         selections, moved = read_samples(settings, self.name, self.own, self.cache)
+        if settings.earlier:
+            from fedekd_app.site.earlier import check_not_anothers
+
+            check_not_anothers(settings, selections, self.home.parent if self.deployed else None)
         if self.earlier:
             self.earlier.check(settings, self.own.model or settings.private_model(self.name), self.encoder)
         parts = [selections]
@@ -216,7 +222,7 @@ class ConfiguredSite:
             publish=publish,
             sends_noise=self.name in settings.stress.noise_proxy,
             compares_proxy=self.twins is None,
-            label_loss=self._balanced_loss() if settings.goal else None,
+            discreet=self.deployed,
         )
         own = {
             "experiment": self.experiment,
@@ -228,16 +234,6 @@ class ConfiguredSite:
         # A simulation skips the wait for the disk: the checksum still catches what a power cut tears.
         store = Store(self.home / "state", own | settings.identity(), durable=self.deployed)
         return Participant(self.name, settings, setup, store)
-
-    def _balanced_loss(self) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-        task = self.settings.task
-        prior = OBJECTIVES[task.kind].prior(torch.from_numpy(self.data.splits["train"].targets), task.outputs)
-        return partial(balanced_loss, task.multi_label, prior.to(self.engine.device))
-
-    def _previous(self, earlier: "EarlierFit", data: SiteData) -> Previous:
-        assert earlier.model
-        blend = earlier.model.heads(code_dir=self.own.code_dir or self.settings.code_dir)
-        return earlier.previous(blend.to(self.engine.device).members, data)
 
     def _fold(self, index: int, data: SiteData) -> FoldData:
         task, feed, first = self.settings.task, self.feed, self.name == self.settings.site_names[0]
@@ -257,9 +253,9 @@ class ConfiguredSite:
             return fold
         # A consensus has one optimum, and its totals hold each site's part, so it is reached afresh.
         inherit = partial(earlier.inherit, alones_proxy=not self.settings.plus.consensus)
-        return replace(
-            fold, inherit=inherit, previous=partial(self._previous, earlier, data) if earlier.model else None
-        )
+        code_dir = self.own.code_dir or self.settings.code_dir
+        previous = partial(earlier.previous, data, lambda: self.new_private(False).model, code_dir, self.engine.device)
+        return replace(fold, inherit=inherit, previous=previous)
 
     def _twin_key(self, data: SiteData) -> str:
         decisive = ("seed", "rounds", "goal.", "task.", "train.", "runtime.")

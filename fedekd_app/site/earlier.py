@@ -1,32 +1,34 @@
 """What an earlier run left at a site, for the run that goes on from it. It is only ever read."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from fedekd_app import tensorfile
 from fedekd_app.config.settings import Settings
-from fedekd_app.data.pool import VALIDATION
+from fedekd_app.data.pool import SPLITS, TEST, VALIDATION, Selection
 from fedekd_app.data.register import Register
 from fedekd_app.data.scaling import Scaling
 from fedekd_app.data.sitedata import SiteData
 from fedekd_app.errors import EarlierError
-from fedekd_app.files import read_versioned, round_files
+from fedekd_app.files import RESULT_VERSION, read_versioned, round_files
 from fedekd_app.models.wrappers import Member
 from fedekd_app.site.arms import Arm, SoloArm
 from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.site.export import CARD, Exported, checksum_of
 from fedekd_app.site.migration import is_version_1
 from fedekd_app.site.outcome import Previous
-from fedekd_app.site.record import fold_folder, load_outputs
+from fedekd_app.site.record import load_outputs, predictor_folder
 from fedekd_app.tensorfile import Tensors, group
 
-_RESULT_VERSION = 2
+log = logging.getLogger("fedekd.site")
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,10 @@ class EarlierFit:
     @cached_property
     def model(self) -> Exported | None:
         """None if the site missed the closing exchange."""
-        folder = self.site.home / "model" if self.fold is None else fold_folder(self.site.home, self.fold)
+        return self._exported("final")
+
+    def _exported(self, arm: str) -> Exported | None:
+        folder = predictor_folder(self.site.home, arm, self.fold)
         return Exported.open(folder) if (folder / CARD).exists() else None
 
     def check_unchanged(self, data: SiteData) -> None:
@@ -108,32 +113,78 @@ class EarlierFit:
                 "on: keep its data, sites, seed and folds"
             )
 
+    @cached_property
+    def _tensors(self) -> Tensors:
+        tensors = self.site.state[0]
+        return tensors if self.fold is None else group(tensors, f"fold-{self.fold + 1}")
+
+    def _private_weights(self, role: str) -> Tensors:
+        """Release 0.1 had no alone arm, so the twin stands in, which had also learned alone."""
+        old = {"joined": "private"}.get(role, "twin") if is_version_1(self.site.state[1]) else f"{role}/private"
+        return group(self._tensors, f"{old}/model")
+
     def inherit(self, arms: Mapping[str, Arm], *, alones_proxy: bool) -> None:
-        """Release 0.1 had no alone arm, so that one then starts from the twin, which had also learned alone."""
-        tensors, note = self.site.state
-        tensors = tensors if self.fold is None else group(tensors, f"fold-{self.fold + 1}")
         for role, arm in arms.items():
-            old = {"joined": "private"}.get(role, "twin") if is_version_1(note) else f"{role}/private"
-            if weights := group(tensors, f"{old}/model"):
+            if weights := self._private_weights(role):
                 _load(arm.state.private.model, weights)
                 arm.state = replace(arm.state, fresh=False)
             if isinstance(arm, SoloArm) and alones_proxy:
-                arm.broadcast = group(tensors, f"{role}/broadcast") or arm.broadcast
+                arm.broadcast = group(self._tensors, f"{role}/broadcast") or arm.broadcast
 
-    def previous(self, members: dict[str, Member], data: SiteData) -> Previous:
+    def previous(
+        self, data: SiteData, new_private: Callable[[], nn.Module], code_dir: Path | None, device: torch.device
+    ) -> dict[str, Previous]:
+        """The "final" predictor, and the "alone" one where there was that arm."""
+        if not self.model:
+            return {}
+
+        def stored(arm: str, model: Exported) -> Previous:
+            return self._validated(arm, model.heads(code_dir=code_dir).to(device).members, data)
+
+        previous = {"final": stored("final", self.model)}
+        if alone := self._exported("alone"):
+            previous["alone"] = stored("alone", alone)
+        elif weights := self._private_weights("twin"):
+            _load(twin := new_private(), weights)
+            previous["alone"] = Previous({"twin": Member(twin)}, np.zeros(0, int), np.zeros(0))
+        return previous
+
+    def _validated(self, arm: str, members: dict[str, Member], data: SiteData) -> Previous:
         """Its linear members were fitted on its validation rows too, so there its stored outputs stand in."""
         assert self.model
         home = self.site.home
         stored = load_outputs(home, self.model.task.kind, checksum_of(home / "model")).get("validation")
         if not stored or (self.fold is None and stored.folds.any()):
             return Previous(members, np.zeros(0, int), np.zeros(0))
-        outputs = stored.outputs["final"][stored.folds == (self.fold or 0)]
+        outputs = stored.outputs[arm][stored.folds == (self.fold or 0)]
         if not data.register:
             return Previous(members, np.arange(len(outputs)), outputs)
         place = {key: at for at, key in enumerate(_validation_inputs(self.register))}
         now = _validation_inputs(data.register)
         rows = np.flatnonzero([key in place for key in now])
         return Previous(members, rows, outputs[[place[key] for key in now[rows]]])
+
+
+def check_not_anothers(settings: Settings, selections: Mapping[str, Selection], state: Path | None) -> None:
+    """A site that was renamed, or took in another's patients, would test on what the proxy has learned from."""
+    assert settings.earlier
+    for name in sorted(settings.earlier.sites.keys() - settings.site_names):
+        try:
+            absent = EarlierSite.find(settings, name, state)
+        except EarlierError:  # its folder is elsewhere, as in a deployment it usually is
+            continue
+        if not absent or (state and absent.state[1]["stamp"]["site"] != name):
+            continue
+        fit = absent.fit(None)
+        parts = [selections[split][:2] for split in SPLITS]
+        known = sum(fit.register.learned_among(settings.task, fit.scaling, *part) for part in parts)
+        if 2 * known > (fit.register.splits[~fit.register.gone] < TEST).sum():
+            raise EarlierError(
+                f"{known:,} of its samples were learned from at the site {name}, and could now be tested on: "
+                "keep that name for them"
+            )
+        if known:
+            log.warning("%d of its samples are the same as ones that were learned from at the site %s", known, name)
 
 
 def _validation_inputs(register: Register) -> np.ndarray:
@@ -154,7 +205,7 @@ def _simulated(folder: Path | None, experiment: str) -> Path:
     seen = set()
     while folder and folder not in seen and (folder / "result.json").exists():
         seen.add(folder)
-        result = read_versioned(folder / "result.json", _RESULT_VERSION)
+        result = read_versioned(folder / "result.json", RESULT_VERSION)
         if result["experiment"] == experiment:
             return folder
         folder = (before := result["config"].get("earlier")) and Path(before["dir"])

@@ -11,8 +11,8 @@ import numpy as np
 from fedekd_app.config.loading import cache_dir, validate
 from fedekd_app.config.site import Site
 from fedekd_app.data.delimited import SHEETS
-from fedekd_app.data.pool import READER_VERSION, TEST, Pool
-from fedekd_app.data.register import Register, keys_of
+from fedekd_app.data.pool import READER_VERSION, Pool
+from fedekd_app.data.register import Register
 from fedekd_app.data.sheets import read_sheet
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.errors import DataError
@@ -20,8 +20,6 @@ from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.site.export import Exported
 from fedekd_app.site.prediction import outputs_of, stored_batches
-
-_BEYOND_CHANCE = 5
 
 log = logging.getLogger("fedekd.site")
 
@@ -39,7 +37,7 @@ def evaluate(folder: Path, source: Path, given: Mapping[str, Any], code_dir: Pat
     """`given` are a site's keys, for data that is saved otherwise than the model's own."""
     model = Exported.open(folder)
     task, network = model.task, model.blend(code_dir=code_dir)
-    pool = read_labelled(source, task, _reading(model, source, given), cache_dir())
+    pool = _read(model, source, given)
     if not len(pool):
         raise DataError(f"{source} holds no labelled sample")
     if task.image and model.reader_version != READER_VERSION:
@@ -56,10 +54,24 @@ def evaluate(folder: Path, source: Path, given: Mapping[str, Any], code_dir: Pat
     )
 
 
+def _read(model: Exported, source: Path, given: Mapping[str, Any]) -> Pool:
+    reading, pattern = _reading(model, source, given), model.reading.patient_pattern
+    if not pattern or given.keys() & {"patient", "patient-pattern"}:
+        return read_labelled(source, model.task, reading, cache_dir())
+    try:
+        return read_labelled(source, model.task, reading.model_copy(update={"patient_pattern": pattern}), cache_dir())
+    except DataError as error:  # another hospital names its files its own way
+        pool = read_labelled(source, model.task, reading, cache_dir())
+        log.warning("the patient-pattern of the model's site does not fit, so give this data's own: %s", error)
+        return pool
+
+
 def _reading(model: Exported, source: Path, given: Mapping[str, Any]) -> Site:
     """The model's site's own keys, less those that name columns which this file lacks."""
     own = model.reading
-    reading = validate(Site, own.model_dump() | {"groups": (), "patient": None} | dict(given))
+    no_patients = own.patient is False and "patient-pattern" not in given
+    unset = {"groups": (), "patient": False if no_patients else None, "patient-pattern": None}
+    reading = validate(Site, own.model_dump() | unset | dict(given))
     wanted = {key: names for key, names in (("groups", own.groups), ("patient", [own.patient])) if key not in given}
     if not (source.is_file() and source.suffix.lower() in SHEETS and (own.groups or own.patient)):
         return reading
@@ -74,15 +86,9 @@ def _reading(model: Exported, source: Path, given: Mapping[str, Any]) -> Site:
 def _warn_of_known_samples(model: Exported, pool: Pool) -> None:
     """Only where the model still lies in its site's folder."""
     snapshot = model.folder.resolve().parent / "state" / "data.safetensors"
-    if snapshot.exists():
-        keys = keys_of(model.task, model.scaling, pool, np.arange(len(pool)))
-        keys[:, Register.PATIENT] = keys[:, Register.NAME] = 0  # another hospital may use the same ids
-        register = Register.read(snapshot)
-        known = int((register.match(keys, images=bool(model.task.image))[0] < TEST).sum())
-        # Where a table has few columns, different patients have equal rows.
-        repeated = 0 if model.task.image else 1 - len(set(register.keys[:, Register.INPUT])) / len(register.keys)
-        if known > _BEYOND_CHANCE * repeated * len(pool):
-            log.warning(
-                "%d of these %d samples are the same as ones that the model learned from, so its scores here may be "
-                "too high", known, len(pool),
-            )  # fmt: skip
+    rows = np.arange(len(pool))
+    if snapshot.exists() and (known := Register.read(snapshot).learned_among(model.task, model.scaling, pool, rows)):
+        log.warning(
+            "%d of these %d samples are the same as ones that the model learned from, so its scores here may be "
+            "too high", known, len(pool),
+        )  # fmt: skip

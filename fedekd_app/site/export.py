@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,6 @@ from fedekd_app.models.encoders import Encoded
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.seeds import derive
 from fedekd_app.site.encoding import LocalEncoder, load_encoder
-from fedekd_app.site.outcome import Outcome
 
 FORMAT_VERSION = 2
 CARD, WEIGHTS = "model.json", "weights.safetensors"
@@ -41,6 +40,7 @@ _READING = {
     "ignore",
     "labels",
     "patient",
+    "patient_pattern",
     "groups",
 }
 _PROBE_TOLERANCE = 1e-3  # of the largest output, which leaves room for another CPU's rounding
@@ -49,24 +49,23 @@ _MOST_SCALES_IN_FLOAT32 = 1e4  # of a target's centre, beyond which float32 blur
 log = logging.getLogger("fedekd.site")
 
 
-def export(
-    folder: Path,
-    name: str,
-    plan: Plan,
-    outcome: Outcome,
-    architectures: Mapping[str, Architecture] | None = None,
-    scaling: Scaling | None = None,
-    site: Site | None = None,
-    reader_version: int = READER_VERSION,
-    encoder: LocalEncoder | None = None,
-    ranges: Ranges | None = None,
-) -> None:
-    """`architectures` are those of "private", "proxy" and "linear". A plug-in site has none to record.
+@dataclass(frozen=True)
+class Origin:
+    """How a model is built and its inputs are prepared. A plug-in site's own code knows that, so it records none."""
 
-    The caller adds an encoder's weights, where the folder needs them.
-    """
-    members = []
-    for role, member in outcome.predictor.members.items():
+    #: Those of "private", "proxy" and "linear".
+    architectures: Mapping[str, Architecture] = field(default_factory=dict)
+    scaling: Scaling = field(default_factory=dict)
+    reading: Site = field(default_factory=Site)
+    reader_version: int = READER_VERSION
+    encoder: LocalEncoder | None = None
+    ranges: Ranges | None = None
+
+
+def export(folder: Path, name: str, plan: Plan, predictor: Blend, origin: Origin) -> None:
+    """The caller adds an encoder's weights, where the folder needs them."""
+    architectures, encoder, members = origin.architectures, origin.encoder, []
+    for role, member in predictor.members.items():
         architecture = architectures[_kind(role)] if architectures else None
         members.append({
             "role": role,
@@ -77,13 +76,13 @@ def export(
             "found_in": str(architecture.folder) if architecture and architecture.own and architecture.folder else None,
         })  # fmt: skip
     weights: dict[str, Mapping[str, Tensor]] = {}
-    for role, member in outcome.predictor.members.items():
+    for role, member in predictor.members.items():
         state = weights[role] = member.model.state_dict()
         # A state_dict leaves these out, and a new model may draw them afresh.
         buffers = member.model.named_buffers(remove_duplicate=False)
         weights[f"{role}-buffers"] = {name: buffer for name, buffer in buffers if name not in state}
     width = encoder.card.width if encoder else 0
-    note = {"probe": _probe(outcome.predictor, plan.task, width).tolist()} if architectures else {}
+    note = {"probe": _probe(predictor, plan.task, width).tolist()} if architectures else {}
     tensorfile.save(folder / WEIGHTS, tensorfile.nest(weights), note, durable=True)
     card = {
         "format_version": FORMAT_VERSION,
@@ -91,16 +90,16 @@ def export(
         "site": name,
         "method": plan.method,
         "task": plan.task.model_dump(mode="json"),
-        "scaling": scaling or {},
-        "reading": (site or Site()).model_dump(mode="json", include=_READING),
-        "reader_version": reader_version,
+        "scaling": origin.scaling,
+        "reading": origin.reading.model_dump(mode="json", include=_READING),
+        "reader_version": origin.reader_version,
         "encoder": encoder and encoder.description,
         "members": members,
-        "ranges": ranges and ranges.stored(),
+        "ranges": origin.ranges and origin.ranges.stored(),
         "scores": {},
     }
     write_json(folder / CARD, card)
-    if architectures and any(architecture.own for architecture in architectures.values()):
+    if any(architecture.own for architecture in architectures.values()):
         try:
             Exported.open(folder).heads()
         except ModelError as error:

@@ -1,18 +1,19 @@
 """A site's arms on one split of its data, from their first state to their final predictors."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedekd_app.config.plan import Plan
+from fedekd_app.distill.balance import balanced_loss
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import DivergedError, SettingsError
 from fedekd_app.evaluation.metrics import METRICS, Labels
@@ -152,6 +153,18 @@ class Fold:
             metrics |= {f"{OWN}val-{name}": value for name, value in found.items()}
         return METRICS[self.plan.task.metric].of(labels, outputs)
 
+    @cached_property
+    def _label_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """Under a goal, rare classes count as much as common ones."""
+        task = OBJECTIVES[self.plan.task.kind]
+        if not self.plan.goal:
+            return lambda outputs, targets: task.loss(outputs, targets).mean()
+        labels, device = self.data.samples["train"].targets, self.private.engine.device
+        prior = cache(lambda outputs: task.prior(labels, outputs).to(device))
+        return lambda outputs, targets: balanced_loss(
+            self.plan.task.multi_label, prior(outputs.shape[1]), outputs, targets
+        )
+
     def _site(self, round: int) -> SiteRound:
         task, samples, twin = OBJECTIVES[self.plan.task.kind], self.data.samples, self.twin
         metrics = Metrics()
@@ -164,7 +177,7 @@ class Fold:
             training=self.plan.train,
             engine=self.private.engine,
             samples={split: part for split, part in samples.items() if split != "test"},
-            label_loss=self.setup.label_loss or (lambda outputs, targets: task.loss(outputs, targets).mean()),
+            label_loss=self.setup.label_loss or self._label_loss,
             new_proxy=self.setup.new_proxy,
             score=partial(self._score, metrics),
             metrics=metrics,

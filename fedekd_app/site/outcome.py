@@ -10,7 +10,7 @@ from fedekd_app.models.wrappers import Blend, Member
 
 
 class Previous(NamedTuple):
-    """The model that an earlier run left at this site."""
+    """An arm's predictor from an earlier run at this site."""
 
     members: dict[str, Member]
     #: The validation rows that it had too, and its outputs there from fits that had left them out.
@@ -31,3 +31,5 @@ class Outcome:
     validation: Scored | None = None
     #: The predictors that gave a cross-validation's test outputs.
     folds: tuple[Blend, ...] = ()
+    #: The alone arm's, for those folds and the exported fit, where it is not the joined arm's too.
+    alone: tuple[Blend, ...] = ()

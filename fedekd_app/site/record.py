@@ -18,26 +18,27 @@ from fedekd_app.evaluation.metrics import Labels, chances
 from fedekd_app.evaluation.operating import OperatingPoint
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.scores import named
-from fedekd_app.files import write_csv
+from fedekd_app.files import VERDICT_VERSION, write_csv
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.tensorfile import group, nest
 
-FORMAT_VERSION = 2  # reporting/site_report.py reads verdict.json
 VERDICT, OUTPUTS = "verdict.json", "state/outputs.safetensors"
 _DISAGREEMENTS = 12
 _THUMBNAIL = (128, 128)
 
 
-def fold_folder(home: Path, fold: int) -> Path:
-    """Where a fold's predictor is kept, for next month's to be set against."""
-    return home / "state" / f"fold-{fold + 1}"
+def predictor_folder(home: Path, arm: str, fold: int | None) -> Path:
+    """Where the "final" or "alone" predictor of a fold, or of the exported fit, is kept for next month's to meet."""
+    if fold is None:
+        return home / ("model" if arm == "final" else "state/alone")
+    return home / "state" / f"fold-{fold + 1}{'' if arm == 'final' else '-alone'}"
 
 
 def record_of(name: str, plan: Plan, outcome: Outcome, trained: int, test: Split | None) -> dict[str, Any]:
     """The part of verdict.json that no threshold changes."""
     assert outcome.test
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": VERDICT_VERSION,
         "site": name,
         "method": plan.method,
         "metric": plan.task.metric,

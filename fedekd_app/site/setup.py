@@ -33,9 +33,9 @@ class FoldData:
     vectors: Callable[[], Vectors] = no_vectors
     patients: Callable[[], Patients] = no_vectors
     pooled_vectors: Callable[[], dict[str, Vectors]] = no_vectors
-    #: Where the run goes on from an earlier one: gives each arm its earlier models, and the model that was exported.
+    #: Where the run goes on from an earlier one: gives each arm its earlier models, and its earlier predictor.
     inherit: Callable[[Mapping[str, Arm]], None] = lambda arms: None
-    previous: Callable[[], Previous] | None = None
+    previous: Callable[[], dict[str, Previous]] = dict
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class SiteSetup:
     sends_noise: bool = False
     #: Whether `publish` wants the global proxy's test outputs too.
     compares_proxy: bool = False
+    #: Whether its replies go to somebody else, and so must not give a small class away.
+    discreet: bool = False
 
     @property
     def size(self) -> int:

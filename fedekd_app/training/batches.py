@@ -55,9 +55,9 @@ class BatchReader:
             return 0
         taken = [key for key in batch if key in self.arguments and key not in _TARGET_KEYS]
         usual = [key for key in _INPUT_KEYS if key in batch]
-        if len(usual) == 1 and len(taken) < 2:
+        if len(usual) == 1 and taken in ([], usual):
             return usual[0]
-        if not taken or len(usual) > len(taken):
+        if not taken or not set(usual) <= set(taken):
             raise _unclear(batch)
         return taken
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from fedekd_app.calling import Inputs, parts_of
 from fedekd_app.config.sections import Training
@@ -76,6 +76,12 @@ class LoaderSamples:
     def in_order(self) -> Iterator[tuple[Tensor, Tensor]]:
         """In one order, though a loader that shuffles or augments still does."""
         return self._epoch(0)
+
+    def ids(self, count: int) -> list[str]:
+        """For `in_order`'s samples: their places in the data set, or blanks where a sampler hides those."""
+        sampler = getattr(self.loader.batch_sampler, "sampler", None)
+        ordered = isinstance(sampler, SequentialSampler) or isinstance(self.loader.dataset, IterableDataset)
+        return [str(row) if ordered else "" for row in range(count)]
 
     def read(self, batch: Any) -> Labelled:
         inputs = self.reader.inputs(batch)

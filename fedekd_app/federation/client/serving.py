@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import sys
 from collections.abc import Mapping
 from functools import lru_cache, partial
 from pathlib import Path
@@ -21,6 +20,7 @@ from fedekd_app.evaluation.suppression import FEWEST_SHOWN, is_small
 from fedekd_app.federation.client.bundle import foreign_code
 from fedekd_app.federation.client.outbound import Outbox, Reply
 from fedekd_app.federation.client.updating import Protected, update
+from fedekd_app.federation.simulated import is_simulated
 from fedekd_app.federation.vocabulary import CONFIG
 from fedekd_app.federation.wire import CENSUS, Request
 from fedekd_app.methods.registry import protects_updates
@@ -37,7 +37,7 @@ _SITES_OWN_FOLDERS = ("cache", "flwr", "plans")
 def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None, bundle: bytes | None = None) -> Reply:
     """`file` is a deployed site's site.toml, and `bundle` the app that was submitted, where that is not what runs."""
     message = outbox.request
-    if not file and ("ray" not in sys.modules or "partition-id" not in node) and not node.get("direct"):
+    if not file and not is_simulated(node):
         raise SettingsError("this node has no site.toml: start it with `fedekd site`, or set FEDEKD_SITE")
     consent = _consent(outbox, Path(file), bundle) if file else None
     if CENSUS in message.content.config_records.get(CONFIG, {}):

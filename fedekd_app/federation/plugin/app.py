@@ -134,6 +134,8 @@ class App:
         if self._trains_on_soft_labels and not self.rule.is_soft(targets):
             targets = nn.functional.one_hot(targets.flatten().long(), self.outputs).float()
         if isinstance(loss, _Loss) and type(loss).__module__.startswith("torch."):
+            if self.rule.kind == "multi-label" and not (targets >= 0).all():
+                raise DataError(f"{type(loss).__name__} would learn from masked labels: leave loss= out, or mask in it")
             # A user's loop converts the targets for these; a loss of their own gets them as they are.
             targets = targets.float() if targets.shape == outputs.shape else targets.flatten().long()
         return loss(outputs, targets).mean()

@@ -1,7 +1,6 @@
 """The client half of the `FedeKD` strategy, for other people's Flower apps."""
 
 import json
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -28,12 +27,13 @@ from fedekd_app.federation.client.updating import Protected, update
 from fedekd_app.federation.plugin.app import App, Given, Loss, OwnMetrics
 from fedekd_app.federation.plugin.patients import by_patient, check_boundable
 from fedekd_app.federation.plugin.recording import if_drawable
+from fedekd_app.federation.simulated import is_simulated, under_ray
 from fedekd_app.federation.wire import Request
 from fedekd_app.methods.registry import protects_updates
 from fedekd_app.privacy.peers import NAME, Keyring
 from fedekd_app.privacy.release import Releases
 from fedekd_app.site.consent import Consent
-from fedekd_app.site.export import export
+from fedekd_app.site.export import Origin, export
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import OWN, FoldData, SiteSetup
@@ -148,17 +148,12 @@ class _Site:
             protected.releases.begin(app.first_broadcast())
         sizes = {"num-examples": len(app.samples["train"]), "num-validation": len(app.samples.get("validation", ()))}
         # Only a simulation is sure to bring up as many nodes as its node config says.
-        nodes = int(self.node["num-partitions"]) if self._under_ray else 0
+        nodes = int(self.node["num-partitions"]) if under_ray(self.node) else 0
         return Reply(sizes | {"num-nodes": nodes}, encoder=request.encoder)
 
     @property
-    def _under_ray(self) -> bool:
-        ray = sys.modules.get("ray")
-        return set(self.node) == {"partition-id", "num-partitions"} and bool(ray and ray.is_initialized())
-
-    @property
     def simulated(self) -> bool:
-        return self._under_ray or bool(self.node.get("direct"))
+        return is_simulated(self.node)
 
     @cached_property
     def _protected(self) -> Protected | None:
@@ -190,6 +185,7 @@ class _Site:
             publish=partial(self._publish, app),
             label_loss=app.label_loss if app.given.loss else None,
             own_metrics=app.own_metrics if app.given.metrics else None,
+            discreet=not self.simulated,
         )
         shapes = [(key, tuple(value.shape)) for key, value in app.given.private.state_dict().items()]
         stamp = {
@@ -208,10 +204,11 @@ class _Site:
                 found = app.own_metrics(torch.from_numpy(test.outputs[arm]), torch.from_numpy(test.labels.targets))
                 outcome.metrics.update({prefix + name: value for name, value in found.items()})
         test, validation = (split and _plainly_labelled(split) for split in (outcome.test, outcome.validation))
+        test = test and replace(test, ids=app.samples["test"].ids(len(test)))
         outcome = replace(outcome, predictor=app.whole(outcome.predictor), test=test, validation=validation)
         if not find_spec("sklearn"):
             log.warning("this site gets its model, but no card or report.html: they need scikit-learn and matplotlib")
-            export(self.home / "model", self.own.name, app.plan, outcome)
+            export(self.home / "model", self.own.name, app.plan, outcome.predictor, Origin())
             return
         from fedekd_app.federation.publishing import publish
 
