@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+STUDIES ?= heart no_harm small-sites stress plus ablations gate stroke stroke-privacy tuberculosis images privacy
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test mutants lint benchmark results install
@@ -28,17 +29,16 @@ benchmark: install .venv/fluke
 	$(BIN)/python benchmarks/deployment.py
 
 # Hours of work. An interrupted study goes on where it stopped. Precision is fixed, since "auto" depends on the processor.
-# The stroke, tuberculosis and image studies need their files first: see docs/results.md.
+# The last five studies need files that you download first: see docs/results.md.
 results: install
 	cd examples/heart && python prepare.py
 	$(BIN)/python benchmarks/no_harm/prepare.py
-	set -e; for name in heart stroke tuberculosis no_harm images privacy small-sites stress plus ablations gate; do \
-	  study=$$(ls examples/$$name/study.toml benchmarks/$$name/study.toml conf/studies/$$name.toml 2>/dev/null || true); \
-	  $(BIN)/fedekd study $$study --set settings.runtime.precision=float32 --cells results/cells --out results/$$name; \
+	set -e; for name in $(STUDIES); do \
+	  study=$$(ls examples/$$name/study.toml examples/$$(echo $$name | tr - /).toml benchmarks/$$name/study.toml \
+	    conf/studies/$$name.toml 2>/dev/null || true); \
+	  $(BIN)/fedekd study $$study --set settings.runtime.precision=float32 $(OPTIONS) --cells results/cells --out results/$$name; \
 	  cp results/$$name/table.md docs/results/$$name.md; \
 	done
-	$(BIN)/fedekd study examples/stroke/privacy.toml --out results/stroke-privacy
-	cp results/stroke-privacy/table.md docs/results/stroke-privacy.md
 
 install: .venv/installed
 

@@ -1,5 +1,5 @@
 # One image for the coordinator and the sites. Build it from the repository's root:
-#     docker build -f docker/Dockerfile -t fedekd:0.1.0 .
+#     docker build -f docker/Dockerfile -t fedekd:0.2.0 .
 # The default PyTorch wheel runs on a CPU and on CUDA. For a smaller, CPU-only image, pass the address of
 # PyTorch's CPU index as --build-arg TORCH_INDEX.
 FROM python:3.11-slim-bookworm
