@@ -14,8 +14,7 @@ from fedekd_app.methods.registry import ignored_settings
 pytestmark = pytest.mark.usefixtures("no_pages")
 REGRESSION = {"data.name": "diabetes", "data.partition": "iid", "train.lr": 0.003, "rounds": 4}
 EVERY_METHOD = [
-    *((name, "digits") for name in METHODS),
-    *(pytest.param(name, "diabetes", marks=pytest.mark.slow) for name in METHODS if name != "fedproto"),
+    (name, data) for name in METHODS for data in ("digits", "diabetes") if (name, data) != ("fedproto", "diabetes")
 ]
 
 
@@ -37,7 +36,10 @@ def test_feddyns_server_state_is_the_mean_drift_even_when_sites_miss_rounds(tmp_
     torch.testing.assert_close(server["memory/1.weight"], drift / 3)
 
 
-@pytest.mark.parametrize(("method", "data"), EVERY_METHOD)
+@pytest.mark.parametrize(
+    ("method", "data"),
+    [pytest.param(*case, marks=pytest.mark.slow if "diabetes" in case else ()) for case in EVERY_METHOD],
+)
 def test_every_method_learns_and_meets_the_same_twin(method, data, tmp_path, twins, untrained_rmse):
     task = REGRESSION if data == "diabetes" else {}
     result = run(
