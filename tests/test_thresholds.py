@@ -226,13 +226,14 @@ def test_other_units_and_known_patients_are_pointed_out(finished):
 
 
 @pytest.mark.slow
-def test_a_card_that_was_filled_in_is_not_replaced(finished, tmp_path):
-    card = shutil.copytree(finished / "out/sites/south", tmp_path / "south") / "model/card.md"
-    cli("threshold", card.parent, "--balance")
-    card.write_text(mine := card.read_text() + "Approved for the stroke unit.\n")
-    with pytest.raises(FedeKDError, match=r"card\.md"):
-        cli("threshold", card.parent, "--sensitivity", 0.8)
-    assert card.read_text() == mine
+@pytest.mark.parametrize("name", ["model/card.md", "test.csv"])
+def test_a_file_that_was_filled_in_is_not_replaced(name, finished, tmp_path):
+    home = shutil.copytree(finished / "out/sites/south", tmp_path / "south")
+    cli("threshold", home / "model", "--balance")
+    (home / name).write_text(mine := (home / name).read_text().replace("\n", ",reviewed\n", 1))
+    with pytest.raises(FedeKDError, match=name):
+        cli("threshold", home / "model", "--sensitivity", 0.8)
+    assert (home / name).read_text() == mine
 
 
 @pytest.mark.slow

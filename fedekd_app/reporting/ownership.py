@@ -3,6 +3,7 @@
 So a user's file under one of our names is not ours, and nor is a user's copy of our file under another name.
 """
 
+import csv
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -44,6 +45,15 @@ def _card(path: Path) -> bool:
     return _holds(rb"\A# FedeKD model card: ")(path) and not is_edited(path.read_text("utf-8", "replace"))
 
 
+def _samples(path: Path) -> bool:
+    """People review the calls in a column of their own, and the file is then theirs. Our probabilities come last."""
+    if not _holds(rb"\Aid,label,prediction,weight\b")(path):
+        return False
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        probabilities = [name.startswith("p_") for name in next(csv.reader(file))]
+    return probabilities[-1] or not any(probabilities)
+
+
 def _round(path: Path) -> bool:
     return path.name == f"round-{round_in(path)}.safetensors"
 
@@ -83,7 +93,7 @@ def _figures(*names: str) -> Layout:
 RUN_REPORT: Layout = {"report.html": _page, **_figures("deltas", "gate", "bytes", "seconds", "learning")}
 _CURVES = [f"{kind}-{place}" for kind in ("roc", "calibration") for place in "1234"]
 SITE_REPORT: Layout = {"report.html": _page, **_figures("learning", "residuals", *_CURVES)}
-SAMPLES: Layout = {"test.csv": _holds(rb"\Aid,.*prediction.*,weight\b")}
+SAMPLES: Layout = {"test.csv": _samples}
 MODEL: Layout = {"model.json": _document("fedekd", "site"), "card.md": _card}
 EVALUATED: Layout = {"result.json": _document("evaluated", "site")}
 EVALUATION: Layout = {**EVALUATED, **SAMPLES, **SITE_REPORT}
