@@ -144,6 +144,7 @@ def test_a_variant_keeps_its_method_and_a_cell_that_cannot_be_set_up_is_failed(t
         run_cells(DirectGrid.simulating(app, 3), tmp_path, 1, cache_dir())
     assert "1 failed" in cli("report", tmp_path)
     assert "cannot import" in text_of(tmp_path / "report.html")
+    assert "1 failed" in cli("report", tmp_path)  # tables with no figure in them are still ours to replace
 
 
 def test_a_settings_axis_is_in_order_though_the_first_method_lacks_a_value(tmp_path):

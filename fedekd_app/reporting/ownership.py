@@ -100,7 +100,7 @@ EVALUATION: Layout = {**EVALUATED, **SAMPLES, **SITE_REPORT}
 STUDY_REPORT: Layout = {
     "report.html": _page,
     "table.md": _holds(rb"\A### .*\n\n\| method \| seeds \|"),
-    "table.tex": _holds(rb"\A\\begin\{table\}\n(.*\n){4}method & seeds &"),
+    "table.tex": _holds(rb"\A\\begin\{table\}\n(.*\n){4}method & seeds "),
     "table.csv": _holds(rb"\Adataset,alpha,method,metric,seeds,seeds_planned,"),
     "cells.csv": _holds(rb"\Adataset,alpha,method,seed,status,"),
     **_figures("alpha-*-average", "alpha-*-worst", "sweep-[0-9]", "sweep-[0-9][0-9]"),
