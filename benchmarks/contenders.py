@@ -44,7 +44,8 @@ def ours(*assignments: str, rounds: int = 2, memory: bool = False) -> Timing:
         def watch() -> None:
             while not over.wait(0.5):
                 with suppress(psutil.Error):
-                    peak[0] = max(peak[0], sum(process.memory_full_info().pss for process in family.members()))
+                    tree = [root := psutil.Process(run.pid), *root.children(recursive=True)]
+                    peak[0] = max(peak[0], sum(process.memory_full_info().pss for process in tree))
 
         if memory:
             threading.Thread(target=watch, daemon=True).start()
