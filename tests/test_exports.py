@@ -13,6 +13,7 @@ from fedekd_app import FedeKDError, load_model, predict, tensorfile
 from fedekd_app.config.loading import cache_dir, load_settings
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Task
+from fedekd_app.config.site import Site
 from fedekd_app.data.doubts import collected_warnings
 from fedekd_app.data.prepare import prepare
 from fedekd_app.data.sitedata import SiteData
@@ -67,6 +68,14 @@ def test_a_model_that_cannot_be_rebuilt_says_so(tmp_path):
     with pytest.raises(FedeKDError, match="does not give the outputs of the one that was scored") as refusal:
         load_model(tmp_path / "model")
     assert found == [str(refusal.value)]
+
+
+def test_a_sites_keys_for_reading_go_with_its_model_and_its_paths_do_not(tmp_path):
+    site = Site(data=tmp_path, image_dir=tmp_path, model="linear", sheet="March", decimal=",", columns={"Alter": "age"})
+    blend = Blend({"private": Member(torch.nn.Linear(2, 2))})
+    export(tmp_path, "north", Plan(task=IMAGES), blend, Origin(reading=site))
+    reading = json.loads((tmp_path / "model.json").read_text())["reading"]
+    assert reading == {"decimal": ",", "columns": {"Alter": "age"}, "encoding": "utf-8-sig"}
 
 
 def test_a_large_target_keeps_its_precision(tmp_path):

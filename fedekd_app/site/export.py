@@ -28,21 +28,10 @@ from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.seeds import derive
 from fedekd_app.site.encoding import LocalEncoder, load_encoder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CARD, WEIGHTS = "model.json", "weights.safetensors"
-_READING = {
-    "window",
-    "decimal",
-    "encoding",
-    "columns",
-    "missing",
-    "image_column",
-    "ignore",
-    "labels",
-    "patient",
-    "patient_pattern",
-    "groups",
-}
+# These say how a site trains, or what to do with the one file that it trained on.
+_NOT_READING = {"model", "share_class_counts", "sheet", "split_column", "skip_unlabelled", "skip_unreadable"}
 _PROBE_TOLERANCE = 1e-3  # of the largest output, which leaves room for another CPU's rounding
 _MOST_SCALES_IN_FLOAT32 = 1e4  # of a target's centre, beyond which float32 blurs its differences
 
@@ -91,7 +80,7 @@ def export(folder: Path, name: str, plan: Plan, predictor: Blend, origin: Origin
         "method": plan.method,
         "task": plan.task.model_dump(mode="json"),
         "scaling": origin.scaling,
-        "reading": origin.reading.model_dump(mode="json", include=_READING),
+        "reading": _reading(origin.reading),
         "reader_version": origin.reader_version,
         "encoder": encoder and encoder.description,
         "members": members,
@@ -104,6 +93,18 @@ def export(folder: Path, name: str, plan: Plan, predictor: Blend, origin: Origin
             Exported.open(folder).heads()
         except ModelError as error:
             log.warning("%s", error)
+
+
+def _reading(site: Site) -> dict[str, Any]:
+    """The site's keys that new files are read by. One that holds a path belongs to this machine."""
+    keys = site.model_dump(include=Site.model_fields.keys() - _NOT_READING, exclude_none=True)
+    return site.model_dump(mode="json", include={key for key, value in keys.items() if not _has_path(value)})
+
+
+def _has_path(value: object) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return any(map(_has_path, value)) if isinstance(value, list | tuple) else isinstance(value, Path)
 
 
 def checksum_of(folder: Path) -> str:
