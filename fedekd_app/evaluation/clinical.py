@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.special import betaincinv
 
-from fedekd_app.evaluation.metrics import Labels, binary_auroc
+from fedekd_app.evaluation.metrics import Labels, UndefinedError, binary_auroc
 from fedekd_app.evaluation.operating import log_odds
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
@@ -30,13 +30,16 @@ def diagnostics(labels: Labels, outputs: np.ndarray, calls: np.ndarray, index: i
             entry["intervals"][name] = _exact(entry[name], _patients(shares[rows], patients[rows]))
         else:
             entry[name], entry["undefined"][name] = None, reason
-    if reason := entry["undefined"].get("sensitivity") or entry["undefined"].get("specificity"):
-        entry["auroc"], entry["undefined"]["auroc"] = None, reason
+    try:
+        if reason := entry["undefined"].get("sensitivity") or entry["undefined"].get("specificity"):
+            raise UndefinedError(reason)
+        area = binary_auroc(present, log_odds(labels.kind, outputs, index)[known], labels[known])
+    except UndefinedError as why:
+        entry["auroc"], entry["undefined"]["auroc"] = None, str(why)
     else:
-        area = binary_auroc(present, log_odds(labels.kind, outputs, index)[known], shares)
         entry["auroc"], variance = area.value, float(np.square(np.bincount(patients, area.influence)).sum())
         # As a share of as many trials as give DeLong's variance. That variance vanishes as the area nears 1.
-        fewest = min(_patients(shares[rows], patients[rows]) for rows in (present, ~present))
+        fewest = min(_patients(area.leverage[rows], patients[rows]) for rows in (present, ~present))
         trials = min(area.value * (1 - area.value) / variance, 3 * fewest) if variance > 1e-12 else fewest
         entry["intervals"]["auroc"] = _exact(area.value, trials)
     entry["counts"] = dict(zip(RATES, (int(rows.sum()) for rows, _ in among), strict=True))

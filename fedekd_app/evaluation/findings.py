@@ -87,19 +87,31 @@ def _difference(metric: Metric, labels: Labels, ours: np.ndarray, theirs: np.nda
 
 def _curves(test: Scored, index: int) -> dict[str, Any]:
     from sklearn.calibration import calibration_curve
-    from sklearn.metrics import roc_curve
 
     known, present = test.labels.of_class(index)
-    if present.all() or not present.any():
+    if not set(test.folds[known][present]) & set(test.folds[known][~present]):
         return {}
     curves, bins = {}, int(np.clip(known.sum() // _FEWEST_IN_A_BIN, 2, _BINS))
     for name in [name for name in ("alone", "final") if name in test.outputs]:
         scores = log_odds(test.labels.kind, test.outputs[name], index)[known]
-        roc = np.stack(roc_curve(present, scores, sample_weight=test.labels.shares[known])[:2])
+        roc = _mean_roc(present, scores, test.labels.shares[known], test.folds[known])
         kept = np.unique(np.linspace(0, roc.shape[1] - 1, _MOST_POINTS).astype(int))
         calibration = calibration_curve(present, label_probabilities(scores), n_bins=bins, strategy="quantile")
         curves[_SHOWN[name]] = {"roc": roc[:, kept].round(4).tolist(), "calibration": np.round(calibration, 4).tolist()}
     return curves
+
+
+def _mean_roc(present: np.ndarray, scores: np.ndarray, shares: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """The folds' mean sensitivity at each specificity, so that the area under the curve is the AUROC."""
+    from sklearn.metrics import roc_curve
+
+    mixed = (folds == fold for fold in np.intersect1d(folds[present], folds[~present]))
+    curves = [roc_curve(present[rows], scores[rows], sample_weight=shares[rows])[:2] for rows in mixed]
+    if len(curves) == 1:
+        return np.stack(curves[0])
+    corners = np.unique(np.concatenate([false for false, _ in curves]))
+    grid = (corners[:, None] + [-1e-9, 1e-9]).ravel()  # either side of each step
+    return np.stack([grid.clip(0, 1), np.mean([np.interp(grid, *curve) for curve in curves], 0)])
 
 
 def _by_group(task: Task, test: Scored, calls: Calls, values: Sequence[str], sought: list[int]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ Each also says how much every sample moves it, which a Δ's interval needs and l
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 
 _MOST_GRADES = 20
 _TINY = 1e-12
+_NO_MIXED_FOLD = "no fold has test samples of two classes"
 
 
 class UndefinedError(Exception):
@@ -21,13 +22,15 @@ class UndefinedError(Exception):
 
 @dataclass(frozen=True)
 class Labels:
-    """A split's labels, with each sample's weight and patient where it has them."""
+    """A split's labels, with each sample's weight, patient and fold where it has them."""
 
     #: As `task.kind`. Multi-label targets are samples × labels, with NaN or a negative number for a masked one.
     kind: str
     targets: np.ndarray
     weights: np.ndarray | None = None
     patients: np.ndarray | None = None
+    #: Under cross-validation, which fold's model scored each sample, from 0. None where one model scored them all.
+    folds: np.ndarray | None = None
 
     @property
     def shares(self) -> np.ndarray:
@@ -46,8 +49,8 @@ class Labels:
         )
 
     def __getitem__(self, rows: np.ndarray) -> "Labels":
-        weights, patients = (None if column is None else column[rows] for column in (self.weights, self.patients))
-        return Labels(self.kind, self.targets[rows], weights, patients)
+        columns = (None if column is None else column[rows] for column in (self.weights, self.patients, self.folds))
+        return Labels(self.kind, self.targets[rows], *columns)
 
     def of_class(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """The samples where it is known whether this class or label is present, and among those whether it is."""
@@ -60,9 +63,7 @@ class Labels:
         """Each label of a multi-label task as two classes: the samples where it is known, their labels and logits."""
         for targets, odds in zip(self.targets.reshape(log_odds.shape).T, log_odds.T, strict=True):
             known = targets >= 0
-            labels = Labels(
-                "classification", np.rint(targets[known]), None if self.weights is None else self.weights[known]
-            )
+            labels = replace(self[known], kind="classification", targets=np.rint(targets[known]))
             yield known, labels, np.stack([np.zeros(known.sum()), odds[known]], 1)
 
 
@@ -87,6 +88,13 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
 
 def label_probabilities(log_odds: np.ndarray) -> np.ndarray:
     return np.asarray(np.exp(-np.logaddexp(0, -log_odds.astype(np.float64))))
+
+
+def class_log_odds(logits: np.ndarray) -> np.ndarray:
+    """Of each class against the rest. Unlike probabilities, they stay apart where a model is very sure."""
+    padded = np.pad(logits.astype(np.float64), ((0, 0), (1, 1)), constant_values=-np.inf)
+    before, after = (np.logaddexp.accumulate(side, 1)[:, :-2] for side in (padded, padded[:, ::-1]))
+    return np.asarray(logits - np.logaddexp(before, after[:, ::-1]))
 
 
 def chances(kind: str, outputs: np.ndarray) -> np.ndarray:
@@ -153,25 +161,43 @@ def log_loss(labels: Labels, outputs: np.ndarray) -> Measured:
     return _mean(labels, -log_probabilities(outputs)[np.arange(len(outputs)), labels.classes])
 
 
-def binary_auroc(positive: np.ndarray, chance: np.ndarray, shares: np.ndarray) -> Measured:
-    """By DeLong's placements: a sample's mark is the share of the other class that it is rightly ranked against."""
-    level = np.unique(chance, return_inverse=True)[1]
-    leverage = shares / np.where(positive, shares[positive].sum(), shares[~positive].sum())
-    positives, negatives = np.bincount(level, leverage * positive), np.bincount(level, leverage * ~positive)
+def binary_auroc(positive: np.ndarray, scores: np.ndarray, labels: Labels) -> Measured:
+    """By DeLong's placements: a sample's mark is the share of the other class that it is rightly ranked against.
+
+    Two folds' models score on different scales, so samples are ranked within their fold, and the area is the mean over
+    the folds that hold both classes (Forman and Scholz, 2010). Influence is measured from that mean, since a fold's
+    only positive sample would show none against its own fold's.
+    """
+    fold, shares = np.zeros(len(scores), np.int64) if labels.folds is None else labels.folds, labels.shares
+    cell = 2 * fold + positive
+    totals = np.bincount(cell, shares, 2 * fold.max() + 2)
+    mixed = totals.reshape(-1, 2).all(1)
+    if not mixed.any():
+        raise UndefinedError(_NO_MIXED_FOLD)
+    weights = mixed[fold] * shares / np.maximum(totals[cell], _TINY)
+    level = np.unique(fold * len(scores) + np.unique(scores, return_inverse=True)[1], return_inverse=True)[1]
+    positives, negatives = np.bincount(level, weights * positive), np.bincount(level, weights * ~positive)
+    earlier = (mixed.cumsum() - mixed)[fold]  # each class weighs 1 in each fold
     below, above = negatives.cumsum() - negatives / 2, 1 - positives.cumsum() + positives / 2
-    marks, value = np.where(positive, below[level], above[level]), float(positives @ below)
+    marks, leverage = np.where(positive, below[level] - earlier, above[level] + earlier), weights / mixed.sum()
+    value = round(float(leverage @ (marks * positive)), 14)
     return Measured(value, leverage * (marks - value), marks, leverage)
 
 
 @_averaged_over_labels
 def auroc(labels: Labels, outputs: np.ndarray) -> Measured:
     """The mean over the classes that are present, each against the rest."""
-    present, chance = np.unique(labels.classes), probabilities(outputs)
+    present, odds, parts = np.unique(labels.classes), class_log_odds(outputs), []
     if len(present) < 2:
         raise UndefinedError("the test split holds a single class")
-    parts = [binary_auroc(labels.classes == index, chance[:, index], labels.shares) for index in present]
+    for index in present[1:] if outputs.shape[1] == 2 else present:  # two classes have one area
+        with suppress(UndefinedError):
+            parts.append(binary_auroc(labels.classes == index, odds[:, index], labels))
+    if not parts:
+        raise UndefinedError(_NO_MIXED_FOLD)
     value, influence, marks, leverage = (np.array(column) for column in zip(*parts, strict=True))
-    return Measured(float(value.mean()), influence.mean(0), np.average(marks, 0, leverage), leverage.mean(0))
+    marks = (marks * leverage).sum(0) / np.maximum(leverage.sum(0), _TINY)
+    return Measured(float(value.mean()), influence.mean(0), marks, leverage.mean(0))
 
 
 def kappa(labels: Labels, outputs: np.ndarray) -> Measured:

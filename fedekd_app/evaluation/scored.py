@@ -23,6 +23,10 @@ class Scored:
     #: Each sample's value in each of the site's `groups` columns.
     groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.folds.any():  # metrics and intervals see only the labels
+            object.__setattr__(self, "labels", replace(self.labels, folds=self.folds))
+
     @classmethod
     def of(cls, folds: Sequence[tuple[dict[str, np.ndarray], Labels]]) -> Self | None:
         if not folds:
