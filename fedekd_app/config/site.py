@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from fedekd_app.config.sections import ModelName, Names, Real, Section
+from fedekd_app.config.sections import IF_SET, ModelName, Names, Positive, Real, Section
 
 
 def _pattern(text: str | None) -> str | None:
@@ -25,7 +25,38 @@ def _one_or_more(value: Any) -> Any:
 Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_more)]
 # A study's cells are named by a digest of these settings, so a key that is unused must not change it.
 _IF_SET = Field(exclude_if=lambda value: not value)
-_NOT_READING = {"data", "unlabelled", "model", "code_dir", "encoder_weights", "image_dir", "share_class_counts"}
+_NOT_READING = {
+    "data", "join", "unlabelled", "model", "code_dir", "encoder_weights", "image_dir", "share_class_counts",
+    "confirmed",
+}  # fmt: skip
+
+
+class Conversion(Section):
+    """From a site's units to the task's: subtract, then multiply and divide, then add."""
+
+    subtract: Real = 0
+    multiply: Positive = 1
+    divide: Positive = 1
+    add: Real = 0
+    #: Only the numbers above or below these, as the file has them.
+    above: Annotated[Real | None, IF_SET] = None
+    below: Annotated[Real | None, IF_SET] = None
+    #: Only the numbers with this unit, which follows each of them, or else stands in the column `unit_column`.
+    unit: Annotated[str | None, IF_SET] = None
+    unit_column: Annotated[str | None, IF_SET] = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.unit_column and self.unit is None:
+            raise ValueError("unit-column needs unit, to say which of its rows are meant")
+        if self.above is not None and self.below is not None and self.above >= self.below:
+            raise ValueError(f"no number is above {self.above:g} and below {self.below:g}")
+        return self
+
+
+def _conversions(given: Any) -> Any:
+    listed = given if isinstance(given, list | tuple) else [given]
+    return [each if isinstance(each, dict | Conversion) else {"multiply": each} for each in listed]
 
 
 class Site(Section):
@@ -37,14 +68,24 @@ class Site(Section):
     code_dir: Path | None = None
     encoder_weights: Annotated[Path | None, _IF_SET] = None
     sheet: Annotated[str | None, _IF_SET] = None
-    columns: Annotated[dict[str, str], _IF_SET] = {}
+    join: Annotated[Path | None, _IF_SET] = None
+    join_on: Annotated[Texts, _IF_SET] = ()
+    join_sheet: Annotated[str | None, _IF_SET] = None
+    rename: Annotated[dict[str, str], _IF_SET] = {}
+    values: Annotated[dict[str, dict[str, str]], _IF_SET] = {}
+    #: The `values` of the outcome, which class folders and a column for each class give no one name.
     labels: Annotated[dict[str, str], _IF_SET] = {}
+    units: Annotated[dict[str, Annotated[tuple[Conversion, ...], BeforeValidator(_conversions)]], _IF_SET] = {}
+    lists: Annotated[Texts, _IF_SET] = ()
+    parts: Annotated[dict[str, Texts], _IF_SET] = {}
+    fill_down: Annotated[Texts, _IF_SET] = ()
+    row_names: Annotated[bool | None, IF_SET] = None
     missing: Annotated[tuple[str, ...] | dict[str, Texts], BeforeValidator(_one_or_more), _IF_SET] = ()
     skip_unlabelled: Annotated[bool, _IF_SET] = False
     image_column: Annotated[str | None, _IF_SET] = None
     image_dir: Annotated[Path | None, _IF_SET] = None
     ignore: Annotated[Texts, _IF_SET] = ()
-    patient: Literal[False] | str | None = None
+    patient: Literal[False] | str | tuple[str, ...] | None = None
     patient_pattern: Annotated[str | None, AfterValidator(_pattern), _IF_SET] = None
     split_column: Annotated[str | None, _IF_SET] = None
     groups: Annotated[Names, _IF_SET] = ()
@@ -53,6 +94,17 @@ class Site(Section):
     window: tuple[Real, Real] | None = None
     skip_unreadable: bool = False
     share_class_counts: bool = False
+    confirmed: Annotated[Texts, _IF_SET] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, given: Any) -> Any:
+        """Release 0.2 stored `rename` as `columns`, in settings and in exported models."""
+        if not isinstance(given, dict) or "columns" not in given:
+            return given
+        old, new = given["columns"], given.get("rename", {})
+        rename = old | new if isinstance(old, dict) and isinstance(new, dict) else new or old
+        return {key: value for key, value in given.items() if key != "columns"} | {"rename": rename}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -61,6 +113,10 @@ class Site(Section):
         if self.patient_pattern and self.patient is False:
             raise ValueError("patient-pattern finds patients, and patient = false says that there are none")
         return self
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return self.rename
 
     def lacks(self, other: "Site") -> list[str]:
         """The keys for reading data that only `other` sets. Paths are not among them, since they differ by machine."""

@@ -31,7 +31,7 @@ def read_sheet(path: Path, site: Site, sought: Sought = ()) -> "Sheet":
 
 def _spellings(site: Site, names: Collection[str]) -> list[str]:
     keys = set(map(column_key, names))
-    return [*(own for own, shared in site.columns.items() if column_key(shared) in keys), *names]
+    return [*(own for own, shared in site.rename.items() if column_key(shared) in keys), *names]
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Sheet:
         own: dict[str, list[int]] = {}
         for column, name in enumerate(self.header):
             own.setdefault(column_key(name), []).append(column)
-        renames = {column_key(name): column_key(shared) for name, shared in self.site.columns.items()}
+        renames = {column_key(name): column_key(shared) for name, shared in self.site.rename.items()}
         return own | {shared: own[name] for name, shared in renames.items() if name in own}
 
     def find(self, *names: str) -> int | None:
