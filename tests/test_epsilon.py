@@ -16,7 +16,7 @@ from fedekd_app.federation.server.loop import initial_weights
 from fedekd_app.methods.clipped_network import clipped_gradient
 from fedekd_app.methods.interface import State
 from fedekd_app.privacy import noise
-from fedekd_app.privacy.accounting import cost_of, epsilon_of
+from fedekd_app.privacy.accounting import cost_of
 from fedekd_app.site.configured import ConfiguredSite
 from fedekd_app.training import patients
 from fedekd_app.training.patients import Patients
@@ -28,23 +28,6 @@ HEAD = 'method = "fedekd-plus"\nrounds = 8\nprivacy = { epsilon = 8, secure-sum 
 @pytest.fixture
 def seeded_noise(monkeypatch):
     monkeypatch.setattr(noise, "urandom", np.random.default_rng(0).bytes)
-
-
-def test_the_budget_agrees_with_the_analytic_gaussian_mechanism():
-    assert cost_of(1, 1e-5) ** -0.5 == pytest.approx(3.7306, abs=1e-4)
-    for epsilon in (0.01, 1, 8, 100):
-        assert epsilon_of(cost_of(epsilon, 1e-5), 1e-5) == pytest.approx(epsilon)
-    assert 8 < epsilon_of(2 * cost_of(8, 1e-5), 1e-5) < 16
-    assert epsilon_of(0, 1e-5) == epsilon_of(1e-14, 1e-5) == 0 and epsilon_of(1e4, 1e-5) == float("inf")
-
-
-def test_no_seed_reproduces_the_noise():
-    drawn = []
-    for _ in range(2):
-        torch.manual_seed(0)
-        drawn.append(noise.with_noise({"w": torch.ones(50_000)}, 2.0)["w"])
-    assert abs(torch.corrcoef(torch.stack(drawn))[0, 1]) < 0.03
-    assert drawn[0].mean() == pytest.approx(1, abs=0.06) and drawn[0].std() == pytest.approx(2, rel=0.02)
 
 
 @pytest.mark.parametrize("at_once", [2, 4, 6, 100])

@@ -1,30 +1,23 @@
+"""Whole runs under a secure sum."""
+
 import json
 
 import numpy as np
 import pytest
 import torch
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from flwr.app import Array
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import result_in, round_of, run, site_of, table_experiment, tiny, weights_in
 
 from fedekd_app.config.loading import expand, load_settings
-from fedekd_app.config.policy import Policy
-from fedekd_app.errors import DivergedError, FederationError, RefusedError, SettingsError
+from fedekd_app.errors import FederationError, SettingsError
 from fedekd_app.federation.client import app
 from fedekd_app.methods.averaging import limit_own_update
 from fedekd_app.privacy import fixedpoint
-from fedekd_app.privacy.masks import Masking
-from fedekd_app.privacy.peers import Keyring
-from fedekd_app.privacy.release import WEIGHT, Releases
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 SECURE = {"privacy.secure-sum": True, "twin": False}
 NAMES = ["a", "b", "c", "d"]
-UPDATE = {"w": torch.tensor([1.5, -2.0])}
 
 
 def is_second(message):
@@ -38,117 +31,6 @@ def normalised(shape, outputs):
 def tables(folder, changes=None):
     file = table_experiment(folder, NAMES, 'method = "fedekd-plus"\nrounds = 4')
     return load_settings(file, expand(SECURE | (changes or {})))
-
-
-@given(st.lists(st.floats(-1e6, 1e6, width=32), min_size=3, max_size=9), st.integers(1, 100_000))
-def test_fixed_point_words_add_up_as_the_numbers_do(values, weight):
-    like = {"single": torch.zeros(()), "double": torch.zeros(1, dtype=torch.float64)}
-    parts = [{"single": torch.tensor(x), "double": torch.tensor([x * 1e9], dtype=torch.float64)} for x in values]
-    total = fixedpoint.decode(fixedpoint.total(fixedpoint.encode(part, weight) for part in parts), like)
-    size = weight * sum(map(abs, values))
-    assert abs(total["single"] - weight * sum(values)) <= 1e-15 * size + 1e-16
-    assert abs(total["double"] - weight * sum(values) * 1e9) <= 1e-6 * size + 1e-30
-
-
-@pytest.mark.parametrize("value", [float("nan"), float("inf"), 2.0**40])
-def test_a_value_that_would_wrap_around_is_an_error(value):
-    with pytest.raises(DivergedError, match="too large for a secure sum"):
-        fixedpoint.encode({"w": torch.tensor([value])})
-
-
-def cohort_of(names, purpose="round 1"):
-    parts = {name: Masking(name, purpose, X25519PrivateKey.generate()) for name in names}
-    return parts, {name: part.offer(Keyring.simulated(name, NAMES).own) for name, part in parts.items()}
-
-
-def test_masks_cancel_only_over_the_whole_cohort_as_every_site_saw_it():
-    (parts, offers), peers = cohort_of(NAMES), Keyring.simulated("a", NAMES).peers
-    words = np.arange(4000, dtype=np.uint64)
-    masked = [part.masked(words, part.keys_of(offers, peers)) for part in parts.values()]
-    assert (fixedpoint.total(masked) == 4 * words).all()
-    fewer = {name: offers[name] for name in "abc"}
-    told_otherwise = [parts["a"].masked(words, parts["a"].keys_of(fewer, peers)), masked[0]]
-    for vector in (*masked, fixedpoint.total(masked[1:]), told_otherwise[0] - told_otherwise[1]):
-        assert np.unpackbits(vector.view(np.uint8)).mean() == pytest.approx(0.5, abs=0.01)
-
-
-@pytest.mark.parametrize("trick", ["invented", "forged", "replayed", "renamed", "garbled", "without it"])
-def test_a_coordinator_cannot_invent_peers(trick):
-    (parts, offers), peers = cohort_of("abc"), Keyring.simulated("a", NAMES).peers
-    own = ec.generate_private_key(ec.SECP384R1())
-    offers |= {
-        "invented": {"z": Masking("z", "round 1", X25519PrivateKey.generate()).offer(own)},
-        "forged": {"b": Masking("b", "round 1", X25519PrivateKey.generate()).offer(own)},
-        "replayed": cohort_of("b", "round 0")[1],
-        "renamed": {"d": offers["b"]},
-        "garbled": {"b": "?"},
-        "without it": cohort_of("a")[1],
-    }[trick]
-    with pytest.raises(RefusedError, match=r"no pinned key|lacks this site's own"):
-        parts["a"].keys_of(offers, peers)
-
-
-def offered(folder, round=1, changes=None, policy=None, plan="plan"):
-    settings = tiny(SECURE | (changes or {}))
-    sites = {name: Releases(folder / name, name, plan, settings, policy or Policy(), False) for name in NAMES}
-    for site in sites.values():
-        site.begin(UPDATE)
-    return sites, {
-        name: site.offer(site.admit(round, 0, UPDATE, 1.0), UPDATE, 1, Keyring.simulated(name, NAMES))
-        for name, site in sites.items()
-    }
-
-
-def test_a_site_gives_one_masked_vector_for_a_round_and_an_update_joins_one_set_of_peers(tmp_path):
-    (sites, offers), keyring = offered(tmp_path), Keyring.simulated("a", NAMES)
-    first = sites["a"].masked(1, offers, keyring)
-    assert b"secret" not in sites["a"].path.read_bytes()
-    restarted, again = offered(tmp_path)
-    assert again == offers and (restarted["a"].masked(1, offers, keyring) == first).all()
-    with pytest.raises(RefusedError, match="another cohort"):
-        sites["a"].masked(1, {name: offers[name] for name in "abc"}, keyring)
-    with pytest.raises(RefusedError, match="after making an update for round 1"):
-        sites["a"].admit(1, 0, {"w": torch.zeros(2)}, 1.0)
-    _, later = offered(tmp_path, 2)
-    assert later["a"] != offers["a"]
-    with pytest.raises(RefusedError, match="already in a sum with other sites"):
-        sites["a"].masked(2, {name: later[name] for name in "abc"}, keyring)
-
-
-def test_sites_that_were_sent_different_weights_do_not_sum(tmp_path):
-    sites, offers = offered(tmp_path)
-    asked = {name: site.admit(2, 0, {"w": torch.ones(2) * (name == "a")}, 1.0) for name, site in sites.items()}
-    offers = {name: sites[name].offer(asked[name], UPDATE, 1, Keyring.simulated(name, NAMES)) for name in NAMES}
-    with pytest.raises(RefusedError, match="no pinned key"):
-        sites["a"].masked(2, offers, Keyring.simulated("a", NAMES))
-    for other in (UPDATE | {"padding": torch.zeros(9)}, {"w": torch.zeros(3)}, {"w": UPDATE["w"].cfloat()}, {}):
-        with pytest.raises(SettingsError, match="the plan's keys, shapes and types"):
-            sites["a"].admit(3, 0, other, 1.0)
-
-
-def test_too_small_a_cohort_is_refused(tmp_path):
-    (sites, offers), keyring = offered(tmp_path, policy=Policy(min_peers=3)), Keyring.simulated("a", NAMES)
-    for names, code in (("ab", "peers"), ("abc", "policy-min-peers")):
-        with pytest.raises(RefusedError) as refused:
-            sites["a"].masked(1, {name: offers[name] for name in names}, keyring)
-        assert refused.value.code == code
-
-
-def test_a_plan_that_changes_between_the_two_exchanges_gets_nothing(tmp_path):
-    _, offers = offered(tmp_path, changes={"privacy.epsilon": 1})
-    without_noise, _ = offered(tmp_path, plan="another plan")
-    with pytest.raises(RefusedError, match="no pinned key"):
-        without_noise["a"].masked(1, offers, Keyring.simulated("a", NAMES))
-
-
-@pytest.mark.parametrize(("whole", "folds", "variance"), [(False, 1, 1), (True, 1, 4), (False, 2, 3)])
-def test_a_sum_holds_the_noise_that_epsilon_needs(whole, folds, variance, tmp_path, monkeypatch):
-    monkeypatch.setitem(UPDATE, "w", torch.zeros(20_000))
-    sites, offers = offered(tmp_path, 1, {"privacy.epsilon": 1, "folds": folds}, Policy(whole_noise=whole))
-    masked = [site.masked(1, offers, Keyring.simulated(name, NAMES)) for name, site in sites.items()]
-    total = fixedpoint.decode(fixedpoint.total(masked), UPDATE | {WEIGHT: torch.ones(())})
-    # One Gaussian at ε = 1 and δ = 1e-5 needs σ = 3.7306 (Balle and Wang, 2018), and the run has two rounds.
-    assert float(total["w"].std()) == pytest.approx(3.7306 * (2 * variance) ** 0.5, rel=0.03)
 
 
 @pytest.mark.parametrize(
