@@ -65,6 +65,16 @@ def split_column(sheet: Sheet, taken: Collection[int]) -> int | None:
     return None
 
 
+def _number(text: str) -> str:
+    return words(text).removeprefix("fold").removesuffix(" 0").strip()
+
+
+def numbered_folds(sheet: Sheet, column: int) -> list[int]:
+    """In order, or none if the column does not number folds."""
+    folds = sorted({int(number) for number in map(_number, sheet.text(column).unique()) if number.isdecimal()})
+    return folds if len(folds) >= _FEWEST_FOLDS else []
+
+
 def read_splits(sheet: Sheet, column: int) -> np.ndarray:
     """Names of splits; yes or no under such a name; or numbered folds, of which the last two are held out."""
     if (flagged := _flagged_split(sheet, column)) is not None:
@@ -72,16 +82,12 @@ def read_splits(sheet: Sheet, column: int) -> np.ndarray:
         if np.isnan(yes).any():
             raise sheet.error(column, int(np.isnan(yes).argmax()), "is neither yes nor no")
         return np.where(yes == 1, flagged, TEST if flagged == TRAIN else TRAIN)
-    numbered = {
-        text: words(text).removeprefix("fold").removesuffix(" 0").strip() for text in sheet.text(column).unique()
-    }
-    folds = sorted({int(number) for number in numbered.values() if number.isdecimal()})
-    if len(folds) >= _FEWEST_FOLDS:
+    if folds := numbered_folds(sheet, column):
         log.info("%s: fold %d is the test split and fold %d the validation split", sheet.path, folds[-1], folds[-2])
 
     def split(text: str) -> int:
-        if len(folds) >= _FEWEST_FOLDS and numbered[text].isdecimal() and "-" not in text.strip()[0]:
-            return {folds[-1]: TEST, folds[-2]: VALIDATION}.get(int(numbered[text]), TRAIN)
+        if folds and _number(text).isdecimal() and "-" not in text.strip()[0]:
+            return {folds[-1]: TEST, folds[-2]: VALIDATION}.get(int(_number(text)), TRAIN)
         if (named := split_named(text)) is None:
             raise ValueError("is not train, validation or test, nor one of three or more numbered folds")
         return named
