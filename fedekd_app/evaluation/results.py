@@ -141,7 +141,9 @@ def _compared(metric: Metric, said: Mapping[str, Any]) -> dict[str, Any]:
 
 def _reasons(metric: Metric, said: Mapping[str, Any]) -> dict[str, str]:
     if "num_examples" not in said:
-        return {"score": "under privacy.epsilon its scores stay in its own report"}
+        return {"score": "under privacy.epsilon its scores stay at the site"}
+    if not said.keys() & {"score", "num_test"}:
+        return {"score": "it has no test samples"}
     if "score" not in said:
         return {"score": f"the test samples cannot give {metric.label}: the site's own report says why"}
     withholds = said.keys() & {"accuracy", "log_loss"} and not said.keys() & {"balanced_accuracy", "auroc"}

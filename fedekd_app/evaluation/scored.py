@@ -22,6 +22,8 @@ class Scored:
     ids: Sequence[str] = ()
     #: Each sample's value in each of the site's `groups` columns.
     groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: Each sample's patient as the site's files write it, where they name any.
+    patient_ids: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.folds.any():  # metrics and intervals see only the labels

@@ -16,14 +16,18 @@ ALLOWED_METRICS = frozenset({
     "local-accuracy", "local-balanced-accuracy", "local-auroc", "local-log-loss", "local-kappa", "local-rmse",
     "local-mae",
     "blend-private", "blend-proxy", "blend-twin", "blend-linear", "fine-tuned-epochs", "fell-back", "epsilon",
-    "previous-score", "kept-previous",
+    "previous-score", "kept-previous", "batch-size",
 })  # fmt: skip
 #: A plug-in site's own code may add metrics of its own, each for two arms and two splits.
 OWN_NAME, MOST_OWN_METRICS = r"\w[\w ./@-]{0,47}", 50
 OWN_METRIC = re.compile(rf"own-(val-)?(local-)?{OWN_NAME}")
 #: Under ε, a deployed site's list is only these, which depend on no patient.
 HARMLESS_METRICS = frozenset({"threads", "epsilon"})
-ALLOWED_WORDS = {"precision": ("float32", "bfloat16"), "device": ("cpu", "cuda", "mps")}
+ALLOWED_WORDS = {
+    "precision": ("float32", "bfloat16"),
+    "device": ("cpu", "cuda", "mps"),
+    "optimizer": ("own", "planned"),
+}
 
 _RULES = ("methods", "targets", "columns", "imports", "min-patients", "min-peers", "secure-sum", "max-epsilon")
 #: All that the server learns of a failure. The cause stays in the site's own log.

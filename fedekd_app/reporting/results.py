@@ -119,7 +119,7 @@ def describe_privacy(result: Json) -> str:
     if spent := [site.epsilon for site in sites.values() if site.epsilon is not None]:
         sentences.append(f"No site spent more than ε = {max(spent):.3g}, at δ = {privacy['delta']:g}.")
         sentences.append(
-            "Each site's counts, scores and verdict stay in its own report."
+            "Each site's counts, scores and verdict stay at the site."
             if withheld(sites)
             else "These exact counts and scores are outside that guarantee: only a simulation shows them."
         )
