@@ -10,6 +10,8 @@ from fedekd_app.evaluation.operating import log_odds
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 _TAIL = 0.025
+#: At chance, the share of a call's variance, and of a rank's, that is linear in a normal score.
+_LINEAR_IN_A_CALL, _LINEAR_IN_A_RANK = 2 / np.pi, 3 / np.pi
 
 
 def diagnostics(labels: Labels, outputs: np.ndarray, calls: np.ndarray, index: int) -> dict[str, Any]:
@@ -27,7 +29,8 @@ def diagnostics(labels: Labels, outputs: np.ndarray, calls: np.ndarray, index: i
     for name, (rows, reason) in zip(RATES, among, strict=True):
         if rows.any():
             entry[name] = float(np.average((called == present)[rows], weights=shares[rows]))
-            entry["intervals"][name] = _exact(entry[name], _patients(shares[rows], patients[rows]))
+            trials = _patients(shares[rows], patients[rows])
+            entry["intervals"][name] = _exact(entry[name], trials / _inflation(labels, entry[name], _LINEAR_IN_A_CALL))
         else:
             entry[name], entry["undefined"][name] = None, reason
     try:
@@ -41,9 +44,14 @@ def diagnostics(labels: Labels, outputs: np.ndarray, calls: np.ndarray, index: i
         # As a share of as many trials as give DeLong's variance. That variance vanishes as the area nears 1.
         fewest = min(_patients(area.leverage[rows], patients[rows]) for rows in (present, ~present))
         trials = min(area.value * (1 - area.value) / variance, 3 * fewest) if variance > 1e-12 else fewest
-        entry["intervals"]["auroc"] = _exact(area.value, trials)
+        entry["intervals"]["auroc"] = _exact(area.value, trials / _inflation(labels, area.value, _LINEAR_IN_A_RANK))
     entry["counts"] = dict(zip(RATES, (int(rows.sum()) for rows, _ in among), strict=True))
     return entry
+
+
+def _inflation(labels: Labels, rate: float, linear: float) -> float:
+    """Folds share training rows. That adds at most the linear part of the variance, which fades towards 0 and 1."""
+    return 1.0 if labels.folds is None else 1 + linear * 4 * rate * (1 - rate)
 
 
 def _patients(shares: np.ndarray, patients: np.ndarray) -> float:

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from fedekd_app.evaluation.metrics import Labels, Metric
+from fedekd_app.evaluation.metrics import Labels, Measured, Metric
 
 Verdict = Literal["helped", "harmed", "can't tell"]
 Interval = tuple[float, float]
@@ -70,7 +70,26 @@ def compare(metric: Metric, labels: Labels, joined: np.ndarray, alone: np.ndarra
     delta, influence = ours.value - theirs.value, np.bincount(unit, ours.influence - theirs.influence)
     swing = max(float(np.abs(ours.marks - theirs.marks).max()), metric.step)
     leverage = float(np.bincount(unit, np.minimum(ours.leverage, theirs.leverage)).max())
-    return Difference(delta, float(np.linalg.norm(influence)), leverage * swing + abs(delta) / patients, patients)
+    error, reach = float(np.linalg.norm(influence)), leverage * swing + abs(delta) / patients
+    if labels.folds is None:
+        return Difference(delta, error, reach, patients)
+    inflation = _fold_inflation(ours, theirs, labels.folds) if metric.step else 2.0
+    # Where the arms differ in few parameters, a loss's standard error is itself noise. So it allows for one more.
+    one_parameter = (metric.sign < 0) * (theirs.value if labels.kind == "regression" else 1) / patients
+    # A wider interval already allows in part for the patient who goes against the finding.
+    return Difference(delta, math.hypot(inflation**0.5 * error, one_parameter), reach / inflation, patients)
+
+
+def _fold_inflation(ours: Measured, theirs: Measured, folds: np.ndarray) -> float:
+    """By how much cross-validation may multiply the variance of a Δ that counts right calls.
+
+    Each patient trains the models that test the others, so two patients' errors covary. That adds at most the part of
+    the variance that is linear in the fit. For a loss or AUROC that can be all of it, which doubles it. For calls it is
+    under twice the share of samples on which the arms disagree. docs/verdicts.md has the derivation.
+    """
+    disagreed = np.bincount(folds, ours.leverage * (ours.marks != theirs.marks))
+    by_fold = disagreed / np.maximum(np.bincount(folds, ours.leverage), 1e-12)
+    return 1 + min(1.0, 2 * float(np.average(by_fold, weights=disagreed))) if disagreed.any() else 1.0
 
 
 def mean_difference(sites: Sequence[Difference], *, independent: bool = True) -> Difference:
