@@ -23,7 +23,7 @@ def going_on(settings: Settings, out: Path | None) -> Settings:
     if not (settings := going_on_from_earlier(settings, out)).earlier:
         return settings
     with quick_imports():
-        from fedekd_app.data.doubts import collected_warnings
+        from fedekd_app.data.questions import collected_warnings
         from fedekd_app.site.configured import ConfiguredSite
         from fedekd_app.site.reading import read_samples
 
@@ -41,7 +41,10 @@ def going_on(settings: Settings, out: Path | None) -> Settings:
     return settings
 
 
-def find_data(experiments: Iterable[Settings], cache: Path) -> None:
+def find_data(experiments: Iterable[Settings], cache: Path, *, begun: bool = False) -> None:
+    """A run that has `begun` goes on as it did, so a question about its data is only a warning."""
+    from fedekd_app.data.sharing import share_out
+
     experiments = list(experiments)
     for settings in {repr((s.method, s.model, s.privacy)): s for s in experiments if s.privacy != Privacy()}.values():
         _check_privacy(settings)
@@ -54,7 +57,9 @@ def find_data(experiments: Iterable[Settings], cache: Path) -> None:
             elif settings.data.name:
                 benchmark_files(settings.data.name, settings.data.dir or data_dir(), settings.task.input_shape[-1])
             else:
-                _read_sites(settings, cache)
+                _read_sites(settings, cache, strict=not begun)
+    for settings in {repr(s.data.model_copy(update={"alpha": 1})): s for s in experiments if s.data.name}.values():
+        share_out(settings, cache)  # so that a partition which cannot be made starts no node
     encoded = [settings for settings in experiments if settings.model.encoder]
     for settings in {repr((_files_of(s), s.data, s.model.encoder, s.runtime, s.seed)): s for s in encoded}.values():
         _encode(settings, cache)
@@ -85,9 +90,9 @@ def _encode(settings: Settings, cache: Path) -> None:
         encode_ahead(settings, cache, cores())
 
 
-def _read_sites(settings: Settings, cache: Path) -> None:
+def _read_sites(settings: Settings, cache: Path, *, strict: bool) -> None:
     """Simulated sites are on this machine, so the warnings that go to their logs can be shown."""
-    from fedekd_app.data.doubts import collected_warnings
+    from fedekd_app.data.questions import collected_warnings
     from fedekd_app.site.reading import read_samples
 
     for name in settings.site_names:
@@ -96,7 +101,7 @@ def _read_sites(settings: Settings, cache: Path) -> None:
             raise SettingsError(f"sites.{name}.data: say where this site's files are")
         try:
             with collected_warnings() as warnings:
-                read_samples(settings, name, site, cache)
+                read_samples(settings, name, site, cache, strict=strict)
         except DataError as error:
             raise DataError(f"site {name}: {error}") from None
         for warning in warnings:

@@ -77,11 +77,11 @@ def run(
     else:
         settings = going_on(load_settings(config, overrides).with_sites(DEFAULT_SITES), out)
     launch.resources(settings.runtime, 1)
-    if out:
+    if out and out.exists():
         if not resume:
             RunFolder(out).check_free(settings, simulated=True, overwrite=overwrite)
         ownership.refuse_obstacles(out, ownership.FLOWER_LOG)
-    find_data([settings], _cache(out))
+    find_data([settings], _cache(out), begun=resume)
     folder = RunFolder(out.absolute()) if out else RunFolder.new(settings)
     job = {"settings": settings.model_dump(mode="json"), "out": str(folder.path), "cache": str(_cache(out)), **switches}
     with folder.claimed():
@@ -124,6 +124,7 @@ def study(
                     todo[0],
                     max(len(settings.site_names) for settings in todo),
                     out,
+                    manifest.cells_dir(out),
                 )
         finally:
             typer.echo(write_study_report(out))

@@ -20,24 +20,41 @@ from fedekd_app.errors import FedeKDError, FederationError
 from fedekd_app.federation import notices
 from fedekd_app.reporting.folder import RunFolder
 
+_WITHHELD = "; its own log has the cause"
+#: With the lines that follow it, up to a traceback or the next entry.
+_ERROR = re.compile(r"^\S+ \S+ ERROR (.*(?:\n(?!Traceback|\d{4}-\d\d-\d\d ).+)*)", re.MULTILINE)
 
-def simulate(job: Mapping[str, Any], settings: Settings, nodes: int, out: Path) -> None:
+
+def simulate(job: Mapping[str, Any], settings: Settings, nodes: int, out: Path, logs: Path) -> None:
+    """`logs` is the folder somewhere under which the sites write theirs."""
+    causes = _Causes(logs)
     with progress() as show:
+
+        def show_with_causes(notice: str) -> None:
+            show(notice.replace(_WITHHELD, ""))
+            for cause in causes.new() if notice.startswith(notices.WARNING) or "FAILED" in notice else ():
+                show(cause)
+                _note(out, cause)
+
         show(notices.STARTING)
         _note(out, notices.STARTING)
-        launch.simulate(job, settings.runtime, nodes, out / LOG, show)
+        try:
+            launch.simulate(job, settings.runtime, nodes, out / LOG, show_with_causes)
+        except FederationError as error:
+            found = list(causes.new())
+            text = str(error).replace(_WITHHELD, "" if causes.seen else f"; {out / LOG} has the cause")
+            raise FederationError("\n".join([text, *found])) from None
 
 
 def attend(job: Mapping[str, Any]) -> None:
     """Run a job whose folder has been started."""
     settings, folder = validate(Settings, job["settings"]), RunFolder(Path(job["out"]))
     work = folder.to_resume() if job["resume"] else folder.newest()
-    logged = {log: log.stat().st_size for log in work.path.glob("sites/*/site.log")}
     try:
-        simulate(job, settings, len(settings.site_names), folder.path)
+        simulate(job, settings, len(settings.site_names), folder.path, work.path)
     except (FedeKDError, OSError) as error:
         kept = [f"the earlier result in {folder.path} is untouched"] if work != folder and work.path.exists() else []
-        text = "\n".join([str(error), *_causes(work.path, logged), *kept])
+        text = "\n".join([str(error), *kept])
         _note(folder.path, f"{notices.FAILED}{text}")
         if isinstance(error, FederationError):
             raise FederationError(text) from None
@@ -71,16 +88,23 @@ def _note(out: Path, text: str) -> None:
         log.writelines(f"{notices.PREFIX}{line}\n" for line in text.splitlines())
 
 
-def _causes(out: Path, logged: dict[Path, int]) -> Iterator[str]:
+class _Causes:
     """Simulated sites are on this machine, so the causes that they withheld from the server can be shown."""
-    seen = set()
-    for log in sorted(out.glob("sites/*/site.log")):
-        errors = re.findall(
-            r"^\S+ \S+ ERROR (.*)", log.read_bytes()[logged.get(log, 0) :].decode(errors="replace"), re.MULTILINE
-        )
-        if errors and errors[-1] not in seen:
-            seen.add(errors[-1])
-            yield f"{log.parent.name}: {errors[-1]}"
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.seen = folder, set[str]()
+        self._earlier = {log: log.stat().st_size for log in self._logs()}
+
+    def _logs(self) -> list[Path]:
+        return sorted([*self._folder.glob("sites/*/site.log"), *self._folder.glob("*/sites/*/site.log")])
+
+    def new(self) -> Iterator[str]:
+        for log in self._logs():
+            with suppress(FileNotFoundError):  # a study tidies its cells meanwhile
+                errors = _ERROR.findall(log.read_bytes()[self._earlier.get(log, 0) :].decode(errors="replace"))
+                if errors and errors[-1] not in self.seen:
+                    self.seen.add(errors[-1])
+                    yield f"{log.parent.name}: {errors[-1]}"
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from fedekd_app.config.defaults import Tree, merge
 from fedekd_app.config.deployment import DeployedSite
+from fedekd_app.config.identity import flatten
+from fedekd_app.config.notation import printable
 from fedekd_app.config.sections import suggest
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import OutsiderError, SettingsError
@@ -60,6 +62,17 @@ def read_toml(path: Path) -> Tree:
         raise SettingsError(f"{path}: {error}") from None
 
 
+def read_settled(path: Path) -> Tree:
+    """Settings that `init` wrote count only once their open questions are answered."""
+    tree = read_toml(path)
+    if questions := tree.pop("questions", None):
+        asked = flatten(questions) if isinstance(questions, dict) else [("questions", questions)]
+        listed = [printable(f"- {key}: {' '.join(str(text).split())}") for key, text in asked]
+        remedy = "For each, change the setting if the guess is wrong, and then delete the question from [questions]"
+        raise SettingsError("\n".join([f"{path} has {len(listed)} open question(s). {remedy}:", *listed]))
+    return tree
+
+
 def expand(dotted: Mapping[str, Any]) -> Tree:
     """Turn `{"a.b": 1}` into `{"a": {"b": 1}}`."""
     layers = []
@@ -98,7 +111,7 @@ def normalise(tree: Tree, folder: Path) -> Tree:
             if isinstance(entries.get(key), str)
         }
 
-    own = ("data", "unlabelled", "image-dir", "code-dir", "encoder-weights")
+    own = ("data", "join", "unlabelled", "image-dir", "code-dir", "encoder-weights")
     paths = {"data": ("dir",), "earlier": ("dir",), "model": ("code-dir", "encoder-weights"), "source": own}
     result = {key: value if key == "sites" else table(value, *paths.get(key, ())) for key, value in tree.items()}
     if isinstance(sites := tree.get("sites"), dict):
@@ -139,7 +152,7 @@ def read_tree(source: str | Path | None, beside: Path = Path()) -> Tree:
         "data": {"dir": str(data_dir())},
         "model": {"code-dir": str(path.parent if path and own_file else Path.cwd())},
     }
-    given = normalise(read_toml(path), path.parent) if path else {}
+    given = normalise(read_settled(path), path.parent) if path else {}
     if path and not given:
         raise SettingsError(f"{path} holds no settings")
     return merge(where, given)
@@ -150,7 +163,8 @@ def load_settings(source: str | Path | None = None, overrides: Tree | None = Non
 
 
 def load_site(path: Path) -> DeployedSite:
-    site = validate(DeployedSite, {"code-dir": "."} | {key.replace("_", "-"): v for key, v in read_toml(path).items()})
+    given = {key.replace("_", "-"): value for key, value in read_settled(path).items()}
+    site = validate(DeployedSite, {"code-dir": "."} | given)
     paths = {key: value for key, value in site if isinstance(value, Path)} | {"state": state_dir() or site.state}
     return site.model_copy(update={key: path.absolute().parent / value.expanduser() for key, value in paths.items()})
 

@@ -117,6 +117,9 @@ class Task(Section):
     numeric: Names = ()
     categorical: dict[str, Names] = {}
     scale: dict[str, tuple[Real, Positive]] = {}
+    #: The data dictionary, which each site's numbers are held to: a column's unit, and its least and most.
+    units: Annotated[dict[str, str], IF_SET] = {}
+    range: Annotated[dict[str, tuple[Real, Real]], IF_SET] = {}
     metric: str = "accuracy"
 
     @model_validator(mode="before")
@@ -138,9 +141,11 @@ class Task(Section):
         if self.regression and self.classes:
             raise ValueError("a regression task has no classes")
         scalable = [*self.numeric, *([self.target_name] if self.regression else [])]
-        for column in self.scale:
-            if column not in scalable:
-                raise ValueError(f"scale names {column!r}, which is neither a numeric column nor a regression target")
+        for key in ("scale", "units", "range"):
+            for column in (column for column in getattr(self, key) if column not in scalable):
+                raise ValueError(f"{key} names {column!r}, which is neither a numeric column nor a regression target")
+        for column in (column for column, (least, most) in self.range.items() if least >= most):
+            raise ValueError(f"the range of {column!r} is [least, most], and the least must be the smaller")
         return self
 
     @property

@@ -1,6 +1,7 @@
 """An experiment's settings as a whole."""
 
 from collections.abc import Mapping
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -102,7 +103,8 @@ class Settings(Plan):
     @model_validator(mode="after")
     def _workable(self) -> Self:
         refuse_repeats(self.sites, "sites")
-        private = {self.private_model(name) for name in self.site_names}
+        suggested = zip(self.site_names, cycle(self.model.private))
+        private = {(name in self.sites and self.sites[name].model) or model for name, model in suggested}
         for name in (*private, self.model.proxy):
             if self.task.columns and (name in catalogue.IMAGE_MODELS or name.startswith(("timm/", "timm-"))):
                 raise ValueError(f"model: {name!r} needs images, and the task is a table")

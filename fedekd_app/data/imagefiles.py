@@ -38,7 +38,11 @@ _CHOICE_OF_PIXELS = {
     "skip_unlabelled",
     "labels",
     "missing",
-    "columns",
+    "rename",
+    "values",
+    "join",
+    "join_on",
+    "join_sheet",
 }
 _SYSTEM_NAMES = {
     "thumbs.db",

@@ -12,6 +12,7 @@ import pandas as pd
 from fedekd_app.config.site import Site
 from fedekd_app.data.partition import divided_patients
 from fedekd_app.data.pool import Pool
+from fedekd_app.data.questions import ask
 from fedekd_app.data.sheets import Sheet
 from fedekd_app.data.spelling import MISSING, column_key, folded, id_key, words
 from fedekd_app.errors import DataError
@@ -36,8 +37,15 @@ _IN_PATHS = [
     re.compile(r"(?<![a-z])((?:patient|subject|subj|sub|participant|person|pat|pt|case)[-_ ]?\d+)", re.IGNORECASE),
     re.compile(r"([^/]+)[-_ ](?:left|right|od|os)(?:\.\w+)?$", re.IGNORECASE),
 ]
-#: What might be a patient in an image's path: its folder, or its name up to the first or the last separator.
-_HINTS = (r"([^/]+)/[^/]+$", r"([^/_ -]+)[-_ ][^/]*$", r"([^/]+)[-_ ][^/]*$")
+#: What might be a patient in an image's path.
+_HINTS = (
+    r"([^/]+)/[^/]+$",  # its folder
+    r"(?i)(?:^|/)(?:left|right|od|os|l|r)[-_ ]([^/]*?\d+)[^/]*$",  # what follows the side
+    r"([^/_ -]+)[-_ ][^/]*$",  # its name up to the first separator
+    r"(?:^|/)(?![\da-f-]{10,}\.)([^/\d]*\d+)[^/.\d][^/]*$",  # or to the end of its first number, unless it is a hash
+    r"([^/]+)[-_ ][^/]*$",  # or to the last separator
+)
+_POSTAL = re.compile(r".*\b(zip|zipcode|postcode|postal|post code|plz|cap|fips)\b.*")
 _EXPONENT = re.compile(r"\s*\d([.,]\d+)?E\+\d+\s*", re.IGNORECASE)
 FEWEST = 5  # distinct values; fewer are wards, scanners or readers, and could not fill the splits
 _LARGEST_SHARE = 0.25  # of the samples; a value with more is a visit's number or a diagnosis
@@ -47,6 +55,8 @@ log = logging.getLogger("fedekd.site")
 
 def patient_column(sheet: Sheet, taken: Collection[int]) -> int | None:
     site = sheet.site
+    if isinstance(site.patient, tuple):  # `with_column` reads these, which may be inputs too
+        return None
     if site.patient:
         column = sheet.require(site.patient, "correct the site's patient")
         if column in taken:
@@ -90,21 +100,47 @@ def repeated_ids(sheet: Sheet, columns: Collection[int]) -> dict[str, np.ndarray
     return {name: ids for name, ids in keys.items() if _repeats(ids)}
 
 
+def repeated_numbers(sheet: Sheet, columns: Collection[int]) -> dict[str, np.ndarray]:
+    """Long numbers under any name, which lie closer together, or repeat more often, than measurements do."""
+    found = {}
+    for column in columns:
+        cells = [cell for cell in sheet.sample[column] if cell]
+        long = cells and all(re.fullmatch(r"\d{5,18}", cell, re.ASCII) for cell in cells)
+        if not long or _POSTAL.fullmatch(words(sheet.header[column])):
+            continue
+        if all(re.fullmatch(r"(19|20)\d\d[01]\d([0-3]\d)?|\d+0", cell) for cell in cells):  # dates, or rounded
+            continue
+        numbers, keys = np.array(list(map(int, cells))), ids_in(sheet, column)
+        sizes = np.unique(keys[keys != ""], return_counts=True)[1]
+        spread = np.ptp(np.quantile(numbers, [0.25, 0.75]))
+        by_chance = sizes.sum() ** 2 / 2 / max(2 * spread, 1)
+        serial = np.ptp(numbers) < numbers.min() / 100
+        if _repeats(keys) and (serial or (sizes * (sizes - 1) / 2).sum() > 5 * by_chance + 5):
+            found[sheet.header[column]] = keys
+    return found
+
+
 def with_column(pool: Pool, sheet: Sheet, column: int | None, others: Collection[int]) -> Pool:
     """`others` are the id-like columns."""
     site = sheet.site
+    if isinstance(site.patient, tuple):
+        columns = [sheet.require(name, "correct the site's patient") for name in site.patient]
+        sheet.preload(columns)
+        keys = np.array(list(map("|".join, zip(*(ids_in(sheet, column) for column in columns), strict=True))), object)
+        return _with_patients(pool, keys, f"columns {', '.join(site.patient)}")
     if site.patient is not False:
         advice = 'column {0!r} repeats like an id. If it marks a patient or a lesion, set the site\'s patient = "{0}"'
         repeated = repeated_ids(sheet, set(others) - {column})
+        repeated |= {} if site.patient else repeated_numbers(sheet, sheet.sample.keys() - {column})
         pool = replace(pool, possible_patients={advice.format(name): ids for name, ids in repeated.items()})
     if column is None:
         return pool
     name, keys = sheet.header[column], ids_in(sheet, column)
     if rounded := [text for text in sheet.text(column).unique().tolist() if _EXPONENT.fullmatch(text)]:
-        log.warning(
-            "%s: %r looks like an id that a spreadsheet has rounded, so different patients may now share one. "
-            "Export the column again, as text",
-            *(sheet.cell(column, sheet.text(column).tolist().index(rounded[0])), rounded[0]),
+        ask(
+            "rounded ids",
+            f"{sheet.cell(column, sheet.text(column).tolist().index(rounded[0]))}: {rounded[0]!r} looks like an id "
+            "that a spreadsheet has rounded, so different patients may now share one. Export the column again, as text",
         )
     if site.patient_pattern:
         return _with_patients(pool, _extract(site.patient_pattern, sheet.text(column).tolist()), "patient-pattern")
@@ -203,10 +239,10 @@ def _with_found(pool: Pool, keys: np.ndarray, source: str) -> Pool | None:
         return _with_patients(pool, np.arange(len(keys)), source, keys)
     if count < FEWEST:
         if count < np.count_nonzero(~blank):
-            log.warning(
-                "only %d distinct value(s) are in %s, so they are not taken for patients, and one may span splits. "
-                "Set the site's patient or patient-pattern, or patient = false",
-                *(count, source),
+            ask(
+                "few patients",
+                f"only {count} distinct value(s) are in {source}, so they are not taken for patients, and one may span "
+                "splits. Set the site's patient or patient-pattern, or patient = false",
             )
         return None
     if pool.splits is not None and divided_patients(keys[~blank], pool.splits[~blank]):

@@ -9,13 +9,13 @@ import numpy as np
 
 from fedekd_app import tensorfile
 from fedekd_app.config.sections import Task
-from fedekd_app.data.doubts import collected_warnings, warn_of_doubts
 from fedekd_app.data.pool import SPLITS
-from fedekd_app.data.prepare import select
+from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.sitedata import SiteData
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.files import unwritable
 from fedekd_app.site.configured import ConfiguredSite
+from fedekd_app.site.reading import read_samples
 from fedekd_app.training.loop import LocalEpochs, fit
 
 
@@ -31,9 +31,9 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
     """Raises what a run would raise."""
     task = site.settings.task
     with collected_warnings() as warnings:
+        if site.settings.privacy.epsilon:  # a site's own reading then refuses nothing, since that would be a reply
+            read_samples(site.settings, site.name, site.own, site.cache)
         data = site.read()
-        if site.settings.data.name:  # a run spares a benchmark these, since its user can change nothing about them
-            warn_of_doubts(task, select(site.settings, site.name, site.own, site.cache)[0])
     findings = Findings(list(_counts(task, data)), warnings=warnings)
     if all(data.splits[split].patients is not None for split in SPLITS):
         findings.notes.append("no patient spans two splits")

@@ -1,0 +1,33 @@
+"""What could make a site's scores mislead, as questions. They are asked at the site, and stay there."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedekd_app.config.sections import Task
+from fedekd_app.config.site import Site
+from fedekd_app.data.pool import Pool
+from fedekd_app.data.questions import Question, unanswered
+from fedekd_app.data.validation.dictionary import outside_the_task
+from fedekd_app.data.validation.duplicates import copied_images, repeated_ids, repeated_rows
+from fedekd_app.data.validation.leakage import copies_of_the_outcome
+from fedekd_app.data.validation.outliers import Distribution, odd_values
+
+
+def distributions(task: Task, pool: Pool) -> dict[str, Distribution]:
+    """Of each numeric input, and of a regression's target."""
+    numbers = {name: pool.inputs[:, place] for place, name in enumerate(task.numeric)}
+    numbers |= {task.target_name: pool.targets} if task.regression else {}
+    return {name: Distribution.of(column) for name, column in numbers.items()}
+
+
+def validate_samples(task: Task, site: Site, pool: Pool, rows: np.ndarray) -> Iterator[Question]:
+    """`rows` are the site's share of the pool. A table is judged whole, since that costs little."""
+    for name, column in distributions(task, pool).items():
+        yield from unanswered(odd_values(name, column), site) or outside_the_task(task, name, column)
+    yield from repeated_ids(pool)
+    if task.image:
+        yield from copied_images(site, pool, rows)
+    else:
+        yield from repeated_rows(task, site, pool)
+        yield from copies_of_the_outcome(task, pool.inputs, pool.targets)

@@ -1,0 +1,145 @@
+"""Common clinical measurements: their names, their units, and the values that a living patient can have."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fedekd_app.data.spelling import words
+
+
+class Conversion(NamedTuple):
+    times: float
+    plus: float = 0.0
+
+    def __call__(self, value: float) -> float:
+        return value * self.times + self.plus
+
+    @property
+    def inverse(self) -> "Conversion":
+        return Conversion(1 / self.times, -self.plus / self.times)
+
+    def then(self, other: "Conversion") -> "Conversion":
+        return Conversion(self.times * other.times, other(self.plus))
+
+    def setting(self, **rows: float) -> float | dict[str, float]:
+        """As a site's `units` has it. `rows` is `below` or `above`."""
+        if self.times >= 1:
+            steps = {"multiply": self.times, "add": self.plus}
+        else:
+            steps = {"subtract": -self.plus / self.times, "divide": 1 / self.times}
+        table = {key: float(f"{number:.9g}") for key, number in steps.items() if number} | rows
+        return table["multiply"] if len(table) == 1 and "multiply" in table else table
+
+
+@dataclass(frozen=True)
+class Quantity:
+    names: str
+    #: Where a site's median may lie, and where any one value may, in the first unit.
+    usual: tuple[float, float]
+    plausible: tuple[float, float]
+    #: What turns each unit into the first.
+    units: Mapping[str, float | Conversion]
+
+    def conversion(self, unit: str, to: str = "") -> Conversion:
+        own = found if isinstance(found := self.units[unit], Conversion) else Conversion(found)
+        return own.then(self.conversion(to).inverse) if to else own
+
+    def unit_of(self, median: float) -> str | None:
+        low, high = self.usual
+        return next((unit for unit in self.units if low <= self.conversion(unit)(median) <= high), None)
+
+    def limits(self, unit: str) -> tuple[float, float]:
+        back = self.conversion(unit).inverse
+        return back(self.plausible[0]), back(self.plausible[1])
+
+
+_FROM_FAHRENHEIT = Conversion(5 / 9, -160 / 9)
+_DAYS, _WEEKS = 365.25, 365.25 / 7
+_PRESSURE = {"mmHg": 1, "kPa": 7.50062}
+_LIPID = {"mg/dL": 1, "mmol/L": 38.67}
+_COUNT = {"10^9/L": 1, "/µL": 0.001}
+_SHARE = {"%": 1, "fraction": 100}
+QUANTITIES = (
+    Quantity("age|eta|alter|edad|idade|leeftijd|wiek", (1, 100), (0, 120),
+             {"years": 1, "months": 1 / 12, "days": 1 / _DAYS}),
+    Quantity("(body )?(weight|wt)|peso|gewicht|poids", (2, 125), (0.3, 400), {"kg": 1, "lb": 0.45359237, "g": 0.001}),
+    Quantity("height|ht|altezza|altura|talla|größe|groesse|grösse|taille", (100, 200), (20, 250),
+             {"cm": 1, "m": 100, "in": 2.54}),
+    Quantity("bmi|body mass index|imc", (14, 50), (7, 98), {"kg/m²": 1}),
+    Quantity("(body )?temp(erature?|eratura)?", (33, 41), (20, 46), {"°C": 1, "°F": _FROM_FAHRENHEIT}),
+    Quantity("r?sbp|sys ?bp|bp sys|systolic( bp| blood pressure| pressure)?|trestbps|pas", (70, 200), (30, 350),
+             _PRESSURE),
+    Quantity("dbp|dia ?bp|bp dia|diastolic( bp| blood pressure| pressure)?|blood pressure", (40, 170), (10, 300),
+             _PRESSURE),
+    Quantity("heart ?rate|hr|pulse", (45, 170), (10, 350), {"/min": 1}),
+    Quantity("spo2|sao2|o2 sat|oxygen saturation", (70, 100), (10, 100), _SHARE),
+    Quantity("ha?ematocrit|hct", (18, 60), (5, 85), _SHARE),
+    Quantity("(lv)?ef|ejection fraction", (15, 75), (3, 95), _SHARE),
+    Quantity("s?cr|[ck]rea|[ck]reat(inin[ae]?)?", (0.2, 12), (0.05, 40), {"mg/dL": 1, "µmol/L": 1 / 88.42}),
+    Quantity("glu|gluc|glu[ck]os[aei]o?|glycemia|glicemia|sugar", (60, 500), (5, 3000), {"mg/dL": 1, "mmol/L": 18.016}),
+    Quantity("chol|cholesterol|cholesterin|colesterolo?", (90, 350), (20, 1500), _LIPID),
+    Quantity("[hl]dl( c| chol| cholesterol)?", (25, 220), (2, 1000), _LIPID),
+    Quantity("tg|trig|triglycerides?", (40, 600), (5, 20000), {"mg/dL": 1, "mmol/L": 88.57}),
+    Quantity("hb|hgb|ha?emoglobin[ae]?|emoglobina|hämoglobin", (6, 19), (1, 28), {"g/dL": 1, "g/L": 0.1}),
+    Quantity("hba1c|a1c", (4, 13), (2, 25), {"%": 1, "mmol/mol": Conversion(0.09148, 2.152)}),
+    Quantity("alb|albumin[ae]?", (1.5, 5.5), (0.3, 8), {"g/dL": 1, "g/L": 0.1}),
+    Quantity("t?bili|bilirubin[ae]?", (0.2, 4), (0, 90), {"mg/dL": 1, "µmol/L": 1 / 17.1}),
+    Quantity("calcium", (7, 13), (2, 25), {"mg/dL": 1, "mmol/L": 4.008}),
+    Quantity("sodium|natrium", (120, 160), (90, 210), {"mmol/L": 1}),
+    Quantity("potassium|kalium", (3, 6), (1, 15), {"mmol/L": 1}),
+    Quantity("pa?co2", (20, 80), (5, 250), _PRESSURE),
+    Quantity("pa?o2", (40, 300), (5, 800), _PRESSURE),
+    Quantity("wbc|white (blood )?cells?|leu[ck]ocytes", (1, 60), (0, 1000), _COUNT),
+    Quantity("plt|platelets?", (20, 800), (0, 5000), _COUNT),
+)  # fmt: skip
+#: Between the units of any quantity: the metric ones, then those of time, weight and length, then molar masses.
+FACTORS = (10, 100, 1000, 1e6, 7, 12, 24, 60, 30.4375, _WEEKS, _DAYS, 2.20462, 2.54, 18.016, 38.67, 88.42)
+_QUALIFIERS = (
+    "serum|plasma|blood(?! pressure| cells?)|total|fasting|baseline|admission|initial|first|mean|avg|resting|patient"
+    "|level|count|value|at|on|in|of|diagnosis|entry|enrol+ment"
+)
+_UNIT_WORDS = (
+    "years?|yrs?|y|months?|weeks?|days?|kgs?|lbs?|g|cm|m|m2|inch(es)?|c|f|celsius|fahrenheit|mm ?hg|kpa|bpm|pct"
+    "|(mg|g|[mμµu]mol|meq) ?(dl|l|mol)?"
+)
+_EXTRAS = re.compile(rf"\b({_QUALIFIERS}|{_UNIT_WORDS})\b")
+_BRACKETS = re.compile(r"[(\[]([^()\[\]]{1,16})[)\]]\s*$")
+
+
+def bare_name(name: str) -> str:
+    """`Serum creatinine (mg/dL)` becomes `creatinine`."""
+    return " ".join(_EXTRAS.sub(" ", whole := words(_BRACKETS.sub("", name))).split()) or whole
+
+
+def quantity_named(name: str) -> Quantity | None:
+    bare = bare_name(name)
+    forms = {bare, bare.replace(" ", ""), bare.replace("à", "a")}
+    return next(
+        (quantity for quantity in QUANTITIES if any(re.fullmatch(quantity.names, form) for form in forms)), None
+    )
+
+
+def stated_unit(name: str) -> str:
+    """The unit that a header gives in brackets, or in a last word for a span of time."""
+    found = _BRACKETS.search(name) or re.search(r" (years|months|weeks|days|hours|minutes)$", words(name))
+    return found[1].strip() if found else ""
+
+
+def measured_in(name: str, median: float) -> tuple[Quantity, str] | None:
+    """What a column measures and its unit, where its name and its values agree on that."""
+    if not (quantity := quantity_named(name)):
+        return None
+    stated = stated_unit(name)
+    if stated in ("months", "weeks", "days", "hours") and median < quantity.usual[1]:  # as among infants
+        return None
+    return (quantity, unit) if (unit := quantity.unit_of(median)) else None
+
+
+def nearest_factor(ratio: float) -> tuple[float, float]:
+    """The usual factor, or its inverse, that is nearest to this ratio, and by how many times they differ."""
+    factors = np.array([*FACTORS, *(1 / factor for factor in FACTORS)])
+    misses = np.abs(np.log(factors / ratio))
+    return float(factors[misses.argmin()]), float(np.exp(misses.min()))
