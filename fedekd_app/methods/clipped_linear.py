@@ -30,7 +30,12 @@ from fedekd_app.training.vectors import Standard
 _POWERS = 2 ** (torch.arange(-24, 57, dtype=torch.float64) / 2)
 _BINS = torch.cat([-_POWERS.flip(0), torch.zeros(1), _POWERS])
 _BELIEVED = 4.5  # a count, in deviations of the noise
+#: A column is narrow if its deviation is under this share of its size, as it is when it fills only one or two bins.
+_NARROW = 0.21
+_NARROW_ROUNDS, _FEWEST_ROUNDS_FOR_NARROW = 2, 8
+_REACH = 2.0  # in the first deviations: about half a bin
 _MEDIAN_OF_NOISE = 0.6745
+_DEVIATION_A_DISTANCE = math.sqrt(math.pi / 2)  # of a normal distribution, to its mean distance from the centre
 _ROUNDS_A_CENTRING = 15
 _COUNT = 0.3  # a patient's count and length, beside a centred row whose length is about 1
 _BIAS = 0.5
@@ -53,8 +58,15 @@ class ClippedLinearConfig(ClippedConfig):
         return {name: place for name, place in places.items() if name not in self.task.scale}
 
     def stage(self, agreed: Tensors) -> str:
+        if _narrow(agreed).any():
+            return "narrow"
         done = int(agreed["sums"]) - bool(self.undeclared)
         return "scale" if done < 0 else "centre" if done < max(1, self.rounds // _ROUNDS_A_CENTRING) else "weights"
+
+
+def _narrow(agreed: Tensors) -> Tensor:
+    """Which columns await a closer look. In a broadcast, a histogram's first bin counts the rounds left of that."""
+    return agreed["histograms"][:, 0] > 0
 
 
 class ClippedLinearMethod(ClippedMethod[ClippedLinearConfig]):
@@ -83,14 +95,21 @@ class ClippedLinearMethod(ClippedMethod[ClippedLinearConfig]):
         noisy = _Noisy(self.config, broadcast, site)
         with unfailing(state, site):
             self._teach(state, noisy)
-        sums = {"scale": noisy.histograms, "centre": noisy.offsets, "weights": noisy.gradient}
+        sums = {
+            "scale": noisy.histograms,
+            "narrow": noisy.distances,
+            "centre": noisy.offsets,
+            "weights": noisy.gradient,
+        }
         update = {key: torch.zeros_like(value) for key, value in broadcast.items()}
         return state, update | {key: value.float() for key, value in sums[self.config.stage(broadcast)]().items()}
 
     def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
         agreed, total, stage = payloads.sent, summed(payloads), self.config.stage(payloads.sent)
-        # Most bins are empty, and after the first round all are. So they show the noise, whoever added it.
+        # Most bins are empty, and once the scales are settled all are. So they show the noise, whoever added it.
         noise = float(total["histograms"].abs().median()) / _MEDIAN_OF_NOISE
+        if stage == "narrow":
+            return state, agreed | self._narrowed(agreed, total["histograms"], noise)
         if stage == "scale":
             changed = self._scaled(agreed, total["histograms"], noise)
         elif stage == "centre":
@@ -132,7 +151,22 @@ class ClippedLinearMethod(ClippedMethod[ClippedLinearConfig]):
         places = list(self.config.undeclared.values())
         centre, stretch = agreed["centre"].clone(), agreed["stretch"].clone()
         centre[places], stretch[places] = means.float(), (1 / deviations).where(deviations > 0, 0).float()
-        return {"centre": centre, "stretch": stretch}
+        left = torch.zeros_like(histograms)
+        if self.config.rounds >= _FEWEST_ROUNDS_FOR_NARROW:
+            left[deviations < _NARROW * means.abs(), 0] = _NARROW_ROUNDS
+        return {"centre": centre, "stretch": stretch, "histograms": left}
+
+    def _narrowed(self, agreed: Tensors, histograms: Tensor, noise: float) -> Tensors:
+        """The centre first, and in the last round the spread about it, which is never put below the noise."""
+        narrow, left = _narrow(agreed), (agreed["histograms"] - 1).clamp(min=0)
+        places = torch.tensor(list(self.config.undeclared.values()))[narrow]
+        offsets, distances, counts = histograms[narrow, :3].T
+        counts = counts.clamp(min=max(_BELIEVED * noise, _COUNT))
+        centre, stretch = agreed["centre"].clone(), agreed["stretch"].clone()
+        centre[places] += (offsets / counts).clamp(-_REACH, _REACH) / stretch[places]
+        if not left.any():
+            stretch[places] /= (_DEVIATION_A_DISTANCE * distances.clamp(min=2 * noise) / counts).clamp(min=1e-3)
+        return {"centre": centre, "stretch": stretch, "histograms": left}
 
 
 def _centred(agreed: Tensors, total: Tensors, noise: float) -> Tensors:
@@ -172,13 +206,26 @@ class _Noisy:
         patients, places = self.site.patients(), list(self.config.undeclared.values())
 
         def counted(rows: Tensor) -> Tensor:
-            values = patients.inputs(rows).double()
-            values = torch.cat([values, patients.targets[rows, None]], 1) if -1 in places else values
+            values = self._numbers(rows)
             bins = torch.bucketize(values[:, places].contiguous(), (_BINS[1:] + _BINS[:-1]) / 2)
             known = ~values[:, places, None].isnan()
             return (functional.one_hot(bins, len(_BINS)) * known).flatten(1) / math.sqrt(len(places))
 
         return {"histograms": patients.clipped_sum(counted).reshape(len(places), -1)}
+
+    def distances(self) -> Tensors:
+        """In each narrow column's first three bins: the offset from its centre, the distance from it, and the count."""
+        agreed, narrow = self.agreed, _narrow(self.agreed)
+        places = torch.tensor(list(self.config.undeclared.values()))[narrow]
+
+        def measured(rows: Tensor) -> Tensor:
+            offsets = ((self._numbers(rows) - agreed["centre"]) * agreed["stretch"])[:, places].clamp(-_REACH, _REACH)
+            parts = torch.stack([offsets, offsets.abs(), offsets * 0 + 1], 2).nan_to_num()
+            return parts.flatten(1) / _REACH / math.sqrt(len(places))
+
+        histograms = torch.zeros_like(agreed["histograms"])
+        histograms[narrow, :3] = self.site.patients().clipped_sum(measured).reshape(-1, 3).float()
+        return {"histograms": histograms}
 
     def offsets(self) -> Tensors:
         def measured(rows: Tensor) -> Tensor:
@@ -216,6 +263,14 @@ class _Noisy:
         model = self.site.new_proxy()
         model.load_state_dict(tuned.state_dict)
         return model
+
+    def _numbers(self, rows: Tensor) -> Tensor:
+        """In their own units: the inputs, and then a regression target or else 0."""
+        patients = self.site.patients()
+        values = functional.pad(patients.inputs(rows).double(), (0, 1))
+        if self.config.task.regression:
+            values[:, -1] = patients.targets[rows]
+        return values
 
     def _inputs(self, rows: Tensor) -> Tensor:
         """A missing number is at the centre."""
