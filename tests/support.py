@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[1]
 MARKER = "FAKE-PATIENT-123"
 
 TINY = {
+    "method": "fedekd",
     "rounds": 2,
     "data.name": "digits",
     "data.sites": 3,

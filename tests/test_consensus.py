@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge
 from sklearn.metrics import log_loss
-from support import run, scores
+from support import round_of, run, scores, site_of, table_experiment
 from test_steps import begin
 
 from fedekd_app import predict
@@ -18,6 +18,8 @@ from fedekd_app.data.folds import inner_folds
 from fedekd_app.data.sitedata import Split
 from fedekd_app.distill.tasks import CLASSIFICATION, OBJECTIVES, REGRESSION
 from fedekd_app.errors import SettingsError
+from fedekd_app.federation.client import app
+from fedekd_app.federation.wire import to_tensors
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.consensus import ConsensusMethod, agreed_weights
 from fedekd_app.methods.registry import ignored_settings, method_for
@@ -193,25 +195,59 @@ def test_a_yardstick_beats_chance(rival, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "consensus"),
-    [
-        ({}, True),
-        ({"plus.blend": False}, True),
-        ({"method": "fedekd"}, False),
-        ({"model.proxy": "linear"}, False),
-        ({"proxy.lr": 0.1}, False),
-        ({"plus.server-momentum": 0}, False),
-        ({"federation.aggregation": "median"}, False),
-    ],
+    "given",
+    [{"model.proxy": "mlp"}, {"proxy.lr": 0.1}, {"plus.server-momentum": 0}, {"federation.aggregation": "median"}],
+    ids=str,
 )
-def test_settings_that_ask_for_averaging_keep_it(given, consensus):
-    settings = load_settings(None, expand(TABLE | given))
-    assert isinstance(method_for(settings), ConsensusMethod) == consensus
-    assert ignored_settings(settings) is None
+def test_only_its_own_setting_turns_consensus_off(given):
+    with pytest.raises(SettingsError, match=rf"^{next(iter(given))}: .* or set plus.consensus = false"):
+        load_settings(None, expand(TABLE | given))
+    averaged = load_settings(None, expand(TABLE | given | {"plus.consensus": False}))
+    assert not isinstance(method_for(averaged), ConsensusMethod) and ignored_settings(averaged) is None
 
 
-def test_what_consensus_cannot_honour_is_named():
-    asked = {"plus.consensus": True, "federation.aggregation": "median", "plus.update-limit": 3}
-    assert "plus.update-limit, federation.aggregation" in ignored_settings(load_settings(None, expand(TABLE | asked)))
+def sent_by_north(folder, sick, wards):
+    """Its updates to a coordinator who reads them, as the north of two hospitals."""
+    rng, updates = np.random.default_rng(0), []
+    file = table_experiment(folder, head="rounds = 3\ntwin = false\ntrain.epochs = 1\nmodel.private = 'linear'")
+    rows = {"age": rng.integers(20, 90, 80), "dose": rng.uniform(0, 5, 80), "split": ["train"] * 60 + ["test"] * 20}
+    rows["split"][50:60] = ["validation"] * 10
+    rows |= {"ward": np.where(np.arange(80) < wards, "west", "east")}
+    rows |= {"outcome": np.where((np.arange(80) > 10) & (np.arange(80) <= 10 + sick), "ill", "well")}
+    pd.DataFrame(rows).to_csv(folder / "north.csv", index=False)
+
+    def handler(message, context):
+        reply = app(message, context)
+        if site_of(context) == 0 and round_of(message) in (1, 2, 3):
+            updates.append(to_tensors(reply.content["arrays"]))
+        return reply
+
+    run(folder / "out", load_settings(file), handler)
+    return updates
+
+
+def test_an_update_that_is_read_on_its_own_tells_no_small_cell(tmp_path):
+    def alike(first, second):
+        """In the sums, and in the fit on all rows: the other fits' rows are drawn by class."""
+        pairs = [(a["moments"], b["moments"]) for a, b in zip(first, second, strict=True)]
+        pairs += [(a["weights"][-1], b["weights"][-1]) for a, b in zip(first, second, strict=True)]
+        return all(torch.allclose(*pair, atol=1e-6) for pair in pairs)
+
+    none = sent_by_north(tmp_path / "none", sick=0, wards=0)
+    assert alike(none, sent_by_north(tmp_path / "few", sick=4, wards=2))
+    many = sent_by_north(tmp_path / "many", sick=25, wards=5)
+    assert many[0]["moments"][1, -3:].tolist() == [55, 5, 0] and not alike(none[1:], many[1:])
+    assert not many[1]["losses"].any()  # at first they would be the entropy of the classes' shares
+
+
+def test_few_missing_values_and_a_rare_number_take_the_commonest():
+    rare, gaps = torch.tensor([0.0] * 8 + [1] * 2), torch.tensor([1.0, 2, 3, 4, 5, 6, 7, 0, 0, 0])
+    few = torch.tensor([5.0, 6] + [0] * 8)
+    inputs = torch.stack([rare, gaps, few, rare * 0, gaps == 0, few == 0], 1)
+    merged = Vectors(inputs, rare.long(), rare.long(), torch.tensor([[0.0, 1.0]] * 3)).without_small_cells()
+    assert merged.inputs.sum(0).tolist() == [0, 28 + 3 * 4, 0, 0, 0, 10] and not merged.targets.any()
+
+
+def test_consensus_needs_vectors():
     with pytest.raises(SettingsError, match="needs a table, or model"):
         load_settings(None, expand({"plus.consensus": True}))

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shlex
 import shutil
 import sys
 import zipfile
@@ -29,20 +30,23 @@ NAMES = ("north", "south", "west")
 
 
 class Consortium:
-    """Only north has the policy."""
+    """Only north has the rules. A site needs no approval unless they say so, or it is left `as_provisioned`."""
 
-    def __init__(self, folder, policy=None, *options):
+    def __init__(self, folder, policy="", *, as_provisioned=False):
         self.folder, self.runs = folder, 0
         self.file = table_experiment(folder, NAMES, "rounds = 2\ntwin = false\ntrain.epochs = 1")
-        cli("provision", "localhost", *NAMES, "--out", folder, *options)
+        options = [] if as_provisioned else ["--no-require-approval"]
+        self.said = cli("provision", "localhost", *NAMES, "--out", folder, *options)
         self.north = folder / "sites/north"
         for name in NAMES:
             file = folder / "sites" / name / "site.toml"
             text = file.read_text().replace('data = "data"', f'data = "{folder / name}.csv"')
-            file.write_text(text + (f"\n[policy]\n{policy}\n" if policy is not None and name == "north" else ""))
+            if name == "north":
+                text = (text.replace("require-approval", "# ") if "require-approval" in policy else text) + policy
+            file.write_text(text)
 
     def settings(self, changes=None):
-        return load_settings(self.file, expand(changes or {}))
+        return load_settings(self.file, expand(changes or {})).across_machines()
 
     def run(self, changes=None, handler=app, resume=False):
         self.runs += not resume
@@ -62,13 +66,13 @@ class Consortium:
 @pytest.mark.parametrize(
     ("policy", "changes", "rule"),
     [
-        ('methods = ["fedekd"]', {"method": "fedavg"}, "methods"),
+        ('methods = ["fedekd-plus"]', {"method": "fedavg"}, "methods"),
         ('targets = ["Outcome"]', {"task.target": "note"}, "targets"),
         ('columns = "age, dose, ward"', {"task.numeric": ["age", "days"]}, "columns"),
         ("columns = []", {}, "columns"),
         ("min-patients = 61", {}, "min-patients"),
         ("min-peers = 3", {}, "min-peers"),
-        ("secure-sum = true", {"privacy.epsilon": 1}, "secure-sum"),
+        ("secure-sum = true", {"privacy.epsilon": 1, "privacy.secure-sum": False}, "secure-sum"),
         ("max-epsilon = 3", {"privacy.secure-sum": True}, "max-epsilon"),
         ("max-epsilon = 3", {"privacy.epsilon": 3.1}, "max-epsilon"),
         ("max-epsilon = 3", {"privacy.epsilon": 3, "privacy.delta": 1e-3}, "max-epsilon"),
@@ -91,10 +95,8 @@ def test_a_refusal_names_the_rule_and_nothing_else_and_is_recorded(policy, chang
 
 
 def test_a_plan_within_every_rule_runs(tmp_path):
-    rules = (
-        'methods = "fedekd"\ntargets = ["Outcome"]\ncolumns = "AGE, dose, ward, sex"\nmin-patients = 60\nmin-peers = 2'
-    )
-    sites = Consortium(tmp_path, rules + "\nsecure-sum = true")
+    rules = 'methods = "fedekd-plus"\ntargets = ["Outcome"]\ncolumns = "AGE, dose, ward, sex"\nmin-patients = 60'
+    sites = Consortium(tmp_path, rules + "\nmin-peers = 2\nsecure-sum = true")
     assert sites.run({"privacy.secure-sum": True})["status"] == "completed"
     assert {entry["approved_by"] for entry in sites.ledger()} == {"the site's policy"}
 
@@ -113,7 +115,7 @@ def test_no_name_is_imported_unless_the_site_allowed_it(key, tmp_path):
             return app(message, context)
 
         with pytest.raises(FederationError):
-            sites.run(handler=handler)
+            sites.run({"method": "fedekd"}, handler)
         sys.modules.pop(name, None)
     assert not (tmp_path / "planted").exists()
     assert [entry["refusal"] for entry in sites.ledger() if "refusal" in entry].count(
@@ -131,7 +133,7 @@ def test_only_the_approved_plan_runs_and_an_approval_can_be_withdrawn(tmp_path):
         plan,
         "'outcome', as one of 'well', 'ill'",
         "'age', 'dose', 'ward'",
-        "update on its own",
+        "only the sum over three sites or more",
         "twin = false",
     ):
         assert words in shown
@@ -140,7 +142,13 @@ def test_only_the_approved_plan_runs_and_an_approval_can_be_withdrawn(tmp_path):
     )
     cli("approve", sites.north, plan.upper(), "--by", "The officer")
     assert sites.run({"federation.round-timeout": 50}, resume=True)["status"] == "completed"
-    for change in ({"task.target": "note"}, {"method": "fedavg"}, {"model.proxy": "mlp"}, {"rounds": 3}, {"seed": 1}):
+    for change in (
+        {"task.target": "note"},
+        {"method": "fedavg"},
+        {"model.private": "linear"},
+        {"rounds": 3},
+        {"seed": 1},
+    ):
         with pytest.raises(FederationError, match="north has not approved this plan"):
             sites.run(change)
 
@@ -151,14 +159,42 @@ def test_only_the_approved_plan_runs_and_an_approval_can_be_withdrawn(tmp_path):
 
     with pytest.raises(FederationError, match="north has not approved"):
         sites.run(handler=withdrawing)
-    assert [list(row["sites"]) for row in result_in(sites.out)["rounds"]] == [list(NAMES), ["south", "west"]]
+    assert [list(row["sites"]) for row in result_in(sites.out)["rounds"]] == [list(NAMES), []]
     summary = cli("ledger", sites.north)
     assert f"approval of plan {plan}, by The officer (account" in summary and f"revocation of plan {plan}" in summary
     assert "refused 8 time(s): unapproved" in summary
 
 
+def test_a_site_is_safe_as_provisioned_and_its_first_refusal_gives_the_command_that_approves(tmp_path):
+    sites, arrays = Consortium(tmp_path / "a b", as_provisioned=True), set()
+    assert "fedekd approve SITE_FOLDER HASH" in sites.said
+    with pytest.raises(FederationError, match="has not approved this plan"):
+        sites.run()
+    for log in sites.folder.glob("sites/*/state/*/site.log"):
+        cli(*shlex.split(log.read_text().partition("To approve it: fedekd ")[2]))
+
+    def handler(message, context):
+        reply = app(message, context)
+        arrays.update(key for record in reply.content.array_records.values() for key in record)
+        return reply
+
+    grid = DirectGrid(handler, {n: {"site": sites.folder / f"sites/{name}/site.toml"} for n, name in enumerate(NAMES)})
+    result = Experiment(load_settings(sites.file), RunFolder(sites.out), say=len).run(grid, resume=True)
+    assert result["status"] == "completed" and arrays == {"masked"}
+
+
+def test_three_sites_go_without_a_secure_sum_only_by_an_approved_plan_that_says_so(tmp_path):
+    sites = Consortium(tmp_path)
+    for needs_each_update in ({"federation.min-sites": 2}, {"federation.fraction": 0.7}, {"method": "fedkd"}):
+        with pytest.raises(SettingsError, match=r"set privacy\.secure-sum = false"):
+            sites.run(needs_each_update)
+    with pytest.raises(FederationError, match="has not approved this plan"):
+        sites.run({"privacy.secure-sum": False})
+    assert "update on its own" in cli("approve", sites.north)
+
+
 def test_an_approval_waives_no_rule_and_the_coordinators_words_stay_text(tmp_path):
-    sites = Consortium(tmp_path, 'require-approval = true\nmethods = ["fedekd"]')
+    sites = Consortium(tmp_path, 'require-approval = true\nmethods = ["fedekd-plus"]')
     with pytest.raises(FedeKDError, match=r"policy\.methods"):
         cli("approve", sites.north, sites.file, "--set", "method=fedavg")
     with pytest.raises(SettingsError, match="holds no plan"):
@@ -215,7 +251,7 @@ def test_a_coordinator_cannot_overspend_by_starting_several_runs_at_once(tmp_pat
 
 def test_any_change_to_a_ledger_is_found(tmp_path):
     sites = Consortium(tmp_path)
-    sites.run()
+    sites.run({"rounds": 1})
     file = sites.north / "state/ledger.jsonl"
     lines, head = file.read_text().splitlines(True), re.search(r"--head: (\w+)", cli("ledger", sites.north))[1]
     assert [entry["type"] for entry in sites.ledger()] == ["query", "train", "train", "evaluate"]
@@ -268,12 +304,8 @@ def test_submitted_code_is_refused_and_recorded(tmp_path):
 
 
 @pytest.mark.slow
-def test_provision_pins_the_peers_and_turns_approval_on(tmp_path):
-    sites = Consortium(tmp_path, None, "--require-approval")
-    assert load_site(sites.north / "site.toml").policy.require_approval
-    for name in NAMES:
-        cli("approve", site := tmp_path / "sites" / name, sites.file, "--set", "privacy.secure-sum=true")
-        cli("approve", site, hash_of(sites.settings({"privacy.secure-sum": True})))
+def test_provision_pins_the_peers(tmp_path):
+    sites = Consortium(tmp_path)
     pinned = (sites.north / "peers.txt").read_text()
     cli("provision", "localhost", "west", "--remove", "west", "--out", tmp_path)
     (sites.north / "peers.txt").write_text(pinned)
@@ -328,8 +360,7 @@ def test_under_epsilon_no_weights_make_a_site_tell_of_a_failure(tmp_path):
     sites, errors = Consortium(tmp_path), []
 
     def handler(message, context):
-        if round_of(message) > 1:
-            arrays = message.content["arrays"]
+        if round_of(message) > 1 and (arrays := message.content["arrays"]):
             for key in ("weights", "stretch"):
                 arrays[key] = Array(np.full(arrays[key].shape, 3e38, np.float32))
         errors.append((reply := app(message, context)).has_error())

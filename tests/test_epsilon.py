@@ -131,7 +131,8 @@ def test_a_repeated_round_sends_the_same_noise_and_spends_nothing(tmp_path, no_p
 
 
 def test_a_run_cannot_be_resumed_with_other_privacy(tmp_path, no_pages):
-    for number, (before, now) in enumerate([({}, {"privacy.epsilon": 2}), ({"privacy.secure-sum": True}, {})]):
+    masked = {"privacy.secure-sum": True}
+    for number, (before, now) in enumerate([({}, {"privacy.epsilon": 2}), (masked, {"privacy.secure-sum": False})]):
         run(tmp_path / str(number), tiny({"rounds": 1, "twin": False} | before))
         with pytest.raises(FedeKDError, match=r"privacy\.\S+ was"):
             run(tmp_path / str(number), tiny({"rounds": 1, "twin": False} | now), resume=True)

@@ -287,7 +287,8 @@ def test_a_deployed_site_decides_its_own_data_and_model(tmp_path):
     settings = load_settings(table_experiment(tmp_path))
     nodes = {}
     for node, name in enumerate(settings.site_names):
-        (tmp_path / f"{name}.toml").write_text(f'name = "{name}"\ndata = "{name}.csv"\nstate = "{name}"\nmodel = "mlp"')
+        own = f'name = "{name}"\ndata = "{name}.csv"\nstate = "{name}"\nmodel = "mlp"\n'
+        (tmp_path / f"{name}.toml").write_text(own + "policy.require-approval = false")
         nodes[node] = {"site": str(tmp_path / f"{name}.toml")}
     hostile = {
         name: {"data": "/nowhere", "model": "linear", "share-class-counts": True} for name in settings.site_names

@@ -7,7 +7,7 @@ from PIL import Image
 from support import class_folders, cli
 
 from fedekd_app import FedeKDError
-from fedekd_app.cli.deployment.templates import POLICY, SITE
+from fedekd_app.cli.deployment.templates import SITE, WITHOUT_APPROVAL
 from fedekd_app.config.loading import cache_dir, load_settings, load_site
 from fedekd_app.data.sources import read_labelled
 
@@ -100,13 +100,13 @@ def test_only_our_own_unedited_file_is_replaced(tmp_path):
     assert file.read_text() == edited
 
 
-@pytest.mark.parametrize("policy", ["", POLICY], ids=["plain", "approving"])
+@pytest.mark.parametrize("policy", ["", WITHOUT_APPROVAL], ids=["plain", "with a policy"])
 def test_a_provisioned_site_file_keeps_its_name_coordinator_and_policy(tmp_path, policy):
     (tmp_path / "site.toml").write_text(SITE.format(name="north", address="localhost:8443") + policy)
     for _ in range(2):
         cli("init", visits(tmp_path / "t.csv"), "--out", tmp_path / "site.toml")
     site = load_site(tmp_path / "site.toml")
-    assert bool(site.policy and site.policy.require_approval) == bool(policy)
+    assert site.policy.require_approval == (not policy)
     assert (site.name, site.coordinator, site.data, site.patient) == (
         "north",
         "localhost:8443",

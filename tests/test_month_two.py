@@ -14,7 +14,7 @@ from support import TABLE_TASK, class_folders, cli, round_of, run, same, scores,
 from fedekd_app import FedeKDError, predict, tensorfile
 from fedekd_app.cli.preflight import going_on
 from fedekd_app.config.defaults import merge
-from fedekd_app.config.loading import expand, load_settings
+from fedekd_app.config.loading import expand, load_settings, written
 from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.sitedata import SiteData
 from fedekd_app.distill.tasks import CLASSIFICATION
@@ -22,6 +22,7 @@ from fedekd_app.errors import EarlierError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.wire import Request
 from fedekd_app.methods.consensus import ConsensusMethod, totals_for
+from fedekd_app.reporting.earlier import settings_to_run
 from fedekd_app.site.export import Exported
 
 pytestmark = pytest.mark.usefixtures("no_pages")
@@ -54,7 +55,7 @@ def ids(home, split):
 
 def month(file, out, earlier=None, changes=None, **options):
     changes = merge(expand(changes or {}), {"earlier": {"dir": str(earlier)}} if earlier else {})
-    return run(out, load_settings(file, changes), **options)
+    return run(out, settings_to_run(written(file, changes)), **options)
 
 
 @pytest.mark.slow
@@ -174,10 +175,10 @@ def test_a_site_under_a_new_name_is_refused(earlier, tmp_path):
     [
         ({"task.classes": ["ill", "well"]}, 'task.classes was ."well", "ill". and is now ."ill", "well".'),
         ({"task.numeric": ["age"]}, "task.numeric was"),
-        ({"method": "fedavg"}, 'method was "fedekd"'),
+        ({"method": "fedavg"}, 'method was "fedekd-plus"'),
         ({"sites.north.model": "linear"}, "site north: .* the private model was 'mlp' and is now 'linear'"),
         ({"sites.north.data": "south.csv"}, "site north: only 0 of the earlier run's 60 samples"),
-        ({"privacy.epsilon": 8, "model.proxy": "linear"}, "model.proxy was"),
+        ({"plus.consensus": False}, "plus.consensus was"),
         ({"earlier.dir": "."}, "choose a folder outside it"),
         ({"earlier.dir": "first/sites"}, "is not a finished run"),
         ({"folds": 2}, "folds was 1, and with 2"),

@@ -48,7 +48,7 @@ def test_the_command_gives_one_line_and_starts_nothing(tmp_path):
 def test_a_benchmarks_name_brings_its_task_and_models():
     retina, diabetes = setting("data.name=retinamnist"), setting("data.name=diabetes")
     assert (retina.task.kind, retina.task.image, retina.model.private) == ("regression", (3, 28, 28), ("cnn",))
-    assert (diabetes.model.private, diabetes.model.proxy) == (("mlp",), "mlp-small")
+    assert (diabetes.model.private, diabetes.model.proxy) == (("mlp",), "linear")
 
 
 def test_a_comma_list_is_dealt_out_to_the_sites():

@@ -52,7 +52,7 @@ def weights(rows):
 
 def begin(settings, private, targets, round=2, mean_samples=None, pooled=None, **others):
     """The method, its state in mid-run, and a site."""
-    plan = validate(Plan, expand({"rounds": 3, "train": SGD, "proxy": SGD} | settings))
+    plan = validate(Plan, expand({"method": "fedekd", "rounds": 3, "train": SGD, "proxy": SGD} | settings))
     task, method = OBJECTIVES[plan.task.kind], method_for(plan)
     site = SiteRound(
         name="north", round=round, rounds=3, seed=0, task=task, training=plan.train, engine=Engine(),

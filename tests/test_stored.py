@@ -11,9 +11,10 @@ from support import cli, result_in, run, scores
 
 from fedekd_app import predict
 from fedekd_app.config.goal import Goal
-from fedekd_app.config.loading import load_settings, validate
+from fedekd_app.config.loading import load_settings, validate, written
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import SettingsError
+from fedekd_app.reporting.earlier import settings_to_run
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.site.export import Exported
 
@@ -42,8 +43,9 @@ def test_an_interrupted_run_resumes_with_an_alone_arm_that_has_trained_every_rou
 def test_a_run_goes_on_with_the_proxy_that_it_began_with_whatever_is_now_the_default(stored):
     file = stored / "experiment.toml"
     file.write_text(file.read_text().replace(', proxy = "linear"', ""))
-    assert (settings := load_settings(file)).plus.consensus
+    assert load_settings(file).plus.consensus
     began = settings_of(stored / "interrupted").plus.consensus
+    settings = settings_to_run(written(file, {}), RunFolder(stored / "interrupted").settings())
     assert run(stored / "interrupted", settings, resume=True)["config"]["plus"]["consensus"] == began
     finished, resumed = (load_file(stored / name / "proxy.safetensors") for name in ("finished", "interrupted"))
     assert all(torch.allclose(resumed[key], value, atol=1e-4) for key, value in finished.items())

@@ -1,6 +1,7 @@
 """The commands of a site's security officer: `approve` and `ledger`."""
 
 import getpass
+import shlex
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ from typing import Annotated
 import typer
 
 from fedekd_app.cli.running import Overrides
+from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import load_settings, load_site, parse_overrides, received, settings_at
 from fedekd_app.config.sections import Privacy
@@ -41,13 +43,16 @@ def approve(
             consent.revoke(plan, who)
         else:
             show_plan(settings := received(plans[plan]["settings"]), consent.site)
+            if settings.privacy.epsilon:
+                _check_data(settings, consent.site)
             consent.approve(settings, who)
         typer.echo(f"plan {plan} is {'withdrawn' if revoke else 'approved'} by {who}")
         return
     if revoke:
         raise SettingsError("--revoke needs the plan's whole hash")
     if plan:
-        settings_at(consent.site, settings := load_settings(plan, parse_overrides(assignments or [])))
+        settings = load_settings(plan, parse_overrides(assignments or [])).across_machines()
+        settings_at(consent.site, settings)
         consent.policy.check(settings)
         consent.propose(settings)
         plans = {hash_of(settings): consent.plans()[hash_of(settings)]}
@@ -56,9 +61,18 @@ def approve(
             typer.echo(f"plan {key} is approved by {stored['approved_by']}\n")
         else:
             show_plan(received(stored["settings"]), consent.site)
-            typer.echo(f"To approve it: fedekd approve {folder} {key}\n")
+            typer.echo(f"To approve it: fedekd approve {shlex.quote(str(folder))} {key}\n")
     if not plans:
         typer.echo("no plan waits at this site")
+
+
+def _check_data(settings: Settings, site: DeployedSite) -> None:
+    """Under ε a refusal would tell the coordinator of a patient, so doubts about the data are settled here."""
+    from fedekd_app.site.reading import read_samples
+
+    site.policy.check(settings)
+    with site_messages():
+        read_samples(settings_at(site, settings), site.name, site, site.state / "cache")
 
 
 def show_plan(settings: Settings, site: DeployedSite) -> None:
@@ -98,7 +112,7 @@ def ledger(
         )
     for code, count in Counter(entry["refusal"].split(":")[1] for entry in entries if "refusal" in entry).items():
         typer.echo(f"refused {count} time(s): {code}")
-    delta = (site.policy or Privacy()).delta if site else Privacy().delta
+    delta = site.policy.delta if site else Privacy().delta
     if spent := entries[-1].get("spent"):
         typer.echo(f"spent under privacy.epsilon, in all: ε = {epsilon_of(spent, delta):.3g} at δ = {delta:g}")
     if exact := {entry.get("experiment") for entry in sent if "num-examples" in entry["fields"]}:

@@ -24,8 +24,8 @@ def provision(
     control_port: Annotated[int | None, typer.Option(help="The SuperLink's port on loopback, 8000 by default.")] = None,
     days: Annotated[int | None, typer.Option(min=1, max=3650, help="Issue a server certificate for this long.")] = None,
     require_approval: Annotated[
-        bool, typer.Option("--require-approval", help="Each new site joins only plans that `fedekd approve` allowed.")
-    ] = False,
+        bool, typer.Option(help="Whether each new site joins only the plans that `fedekd approve` has allowed there.")
+    ] = True,
 ) -> None:
     """Write one folder for the coordinator and one for each site, with certificates, keys and start commands."""
     from fedekd_app.cli.deployment import folders
@@ -47,6 +47,11 @@ def provision(
     ):
         typer.echo(line)
     typer.echo(f"Give each folder to its owner alone, who runs start.sh in it. Keep {out / 'authority'} offline.")
+    if require_approval:
+        typer.echo(
+            "A site joins only a plan that its engineer has approved: fedekd approve SITE_FOLDER HASH\n"
+            "`fedekd approve SITE_FOLDER experiment.toml` shows a plan and its hash, and so does a first refusal."
+        )
 
 
 def keygen(folder: Annotated[Path, typer.Argument(help="Where node.key and node.pub go.")] = Path()) -> None:

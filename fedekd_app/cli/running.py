@@ -14,11 +14,12 @@ from fedekd_app.cli.runs import simulations
 from fedekd_app.cli.terminal import progress
 from fedekd_app.config.defaults import merge
 from fedekd_app.config.identity import first_difference
-from fedekd_app.config.loading import cache_dir, load_settings, normalise, parse_overrides, validate
+from fedekd_app.config.loading import cache_dir, load_settings, normalise, parse_overrides, validate, written
 from fedekd_app.config.settings import DEFAULT_SITES, Settings
 from fedekd_app.config.study import load_study
 from fedekd_app.errors import FedeKDError, SettingsError
 from fedekd_app.reporting import ownership
+from fedekd_app.reporting.earlier import settings_to_run
 from fedekd_app.reporting.folder import RunFolder
 
 Overrides = Annotated[
@@ -58,11 +59,9 @@ def run(
     overrides = merge(overrides, source)
     if superlink:
         # Without a file, a resume takes the settings that are stored on the coordinator.
-        given = (
-            {"overrides": overrides}
-            if resume and not config
-            else {"settings": merge(load_settings(config, overrides).model_dump(mode="json"), source)}
-        )
+        given = {"overrides": overrides} if resume and not config else {"settings": written(config, overrides) | source}
+        if not (resume or earlier):  # whose defaults only the coordinator knows
+            load_settings(config, overrides).across_machines()
         with progress() as show:
             if not detach:
                 show("Ctrl-C stops this run, and closing the terminal does not")
@@ -75,7 +74,7 @@ def run(
     if resume and out:
         settings = _settings_to_resume(RunFolder(out), config, overrides)
     else:
-        settings = going_on(load_settings(config, overrides).with_sites(DEFAULT_SITES), out)
+        settings = _new_settings(config, overrides, out)
     launch.resources(settings.runtime, 1)
     if out and out.exists():
         if not resume:
@@ -131,14 +130,17 @@ def study(
             typer.echo(f"tables and report.html are in {out}")
 
 
+def _new_settings(config: str | None, overrides: dict[str, Any], out: Path | None) -> Settings:
+    return going_on(settings_to_run(written(config, overrides)).with_sites(DEFAULT_SITES), out)
+
+
 def _settings_to_resume(folder: RunFolder, config: str | None, overrides: dict[str, Any]) -> Settings:
     folder.check_started()
     if config and not folder.to_resume().has_settings:
-        return going_on(load_settings(config, overrides).with_sites(DEFAULT_SITES), folder.path)
+        return _new_settings(config, overrides, folder.path)
     before = validate(Settings, stored := folder.settings_to_resume())
     if config:
-        kept = {"earlier": stored["earlier"]} if before.earlier else {}
-        settings = load_settings(config, merge(kept, overrides)).with_sites(len(before.site_names)).as_begun(stored)
+        settings = settings_to_run(written(config, overrides), stored).with_sites(len(before.site_names))
     else:
         settings = validate(Settings, merge(stored, normalise(overrides, Path.cwd())))
     if settings.earlier and not before.earlier:

@@ -31,7 +31,7 @@ def check(
     deployed = site is not None and site not in settings.site_names and site.endswith(".toml")
     if site and deployed:
         own = load_site(Path(site))
-        settings, sites = settings_at(own, proposed := settings), {own.name: own}
+        settings, sites = settings_at(own, proposed := settings.across_machines()), {own.name: own}
         state, cache = own.state, own.state / "cache"
     elif site and site not in settings.site_names:
         raise SettingsError(f"--site: there is no site {site!r}; {suggest(site, settings.site_names)}")
@@ -46,7 +46,7 @@ def check(
     policy = Policy()
     if deployed:
         show_plan(proposed, own)
-        policy = own.policy or policy
+        policy = own.policy
         policy.check(proposed)
     failed = []
     for name, entry in sites.items():

@@ -7,6 +7,7 @@ from typing import Any
 
 from fedekd_app.config import medmnist
 
+BEST_METHOD = "fedekd-plus"
 METHODS = {
     "fedekd": "fedekd_app.methods.fedekd:FedeKDMethod",
     "fedekd-plus": "fedekd_app.methods.fedekd:FedeKDMethod",
@@ -37,6 +38,10 @@ _PLUS = {
 METHOD_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "fedekd-plus": {"any": _PLUS, "regression": {"proxy": {"lr": 0.01}}},
 }
+
+FINE_TUNE_LR = 1e-3
+#: Of the keys that are left out of a plan until they are set.
+BASELINE_DEFAULTS = {"baseline.proto-lambda": 1.0, "baseline.proto-width": 128, "baseline.kd-lambda": 1.0}
 
 #: The metrics of each kind of task. The first is its default.
 TASK_METRICS = {
@@ -70,10 +75,10 @@ _FASHION = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Sh
 _CIFAR = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 _DIABETES = ["age", "sex", "bmi", "bp", "s1", "s2", "s3", "s4", "s5", "s6"]
 _GRADES = {"kind": "regression", "target": "grade", "scale": {"grade": [1.5, 1.0]}}
-_NO_FLIP = {"train": {"flip": False}, "proxy": {"flip": False}}
+_MIRRORED = {"train": {"flip": True}, "proxy": {"flip": True}}
 
 _BENCHMARKS: dict[str, dict[str, Any]] = {
-    "digits": {"task": {"classes": list("0123456789"), "image": [1, 8, 8]}, **_NO_FLIP},
+    "digits": {"task": {"classes": list("0123456789"), "image": [1, 8, 8]}},
     "diabetes": {
         "task": {
             "kind": "regression",
@@ -82,11 +87,11 @@ _BENCHMARKS: dict[str, dict[str, Any]] = {
             "scale": {"progression": [150.0, 75.0]},
         }
     },
-    "fashion-mnist": {"task": {"classes": _FASHION, "image": [1, 28, 28]}},
-    "cifar-10": {"task": {"classes": _CIFAR, "image": [3, 32, 32]}},
-    "diabetic-retinopathy": {"task": {**_GRADES, "image": [3, 64, 64]}},
-    "busi": {"task": {"classes": ["normal", "benign", "malignant"], "image": [1, 128, 128]}},
-    "oct-dme": {"task": {"classes": ["no", "yes"], "target": "DME", "image": [1, 128, 128]}},
+    "fashion-mnist": {"task": {"classes": _FASHION, "image": [1, 28, 28]}, **_MIRRORED},
+    "cifar-10": {"task": {"classes": _CIFAR, "image": [3, 32, 32]}, **_MIRRORED},
+    "diabetic-retinopathy": {"task": {**_GRADES, "image": [3, 64, 64]}, **_MIRRORED},
+    "busi": {"task": {"classes": ["normal", "benign", "malignant"], "image": [1, 128, 128]}, **_MIRRORED},
+    "oct-dme": {"task": {"classes": ["no", "yes"], "target": "DME", "image": [1, 128, 128]}, **_MIRRORED},
 }
 #: Benchmarks that users download by hand, as image files that any size can be read from.
 COLLECTIONS = ("diabetic-retinopathy", "busi", "oct-dme")
@@ -100,4 +105,4 @@ def benchmark_settings(name: str) -> dict[str, Any]:
     info = medmnist.medmnist_info()[name]
     outputs = _GRADES if name == "retinamnist" else {"classes": list(info["label"].values())}
     # The organ sets tell a left kidney from a right one.
-    return {"task": {**outputs, "image": [info["n_channels"], 28, 28]}, **(_NO_FLIP if "organ" in name else {})}
+    return {"task": {**outputs, "image": [info["n_channels"], 28, 28]}, **({} if "organ" in name else _MIRRORED)}

@@ -33,9 +33,8 @@ def _table(tree: Tree, key: str) -> Tree:
 
 
 def with_benchmark(given: Tree) -> Tree:
-    """Add what the benchmark's name and the kind of input bring. Where no data is described, it is digits."""
-    consensus = _table(given, "plus").get("consensus", given.get("method") == "fedekd-plus" and not _averages(given))
-    if _table(given, "task").keys() <= {"metric"} and not given.keys() & {"sites", "source"}:
+    """Add what the benchmark's name and the kind of input bring. Where no other data is described, it is digits."""
+    if not (given.get("sites") or given.get("source")) and _could_be_digits(_table(given, "task")):
         given = merge({"data": {"name": "digits"}}, given)
     name = _table(given, "data").get("name")
     if name in catalogue.BENCHMARKS:
@@ -48,23 +47,39 @@ def with_benchmark(given: Tree) -> Tree:
         given = merge({"task": {"image": image}}, given)
     if not (table or encoder):
         return given
+    consensus = _table(given, "plus").get("consensus", given.get("method", catalogue.BEST_METHOD) == "fedekd-plus")
     linear = _CONSENSUS if consensus is True else _LINEAR if _table(given, "privacy").get("epsilon") else {}
     return merge(_VECTORS, linear, given)
 
 
-def _averages(given: Tree) -> bool:
-    """Whether these settings ask for anything that only an averaged proxy can honour."""
-    return bool(
-        "proxy" in given
-        or "proxy" in _table(given, "model")
-        or _table(given, "plus").keys() - {"share", "blend"}
-        or _table(given, "federation").get("aggregation", "mean") != "mean"
-    )
+def _could_be_digits(task: Tree) -> bool:
+    digits = {"kind": "classification", **catalogue.benchmark_settings("digits")["task"]}
+    return all(key == "metric" or not value or value == digits.get(key) for key, value in task.items())
 
 
 def with_method(given: Tree) -> Tree:
     kind = str(_table(given, "task").get("kind"))
-    brought = catalogue.METHOD_SETTINGS.get(str(given.get("method")), {})
+    brought = catalogue.METHOD_SETTINGS.get(str(given.get("method", catalogue.BEST_METHOD)), {})
     noised = _NOISED if _table(given, "privacy").get("epsilon") else {}
     regression = _REGRESSION if kind == "regression" else {}
     return merge(_PROXY, regression, noised, brought.get("any", {}), brought.get(kind, {}), given)
+
+
+def migrated(stored: Tree) -> Tree:
+    """Stored settings, with each key that their release lacked set to what that release did."""
+    return merge({"plus": {"consensus": False}, "privacy": {"secure-sum": False}}, stored)
+
+
+def inherited(stored: Tree) -> Tree:
+    """The defaults of a run that goes on from these settings: its models rest on them, whatever is usual today."""
+    return {
+        "method": stored["method"],
+        "plus": {"consensus": stored["plus"]["consensus"]},
+        "model": {"proxy": stored["model"]["proxy"]},
+    }
+
+
+def as_begun(stored: Tree) -> Tree:
+    """The defaults of a run that is resumed: every setting whose default is not the same in all releases."""
+    flips = {table: {"flip": stored[table]["flip"]} for table in ("train", "proxy")}
+    return inherited(stored) | flips | {"privacy": {"secure-sum": stored["privacy"]["secure-sum"]}}

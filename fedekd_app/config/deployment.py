@@ -41,10 +41,10 @@ class DeployedSite(Site):
     coordinator: Address | None = None
     device: Device | None = None
     threads: Count | None = None
-    policy: Policy | None = None
+    policy: Policy = Policy()
 
     def admit_targets(self, columns: Sequence[str]) -> None:
-        (self.policy or Policy()).check_names("targets", columns)
+        self.policy.check_names("targets", columns)
 
 
 class CoordinatorFile(Section):

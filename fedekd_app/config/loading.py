@@ -158,8 +158,13 @@ def read_tree(source: str | Path | None, beside: Path = Path()) -> Tree:
     return merge(where, given)
 
 
+def written(source: str | Path | None, overrides: Tree | None) -> Tree:
+    """What a file and its overrides say, before any default."""
+    return merge(read_tree(source), normalise(overrides or {}, Path.cwd()))
+
+
 def load_settings(source: str | Path | None = None, overrides: Tree | None = None) -> Settings:
-    return validate(Settings, merge(read_tree(source), normalise(overrides or {}, Path.cwd())))
+    return validate(Settings, written(source, overrides)).check_consensus()
 
 
 def load_site(path: Path) -> DeployedSite:
@@ -173,7 +178,7 @@ def received(plan: Tree) -> Settings:
     """A coordinator's settings. They are whole, so no default may have the site fetch or import anything."""
     if not isinstance(task := plan.get("task"), dict) or "image" not in task:
         raise SettingsError("the plan does not give its whole task")
-    return validate(Settings, plan)
+    return validate(Settings, plan).across_machines()
 
 
 def settings_at(own: DeployedSite, proposed: Settings) -> Settings:

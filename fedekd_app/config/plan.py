@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from fedekd_app.config import catalogue, defaults
 from fedekd_app.config.goal import Goal
-from fedekd_app.config.identity import flatten
+from fedekd_app.config.identity import flatten, without_implied
 from fedekd_app.config.sections import (
     IF_SET,
     MAX_FOLDS,
@@ -51,7 +51,7 @@ def sample_size(sites: int, fraction: float, fewest: int) -> int:
 class Plan(Section):
     """What the server tells the sites to do, whoever supplies their data and models."""
 
-    method: Annotated[str, one_of(catalogue.METHODS, or_reference=True)] = "fedekd"
+    method: Annotated[str, one_of(catalogue.METHODS, or_reference=True)] = catalogue.BEST_METHOD
     rounds: Count = 15
     #: Stop once this many rounds in a row have not bettered the sites' mean validation score.
     patience: Annotated[Count | None, IF_SET] = None
@@ -121,8 +121,9 @@ class Plan(Section):
     def identity(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted key."""
         flat = flatten(self.model_dump(mode="json"))
-        unprotected = dict(flatten(Privacy().model_dump(), "privacy.")).items()
+        unprotected = [*flatten(Privacy().model_dump(), "privacy."), ("privacy.secure-sum", False)]
         decisive = {
             key: value for key, value in flat if not key.startswith(_OPERATIONAL) and (key, value) not in unprotected
         }
-        return decisive | {"task.categorical": list(self.task.categorical), "task.scale": sorted(self.task.scale)}
+        columns = {"task.categorical": list(self.task.categorical), "task.scale": sorted(self.task.scale)}
+        return without_implied(decisive | columns)

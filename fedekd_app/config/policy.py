@@ -11,7 +11,7 @@ from fedekd_app.errors import RefusedError
 
 
 class Policy(Section):
-    require_approval: bool = False
+    require_approval: bool = True
     methods: Names | None = None
     targets: Names | None = None
     columns: Names | None = None
@@ -26,7 +26,8 @@ class Policy(Section):
 
     @model_validator(mode="after")
     def _binding(self) -> Self:
-        if self.submitted_code and self.model_dump(exclude_defaults=True).keys() != {"submitted-code"}:
+        others = self.model_dump(exclude_defaults=True, exclude={"submitted_code", "require_approval"})
+        if self.submitted_code and others:
             raise ValueError("submitted-code: such code could ignore every other rule, so give no other")
         return self
 

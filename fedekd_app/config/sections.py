@@ -14,6 +14,7 @@ from fedekd_app.config import catalogue
 MAX_SIDE = 4096
 MAX_SITES = 10_000
 MAX_FOLDS = 20
+SMALLEST_CELL = 5  # a sum over fewer patients would come close to giving them away
 FEWEST_IN_A_SUM = 3  # of two, each could work out the other's part
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 
@@ -209,7 +210,7 @@ class Training(Section):
     schedule: Literal["cosine", "constant"] = "cosine"
     clip: NonNegative = 0.0
     shift: Annotated[Real, Field(ge=0, le=0.5)] = 0.075
-    flip: bool = True
+    flip: bool = False
 
 
 class Gate(Section):
@@ -244,7 +245,7 @@ class Baseline(Section):
     type_epsilon: Annotated[Real, Field(gt=0, lt=1)] = 0.1
     type_kappa: Count = 5
     type_lambda: Share = 0.5
-    # Their methods hold the defaults.
+    # The catalogue holds their defaults.
     proto_lambda: Annotated[NonNegative | None, IF_SET] = None
     proto_width: Annotated[Annotated[Count, Field(le=MAX_SIDE)] | None, IF_SET] = None
     kd_lambda: Annotated[NonNegative | None, IF_SET] = None
@@ -270,7 +271,8 @@ class Federation(Section):
 
 
 class Privacy(Section):
-    secure_sum: bool = False
+    #: Unset, the run decides: see `Settings.across_machines`, and `as_rehearsed` for a simulation.
+    secure_sum: bool | None = None
     epsilon: Epsilon | None = None
     delta: Delta = 1e-5
 

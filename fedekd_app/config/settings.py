@@ -1,6 +1,5 @@
 """An experiment's settings as a whole."""
 
-from collections.abc import Mapping
 from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -21,9 +20,16 @@ from fedekd_app.config.sections import (
     refuse_repeats,
 )
 from fedekd_app.config.site import Site
+from fedekd_app.errors import SettingsError
 
 DEFAULT_SITES = 6
 _DEFAULT_FEWEST_REPLIES = 2
+WITHOUT_A_SECURE_SUM = ". To let the coordinator see each site's update, set privacy.secure-sum = false"
+FOR_AN_AVERAGED_PROXY = (
+    "proxy.", "federation.aggregation", "federation.trim",
+    "plus.prior", "plus.label-weight", "plus.equal-steps", "plus.server-momentum", "plus.update-limit",
+)  # fmt: skip
+_OR_AVERAGE = "and the sites fit this one by consensus. Remove the key, or set plus.consensus = false"
 _RESIZABLE = (*catalogue.COLLECTIONS, *catalogue.MEDMNIST)
 
 
@@ -114,7 +120,7 @@ class Settings(Plan):
         if any(weights) and not self.model.encoder:
             raise ValueError("encoder-weights: name the encoder that they belong to in model.encoder")
         if self.plus.consensus and self.model.proxy != "linear":
-            raise ValueError(f'model.proxy: under plus.consensus it is "linear", not {self.model.proxy!r}')
+            raise ValueError(f"model.proxy: {self.model.proxy!r} can only be averaged, {_OR_AVERAGE}")
         if self.cross_validation and self.shared_test_set:
             what = "a benchmark" if self.data.name else "a source"
             raise ValueError(f'folds: each site is tested on its own rows, so {what} needs data.test = "split"')
@@ -137,18 +143,9 @@ class Settings(Plan):
 
     @model_validator(mode="after")
     def _protectable(self) -> Self:
-        federation, task = self.federation, self.task
-        if self.privacy.secure_sum:
-            if federation.aggregation in ("median", "trimmed-mean"):
-                raise ValueError(
-                    f"federation.aggregation: a {federation.aggregation} needs each site's update, "
-                    "and privacy.secure-sum hides them"
-                )
-            if federation.fraction < 1:
-                raise ValueError("federation.fraction: under privacy.secure-sum, sums over changing sites reveal them")
-            for key, count in (("sites", len(self.site_names)), ("federation.min-sites", self.fewest_replies)):
-                if count < FEWEST_IN_A_SUM:
-                    raise ValueError(f"{key}: privacy.secure-sum needs at least {FEWEST_IN_A_SUM} sites, not {count}")
+        task = self.task
+        if self.privacy.secure_sum and (obstacle := self.obstacle_to_a_secure_sum()):
+            raise ValueError(obstacle)
         if self.privacy.epsilon and self.has_vectors and self.model.proxy != "linear":
             raise ValueError("model.proxy: under privacy.epsilon, a table's or an encoder's proxy is \"linear\"")
         if self.privacy.epsilon and task.regression and not self.has_vectors and task.target_name not in task.scale:
@@ -199,12 +196,40 @@ class Settings(Plan):
             return self
         return Settings.model_validate(defaults.merge(self.model_dump(), {"data": {"sites": count}}))
 
-    def as_begun(self, stored: Mapping[str, Any]) -> "Settings":
-        """A run that was stored before there was consensus goes on with the proxy that it had."""
-        if "consensus" in stored["plus"] or not self.plus.consensus:
+    def with_secure_sum(self, on: bool) -> "Settings":
+        return self.model_copy(update={"privacy": self.privacy.model_copy(update={"secure_sum": on})})
+
+    def across_machines(self) -> "Settings":
+        """There the sum of three sites or more is secure, unless the settings say that it is not."""
+        if self.privacy.secure_sum is not None:
             return self
-        had = {"plus": {"consensus": False}, "model": {"proxy": stored["model"]["proxy"]}}
-        return Settings.model_validate(defaults.merge(self.model_dump(), had))
+        settings = self.with_secure_sum(len(self.site_names) >= FEWEST_IN_A_SUM)
+        if settings.privacy.secure_sum and (obstacle := settings.obstacle_to_a_secure_sum()):
+            raise SettingsError(obstacle + WITHOUT_A_SECURE_SUM)
+        return settings
+
+    def obstacle_to_a_secure_sum(self) -> str | None:
+        federation = self.federation
+        if federation.aggregation in ("median", "trimmed-mean"):
+            return (
+                f"federation.aggregation: a {federation.aggregation} needs each site's update, "
+                "and privacy.secure-sum hides them"
+            )
+        if federation.fraction < 1:
+            return "federation.fraction: under privacy.secure-sum, sums over changing sites reveal them"
+        for key, count in (("sites", len(self.site_names)), ("federation.min-sites", federation.min_sites)):
+            if count and count < FEWEST_IN_A_SUM:
+                return f"{key}: privacy.secure-sum needs at least {FEWEST_IN_A_SUM} sites, not {count}"
+        return None
+
+    def check_consensus(self) -> Self:
+        """For a new run. A stored one may hold such keys, which it ignored."""
+        usual = Plan.model_validate({"method": self.method, "task": self.task.model_dump()}).identity()
+        for key, value in self.identity().items() if self.plus.consensus else ():
+            mirrored_benchmark = key == "proxy.flip" and value == self.train.flip
+            if key.startswith(FOR_AN_AVERAGED_PROXY) and value != usual[key] and not mirrored_benchmark:
+                raise SettingsError(f"{key}: it is for an averaged proxy, {_OR_AVERAGE}")
+        return self
 
     def private_model(self, name: str) -> str:
         if name in self.sites and (own := self.sites[name].model):

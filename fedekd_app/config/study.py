@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fedekd_app.config.defaults import Tree, merge
+from fedekd_app.config.catalogue import BEST_METHOD
+from fedekd_app.config.defaults import Tree, merge, migrated
 from fedekd_app.config.identity import digest, flatten
 from fedekd_app.config.loading import expand, locate, normalise, read_toml, read_tree, validate
 from fedekd_app.config.sections import Names, Positive, Section, Whole, suggest
@@ -65,9 +66,8 @@ class Study(Section):
                 raise SettingsError(f"sweeps: over the limit of {MAX_CELLS:,} cells")
             for values in itertools.product(*varied.values()):
                 chosen = dict(zip(varied, values, strict=True))
-                label = " ".join(
-                    [str(flat.get("method", "fedekd")), *(f"{key}={value}" for key, value in chosen.items())]
-                )
+                method = (flat | chosen).get("method", self.settings.get("method", BEST_METHOD))
+                label = " ".join([str(method), *(f"{key}={value}" for key, value in chosen.items())])
                 contenders[label] = expand(flat | chosen)
         return contenders
 
@@ -105,7 +105,9 @@ class Manifest(Section):
 
 
 def read_manifest(study: Path) -> Manifest:
-    return validate(Manifest, read_versioned(study / MANIFEST, FORMAT_VERSION))
+    stored = read_versioned(study / MANIFEST, FORMAT_VERSION)
+    cells = [cell | {"settings": migrated(cell["settings"])} for cell in stored["cells"]]
+    return validate(Manifest, stored | {"cells": cells})
 
 
 def load_study(
@@ -160,7 +162,7 @@ def _cells(study: Study, contenders: dict[str, Tree], beside: Path) -> Iterator[
         base = read_tree(dataset.base, beside)
         alphas: tuple[float | None, ...] = study.alphas if dataset.alphas is None else dataset.alphas
         for alpha, (label, own) in itertools.product(alphas or (None,), contenders.items()):
-            method = own.get("method", "fedekd")
+            method = merge({"method": BEST_METHOD}, base, dataset.settings, study.settings, own)["method"]
             if label in dataset.skip or (method in dataset.skip and method not in contenders):
                 continue
             layers = (
@@ -173,9 +175,10 @@ def _cells(study: Study, contenders: dict[str, Tree], beside: Path) -> Iterator[
             fixed: dict[str, Any] = {"seed": seed, "method": method} | ({"data": {"alpha": alpha}} if alpha else {})
             tree = merge(base, *(normalise(expand(dict(flatten(layer))), beside) for layer in layers), fixed)
             try:
-                settings = _with_code_beside(validate(Settings, tree).with_sites(DEFAULT_SITES), beside)
+                settings = validate(Settings, tree).check_consensus().with_sites(DEFAULT_SITES)
             except SettingsError as error:
                 raise SettingsError(f"{name}, {label}: {error}") from None
+            settings = _with_code_beside(settings, beside)
             files = [site.model_dump(mode="json") for site in (*settings.sites.values(), settings.source) if site]
             code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in _own_code(settings, settings.code_dir)]
             readable = f"{settings.data.name or 'own'}-{settings.method.rpartition(':')[2]}-{seed}"

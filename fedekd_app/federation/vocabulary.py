@@ -47,7 +47,7 @@ REFUSALS = {
     "earlier": "cannot go on from the earlier run with its present data or model",
     "outsider": "is not one of this experiment's sites",
     "ledger": "has a damaged ledger",
-    "unapproved": "has not approved this plan: `fedekd approve` shows it there, and --resume then goes on",
+    "unapproved": "has not approved this plan: after `fedekd approve SITE_FOLDER HASH` there, --resume goes on",
     "peers": "cannot confirm the other sites of a secure sum from its peers.txt",
     "given": "has already given its one update for this round",
     "policy-submitted-code": "refuses the submitted app, which is not its installed release (policy.submitted-code)",

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from fedekd_app.config.sections import Personalize, Plus
-from fedekd_app.distill.tasks import OBJECTIVES, Objective
+from fedekd_app.config.settings import FOR_AN_AVERAGED_PROXY
+from fedekd_app.distill.tasks import OBJECTIVES, REGRESSION, Objective
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.backward import GateConfig, backward
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
@@ -32,8 +33,8 @@ _SECRET_PART = (0.25, 0.75)
 class ConsensusConfig(GateConfig):
     plus: Annotated[Plus, Key("plus")]
     kind: Annotated[str, Key("task.kind")]
-    secure_sum: Annotated[bool, Key("privacy.secure-sum")] = False
-    unused = ("plus.prior", "plus.label-weight", "plus.equal-steps", "plus.server-momentum", "plus.update-limit")
+    secure_sum: Annotated[bool | None, Key("privacy.secure-sum")]
+    unused = FOR_AN_AVERAGED_PROXY
 
 
 class ConsensusMethod(Method[ConsensusConfig]):
@@ -58,11 +59,12 @@ class ConsensusMethod(Method[ConsensusConfig]):
         if totals["pool"] > 0:
             agreed = _Agreed(totals, state, site)
             self._teach(state, agreed, site)
-            own, kept = before | agreed.next_part(before["weights"]), {"intercepts": agreed.intercepts}
+            own = before | agreed.shared.next_part(before["weights"])
+            kept = {one.kept_as: one.intercepts for one in (agreed, agreed.shared)}
         else:  # the first round settles the scale
             site.metrics["train-loss"] = site.fit_labels(state.private, site.local_epochs())
             site.validate(state.private.model)
-            vectors = site.vectors()
+            vectors = site.vectors().without_small_cells() if site.exposed else site.vectors()
             own, kept = before | {"moments": vectors.moments(), "pool": _count(vectors.inputs)}, {}
         if self.config.secure_sum:
             kept["round"] = torch.tensor(site.round)
@@ -132,6 +134,16 @@ class _Agreed:
     totals: Tensors
     state: State
     site: SiteRound
+    #: The key of its intercepts in the state.
+    kept_as: str = "intercepts"
+
+    @cached_property
+    def shared(self) -> "_Agreed":
+        """As far as the site lets its rows into its update."""
+        if not self.site.exposed:
+            return self
+        site = replace(self.site, vectors=self.site.vectors().without_small_cells, exposed=False)
+        return replace(self, site=site, kept_as="shared-intercepts")
 
     @cached_property
     def fits(self) -> LinearFits:
@@ -145,7 +157,7 @@ class _Agreed:
 
     @cached_property
     def intercepts(self) -> Tensor:
-        return self.fits.intercepts(self.weights, self.state.tensors.get("intercepts"))
+        return self.fits.intercepts(self.weights, self.state.tensors.get(self.kept_as))
 
     def next_part(self, part: Tensor) -> Tensors:
         """One step of ADMM. The site's `part` of the totals' weights is (w + u) times its share of the pool."""
@@ -156,6 +168,8 @@ class _Agreed:
         pull = share * _pull(self.site.task, self.totals)
         fitted = self.fits.minimise(weights, 2 * weights - last, pull, self.intercepts, _STEPS)
         losses = self.fits.held_out_losses(weights, self.intercepts)
+        if self.site.task is not REGRESSION:  # only their differences count, and their level tells the classes' sizes
+            losses = losses - losses[-1]
         return {"weights": share * (last + _RELAXATION * (fitted - weights)), "rows": rows, "losses": losses}
 
     def proxy(self, fit: int) -> tuple[nn.Module, Tensor]:

@@ -25,7 +25,7 @@ from fedekd_app.training.samples import Batch
 class FedeKDConfig(AveragingConfig, GateConfig):
     proxy: Annotated[Training, Key("proxy")]
     plus: Annotated[Plus, Key("plus")]
-    secure_sum: Annotated[bool, Key("privacy.secure-sum")] = False
+    secure_sum: Annotated[bool | None, Key("privacy.secure-sum")]
 
 
 class FedeKDMethod(Method[FedeKDConfig]):

@@ -23,7 +23,7 @@ _LEAST_RANK = 8
 
 class FedKDConfig(MutualConfig):
     rounds: Annotated[int, Key("rounds")]
-    weight: Annotated[float, Key("baseline.kd-lambda")] = 1.0
+    weight: Annotated[float, Key("baseline.kd-lambda")]
     # The proxy trains on the private model's batches.
     unused = ("proxy.epochs", "proxy.batch-size", "proxy.shift", "proxy.flip")
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedekd_app.config.sections import Task
+from fedekd_app.config.sections import SMALLEST_CELL, Task
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
@@ -16,20 +16,18 @@ from fedekd_app.tensorfile import Tensors
 from fedekd_app.training.loop import fit
 from fedekd_app.training.samples import Batch
 
-_FEWEST = 5  # the mean of fewer samples would all but give their features away
-
 
 class FedProtoConfig(MethodConfig):
     task: Annotated[Task, Key("task")]
-    pull: Annotated[float, Key("baseline.proto-lambda")] = 1.0
-    width: Annotated[int, Key("baseline.proto-width")] = 128
+    pull: Annotated[float, Key("baseline.proto-lambda")]
+    width: Annotated[int, Key("baseline.proto-width")]
 
 
 class FedProtoMethod(Method[FedProtoConfig]):
     Config = FedProtoConfig
 
     def payload(self) -> PayloadSpec:
-        in_words = f"which classes have {_FEWEST} samples or more, and the private model's mean features for each"
+        in_words = f"which classes have {SMALLEST_CELL} samples or more, and the private model's mean features for each"
         return PayloadSpec(up="other", down="other", mean="uniform", in_words=in_words)
 
     def first_broadcast(self, weights: Tensors) -> Tensors:
@@ -52,7 +50,7 @@ class FedProtoMethod(Method[FedProtoConfig]):
                 members = functional.one_hot(targets.flatten().long().cpu(), len(counts)).float()
                 sums += members.T @ self._pooled(torch.cat(features)).cpu()
                 counts += members.sum(0)
-        held = (counts >= _FEWEST).float()
+        held = (counts >= SMALLEST_CELL).float()
         return state, {"means": sums * (held / counts.clamp(min=1))[:, None], "held": held}
 
     def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:

@@ -92,6 +92,8 @@ class SiteRound:
     patients: Callable[[], Patients] = no_vectors
     #: For a method that pools data: every site's, by name.
     pooled_vectors: Callable[[], dict[str, Vectors]] = no_vectors
+    #: Whether somebody else reads this site's update on its own, so that no sum in it may be over a few patients.
+    exposed: bool = False
     #: In `finalize`, the finished twin.
     twin: nn.Module | None = None
     #: Only names on the closed list may leave.

@@ -5,6 +5,7 @@ from typing import Any
 from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.plan import Plan
+from fedekd_app.config.settings import WITHOUT_A_SECURE_SUM, Settings
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.adapter import Adapter, ReleasedMethod
 from fedekd_app.methods.interface import Method
@@ -43,8 +44,18 @@ def protects_updates(plan: Plan) -> bool:
     if privacy.secure_sum and not payload.mean:
         raise SettingsError(
             f"method: {plan.method} does not declare that a mean is all it needs, as privacy.secure-sum does"
+            + WITHOUT_A_SECURE_SUM
         )
     return True
+
+
+def as_rehearsed(settings: Settings) -> Settings:
+    """Simulated sites with files of their own use the secure sum that they would across machines, where it can work."""
+    if settings.privacy.secure_sum is not None:
+        return settings
+    payload = method_for(settings).payload()
+    summable = bool(payload.mean) and payload.up != "nothing" and not payload.pools_data
+    return settings.with_secure_sum(summable and not (settings.partitioned or settings.obstacle_to_a_secure_sum()))
 
 
 def ignored_settings(plan: Plan) -> str | None:

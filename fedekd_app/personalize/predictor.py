@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from fedekd_app.config.catalogue import FINE_TUNE_LR
 from fedekd_app.config.sections import Personalize
 from fedekd_app.distill.tasks import REGRESSION
 from fedekd_app.evaluation.metrics import METRICS
@@ -23,8 +24,6 @@ from fedekd_app.training.linear import LinearFits
 from fedekd_app.training.loop import Learner, LocalEpochs
 from fedekd_app.training.samples import Samples, outputs_on
 from fedekd_app.training.vectors import Standard
-
-_FINE_TUNE_LR = 1e-3
 
 
 @dataclass(frozen=True)
@@ -155,7 +154,7 @@ class Personalizer:
         if not most or given == 0:
             return member, 0
         tuned = Member(copy.deepcopy(member.model), 1.0, member.offset)
-        training = site.training.model_copy(update={"lr": self.settings.fine_tune_lr or _FINE_TUNE_LR})
+        training = site.training.model_copy(update={"lr": self.settings.fine_tune_lr or FINE_TUNE_LR})
         learner = Learner.fresh(Blend({"tuned": tuned}), training, site.engine)
         schedule = LocalEpochs(derive(site.seed, site.name, "fine-tune"), 0, 1, most)
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from fedekd_app.config.identity import first_difference
+from fedekd_app.config.defaults import Tree, as_begun, inherited, merge
+from fedekd_app.config.identity import DICTIONARY, first_difference
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import SettingsError
@@ -11,6 +12,17 @@ from fedekd_app.reporting.folder import RunFolder
 
 #: What the earlier models and splits rest on.
 _LASTING = ("method", "twin", "task.", "data.", "model.encoder", "model.proxy", "plus.consensus", "plus.share")
+
+
+def settings_to_run(given: Tree, begun: Tree | None = None) -> Settings:
+    """From what was written down. `begun` are the stored settings of a run that is resumed."""
+    if begun:
+        earlier = {"earlier": begun["earlier"]} if begun.get("earlier") else {}
+        return validate(Settings, merge(as_begun(begun), earlier, given))
+    source = given.get("earlier")
+    if isinstance(source, dict) and (folder := RunFolder(Path(str(source.get("dir"))))).completed:
+        given = merge(inherited(folder.result()["config"]), given)
+    return validate(Settings, given).check_consensus()
 
 
 def going_on_from_earlier(settings: Settings, out: Path | None) -> Settings:
@@ -26,7 +38,7 @@ def going_on_from_earlier(settings: Settings, out: Path | None) -> Settings:
         way_on = "finish it with --resume" if folder.has_checkpoint else "it has no result.json of a completed run"
         raise SettingsError(f"--from: {folder.path} is not a finished run: {way_on}")
     result = folder.result()
-    before, settings = validate(Settings, result["config"]), settings.as_begun(result["config"])
+    before = validate(Settings, result["config"])
     if difference := first_difference(_lasting(before, settings), _lasting(settings, before)):
         raise SettingsError(f"cannot go on from {folder.path}: {difference}")
     if settings.folds not in (1, before.folds):
@@ -43,4 +55,5 @@ def going_on_from_earlier(settings: Settings, out: Path | None) -> Settings:
 def _lasting(settings: Settings, other: Settings) -> dict[str, Any]:
     """With a None for each key that only the other has."""
     own = settings.identity() | {"task.metric": "any"}
-    return {key: own.get(key) for key in own | other.identity() if key.startswith(_LASTING)} | {"folds": 1}
+    keys = (key for key in own | other.identity() if key.startswith(_LASTING) and not key.startswith(DICTIONARY))
+    return {key: own.get(key) for key in keys} | {"folds": 1}

@@ -12,6 +12,7 @@ from typing import Any
 
 from filelock import Timeout
 
+from fedekd_app.config.defaults import migrated
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import DamagedStateError, FedeKDError, InTheWayError
@@ -219,8 +220,7 @@ class RunFolder:
             way_on = ": name its settings file too" if self.has_checkpoint else ": run it again without --resume"
             raise FedeKDError(f"{self.path} has no settings.json to resume from{way_on}")
         ownership.refuse_obstacles(self.path, ownership.SETTINGS)
-        config: Json = read_versioned(self.path / "settings.json", FORMAT_VERSION)["config"]
-        return config
+        return migrated(read_versioned(self.path / "settings.json", FORMAT_VERSION)["config"])
 
     def log_round(self, row: Mapping[str, Any]) -> None:
         append_line(self.path / "rounds.jsonl", _line(row))

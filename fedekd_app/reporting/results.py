@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from fedekd_app import __version__
+from fedekd_app.config.defaults import migrated
 from fedekd_app.config.settings import Settings
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.results import SiteResult, Summary
@@ -69,7 +70,7 @@ def read_result(path: Path) -> Json:
         local = site["local_score"]
         added = {"baseline": None if local is None else "twin", "twin_score": local}
         sites[name] = SiteResult(**site | added | {metric.key: site["score"], f"local_{metric.key}": local})
-    return result | _stored(sites, Summary.of(metric, sites))
+    return result | {"config": migrated(result["config"])} | _stored(sites, Summary.of(metric, sites))
 
 
 def typed(result: Json) -> tuple[dict[str, SiteResult], Summary]:

@@ -99,7 +99,7 @@ class SoloArm(Arm):
 
 
 def _only(site: SiteRound) -> SiteRound:
-    return replace(site, mean_samples=len(site.train), pooled=lambda: (site.train, True))
+    return replace(site, mean_samples=len(site.train), pooled=lambda: (site.train, True), exposed=False)
 
 
 @dataclass

@@ -160,7 +160,9 @@ class ConfiguredSite:
         from fedekd_app.site.reading import read_samples
 
         settings = self.settings
-        selections, moved = read_samples(settings, self.name, self.own, self.cache)
+        # A stored run goes on as it began. Under ε no reply may depend on the data, so `approve` has asked instead.
+        strict = not (self.deployed and settings.privacy.epsilon) and not self._snapshots(self.home)[-1].exists()
+        selections, moved = read_samples(settings, self.name, self.own, self.cache, strict=strict)
         if settings.earlier:
             from fedekd_app.site.earlier import check_not_anothers
 
@@ -213,7 +215,7 @@ class ConfiguredSite:
         return Feed(self.settings, self.engine.device, features_only=self.private.is_head and self.proxy.is_head)
 
     def participant(self, publish: Callable[[Outcome], None]) -> Participant:
-        settings = self.settings
+        settings, has_peers = self.settings, len(self.settings.site_names) > 1
         setup = SiteSetup(
             new_private=self.new_private,
             new_proxy=lambda: self._place(self.proxy, self.proxy.build(settings.task)),
@@ -223,6 +225,7 @@ class ConfiguredSite:
             sends_noise=self.name in settings.stress.noise_proxy,
             compares_proxy=self.twins is None,
             discreet=self.deployed,
+            exposed=not (settings.privacy.secure_sum or settings.partitioned) and (self.deployed or has_peers),
         )
         own = {
             "experiment": self.experiment,

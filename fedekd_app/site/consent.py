@@ -3,12 +3,14 @@
 import hashlib
 import json
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.policy import Policy, broken
+from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.files import read_versioned, write_json
@@ -46,10 +48,12 @@ def imports_of(settings: Settings, site: DeployedSite) -> list[str]:
 @dataclass(frozen=True)
 class Consent:
     site: DeployedSite
+    #: Where its site.toml is, as `fedekd approve` is to be given it.
+    folder: Path = Path()
 
     @property
     def policy(self) -> Policy:
-        return self.site.policy or Policy()
+        return self.site.policy
 
     @property
     def ledger(self) -> Ledger:
@@ -60,13 +64,17 @@ class Consent:
         self.policy.check(settings)
         if approver := self._stored(plan := hash_of(settings)).get("approved_by"):
             return str(approver)
-        if self.policy.require_approval:
+        exposed = len(settings.site_names) >= FEWEST_IN_A_SUM and not settings.privacy.secure_sum
+        if self.policy.require_approval or exposed:
             self.propose(settings)
-            raise RefusedError("unapproved", f"plan {plan} waits for approval: `fedekd approve` shows it")
-        names = [name for name in imports_of(settings, self.site) if name not in self.policy.imports]
-        if names and self.site.policy:
+            why = "" if self.policy.require_approval else ", since it has no secure sum"
+            read = shlex.join(["fedekd", "approve", str(self.folder)])
+            raise RefusedError(
+                "unapproved", f"plan {plan} waits for approval{why}. `{read}` shows it. To approve it: {read} {plan}"
+            )
+        if names := [name for name in imports_of(settings, self.site) if name not in self.policy.imports]:
             raise broken("imports", f"the plan names {', '.join(map(repr, names))}")
-        return "the site's policy" if self.site.policy else "default: the site has no policy"
+        return "the site's policy"
 
     def afford(self, cost: float, pays_for: str = "") -> None:
         """`cost` is in μ², as the ledger's total is."""

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from fedekd_app import tensorfile
+from fedekd_app.config.identity import DICTIONARY
 from fedekd_app.config.settings import Settings
 from fedekd_app.data.pool import SPLITS, TEST, VALIDATION, Selection
 from fedekd_app.data.register import Register
@@ -63,7 +64,8 @@ class EarlierSite:
 
     def check(self, settings: Settings, private: str, encoder: LocalEncoder | None) -> None:
         stamp = self.state[1]["stamp"]
-        before = {key: stamp[key] for key in stamp if key.startswith("task.") and key != "task.metric"}
+        changeable = ("task.metric", *DICTIONARY)
+        before = {key: stamp[key] for key in stamp if key.startswith("task.") and not key.startswith(changeable)}
         before |= {"the private model": stamp["private model"], "the encoder's hash": stamp.get("encoder", "")}
         now = settings.identity() | {
             "the private model": private,

@@ -45,6 +45,7 @@ class Feed:
             torch.from_numpy(inner_folds(parts[0], data.splits.get("validation"), FOLDS, rng)),
             torch.tensor([data.scaling[name] for name in task.numeric], dtype=torch.float64).reshape(-1, 2),
             target_scale(task, data.scaling)[1] if task.regression else 1.0,
+            tuple(len(categories) + 1 for categories in task.categorical.values()),
         )
 
     def pooled(self, sites: Iterable[SiteData]) -> ArraySamples:

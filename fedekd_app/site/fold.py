@@ -187,6 +187,7 @@ class Fold:
             vectors=self.data.vectors,
             patients=self.data.patients,
             pooled_vectors=self.data.pooled_vectors,
+            exposed=self.setup.exposed,
             twin=twin.state.private.model if twin and twin.candidates and twin is not self.joined else None,
         )
 

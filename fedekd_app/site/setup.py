@@ -58,6 +58,8 @@ class SiteSetup:
     compares_proxy: bool = False
     #: Whether its replies go to somebody else, and so must not give a small class away.
     discreet: bool = False
+    #: Whether its updates leave unmasked, and are of patients of its own.
+    exposed: bool = False
 
     @property
     def size(self) -> int:

@@ -33,7 +33,7 @@ def describe(settings: Settings, site: DeployedSite) -> Iterator[tuple[str, str]
     yield "Coordinator sees", seen
     if privacy.epsilon:
         yield "Also leaves", "this site's name, threads, kind of device and ε. No count, loss or score"
-        whole = not privacy.secure_sum or (site.policy and site.policy.whole_noise)
+        whole = not privacy.secure_sum or site.policy.whole_noise
         trust = (
             "This site adds the whole noise" if whole else "That holds if the other sites add their share of the noise"
         )

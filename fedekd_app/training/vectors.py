@@ -1,12 +1,14 @@
 """A site's labelled rows as vectors, and the scale that sites agree on for them by sums."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-_FEWEST_IN_A_SUM = 5  # a sum of fewer values would come close to giving them away
+from fedekd_app.config.sections import SMALLEST_CELL
+
 _NO_SCALE = 1e200  # a column that the site's training rows lack has a larger one
 _ROUNDING = 1e-15  # of a mean square
 
@@ -36,6 +38,8 @@ class Vectors:
     #: The centre and scale that this site gave each of the numbers, and the scale that it gave a regression target.
     units: Tensor
     target_scale: float = 1.0
+    #: How many one-hot columns each categorical column has.
+    levels: tuple[int, ...] = ()
 
     @property
     def numeric(self) -> int:
@@ -50,7 +54,26 @@ class Vectors:
             [counts, sums + counts * own.centre, squares + 2 * own.centre * sums + counts * own.centre**2]
         )
         moments[2, self.numeric :] = 0  # an encoder's features, and ones and zeros, already share a scale
-        return moments * (counts >= _FEWEST_IN_A_SUM) * (own.scale > 0)
+        return moments * (counts >= SMALLEST_CELL) * (own.scale > 0)
+
+    def without_small_cells(self) -> "Vectors":
+        """Where only a few rows have a class, category or value, or lack a number, they take the commonest instead.
+
+        Leaving them out would not do: the total less the other cells would give their count.
+        """
+        inputs, numeric, first_category = self.inputs.clone(), self.numeric, self.inputs.shape[1] - sum(self.levels)
+        for values, missing in zip(inputs.T[:numeric], inputs.T[numeric : 2 * numeric], strict=True):
+            known = missing == 0
+            missing[:] = _merged(missing)
+            values[:] = values.where(known, values[known].median()).where(missing == 0, 0)
+            values[missing == 0] = _merged_if_few(values[missing == 0])
+        for feature in inputs.T[2 * numeric : first_category]:
+            feature[:] = _merged_if_few(feature)
+        for column in inputs[:, first_category:].split(list(self.levels), 1):
+            column[:] = functional.one_hot(_merged(column.argmax(1)), column.shape[1]) * column.any(1, True)
+        columns = self.targets.reshape(len(inputs), -1).T
+        targets = torch.stack([_merged_if_few(one) if one.is_floating_point() else _merged(one) for one in columns], 1)
+        return replace(self, inputs=inputs, targets=targets.reshape(self.targets.shape))
 
     def on(self, standard: Standard, inputs: Tensor) -> Tensor:
         """Some of this site's inputs on that scale, with a missing number at its centre."""
@@ -78,3 +101,14 @@ class Vectors:
         known = torch.ones_like(inputs, dtype=torch.bool)
         known[:, : self.numeric] = inputs[:, self.numeric : 2 * self.numeric] == 0
         return known
+
+
+def _merged(values: Tensor) -> Tensor:
+    _, level, counts = values.nan_to_num(-1).unique(return_inverse=True, return_counts=True)
+    sizes = counts[level]
+    return values.where(sizes >= SMALLEST_CELL, values[sizes.argmax()])
+
+
+def _merged_if_few(values: Tensor) -> Tensor:
+    """A number with only a few distinct values is a category too: its sum and its sum of squares would count them."""
+    return _merged(values) if 0 < len(values.nan_to_num(-1).unique()) <= SMALLEST_CELL else values

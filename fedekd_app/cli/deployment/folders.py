@@ -25,7 +25,7 @@ def provision(
     listen: str | None = None,
     control_port: int | None = None,
     days: int | None = None,
-    require_approval: bool = False,
+    require_approval: bool = True,
 ) -> Iterator[str]:
     """Create what is missing and keep what is there. Yields a line for each change."""
     hub, authority = out / "coordinator", keys.Authority(out / "authority")
@@ -74,7 +74,7 @@ def provision(
         if name not in changed:
             if (out / "sites" / name / SITE_FILE).exists():
                 _add_starters(out / "sites" / name, "site")
-            yield f"{name}: already provisioned" + _policy_note(out / "sites" / name, require_approval)
+            yield f"{name}: already provisioned"
             continue
         folder = _site_folder(out / "sites" / name, name, config.address, hub / "ca.crt", require_approval)
         secret, registered = folder / "node.key", hub / "keys" / f"{name}.pub"
@@ -84,19 +84,8 @@ def provision(
             if secret.exists():
                 yield f"{secret} is no longer the site's key; it is kept as {set_aside(secret).name}"
             keys.new_node_key(secret, registered)
-        yield (
-            f"{folder}: "
-            + ("the site adds its own node.key" if name in public else "holds the site's private key")
-            + _policy_note(folder, require_approval)
-        )
+        yield f"{folder}: " + ("the site adds its own node.key" if name in public else "holds the site's private key")
     yield from _pin_peers(out, hub)
-
-
-def _policy_note(folder: Path, require_approval: bool) -> str:
-    file = folder / SITE_FILE
-    if not require_approval or (file.exists() and read_toml(file).get("policy", {}).get("require-approval")):
-        return ""
-    return ". Its site.toml is its own, so it must add [policy] and require-approval = true itself"
 
 
 def _pin_peers(out: Path, hub: Path) -> Iterator[str]:
@@ -158,9 +147,8 @@ def _site_folder(folder: Path, name: str, address: str, authority: Path, require
     _add_starters(folder, "site")
     if not (folder / SITE_FILE).exists():
         (folder / "data").mkdir(exist_ok=True)
-        _add(
-            folder / SITE_FILE, templates.SITE.format(name=name, address=address) + templates.POLICY * require_approval
-        )
+        policy = templates.POLICY if require_approval else templates.WITHOUT_APPROVAL
+        _add(folder / SITE_FILE, templates.SITE.format(name=name, address=address) + policy)
     return folder
 
 

@@ -56,7 +56,7 @@ def serve(folder: Path, patience: float, show: Show) -> None:
             started = time.monotonic()
             with Family(grace=10) as family:
                 command = ["flower-supernode", *(f"{key}={value}" for key, value in options.items())]
-                if site.policy and site.policy.submitted_code:
+                if site.policy.submitted_code:
                     family.start(command, environment, cwd=site.state).wait()
                 else:
                     _with_own_code(family, command, port, environment, show)
@@ -75,10 +75,8 @@ def serve(folder: Path, patience: float, show: Show) -> None:
 def _open_ledger(site: DeployedSite, show: Show) -> None:
     ledger = Ledger(site.state, durable=True)
     ledger.verified()
-    ledger.append({"type": "start", "release": __version__, "policy": site.policy and site.policy.model_dump()})
-    if not site.policy:
-        show("warning: site.toml has no [policy], so this site joins any plan that the coordinator sends")
-    elif site.policy.submitted_code:
+    ledger.append({"type": "start", "release": __version__, "policy": site.policy.model_dump()})
+    if site.policy.submitted_code:
         show("warning: policy.submitted-code lets the coordinator run any code here, with this account's access")
 
 

@@ -19,8 +19,8 @@ state = "state"  # the private model, its export, the log and the ledger
 # model = "my_models:build"
 """
 POLICY = """
-[policy]
-require-approval = true  # each plan waits for `fedekd approve`. Without this line, the rules alone decide
+# As it is, this site joins only plans that `fedekd approve` has allowed. These rules would bind approved plans too:
+# [policy]
 # methods = ["fedekd-plus"]
 # targets = ["outcome"]
 # columns = ["age", "sex"]
@@ -28,6 +28,10 @@ require-approval = true  # each plan waits for `fedekd approve`. Without this li
 # min-peers = 3
 # secure-sum = true
 # max-epsilon = 8  # over all experiments
+"""
+WITHOUT_APPROVAL = """
+[policy]
+require-approval = false  # only a plan of three sites or more with no secure sum still waits for `fedekd approve`
 """
 
 START = '#!/bin/sh\nexec fedekd {role} "$(dirname "$0")" "$@"\n'

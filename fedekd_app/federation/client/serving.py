@@ -97,7 +97,7 @@ def _simulated(outbox: Outbox, request: Request, partition: int) -> ConfiguredSi
 
 def _consent(outbox: Outbox, file: Path, bundle: bytes | None) -> Consent:
     """site.toml is read for every message, so a changed rule holds from the next one."""
-    consent = Consent(load_site(file))
+    consent = Consent(load_site(file), file.absolute().parent if file.name == "site.toml" else file.absolute())
     outbox.name, outbox.ledger = consent.site.name, consent.ledger
     if bundle is not None and (other := foreign_code(bundle)):
         outbox.about["submitted_code"] = {"sha256": hashlib.sha256(bundle).hexdigest(), "differs_in": other}

@@ -113,7 +113,7 @@ class FedeKD(ProtectedStrategy):
         protects_updates(plan)  # refuses a method that cannot be protected
         if fraction_evaluate < 1:
             notices.warn("fraction_evaluate is ignored: a site left out of the closing exchange would have no model")
-        to_aggregate = max(plan.federation.min_sites or min_replies, FEWEST_IN_A_SUM * plan.privacy.secure_sum)
+        to_aggregate = max(plan.federation.min_sites or min_replies, FEWEST_IN_A_SUM if plan.privacy.secure_sum else 0)
         to_sample = max(min_train_nodes, to_aggregate)
         self._rounds_known = "rounds" in tree
         self._summaries = (train_metrics_aggr_fn, evaluate_metrics_aggr_fn)

@@ -19,6 +19,7 @@ from fedekd_app.federation.server.checkpoints import Checkpoints
 from fedekd_app.federation.server.loop import RoundLoop, initial_weights
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.files import round_files, unwritable
+from fedekd_app.methods.registry import as_rehearsed
 from fedekd_app.reporting.earlier import going_on_from_earlier
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import build_result
@@ -52,6 +53,7 @@ class Experiment:
             else:
                 if work:
                     self.say("the run had not reached its first checkpoint, so it starts afresh")
+                self._settle_secure_sum()
                 weights, progress = self._first_weights(), Progress()
                 work = self.folder.start(self.settings, simulated=self._simulated, overwrite=overwrite or resume)
                 self._checkpoints(work).save(weights, progress)
@@ -65,6 +67,9 @@ class Experiment:
     @property
     def _simulated(self) -> bool:
         return self.workers is not None
+
+    def _settle_secure_sum(self) -> None:
+        self.settings = as_rehearsed(self.settings) if self._simulated else self.settings.across_machines()
 
     def _first_weights(self) -> Tensors:
         """An earlier run's proxy, unless it is a linear one on an agreed scale: that is fitted afresh."""
@@ -83,8 +88,9 @@ class Experiment:
         return {key: published[key] for key in fresh}
 
     def _resume(self, work: RunFolder, *, rewind: bool) -> tuple[Tensors, Progress]:
-        if work.has_settings:
-            self.settings = self.settings.as_begun(work.settings())
+        if work.has_settings and self.settings.privacy.secure_sum is None:
+            self.settings = self.settings.with_secure_sum(work.settings()["privacy"]["secure-sum"])
+        self._settle_secure_sum()
         work.check_resumable(self.settings, simulated=self._simulated)
         weights, progress = self._checkpoints(work).load(rewind=rewind)
         if (unbegun := self.folder.newest()) != work:

@@ -13,7 +13,7 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedekd_app.config.defaults import merge
-from fedekd_app.config.loading import cache_dir, expand, load_settings, normalise, validate
+from fedekd_app.config.loading import cache_dir, expand, normalise, validate, written
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
@@ -23,6 +23,7 @@ from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.federation.vocabulary import CONFIG, METRICS
 from fedekd_app.federation.wire import CENSUS
 from fedekd_app.reporting import ownership
+from fedekd_app.reporting.earlier import settings_to_run
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import describe_result
 
@@ -41,13 +42,7 @@ def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
 
         run_cells(grid, Path(job["study"]), workers, cache)
         return
-    given = job.get("settings")
-    if not given:
-        stored = RunFolder(Path(job["out"])).settings_to_resume()
-        given = merge(stored, normalise(job["overrides"], Path.cwd()))
-    elif job["resume"] and (begun := RunFolder(Path(job["out"])).to_resume()).has_settings:
-        given = given | {"earlier": begun.settings().get("earlier") or given.get("earlier")}
-    settings = validate(Settings, given)
+    settings = _settings_of(job)
     if not settings.sized:
         settings = settings.with_sites(_count_nodes(grid, settings.federation.start_timeout))
     folder = RunFolder(Path(job["out"]).absolute()) if job["out"] else RunFolder.new(settings)
@@ -61,6 +56,15 @@ def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
     notices.say(describe_result(result))
     _report(folder)
     notices.say(f"results are in {folder.path}; open report.html")
+
+
+def _settings_of(job: Mapping[str, Any]) -> Settings:
+    """Without a settings file, a resume takes the stored settings."""
+    if not job.get("settings"):
+        stored = RunFolder(Path(job["out"])).settings_to_resume()
+        return validate(Settings, merge(stored, normalise(job["overrides"], Path.cwd())))
+    work = RunFolder(Path(job["out"])).to_resume() if job["resume"] else None
+    return settings_to_run(job["settings"], work.settings() if work and work.has_settings else None)
 
 
 def _report(folder: RunFolder) -> None:
@@ -81,8 +85,8 @@ def _bare_job(run_config: Mapping[str, Any]) -> dict[str, Any]:
         raise SettingsError("resume: name the interrupted experiment's folder in out")
     if switches["resume"] and not run_config.get("config"):
         return {"overrides": expand(overrides), "out": run_config["out"], **switches}
-    settings = load_settings(run_config.get("config") or None, expand(overrides))
-    return {"settings": settings.model_dump(mode="json"), "out": run_config.get("out"), **switches}
+    given = written(run_config.get("config") or None, expand(overrides))
+    return {"settings": given, "out": run_config.get("out"), **switches}
 
 
 def _count_nodes(grid: Grid, timeout: float) -> int:

@@ -81,7 +81,8 @@ class RoundLoop:
             self._await_the_rest(grid, strategy)
         else:
             if self.workers is None:
-                self.say(f"the plan's hash is {hash_of(settings)}")
+                plan = hash_of(settings)
+                self.say(f"the plan's hash is {plan}. A site approves it with: fedekd approve SITE_FOLDER {plan}")
             self.say(f"{settings.method}: waiting for {len(settings.site_names)} site(s) to read their data")
             self.say(f"starting with {', '.join(strategy.begin(grid))}")
         self.folder.forget_rounds_after(progress.round)
