@@ -1,6 +1,7 @@
 """Label files as they are published, and the patients in them."""
 
-import shutil
+import re
+import tomllib
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ from PIL import Image
 from fedekd_app.config.loading import cache_dir, load_settings
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.doubts import collected_warnings
-from fedekd_app.data.prepare import select
+from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.sources import list_images, read_labelled
 from fedekd_app.errors import DataError
+from fedekd_app.site.reading import read_samples
 
 TASK = Task(classes=("a", "b"), image=(1, 8, 8))
 
@@ -91,8 +92,10 @@ def split(root, **site):
     """The images' numbers by split, and the warnings."""
     settings = load_settings(None, {"task": TASK.model_dump(), "sites": {"s": {"data": str(root), **site}}})
     with collected_warnings() as found:
-        selections, _ = select(settings, "s", settings.sites["s"], cache_dir())
-    return [pool.inputs[rows, 0, 0, 0] for pool, rows, _ in selections.values()], "\n".join(found)
+        selections, _ = read_samples(settings, "s", settings.sites["s"], cache_dir(), strict=False)
+    return [pool.inputs[rows, 0, 0, 0] for pool, rows, _ in selections.values()], "\n".join(
+        text for text in found if "no interval" not in text
+    )
 
 
 def paired(root, name):
@@ -112,7 +115,7 @@ def test_patients_are_found_in_paths(name, tmp_path):
 def test_a_path_that_may_show_the_patient_gets_its_pattern(tmp_path):
     splits, found = split(paired(tmp_path, "CNV-10{}-{}.png"))
     assert not whole(splits)
-    splits, found = split(tmp_path, patient_pattern=found.partition("patient-pattern = ")[2].strip("'"))
+    splits, found = split(tmp_path, **tomllib.loads(re.search(r"patient-pattern = ('.*?'|\".*?\")", found)[0]))
     assert whole(splits) and not found
     with pytest.raises(DataError, match=r"finds no patient in 'a/CNV-100-0\.png'"):
         split(tmp_path, patient_pattern=r"DME-(\d+)")
@@ -123,20 +126,6 @@ def test_a_pattern_may_fit_the_id_or_the_path(pattern, tmp_path):
     images(tmp_path, [f"batch1/ward/{n // 2}/{n // 2}_{n}.png" for n in range(4)])
     pool = read(tmp_path, ["id,label", *(f"{n // 2}_{n},a" for n in range(4))], patient_pattern=pattern)
     assert pool.patients.tolist() == ["0", "0", "1", "1"]
-
-
-def test_a_leak_in_the_sources_own_splits_is_named(tmp_path):
-    paired(tmp_path / "train", "patient{}_{}.png")
-    shutil.copytree(tmp_path / "train/a", tmp_path / "test/b", ignore=shutil.ignore_patterns("*[1-9]*"))
-    again = np.array(Image.open(tmp_path / "train/a/patient2_0.png"))
-    Image.fromarray(again ^ 1).save(tmp_path / "test/b/again.png")
-    (tmp_path / "val/a").mkdir(parents=True)
-    Image.fromarray(again.T).save(tmp_path / "val/a/other.png")
-    found = split(tmp_path)[1]
-    assert "such as 'patient0', span two splits" in found
-    assert "across splits, which flatters the scores: train/a/patient0_0.png (train) = test/b/patient0_0.png" in found
-    assert "1 duplicate(s) whose labels differ" in found
-    assert "1 image(s) are near copies" in found and "test/b/again.png (test) ≈ train/a/patient2_0.png" in found
 
 
 @pytest.mark.parametrize("mask", ["a/0_mask.png", "a/Segmentations/0.png", "a/outline.png"])

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from fedekd_app.config.sections import IF_SET, ModelName, Names, Positive, Real, Section
+from fedekd_app.config.sections import IF_SET, ModelName, Names, Positive, Real, Section, suggest
 
 
 def _pattern(text: str | None) -> str | None:
@@ -45,6 +45,15 @@ class Conversion(Section):
     unit: Annotated[str | None, IF_SET] = None
     unit_column: Annotated[str | None, IF_SET] = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_factor(cls, given: Any) -> Any:
+        keys = [name.replace("_", "-") for name in cls.model_fields]
+        for key in given if isinstance(given, dict) else ():
+            if key.replace("_", "-") not in keys:
+                raise ValueError(f"{key!r} is no key of a conversion; {suggest(key, keys)}")
+        return given if isinstance(given, dict | Conversion) else {"multiply": given}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.unit_column and self.unit is None:
@@ -54,9 +63,9 @@ class Conversion(Section):
         return self
 
 
-def _conversions(given: Any) -> Any:
-    listed = given if isinstance(given, list | tuple) else [given]
-    return [each if isinstance(each, dict | Conversion) else {"multiply": each} for each in listed]
+Conversions = Annotated[
+    tuple[Conversion, ...], BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+]
 
 
 class Site(Section):
@@ -75,7 +84,7 @@ class Site(Section):
     values: Annotated[dict[str, dict[str, str]], _IF_SET] = {}
     #: The `values` of the outcome, which class folders and a column for each class give no one name.
     labels: Annotated[dict[str, str], _IF_SET] = {}
-    units: Annotated[dict[str, Annotated[tuple[Conversion, ...], BeforeValidator(_conversions)]], _IF_SET] = {}
+    units: Annotated[dict[str, Conversions], _IF_SET] = {}
     lists: Annotated[Texts, _IF_SET] = ()
     parts: Annotated[dict[str, Texts], _IF_SET] = {}
     fill_down: Annotated[Texts, _IF_SET] = ()

@@ -10,7 +10,7 @@ import numpy as np
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
 #: Raised whenever files that an earlier release read would now give a model other inputs or other splits.
-READER_VERSION = 2
+READER_VERSION = 3
 _BYTES_AT_ONCE = 2**24
 
 
@@ -32,6 +32,10 @@ class Pool:
     groups: Mapping[str, np.ndarray] = field(default_factory=dict)
     #: The ids as they were found, with "" for none, where `patients` numbers some by their place in the file.
     patient_ids: np.ndarray | None = None
+    #: Whether `splits` holds out the last two of some numbered folds, so that it depends on every row.
+    numbered_folds: bool = False
+    #: Each sample's patient as the file writes it, where a column or the site's pattern names one.
+    patient_names: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.targets)

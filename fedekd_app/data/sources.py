@@ -8,7 +8,7 @@ import numpy as np
 
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data import patients
+from fedekd_app.data import joins, mapping, patients
 from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.delimited import SHEETS
 from fedekd_app.data.imagefiles import files_under, fit_array, read_images, warn_of_blanks
@@ -20,11 +20,11 @@ from fedekd_app.data.pool import SPLITS, Pool, mapped
 from fedekd_app.data.scaling import Scaling
 from fedekd_app.data.sheets import Sheet, read_sheet
 from fedekd_app.data.spelling import Vocabulary, folded
-from fedekd_app.data.splitcolumn import read_splits, split_column, split_named
-from fedekd_app.data.tables import input_columns, read_rows, warn_of_outliers
+from fedekd_app.data.splitcolumn import numbered_folds, read_splits, split_column, split_named
+from fedekd_app.data.tables import input_columns, read_rows
 from fedekd_app.errors import DataError
 
-_COLUMN_KEYS = ("patient", "split_column", "image_column", "groups")
+_COLUMN_KEYS = ("patient", "split_column", "image_column", "groups", "join", "units")
 
 
 def read_labelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
@@ -66,7 +66,7 @@ def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
 def read_table(path: Path, task: Task, site: Site, scaling: Scaling) -> tuple[list[str], np.ndarray]:
     """A table's row numbers and inputs. Values far from `scaling` get a warning."""
     _check_kind(path, task)
-    sheet, inputs = read_rows(read_sheet(path, site, [[name] for name in task.columns]), task, scaling)
+    sheet, inputs = read_rows(read_sheet(path, _alone(site), [[name] for name in task.columns]), task, scaling)
     return sheet.ids, inputs
 
 
@@ -77,7 +77,7 @@ def list_images(path: Path, site: Site) -> tuple[list[str], list[Path]]:
         return [file.relative_to(path).as_posix() for file in files], files
     if path.suffix.lower() not in SHEETS:
         return [path.name], [path]
-    sheet = read_sheet(path, site, [_image_names(site)])
+    sheet = read_sheet(path, _alone(site), [_image_names(site)])
     if site.image_column and sheet.find(site.image_column) is None:  # that is the labelled file's name for it
         sheet = replace(sheet, site=site.model_copy(update={"image_column": None}))
     return listed_images(sheet)[2:]
@@ -98,6 +98,11 @@ def _check_kind(path: Path, task: Task) -> None:
         raise DataError(f"{path} is not a table, and the task has columns rather than images")
 
 
+def _alone(site: Site) -> Site:
+    """Inputs are read without the second file, which holds only labels."""
+    return site.model_copy(update={"join": None})
+
+
 def _image_names(site: Site) -> Sequence[str]:
     return [site.image_column] if site.image_column else IMAGE_COLUMNS
 
@@ -107,33 +112,36 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     sheet = read_sheet(path, site, [*inputs, target_names(task)])
     taken = input_columns(sheet, task)
     labels = LabelColumns.of(sheet, task)
+    sheet = labels.marked(sheet)
     numeric, taken = taken[: len(task.numeric)], [*taken, *labels.columns]
     groups = {name: sheet.require(name, "correct the site's groups") for name in site.groups}
-    for name in site.missing if isinstance(site.missing, dict) else ():
-        sheet.require(name, "correct the site's missing")
+    mapping.check_names(sheet, task)
     declared, ids = split_column(sheet, taken), patients.id_like(sheet, taken)
     sheet.preload([*taken[len(numeric) :], *groups.values(), *ids, *([] if declared is None else [declared])], numeric)
     patient = patients.patient_column(sheet, taken)
+    others = [*labels.columns, *groups.values(), *(column for column in (declared, patient) if column is not None)]
+    sheet = joins.settled(sheet, taken[: len(task.columns)], others)
+    measured = [*numeric, *(labels.columns if task.regression else [])]
+    mapping.check_entries(sheet, measured, [column for column in taken if column not in measured])
     sheet = sheet.keep(~labels.unlabelled(sheet))
 
     def finished(pool: Pool, sheet: Sheet) -> Pool:
         splits = None if declared is None else read_splits(sheet, declared)
         named = {name: _groups(sheet, column) for name, column in groups.items()}
         others = [column for column in ids if column != declared]
-        return patients.with_column(replace(pool, splits=splits, groups=named), sheet, patient, others)
+        numbered = declared is not None and bool(numbered_folds(sheet, declared))
+        pool = replace(pool, splits=splits, groups=named, numbered_folds=numbered)
+        return patients.with_column(pool, sheet, patient, others)
 
     if not task.image:
         if site.patient_pattern and patient is None:
             raise DataError(f"{path} lists no images, so patient-pattern needs the site's patient to name a column")
-        together = task.regression and not site.labels
-        sheet, rows = read_rows(sheet, task, task.scale, labels.single if together else None)
-        targets = rows[:, -1].copy() if together else labels.read(sheet).astype(target_type(task))
+        sheet, rows = read_rows(sheet, task, task.scale, labels.single if task.regression else None)
+        targets = rows[:, -1].copy() if task.regression else labels.read(sheet).astype(target_type(task))
         return finished(Pool(rows[:, : len(task.columns)], targets, sheet.ids), sheet)
 
     sheet, column, names, files = listed_images(sheet, taken)
     targets = labels.read(sheet).astype(target_type(task))
-    if task.regression:
-        warn_of_outliers(sheet, labels.columns[0], targets, task.scale.get(task.target_name))
     splits = None if declared is None else read_splits(sheet, declared)
     first, targets = one_row_an_image(sheet, column, files, targets, splits)
     decoded = read_images(path, [files[row] for row in first], task.image, site, cache)
@@ -172,7 +180,7 @@ def _class_folders(root: Path, task: Task, shape: Shape, site: Site, cache: Path
                 expected = "a number" if task.regression else f"one of the task's classes: {', '.join(task.classes)}"
                 raise DataError(
                     f"the name of the folder {root.joinpath(*own[:depth])} is not {expected}. "
-                    "The site's labels can say what it means, and its ignore can leave it out"
+                    "The site's values.label can say what it means, and its ignore can leave it out"
                 )
             labels[name] = label
     decoded = read_images(root, files, shape, site, cache)

@@ -1,11 +1,27 @@
 """Names and numbers, as people type them."""
 
 import re
+import string
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
-MISSING = frozenset({"", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "-", "–", "—", "."})
+#: What spreadsheets, databases and statistics packages write for no value, as `folded` gives it.
+_MARKS = (
+    *("", "?", "na", "n/a", "n.a.", "<na>", "nan", "-nan", "<missing>", "<undefined>"),
+    *("null", "(null)", "<null>", "[null]", "$null$", "\\n"),
+    *("#n/a", "#null!", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#nv", "#n/d", "#wert!"),
+    *(".", ",", "._", *(f".{letter}" for letter in string.ascii_lowercase)),
+)
+DASHES = frozenset({"-", "--", "–", "—"})
+#: People write these for no value, but also for zero or for a negative result.
+SIGNS = DASHES | {"none"}
+MISSING = SIGNS.union(_MARKS)
+#: What people type for no value. These are read so only once the site's `missing` lists them.
+UNKNOWN = re.compile(
+    r"unk(nown)?|missing|refused|pending|declined|error|n/?[akd]|dk|no data|don'?t know|"
+    r"not? ?(known|done|available|applicable|recorded|measured|tested|asked|stated|answer(ed)?)"
+)
 
 _SPACES = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
@@ -75,3 +91,26 @@ class Vocabulary:
         if matches := self.matches(text):
             return f"could be {' or '.join(self.names[index] for index in matches)}"
         return f"is not one of {', '.join(self.names[:30])}"
+
+
+class Recoding:
+    """A site's `values` for one column: its own spelling of each of the task's."""
+
+    def __init__(self, entries: Mapping[str, str]) -> None:
+        self.entries, self._own = entries, Vocabulary(entries)
+
+    def __bool__(self) -> bool:
+        return bool(self.entries)
+
+    def key(self, text: str) -> str | None:
+        """The entry that applies to this text."""
+        index = self._own.find(text) if self.entries else None
+        return None if index is None else self._own.names[index]
+
+    def __call__(self, text: str) -> str:
+        return text if (key := self.key(text)) is None else self.entries[key]
+
+
+def split_list(text: str) -> list[str]:
+    """The items of `a|b`, `a; b` or `['a', 'b']`."""
+    return [name for part in re.split(r"[|;,\n]", text) if (name := part.strip(" []{}'\""))]

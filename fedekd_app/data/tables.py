@@ -1,7 +1,6 @@
 """A table's rows as a task's inputs, and the values in them that look like no measurement."""
 
 import logging
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,15 +18,13 @@ _CODES = np.array(
         for sign in (1, -1)
     ]
 )
-_FAR = 10  # scales from the centre, or widths of the other values' range
 _FEWEST_TO_JUDGE = 4
-_MANY_VALUES = 20
 
 log = logging.getLogger("fedekd.site")
 
 
 def input_columns(sheet: Sheet, task: Task) -> list[int]:
-    remedy = 'if this file has another name for it, set the site\'s columns = {{ "THAT NAME" = "{}" }}'
+    remedy = 'if this file has another name for it, set the site\'s rename = {{ "THAT NAME" = "{}" }}'
     return [sheet.require(name, remedy.format(name)) for name in task.columns]
 
 
@@ -35,15 +32,12 @@ def read_rows(sheet: Sheet, task: Task, scaling: Scaling, target: int | None = N
     """The rows that are samples, and their numbers, then category indices, then any regression `target`."""
     columns = input_columns(sheet, task)
     numeric, categorical = columns[: len(task.numeric)], columns[len(task.numeric) :]
-    names = [*task.numeric, task.target_name]
     numeric += [] if target is None else [target]
     sheet.preload(categorical, numeric)
     numbers = sheet.numbers(numeric)
     if _ends_in_sums(numbers):
         log.warning("%s, line %d is left out: it holds the sums of the rows above", sheet.path, sheet.line(-1))
         sheet, numbers = sheet.keep(np.arange(len(sheet) - 1)), numbers[:-1]
-    for column, name, values in zip(numeric, names, numbers.T, strict=False):
-        warn_of_outliers(sheet, column, values, scaling.get(name))
     if codes := list(map(sheet.codes, categorical, task.categorical.values())):
         numbers = np.column_stack([numbers[:, : len(task.numeric)], *codes, numbers[:, len(task.numeric) :]])
     if (empty := np.isnan(numbers[:, : len(columns)]).all(1)).any():
@@ -81,33 +75,3 @@ def missing_codes(values: np.ndarray) -> list[float]:
         for code in np.unique(values[coded]).tolist()
         if code > high + reach or code < low - reach or (code < 0 <= low and high >= 10)
     ]
-
-
-def warn_of_outliers(sheet: Sheet, column: int, values: np.ndarray, scale: Sequence[float] | None) -> None:
-    if codes := missing_codes(values):
-        odd, doubt = np.isin(values, codes), "looks like a code for no value"
-    elif scale and (odd := np.abs(values - scale[0]) > _FAR * scale[1]).any():
-        doubt = f"is far from this column's scale of {scale[0]:g} ± {scale[1]:g}"
-    elif (odd := _apart(values)).any():
-        doubt = "lies far from all of this column's other values"
-    else:
-        return
-    shown = ", ".join(f'"{value:.15g}"' for value in np.unique(values[odd])[:3])
-    log.warning(
-        '%s: %.15g %s (%d such row(s)). If it is no measurement, set the site\'s missing = { "%s" = [%s] }',
-        *(sheet.cell(column, int(odd.argmax())), values[odd][0], doubt, odd.sum(), sheet.header[column], shown),
-    )
-
-
-def _apart(values: np.ndarray) -> np.ndarray:
-    """The rows of an extreme value with a gulf between it and the rest, such as 0 for a blood pressure."""
-    least, most = np.fmin.reduce(values), np.fmax.reduce(values)
-    others = values[(least < values) & (values < most)]
-    if len(np.unique(others[:1000])) >= _MANY_VALUES // 2:
-        low, high = others.min(), others.max()
-        if most > high + _FAR * (high - low):
-            return np.asarray(values == most)
-        zeros = least == 0 and len(others) >= _MANY_VALUES and low > 1.5 * np.ptp(np.quantile(others, [0.25, 0.75]))
-        if zeros or least < low - _FAR * (high - low):
-            return np.asarray(values == least)
-    return np.zeros(len(values), bool)

@@ -1,0 +1,284 @@
+"""Each column of a sheet as its cells suggest that it be read, with no task to say so."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from fedekd_app.data import measures
+from fedekd_app.data.categories import signs_that_are_values
+from fedekd_app.data.compounds import MAX_ITEMS, PARTS
+from fedekd_app.data.headers import ID_HEADING
+from fedekd_app.data.measures import Measured, listed
+from fedekd_app.data.quantities import LIMIT, measurement, quantity
+from fedekd_app.data.sheets import Sheet
+from fedekd_app.data.spelling import MISSING, UNKNOWN, Vocabulary, folded, split_list, words
+
+Kind = Literal["number", "code", "category", "list", "pair", "date", "empty"]
+
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE = re.compile(
+    rf"(\d{{4}}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){{1,2}}"
+    rf"|\d\d?[- ]?{_MONTH}[- ]?\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"
+    r"([ t:]\d\d?:\d\d.*)?"
+)
+_PADDED = re.compile(r"0\d+([.,]\d+)?")
+_LETTERED = re.compile(r"[a-z]\d{2,3}(\.\d{1,2})?|\d{2,3}(\.\d?)?[a-z]|\d{3}\.xx")
+_BELOW = re.compile(r"blq|bql|bdl|lod|lloq|n\.?d\.?|not detect(ed|able)|undetect(ed|able)|neg(ative)?|trace")
+_ABOVE = re.compile(r"[>≥⩾]|(greater|more) than|over|above|alq|uloq")
+#: SAS writes its special missing values as bare letters.
+_NO_VALUE = re.compile(rf"[a-z_]|[^\w+<>]+|{UNKNOWN.pattern}")
+_MOST_WORDS = 5  # that differ, in a column of numbers
+_FEWEST_NUMBERS = 6  # that differ, beside many limits or words; fewer could be grades
+_MOSTLY = 0.9
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Keys without which a column would be refused or misread."""
+
+    key: str
+    text: str
+    guess: Mapping[str, Any]
+    #: Whether another reading is sensible too, so that the user must be asked.
+    open: bool
+
+
+@dataclass
+class Column:
+    sheet: Sheet = field(repr=False)
+    place: int
+    kind: Kind
+    #: For a "number": in the task's units, with a limit as the limit itself, and NaN for anything else.
+    numbers: np.ndarray | None = None
+    #: How cells that are not plain were read.
+    remarks: list[str] = field(default_factory=list)
+    proposals: list[Proposal] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.sheet.name(self.place)
+
+    @property
+    def description(self) -> str:
+        return self.sheet.description(self.place)
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        """How often each text that is a value occurs."""
+        cells = self.sheet.number_texts(self.place, str) if self.kind == "number" else self.sheet.text(self.place)
+        return _values(self.sheet, self.place, _counted(cells))
+
+    @property
+    def missing(self) -> int:
+        return len(self.sheet) - self.counts.total() if self.numbers is None else int(np.isnan(self.numbers).sum())
+
+    def propose(self, key: str, text: str, guess: Mapping[str, Any], *, open: bool) -> None:
+        self.proposals.append(Proposal(f"{self.name}: {key}", text, guess, open))
+
+
+def describe(sheet: Sheet, columns: Iterable[int] | None = None) -> dict[int, Column]:
+    """No cell is refused here. What would be refused later comes with the keys that are likeliest to settle it."""
+    places = list(sheet.sample if columns is None else columns)
+    first = {place: _values(sheet, place, Counter(sheet.sample.get(place, ()))) for place in places}
+    likely = [place for place in places if _kind(sheet, place, first[place]) == "number"]
+    sheet.preload(set(places) - set(likely), likely)
+    plain = {place for place in likely if sheet.plain(place) is not None}
+    sheet.preload(set(likely) - plain)
+    found = {place: Column(sheet, place, "number") for place in places}
+    for column in (found[place] for place in places if place not in plain):
+        counts = _values(sheet, column.place, _counted(sheet.text(column.place)))
+        column.kind = _kind(sheet, column.place, counts)
+        if column.kind != "number":
+            column.counts = counts
+    numeric = [place for place in places if found[place].kind == "number"]
+    for place, measured in measures.measure(sheet, numeric).items():
+        _explain_numbers(found[place], measured)
+    for column in found.values():
+        _explain(column)
+    _propose_filling(sheet, found)
+    return found
+
+
+def _counted(cells: pd.Categorical) -> Counter[str]:
+    counts = Counter[str]()
+    for text, count in zip(cells.categories.tolist(), np.bincount(cells.codes).tolist(), strict=False):
+        if count:
+            counts[text.strip()] += count
+    return counts
+
+
+def _values(sheet: Sheet, place: int, counts: Counter[str]) -> Counter[str]:
+    declared = Vocabulary(sheet.declared_missing(place))
+    texts = [text for text in counts if not (declared.names and declared.matches(text))]
+    marks = {text for text in texts if folded(text) in MISSING}
+    marks -= signs_that_are_values(texts) if marks else set()
+    return Counter({text: counts[text] for text in texts if text not in marks})
+
+
+def _kind(sheet: Sheet, place: int, counts: Counter[str]) -> Kind:
+    if not counts:
+        return "empty"
+    if sheet.value_labels(place):
+        # A measurement may have labels for its ends, and a category may have a code that lacks one.
+        return "number" if 2 * sum(map(bool, map(quantity, counts))) >= max(len(counts), 3) else "category"
+    if len(counts) > 1000:  # a sample of so many tells as much, and words among them are found with the numbers
+        counts = Counter(dict(counts.most_common(500) + list(counts.items())[:500]))
+    cells = {folded(text): measurement(text) for text in counts}
+
+    def share(texts: Iterable[str]) -> float:
+        keys = set(texts)
+        return sum(count for text, count in counts.items() if folded(text) in keys) / counts.total()
+
+    if share(filter(_DATE.fullmatch, cells)) >= _MOSTLY:
+        return "date"
+    exact = [text for text, cell in cells.items() if cell and not cell.limit and not cell.unit]
+    if exact and not sheet.conversions(place) and _are_codes(exact, [text for text in cells if text not in exact]):
+        return "code"
+    numbers = {text: cell for text, cell in cells.items() if cell}
+    units, others = {cell.unit for cell in numbers.values()} - {""}, cells.keys() - numbers.keys()
+    if len(exact) == len(cells) or (sheet.conversions(place) and numbers):
+        return "number"
+    if not any(folded(text) in MISSING for text in others) and len(units) <= _MOST_WORDS:
+        known = {text for text in others if _NO_VALUE.fullmatch(text) or _BELOW.fullmatch(text) or LIMIT.match(text)}
+        distinct = len({cell.under(None) for cell in numbers.values() if not cell.limit})
+        few = len(others - known) <= _MOST_WORDS and len(others) < distinct
+        if (distinct >= _FEWEST_NUMBERS and few) or (share(exact) >= _MOSTLY and len(others) < len(cells) / 2):
+            return "number"
+    if share(text for text in cells if len(own := PARTS.split(text)) == 2 and all(map(quantity, own))) >= _MOSTLY:
+        return "pair" if len(cells) >= _FEWEST_NUMBERS else "category"
+    return "list" if _are_lists(list(counts)) else "category"
+
+
+def _are_codes(numbers: Sequence[str], others: Sequence[str]) -> bool:
+    """007; 250.0 beside 250.00; or 428.0 beside V45 and E880."""
+    if any(map(_PADDED.fullmatch, numbers)):
+        return True
+    lettered = [text for text in others if _LETTERED.fullmatch(text) and not text[-1].isalpha()]
+    if len(lettered) > 1 or (lettered and all(re.fullmatch(r"\d{2,3}(\.\d\d?)?", text) for text in numbers)):
+        return True
+    decimals = Counter(text.rstrip("0") for text in numbers if re.fullmatch(r"\d{3}\.\d\d?", text))
+    return decimals.total() > len(decimals) and all(re.fullmatch(r"\d{3}(\.\d\d?)?", text) for text in numbers)
+
+
+def _are_lists(texts: Sequence[str]) -> bool:
+    """A comma may belong to one name, so it parts a list only of items that occur in other company too."""
+    lists = [list(map(folded, split_list(text))) for text in texts]
+    seen = Counter(item for items in lists for item in set(items))
+    several = [items for items in lists if len(items) > 1]
+    alone = {items[0] for items in lists if len(items) == 1}
+    marked = any(re.search(r"[|;]|^[\[{]", text) for text in texts)
+    shared = sum(all(seen[item] > 1 for item in items) for items in several)
+    fits = marked or any(alone.issuperset(items) for items in several)
+    return bool(several) and fits and 2 * shared >= len(several) and len(seen) <= MAX_ITEMS
+
+
+def _explain_numbers(column: Column, measured: Measured) -> None:
+    name, column.numbers = column.name, measured.numbers
+    if measured.limits:
+        column.remarks.append(measured.on_limits)
+    nones = [text for text in measured.signs if folded(text) == "none"] if measured.signs_could_be_zero else []
+    if measured.signs:
+        guess = {"values": {name: dict.fromkeys(nones, "0")}} if nones else {}
+        guess |= {"missing": {name: rest}} if (rest := [text for text in measured.signs if text not in nones]) else {}
+        mean = "could mean zero or" if measured.signs_could_be_zero else "mean"
+        told = f"{name} has {listed(measured.signs)}, which {mean} no value"
+        column.propose(next(iter(measured.signs)), told, guess, open=measured.signs_could_be_zero)
+    if codes := list(measured.unknown):
+        column.propose(
+            codes[0], measured.on_unknown(column.sheet, column.place), {"missing": {name: codes}}, open=False
+        )
+        measured.numbers[np.concatenate(list(measured.unknown.values()))] = np.nan
+    for key, told, guess, doubtful in (*_on_words(name, measured), *_on_units(name, measured)):
+        column.propose(key, told, guess, open=doubtful)
+
+
+def _on_words(name: str, measured: Measured) -> Iterator[tuple[str, str, dict[str, Any], bool]]:
+    known = measured.numbers[~np.isnan(measured.numbers)]
+    groups: dict[str, dict[str, np.ndarray]] = {}
+    for text, rows in measured.words.items():
+        key = folded(text)
+        beyond = len(known) and (LIMIT.match(key) or _BELOW.fullmatch(key) or _ABOVE.fullmatch(key))
+        groups.setdefault("limit" if beyond else "mark" if _NO_VALUE.fullmatch(key) else "word", {})[text] = rows
+    if limits := groups.get("limit"):
+        ends = {text: f"{known.max() if _ABOVE.match(folded(text)) else known.min():.15g}" for text in limits}
+        told = f"{name} has {listed(limits)}, which may lie beyond a limit that is not given, or have no value"
+        yield (
+            next(iter(limits)),
+            f"{told}. The guess is the nearest number in the column",
+            {"values": {name: ends}},
+            True,
+        )
+    if marks := groups.get("mark"):
+        yield (
+            next(iter(marks)),
+            f"{name} has {listed(marks)}, which mean no value",
+            {"missing": {name: list(marks)}},
+            False,
+        )
+    if others := groups.get("word"):
+        told = (
+            f"{name} has {listed(others)} among its numbers. They may mean no value, or a number that values can give"
+        )
+        yield next(iter(others)), told, {"missing": {name: list(others)}}, True
+
+
+def _on_units(name: str, measured: Measured) -> Iterator[tuple[str, str, dict[str, Any], bool]]:
+    counts = Counter[str]()
+    for text, rows in measured.with_units.items():
+        counts[cell.unit if (cell := measurement(text)) else ""] += len(rows)
+    if not counts:
+        return
+    bare = np.count_nonzero(~np.isnan(measured.numbers)) - counts.total()
+    found = ", ".join(f"{count} in {unit!r}" for unit, count in counts.most_common()) + (
+        f", {bare} with none" * bool(bare)
+    )
+    doubtful = len(counts) > 1 or bool(bare)
+    told = (
+        f"{name} has a unit after its numbers: {found}" + ". Unless they are one unit, give each its factor" * doubtful
+    )
+    yield "units", told, {"units": {name: [{"unit": unit, "multiply": 1} for unit in counts]}}, doubtful
+
+
+def _explain(column: Column) -> None:
+    sheet, place, name = column.sheet, column.place, column.name
+    labels, absent = sheet.value_labels(place), sheet.absent(place)
+    if absent:
+        codes = ", ".join(f"{code} ({labels[code]})" if code in labels else code for code in list(absent)[:5])
+        column.remarks.append(f"the file declares {codes} to be no value")
+    if labels and column.kind != "number":
+        column.remarks.append("its value labels are read in place of its codes")
+    if column.kind == "category" and (signs := [text for text in column.counts if folded(text) in MISSING]):
+        column.remarks.append(f"{' and '.join(map(repr, signs))} is read as a value here")
+    if column.kind == "list" and not any(place in sheet.places(own) for own in sheet.site.lists):
+        example = next(text for text in column.counts if len(split_list(text)) > 1)
+        told = f"{name} holds lists such as {example[:60]!r}, so each item becomes a column"
+        column.propose("list", told, {"lists": [name]}, open=False)
+    if column.kind == "pair" and not any(place in sheet.places(own) for own in sheet.site.parts):
+        told = f"{name} holds pairs such as {next(iter(column.counts))!r}, so each number becomes a column"
+        column.propose("parts", told, {"parts": {name: [f"{name} 1", f"{name} 2"]}}, open=False)
+
+
+def _propose_filling(sheet: Sheet, found: Mapping[int, Column]) -> None:
+    """Merged cells that were saved as text leave a patient's id, and what goes with it, on the first row alone."""
+
+    def blanks(place: int) -> np.ndarray:
+        numbers = found[place].numbers
+        return sheet.convert(place, lambda text: not text.strip(), bool) if numbers is None else np.isnan(numbers)
+
+    own = [place for place in found if place < len(sheet.layout.header)]
+    if not own or own[0] > 1 or not ID_HEADING.search(words(sheet.header[own[0]])) or sheet.site.fill_down:
+        return
+    gaps = blanks(own[0])
+    if not gaps[0] and 0.1 < gaps.mean() < 1:
+        names = [found[place].name for place in own if blanks(place)[gaps].all() and not blanks(place).all()]
+        told = (
+            f"{gaps.sum()} rows are blank in {', '.join(names)}, first on line {sheet.line(int(gaps.argmax()))}. "
+            "If these were merged cells, each such row belongs to the patient above it"
+        )
+        found[own[0]].propose("blanks", told, {"fill-down": names}, open=True)
