@@ -12,9 +12,7 @@ from fedekd_app.errors import ModelError
 def resolve(reference: str, folder: Path | None = None) -> Any:
     """Import `module:name` from `folder` if it is there, and otherwise from what is installed."""
     module_name, _, name = reference.partition(":")
-    package = module_name.partition(".")[0]
-    # The folder may be a checkout, and a second copy of this package would have its own classes.
-    if folder is not None and package != __package__:
+    if folder is not None:
         _prefer(folder, module_name)
     try:
         module = importlib.import_module(module_name)
@@ -26,13 +24,22 @@ def resolve(reference: str, folder: Path | None = None) -> Any:
     return getattr(module, name)
 
 
+def holds(folder: Path, reference: str) -> bool:
+    """Whether `resolve` would take this module from `folder`. Nothing is imported to find out."""
+    parts = reference.partition(":")[0].split(".")
+    # The folder may be a checkout, and a second copy of this package would have its own classes.
+    if parts[0] == __package__ or any(not part or {"/", "\\"} & set(part) for part in parts):
+        return False
+    importlib.invalidate_caches()
+    found = PathFinder.find_spec(parts[-1], [str(folder.joinpath(*parts[:-1]))])
+    return bool(found and found.origin)
+
+
 def _prefer(folder: Path, module_name: str) -> None:
     """Make the module come from `folder` if it is there, even if another folder's namesake was imported before."""
-    importlib.invalidate_caches()
-    parts = module_name.split(".")
-    wanted = PathFinder.find_spec(parts[-1], [str(folder.joinpath(*parts[:-1]))])
-    if wanted is None or wanted.origin is None:
+    if not holds(folder, module_name):
         return
+    parts = module_name.split(".")
     family = {name: module for name, module in list(sys.modules.items()) if name.partition(".")[0] == parts[0]}
     files = filter(None, (getattr(module, "__file__", None) for module in family.values()))
     if not all(Path(file).with_suffix("").is_relative_to(folder / parts[0]) for file in files):

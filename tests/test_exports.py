@@ -14,7 +14,6 @@ from fedekd_app.config.loading import cache_dir, load_settings
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.doubts import collected_warnings
 from fedekd_app.data.prepare import prepare
 from fedekd_app.data.sitedata import SiteData
 from fedekd_app.models.build import Architecture
@@ -57,25 +56,26 @@ def as_first_released(folder):
 def test_buffers_are_exported_as_they_were_scored(tmp_path):
     (tmp_path / "nets.py").write_text(NETS)
     inputs, model = torch.randn(3, 1, 1, 2), exported(tmp_path, name="nets:Net")
-    assert torch.equal(load_model(tmp_path / "model")(inputs), model(inputs))
-    assert np.isfinite(predict(tmp_path / "model", np.full((2, 1, 2), 99, np.uint8)).probabilities).all()
+    assert torch.equal(load_model(tmp_path / "model", code_dir=tmp_path)(inputs), model(inputs))
+    assert np.isfinite(
+        predict(tmp_path / "model", np.full((2, 1, 2), 99, np.uint8), code_dir=tmp_path).probabilities
+    ).all()
 
 
 def test_a_model_that_cannot_be_rebuilt_says_so(tmp_path):
     (tmp_path / "nets.py").write_text(NETS)
-    with collected_warnings() as found:
+    with pytest.raises(FedeKDError, match="does not give the outputs of the one that was scored"):
         exported(tmp_path, name="nets:unsteady")
-    with pytest.raises(FedeKDError, match="does not give the outputs of the one that was scored") as refusal:
-        load_model(tmp_path / "model")
-    assert found == [str(refusal.value)]
 
 
 def test_a_sites_keys_for_reading_go_with_its_model_and_its_paths_do_not(tmp_path):
-    site = Site(data=tmp_path, image_dir=tmp_path, model="linear", sheet="March", decimal=",", columns={"Alter": "age"})
+    site = Site(
+        data=tmp_path, image_dir=tmp_path, model="linear", sheet="March", image_column="file", rename={"Alter": "age"}
+    )
     blend = Blend({"private": Member(torch.nn.Linear(2, 2))})
     export(tmp_path, "north", Plan(task=IMAGES), blend, Origin(reading=site))
     reading = json.loads((tmp_path / "model.json").read_text())["reading"]
-    assert reading == {"decimal": ",", "columns": {"Alter": "age"}, "encoding": "utf-8-sig"}
+    assert reading == {"image-column": "file", "rename": {"Alter": "age"}, "encoding": "utf-8-sig"}
 
 
 def test_a_large_target_keeps_its_precision(tmp_path):

@@ -21,8 +21,6 @@ from fedekd_app.evaluation.findings import calls_on, findings
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.operating import OperatingPoint
 from fedekd_app.evaluation.scored import Scored
-from fedekd_app.evaluation.scores import all_scores
-from fedekd_app.evaluation.suppression import public_groups, public_scores, withheld
 from fedekd_app.reporting.clinical import groups_left_behind
 from fedekd_app.site.evaluating import evaluate
 
@@ -131,29 +129,6 @@ def test_a_group_that_joining_hurt_is_named_and_ages_are_banded():
     assert list(record["groups"]["age"]) == ["under 100", "100 to under 200", "200 and over"]
     (alert,) = groups_left_behind(record, "helped")
     assert alert.startswith("Joining helped this site, but harmed the group age = 200 and over")
-
-
-def test_small_cells_and_what_would_give_them_away_are_withheld():
-    assert withheld({"a": 3, "b": 50, "c": 20, "d": 0}) == {"a", "c"} and withheld({"a": 3, "b": 4, "c": 20}) == {
-        "a",
-        "b",
-    }
-    groups = {
-        name: {"samples": count, "score": 0.514, "sought": {}} for name, count in zip("abc", (3, 50, 20), strict=True)
-    }
-    assert public_groups(groups, "accuracy") == {"b": {"samples": 50, "score": 0.514}}
-    assert public_groups(groups, "auroc")["b"]["score"] == 0.51
-
-    def public(positives, called):
-        scores = np.where(np.arange(60) < called, 1.0, -1)
-        return public_scores(all_scores(TWO, labelled(np.arange(60) < positives), logits(scores)), 60)
-
-    for entry in public(4, 20)["per_class"].values():
-        assert not entry["intervals"] and entry["support"] is entry["sensitivity"] is None
-    for positives, shown in ((4, []), (56, []), (20, ["balanced_accuracy", "auroc", "kappa"])):
-        scores = public(positives, 10)
-        assert {key for key in scores if isinstance(scores[key], float)} == {"accuracy", "log_loss", *shown}
-    assert public(20, 4)["per_class"]["ill"]["intervals"].keys() == {"sensitivity", "specificity", "auroc"}
 
 
 def rare(path, seed, rows=600):

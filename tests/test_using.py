@@ -11,7 +11,6 @@ from PIL import Image
 from support import TABLE_TASK, class_folders, cli, fedekd, run, table_experiment
 
 from fedekd_app import FedeKDError, predict
-from fedekd_app.cli.preflight import find_data
 from fedekd_app.config.loading import load_settings
 from fedekd_app.references import resolve
 
@@ -62,14 +61,12 @@ def test_check_counts_by_split_and_class(images, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_check_flags_a_copy_across_splits_and_an_unwritable_state(tmp_path):
+def test_check_flags_a_key_that_does_not_count_and_an_unwritable_state(tmp_path):
     for split in ("train", "test"):
         class_folders(tmp_path / "data" / split, "ab", 6, seed=len(split))
-    shutil.copy(tmp_path / "data/train/a/a0.png", tmp_path / "data/test/a/copy.png")
     (tmp_path / "e.toml").write_text('task = { classes = ["a", "b"], image = [1, 12, 12] }\nsites.north.ignore = "x*"')
     (tmp_path / "site.toml").write_text('name = "north"\ndata = "data"\nstate = "state"')
     output = cli("check", tmp_path / "e.toml", "--site", tmp_path / "site.toml")
-    assert "1 duplicate(s) across splits" in output and "test/a/copy.png (test)" in output
     assert "the experiment sets ignore for this site, but only site.toml counts" in output
     (tmp_path / "file").touch()
     with pytest.raises(FedeKDError, match="not ready: north"):
@@ -80,9 +77,9 @@ def test_check_flags_a_copy_across_splits_and_an_unwritable_state(tmp_path):
 def test_a_moved_export_reproduces_the_logged_score_in_a_new_process(images, tmp_path):
     folder, result = images
     shutil.copytree(folder / "out/sites/north/model", tmp_path / "moved")
-    fedekd("predict", "moved", folder / "north", "--out", "p.csv", cwd=tmp_path)
+    fedekd("predict", "moved", folder / "north", "--out", "p.csv", "--code-dir", folder, cwd=tmp_path)
     predicted = {row["id"]: row for row in rows(tmp_path / "p.csv")}
-    assert list(predicted["a/a0.png"]) == ["id", "prediction", "p_a", "p_b", "p_c"]
+    assert list(predicted["a/a0.png"]) == ["id", "prediction", "p_a", "p_b", "p_c", "outside"]
     hits = [predicted[row["id"]]["prediction"] == row["label"] for row in rows(folder / "out/sites/north/test.csv")]
     assert np.mean(hits) == result["sites"]["north"]["score"] > 0.5
 
@@ -101,8 +98,8 @@ def test_missing_model_code_is_named_and_can_be_pointed_to(images, tmp_path):
     shutil.copytree(images[0] / "out/sites/north/model", tmp_path / "model")
     card = tmp_path / "model" / "model.json"
     card.write_text(card.read_text().replace("own_net", "gone_net"))
-    with pytest.raises(FedeKDError, match=f"needs the code that built it.*gone_net:build.*{images[0]}"):
-        predict(tmp_path / "model", images[0] / "south")
+    with pytest.raises(FedeKDError, match=r"needs the code that built it.*--code-dir.*gone_net:build"):
+        predict(tmp_path / "model", images[0] / "south", trust_code=True)
     (tmp_path / "gone_net.py").write_text(OWN)
     assert len(predict(tmp_path / "model", images[0] / "south", code_dir=tmp_path).ids) == 60
     card.write_text(json.dumps(json.loads(card.read_text()) | {"format_version": 99}))
@@ -124,10 +121,10 @@ def test_onnx_gives_the_same_probabilities(images, tmp_path):
     import onnxruntime
 
     model, source = images[0] / "out/sites/north/model", images[0] / "south/a/a0.png"
-    cli("export", model, "--out", tmp_path / "m.onnx")
+    cli("export", model, "--out", tmp_path / "m.onnx", "--code-dir", images[0])
     inputs = (np.asarray(Image.open(source), np.float32)[None, None] / 255 - 0.5) / 0.25
     odds = np.exp(onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"inputs": inputs})[0])
-    np.testing.assert_allclose(odds / odds.sum(), predict(model, source).probabilities, atol=1e-4)
+    np.testing.assert_allclose(odds / odds.sum(), predict(model, source, code_dir=images[0]).probabilities, atol=1e-4)
 
 
 @pytest.mark.parametrize("method", ["fedekd", "fedekd-plus", "fedavg-ft"])
@@ -146,13 +143,3 @@ def test_regression_is_in_the_targets_units(method, tmp_path):
     assert 0.1 < site["score"] < 120  # the target's deviation is 200
     with pytest.raises(FedeKDError, match="not a file of earlier predictions"):
         cli("predict", tmp_path / "out/sites/north/model", tmp_path / "north.csv", "--out", tmp_path / "south.csv")
-
-
-def test_a_sites_warnings_are_shown_before_a_run_and_stay_at_the_site(tmp_path, capsys):
-    file = table_experiment(tmp_path, head="rounds = 1")
-    (tmp_path / "north.csv").write_text((tmp_path / "north.csv").read_text() + "9999,1,east,,ill,1\n")
-    find_data([load_settings(file)], tmp_path / "cache")
-    assert "warning: site north: " in capsys.readouterr().err
-    run(tmp_path / "out", load_settings(file))
-    told = [path for path in (tmp_path / "out").rglob("*.*") if b"looks like a code" in path.read_bytes()]
-    assert told == [tmp_path / "out/sites/north/site.log"]

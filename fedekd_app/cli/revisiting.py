@@ -20,7 +20,8 @@ from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import Json, aligned
 
 ModelDir = Annotated[Path, typer.Argument(help="A site's model folder.")]
-CodeDir = Annotated[Path | None, typer.Option(help="Where a module:factory model's code is, if it has moved.")]
+CodeDir = Annotated[Path | None, typer.Option(help="Your own folder with a module:factory model's code.")]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import whatever code the folder names.")]
 Labelled = Annotated[Path, typer.Argument(help="Labelled data, in any form that a site's may have.")]
 SiteKeys = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A site's key for this data, such as groups.")
@@ -38,6 +39,7 @@ def threshold(
     ] = None,
     assignments: SiteKeys = None,
     code_dir: CodeDir = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Choose where a model calls a patient positive. `predict` and ONNX then use that."""
     given = {"sensitivity": sensitivity, "specificity": specificity, "balance": balance, "positive": positive}
@@ -49,7 +51,7 @@ def threshold(
     from fedekd_app.site.export import Exported
 
     with _warning():
-        found = data and evaluating.evaluate(model_dir, data, _site_keys(assignments), code_dir and code_dir.absolute())
+        found = data and evaluating.evaluate(model_dir, data, _site_keys(assignments), code_dir, trust_code)
     point, record = set_goal(model_dir, goal, ("other labelled data", found.scored) if found else None)
     task = Exported.open(model_dir).task
     for caution in point.cautions:
@@ -66,6 +68,7 @@ def evaluate(
     out: Annotated[Path, typer.Option(help="The folder for report.html, result.json and test.csv.")],
     assignments: SiteKeys = None,
     code_dir: CodeDir = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Score a site's exported model on other labelled data, such as another hospital's or a later month's."""
     from fedekd_app.cli.evaluation import write_evaluation
@@ -77,7 +80,7 @@ def evaluate(
     if inputs.resolve() == (out / "test.csv").resolve():
         raise FedeKDError(f"{inputs} is the input, and would be replaced: choose another --out")
     with _warning() as warnings:
-        evaluated = evaluating.evaluate(model_dir, inputs, _site_keys(assignments), code_dir and code_dir.absolute())
+        evaluated = evaluating.evaluate(model_dir, inputs, _site_keys(assignments), code_dir, trust_code)
     result = write_evaluation(out, evaluated, warnings)
     show = Display.of(result["metric"])
     score = f"{show.label} {show.score(result['score'])} on {result['n_test']:,} samples"
@@ -92,6 +95,7 @@ def adopt(
     out: Annotated[Path, typer.Option(help="A new folder for this site's model and report.")],
     name: Annotated[str | None, typer.Option(help="This site's name. By default, its data's.")] = None,
     assignments: SiteKeys = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Learn from a finished run's proxy, at a site that did not take part. Nothing is sent."""
     from fedekd_app.federation.publishing import publish_configured
@@ -99,6 +103,7 @@ def adopt(
     from fedekd_app.site.configured import ConfiguredSite
     from fedekd_app.site.published import read_proxy
     from fedekd_app.site.record import VERDICT
+    from fedekd_app.site.trust import admit, named_by
 
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise FedeKDError(f"{out} is not empty: choose another --out")
@@ -106,8 +111,11 @@ def adopt(
     proxy = read_proxy(folder.proxy)
     if not folder.has_settings:
         raise FedeKDError(f"{published} lacks the run's settings.json, which says what its proxy is for")
-    own = validate(Site, {"data": data.absolute(), "code-dir": Path.cwd()} | _site_keys(assignments))
+    keys = _site_keys(assignments)
+    own = validate(Site, {"data": data.absolute(), "code-dir": Path.cwd()} | keys)
     settings = adopting.settings_to_adopt(folder.settings(), proxy, name, own)
+    for reference in named_by(settings, name, own):
+        admit(reference, published, own.code_dir if "code-dir" in keys else None, trust_code)
     with _warning(), replacing(out.absolute()) as home:
         site = ConfiguredSite(name, "adopted", settings, own, home, cache_dir())
         adopting.adopt(site, proxy, lambda outcome: publish_configured(site, outcome))
@@ -124,7 +132,7 @@ def _site_keys(assignments: list[str] | None) -> dict[str, Any]:
 
 @contextmanager
 def _warning() -> Iterator[list[str]]:
-    from fedekd_app.data.doubts import collected_warnings
+    from fedekd_app.data.questions import collected_warnings
 
     with site_messages(), collected_warnings() as warnings:
         yield warnings

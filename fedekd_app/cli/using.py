@@ -8,7 +8,7 @@ import typer
 from fedekd_app.cli import revisiting
 from fedekd_app.cli.consenting import show_plan
 from fedekd_app.cli.outputs import own_file
-from fedekd_app.cli.revisiting import CodeDir, ModelDir
+from fedekd_app.cli.revisiting import CodeDir, ModelDir, TrustCode
 from fedekd_app.cli.running import Overrides
 from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.loading import cache_dir, load_settings, load_site, parse_overrides, settings_at
@@ -70,8 +70,9 @@ def check(
 def predict(
     model_dir: ModelDir,
     inputs: Annotated[Path, typer.Argument(help="An image, a folder, a list of images, a table, or an .npy.")],
-    out: Annotated[Path, typer.Option(help="The CSV file to write: id, prediction, then p_CLASS.")],
+    out: Annotated[Path, typer.Option(help="The CSV file to write: id, prediction, p_CLASS, patient and outside.")],
     code_dir: CodeDir = None,
+    trust_code: TrustCode = False,
     decimal: Annotated[str | None, typer.Option(help='A table\'s decimal mark, "." or ",".')] = None,
     encoding: Annotated[str | None, typer.Option(help="A table's encoding, if it is not the site's.")] = None,
     sheet: Annotated[str | None, typer.Option(help="The sheet, in a workbook that has several.")] = None,
@@ -79,7 +80,7 @@ def predict(
     window: Annotated[tuple[float, float] | None, typer.Option(help="Black and white, if not the site's.")] = None,
 ) -> None:
     """Predict with a site's exported model."""
-    from fedekd_app.data.doubts import collected_warnings
+    from fedekd_app.data.questions import collected_warnings
     from fedekd_app.site import prediction
 
     if out.exists() and inputs.exists() and out.samefile(inputs):
@@ -90,6 +91,7 @@ def predict(
                 model_dir,
                 inputs,
                 code_dir=code_dir,
+                trust_code=trust_code,
                 decimal=decimal,
                 encoding=encoding,
                 sheet=sheet,
@@ -103,7 +105,10 @@ def predict(
 
 
 def export(
-    model_dir: ModelDir, out: Annotated[Path, typer.Option(help="The .onnx file to write.")], code_dir: CodeDir = None
+    model_dir: ModelDir,
+    out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    code_dir: CodeDir = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a site's exported model as ONNX, checked against onnxruntime."""
     from fedekd_app.reporting.model_card import model_card
@@ -113,9 +118,7 @@ def export(
     if out.suffix.lower() != ".onnx":
         raise SettingsError(f"--out: {out} should end in .onnx")
     with own_file(out, "an earlier export"):
-        difference = write_onnx(
-            model_dir, out, code_dir and code_dir.absolute(), model_card(Exported.open(model_dir).card)
-        )
+        difference = write_onnx(model_dir, out, code_dir, model_card(Exported.open(model_dir).card), trust_code)
     typer.echo(f"{out} gives PyTorch's outputs to within {difference:.1e}")
 
 

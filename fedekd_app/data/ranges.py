@@ -80,29 +80,34 @@ class Ranges:
             return {}
         return {"distance from the usual image": np.sqrt(np.square(features - self.features).mean(1))}
 
-    def outside(self, task: Task, ids: Sequence[str], parts: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
-        """Whether each input is, with a warning for each way. `parts` are what `measure` gave for each batch."""
+    def outside(self, task: Task, ids: Sequence[str], parts: Sequence[Mapping[str, np.ndarray]]) -> list[list[str]]:
+        """The columns or properties in which each input is, with warnings. `parts` are each batch's `measure`."""
         values = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-        found = [(rows, what) for rows, what in self._strays(task, values) if rows.any()]
+        found = [stray for stray in self._strays(task, values) if stray[0].any()]
         warnings = list(self._shifts(values))
-        for rows, what in sorted(found, key=lambda stray: -stray[0].sum()):
+        for rows, _, what in sorted(found, key=lambda stray: -stray[0].sum()):
             some = ", ".join(ids[row] for row in np.flatnonzero(rows)[:_MOST_NAMED])
             warnings.append(f"{rows.sum()} of {len(ids)} inputs, such as {some}, have {what}")
         if len(warnings) > _MOST_WARNINGS:
             warnings[_MOST_WARNINGS:] = [f"the inputs are unusual in {len(warnings) - _MOST_WARNINGS} more way(s)"]
         for warning in warnings:
             log.warning("%s", warning)
-        return np.asarray(np.any([np.zeros(len(ids), bool), *(rows for rows, _ in found)], 0))
+        names: list[list[str]] = [[] for _ in ids]
+        for rows, name, _ in found:
+            for row in np.flatnonzero(rows):
+                names[row].append(name)
+        return names
 
-    def _strays(self, task: Task, values: Mapping[str, np.ndarray]) -> Iterator[tuple[np.ndarray, str]]:
+    def _strays(self, task: Task, values: Mapping[str, np.ndarray]) -> Iterator[tuple[np.ndarray, str, str]]:
         for name, (least, *_, most) in self.bounds.items():
             rows = (values[name] < least - _ROUNDING * (most - least)) | (values[name] > most)
-            yield rows, f"{name} outside what the model was trained on, {least:g} to {most:g}"
-        flags = [f"no {name}" for name in task.numeric]
+            yield rows, name, f"{name} outside what the model was trained on, {least:g} to {most:g}"
+        flags = [(name, f"no {name}") for name in task.numeric]
         for name, categories in task.categorical.items():
-            flags += [*(f"{name} = {category}" for category in categories), f"no {name}"]
+            flags += [*((name, f"{name} = {category}") for category in categories), (name, f"no {name}")]
         for place in self.unseen:
-            yield values[f"#{place}"] > 0, f"{flags[place - len(task.numeric)]}, as no training sample had"
+            name, what = flags[place - len(task.numeric)]
+            yield values[f"#{place}"] > 0, name, f"{what}, as no training sample had"
 
     def _shifts(self, values: Mapping[str, np.ndarray]) -> Iterator[str]:
         for name, (least, low, high, most) in self.bounds.items():

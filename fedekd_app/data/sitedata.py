@@ -15,6 +15,7 @@ from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import READER_VERSION, SPLITS, Pool, Selection, in_chunks, mapped
 from fedekd_app.data.register import Register
 from fedekd_app.data.scaling import Scaling, encode_rows, fit_scaling
+from fedekd_app.data.unused import blank_columns, blanked
 from fedekd_app.errors import DataError, ForeignStateError, MissingStateError, StateError
 
 _FEWEST = {"train": 2, "validation": 1, "test": 1}
@@ -35,8 +36,11 @@ class Split:
     groups: Mapping[str, list[str]] = field(default_factory=dict)
     #: An encoder's, row for row.
     features: np.ndarray | None = None
-    #: Under ε: a table's numbers as they were read, since their scaled form depends on the other rows.
+    #: Under ε: a table's encoded rows, but with the numbers as they were read and with no column taken for unused,
+    #: since scales and unused columns depend on the other rows.
     numbers: np.ndarray | None = None
+    #: Each sample's patient as the site's files write it, where they do.
+    patient_ids: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -60,6 +64,8 @@ class SiteData:
     encoder: str = ""
     #: For a run that goes on from this one, where the site has files of its own.
     register: Register | None = None
+    #: The columns that are blank in all training rows, and are therefore made blank in all others.
+    unused: tuple[str, ...] = ()
 
     @classmethod
     def assemble(
@@ -83,16 +89,21 @@ class SiteData:
             ids = [pool.ids[row] if pool.ids else str(row) for row in rows]
             patients = None if pool.patients is None else np.unique(pool.patients[rows], return_inverse=True)[1]
             groups = {name: values[rows].tolist() for name, values in pool.groups.items()}
+            own = Split(pool.inputs, rows, pool.targets[rows], ids, patients, weights, groups)
+            own = replace(own, patient_ids=patient_ids(pool, rows))
             if task.image:
-                return Split(pool.inputs, rows, pool.targets[rows], ids, patients, weights, groups)
-            encoded = encode_rows(task, scaling, pool.inputs, rows)
-            numbers = pool.inputs[rows, : len(task.numeric)] if keep_numbers else None
-            return Split(
-                encoded, np.arange(len(rows)), pool.targets[rows], ids, patients, weights, groups, None, numbers
-            )
+                return own
+            encoded, count = encode_rows(task, scaling, pool.inputs, rows), len(task.numeric)
+            numbers = np.concatenate([pool.inputs[rows, :count], encoded[:, count:]], 1) if keep_numbers else None
+            return replace(own, array=encoded, rows=np.arange(len(rows)), numbers=numbers)
 
         splits = {key: split(*selection) for key, selection in selections.items()}
-        return cls(splits, scaling, _checksum(splits), moved)
+        checksum, unused = _checksum(splits), blank_columns(task, pool.inputs, rows)
+        for column in unused:
+            if not all(column in blank_columns(task, own.inputs, some) for own, some, _ in selections.values()):
+                log.warning("column %r is blank in all training rows, so its values in other rows are ignored", column)
+        splits = {key: replace(own, array=blanked(task, unused, own.array)) for key, own in splits.items()}
+        return cls(splits, scaling, checksum, moved, unused=unused)
 
     def encoded(self, encoder: str, features: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> "SiteData":
         splits = {
@@ -104,7 +115,7 @@ class SiteData:
         arrays, notes = {}, {}
         for name, split in self.splits.items():
             file = str(split.array.filename) if isinstance(split.array, np.memmap) else None
-            notes[name] = {"file": file, "ids": split.ids, "groups": split.groups}
+            notes[name] = {"file": file, "ids": split.ids, "groups": split.groups, "patient_ids": split.patient_ids}
             kept = {
                 key: getattr(split, key)
                 for key in (
@@ -120,9 +131,8 @@ class SiteData:
             arrays[name] = {key: torch.from_numpy(array) for key, array in kept.items() if array is not None}
         arrays["register"] = self.register.stored() if self.register else {}
         note = {"splits": notes, "scaling": self.scaling, "checksum": self.checksum, "moved": self.moved}
-        tensorfile.save(
-            path, tensorfile.nest(arrays), note | {"reader_version": self.reader_version, "encoder": self.encoder}
-        )
+        note |= {"reader_version": self.reader_version, "encoder": self.encoder, "unused": self.unused}
+        tensorfile.save(path, tensorfile.nest(arrays), note)
 
     @classmethod
     def load(cls, path: Path) -> "SiteData":
@@ -134,7 +144,9 @@ class SiteData:
                 if not Path(entry["file"]).exists():
                     raise MissingStateError(f"the decoded images in {entry['file']} are gone; a resume rebuilds them")
                 arrays["array"] = mapped(Path(entry["file"]))
-            splits[name] = Split(ids=entry["ids"], groups=entry.get("groups", {}), **arrays)
+            splits[name] = Split(
+                ids=entry["ids"], groups=entry.get("groups", {}), patient_ids=entry.get("patient_ids"), **arrays
+            )
         return cls(
             splits,
             {key: (centre, scale) for key, (centre, scale) in note["scaling"].items()},
@@ -143,6 +155,7 @@ class SiteData:
             note.get("reader_version", 1),
             note.get("encoder", ""),
             Register.restore(tensors),
+            tuple(note.get("unused", ())),
         )
 
     @classmethod
@@ -168,6 +181,15 @@ class SiteData:
                 "earlier release, or start a new one"
             )
         return data
+
+
+def patient_ids(pool: Pool, rows: np.ndarray) -> list[str] | None:
+    if pool.patients is None:
+        return None
+    ids = next(
+        own for own in (getattr(pool, "patient_names", None), pool.patient_ids, pool.patients) if own is not None
+    )
+    return list(map(str, ids[rows]))
 
 
 def _checksum(splits: dict[str, Split]) -> str:

@@ -14,7 +14,7 @@ from fedekd_app.evaluation.findings import calls_on, findings
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.operating import OperatingPoint
 from fedekd_app.evaluation.scored import Scored
-from fedekd_app.evaluation.suppression import public_groups, public_scores
+from fedekd_app.evaluation.suppression import made_public, public_groups, public_scores
 from fedekd_app.files import VERDICT_VERSION, read_versioned, write_json, write_text
 from fedekd_app.reporting import model_card, ownership
 from fedekd_app.site import export, record
@@ -43,19 +43,21 @@ def publish(home: Path, name: str, plan: Plan, outcome: Outcome, trained: int) -
 def publish_configured(site: "ConfiguredSite", outcome: Outcome) -> None:
     assert outcome.test
     settings, data, test, train = site.settings, site.data, site.splits["test"], site.data.splits["train"]
-    outcome = replace(outcome, test=replace(outcome.test, ids=test.ids, groups=test.groups))
+    outcome = replace(
+        outcome, test=replace(outcome.test, ids=test.ids, groups=test.groups, patient_ids=test.patient_ids)
+    )
     architectures = {"private": site.private, "proxy": site.proxy, "linear": site.linear}
-    within = export.Origin(architectures, encoder=site.encoder)
     fits = [*range(len(outcome.folds)), None]
     for arm, predictors in (("final", outcome.folds), ("alone", outcome.alone)):
-        for fold, predictor in zip(fits, predictors, strict=False):
+        for fold, predictor, own in zip(fits, predictors, site.folds, strict=False):
+            within = export.Origin(architectures, encoder=site.encoder, unused=own.unused)
             export.export(record.predictor_folder(site.home, arm, fold), site.name, settings, predictor, within)
     if site.encoder:
         site.encoder.copy_into(site.home / "model")
     kept = site.earlier.fit(None).model if site.earlier and "kept-previous" in outcome.metrics else None
     ranges = kept.ranges if kept else Ranges.of(settings.task, data.scaling, train)
     origin = export.Origin(
-        architectures, data.scaling, settings.source or site.own, data.reader_version, site.encoder, ranges
+        architectures, data.scaling, settings.source or site.own, data.reader_version, site.encoder, ranges, data.unused
     )
     export.export(site.home / "model", site.name, settings, outcome.predictor, origin)
     _publish(
@@ -111,6 +113,7 @@ def _present(
     folder: Path, task: Task, point: OperatingPoint, splits: Mapping[str, Scored], about: Mapping[str, Any]
 ) -> dict[str, Any]:
     home, model = folder.resolve().parent, read_versioned(folder / export.CARD, export.FORMAT_VERSION)
+    model |= made_public(model) if model["format_version"] < 3 else {}
     # Figures by class hold for one threshold only.
     scores = {arm: {key: own[key] for key in own if key != "per_class"} for arm, own in model["scores"].items()}
     model |= {"format_version": export.FORMAT_VERSION, "operating_point": point.stored(task), "scores": scores}
@@ -119,8 +122,14 @@ def _present(
         about = {**about, **findings(task, test, calls, point)}
         if "previous" in test.outputs:
             about["validation_scores"] = _validation_scores(task, splits["validation"])
-        model["scores"] = {arm: public_scores(own, len(test)) for arm, own in about["scores"].items()}
-        model["groups"] = {column: public_groups(groups, task.metric) for column, groups in about["groups"].items()}
+        model["scores"] = scores = {
+            arm: public_scores(task, about["scores"][arm], test.labels, test.outputs[name], calls[name], point)
+            for name, arm in zip(calls, about["scores"], strict=True)
+        }
+        model["groups"] = {
+            column: public_groups(groups, len(test), task.metric, scores["final"])
+            for column, groups in about["groups"].items()
+        }
     write_json(folder / export.CARD, model)
     write_text(folder / model_card.NAME, model_card.model_card(model))
     if test:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.metrics import METRICS
-from fedekd_app.evaluation.suppression import FEWEST_SHOWN
+from fedekd_app.evaluation.suppression import FEWEST_SHOWN, UNCOUNTED, made_public
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_point, with_interval
 from fedekd_app.reporting.seal import sealed
 
@@ -14,6 +14,7 @@ NAME = "card.md"
 
 
 def model_card(model: Mapping[str, Any]) -> str:
+    model = {**model, **made_public(model)} if model["format_version"] < 3 else model
     return sealed("\n\n".join(_paragraphs(model, Task.model_validate(model["task"]))) + "\n")
 
 
@@ -21,8 +22,12 @@ def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
     yield f"# FedeKD model card: {_text(model['site'])}"
     answer = "a number" if task.regression else f"{'any' if task.multi_label else 'one'} of {_listed(task.classes)}"
     size = task.image and f"images, which it takes at {task.image[2]}×{task.image[1]} pixels"
-    inputs = size or (f"the columns {_listed(task.columns)}" if task.columns else "the inputs of its own Flower app")
+    unused = model.get("unused", ())
+    used = [column for column in task.columns if column not in unused]
+    inputs = size or (f"the columns {_listed(used)}" if task.columns else "the inputs of its own Flower app")
     yield f"It predicts {_text(task.target_name)}, as {answer}, from {inputs}."
+    if unused:
+        yield f"It ignores {_listed(unused)}, which no training row had."
     members = _listed(
         f"{one['role']} ({one['architecture'] or 'own code'})" for one in model["members"] if one["weight"]
     )
@@ -31,13 +36,15 @@ def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
         f"FedeKD {model['fedekd']} trained it by the method {_text(model['method'])}, for the patients of "
         f"{_text(model['site'])}. Its parts are {members}{encoder}."
     )
+    yield from _performance(model, task)
     if not task.regression:
         point = model.get("operating_point")
         yield "## Calls"
         yield _text(
             " ".join([describe_point(point, task.multi_label), *map(_sentence, (point or {}).get("cautions", ()))])
         )
-    yield from _performance(model, Display.of(task.metric))
+        yield from _rates(model)
+    yield from _groups(model, Display.of(task.metric))
     if bounds := (model.get("ranges") or {}).get("bounds"):
         yield "## Inputs that it knows"
         yield _table(["", "from", "to"], ([name, f"{ends[0]:g}", f"{ends[-1]:g}"] for name, ends in bounds.items()))
@@ -49,22 +56,64 @@ def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
     )
 
 
-def _performance(model: Mapping[str, Any], show: Display) -> Iterator[str]:
+def _performance(model: Mapping[str, Any], task: Task) -> Iterator[str]:
+    """How well it ranks, and whether its probabilities mean what they say. No threshold changes these."""
     if not (scores := model["scores"].get("final")):
         return
     yield "## On the site's test samples"
-    rows = ([m.label, Display(m).score(scores[m.key])] for m in METRICS.values() if m.key in scores)
-    yield _table(["metric", "value"], rows)
-    if model["format_version"] > 1 and (classes := scores.get("per_class")):
-        rows = ([name, *(with_interval(entry, key) for key in DIAGNOSTICS)] for name, entry in classes.items())
-        yield _table(["class", *DIAGNOSTICS.values()], rows)
-    for column, groups in model.get("groups", {}).items():
-        rows = ([value or "(missing)", str(own["samples"]), show.score(own["score"])] for value, own in groups.items())
-        yield _table([column, "samples", show.label], rows)
+    yield _metrics(scores, [*UNCOUNTED, *["kappa"] * task.regression])
+    if classes := scores.get("per_class"):
+        rows = (
+            [name, with_interval(own, "auroc"), _share(own["mean_probability"]), _share(own["prevalence"])]
+            for name, own in classes.items()
+        )
+        yield _table(["class", "AUROC", "mean probability", "share that had it"], rows)
+        yield "A calibrated model's mean probability is near the share that had the class."
     yield (
-        f"Intervals are 95%. A figure is withheld, and a group left out, where it rests on fewer than {FEWEST_SHOWN} "
-        "samples or would give such a count away."
+        f"Intervals are 95%. Here and below, a figure is withheld, and a group left out, where it rests on fewer than "
+        f"{FEWEST_SHOWN} samples or would give such a count away."
     )
+
+
+def _rates(model: Mapping[str, Any]) -> Iterator[str]:
+    scores, rates = model["scores"].get("final", {}), {key: own for key, own in DIAGNOSTICS.items() if key != "auroc"}
+    if classes := scores.get("per_class"):
+        rows = (
+            [name, *(own["roughly"].get(key) or with_interval(own, key) for key in rates)]
+            for name, own in classes.items()
+        )
+        yield _table(["class", *rates.values()], rows)
+    if shown := [key for key in ("accuracy", "balanced_accuracy") if scores.get(key) is not None]:
+        yield _metrics(scores, [*shown, "kappa"])
+
+
+def _groups(model: Mapping[str, Any], show: Display) -> Iterator[str]:
+    if columns := {column: groups for column, groups in model.get("groups", {}).items() if groups}:
+        yield "## By group"
+    for column, groups in columns.items():
+        figures = {"auroc": Display.of("auroc")} | ({} if show.metric.key == "auroc" else {"score": show})
+        figures = {key: own for key, own in figures.items() if any(one[key] is not None for one in groups.values())}
+        rows = (
+            [value or "(missing)", str(own["samples"]), *(_figure(how, own[key]) for key, how in figures.items())]
+            for value, own in groups.items()
+        )
+        yield _table([column, "samples", *(how.label for how in figures.values())], rows)
+
+
+def _metrics(scores: Mapping[str, Any], keys: Iterable[str]) -> str:
+    shows = {metric.key: Display(metric) for metric in METRICS.values()}
+    rows = ([shows[key].label, _figure(shows[key], scores[key])] for key in keys if key in scores)
+    return _table(["metric", "value"], rows)
+
+
+def _figure(show: Display, value: float | None) -> str:
+    """One that was rounded gets no further digits."""
+    rounded = value is not None and value == round(value, 2) and not show.metric.percent
+    return f"{value:.2f}" if rounded else show.score(value)
+
+
+def _share(value: float | None) -> str:
+    return "–" if value is None else f"{100 * value:g}%"
 
 
 def _sentence(text: str) -> str:

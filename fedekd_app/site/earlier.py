@@ -141,7 +141,7 @@ class EarlierFit:
             return {}
 
         def stored(arm: str, model: Exported) -> Previous:
-            return self._validated(arm, model.heads(code_dir=code_dir).to(device).members, data)
+            return self._validated(arm, model.heads(None, code_dir, trust_code=True).to(device).members, data)
 
         previous = {"final": stored("final", self.model)}
         if alone := self._exported("alone"):

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property, partial
@@ -19,7 +18,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.features import features_of
 from fedekd_app.errors import ModelError, OtherEncoderError
-from fedekd_app.files import read_versioned, replacing, write_json
+from fedekd_app.files import read_versioned, write_json
 from fedekd_app.models import encoders, hub
 from fedekd_app.references import resolve
 from fedekd_app.training.engine import Engine
@@ -70,13 +69,11 @@ class LocalEncoder:
 
     @property
     def description(self) -> dict[str, Any]:
-        card, own = self.card, encoders.is_own(self.card.name)
-        found_in = str(self.code_dir) if own and self.code_dir else None
-        return {"name": card.name, "fingerprint": card.fingerprint, "features": card.width, "found_in": found_in}
+        return {"name": self.card.name, "fingerprint": self.card.fingerprint, "features": self.card.width}
 
     def copy_into(self, folder: Path) -> None:
-        with replacing(folder / WEIGHTS, durable=True) as scratch:
-            shutil.copyfile(self.folder / WEIGHTS, scratch)
+        tensors, card = tensorfile.load(self.folder / WEIGHTS)
+        tensorfile.save(folder / WEIGHTS, tensors, _without_paths(card), durable=True)
 
     def require(self, fingerprint: str) -> None:
         if self.card.fingerprint != fingerprint:
@@ -107,15 +104,15 @@ class LocalEncoder:
 
     def _on(self, engine: Engine) -> torch.nn.Module:
         if engine not in self._placed:
-            encoder = load_encoder(self.folder, self.code_dir, self.card.fingerprint)
+            encoder = encoders.build(*read_encoder(self.folder, self.card.fingerprint), self.code_dir)
             self._placed[engine] = engine.place(encoder, channels_last=not encoders.is_own(self.card.name))
         return self._placed[engine]
 
 
 def encode_ahead(settings: Settings, cache_dir: Path, threads: int) -> None:
     """Check every simulated site's encoder, and then fill the cache with the features of its images."""
-    from fedekd_app.data.doubts import collected_warnings
     from fedekd_app.data.prepare import select
+    from fedekd_app.data.questions import collected_warnings
 
     encoder, engine = LocalEncoder.of(settings, cache_dir), Engine.resolve(settings.runtime, images=True)
     assert encoder
@@ -132,8 +129,15 @@ def encode_ahead(settings: Settings, cache_dir: Path, threads: int) -> None:
             encoder.features(pool.inputs, rows, engine, threads)
 
 
-def load_encoder(folder: Path, code_dir: Path | None, fingerprint: str) -> encoders.Frozen:
+def read_encoder(folder: Path, fingerprint: str) -> tuple[encoders.Card, tensorfile.Tensors]:
     tensors, card = tensorfile.load(folder / WEIGHTS)
     if card.get("fingerprint") != fingerprint:
         raise ModelError(f"{folder / WEIGHTS} is not the encoder that belongs there")
-    return encoders.build(encoders.Card(**card), tensors, code_dir)
+    return encoders.Card(**card), tensors
+
+
+def _without_paths(config: Any) -> Any:
+    """transformers notes, in a config.json that it saves, the folder that the model had been loaded from."""
+    if not isinstance(config, dict):
+        return config
+    return {key: _without_paths(value) for key, value in config.items() if key != "_name_or_path"}

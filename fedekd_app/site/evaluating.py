@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,16 @@ import numpy as np
 from fedekd_app.config.loading import cache_dir, validate
 from fedekd_app.config.site import Site
 from fedekd_app.data.delimited import SHEETS
-from fedekd_app.data.pool import READER_VERSION, Pool
+from fedekd_app.data.pool import READER_VERSION, TEST, Pool
 from fedekd_app.data.register import Register
-from fedekd_app.data.sheets import read_sheet
+from fedekd_app.data.sitedata import patient_ids
 from fedekd_app.data.sources import read_labelled
+from fedekd_app.data.unused import widened
 from fedekd_app.errors import DataError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.site.export import Exported
-from fedekd_app.site.prediction import outputs_of, stored_batches
+from fedekd_app.site.prediction import open_table, outputs_of, stored_batches, warn_of_units
 
 log = logging.getLogger("fedekd.site")
 
@@ -33,10 +35,12 @@ class Evaluated:
     outside: np.ndarray
 
 
-def evaluate(folder: Path, source: Path, given: Mapping[str, Any], code_dir: Path | None = None) -> Evaluated:
+def evaluate(
+    folder: Path, source: Path, given: Mapping[str, Any], code_dir: Path | None = None, trust_code: bool = False
+) -> Evaluated:
     """`given` are a site's keys, for data that is saved otherwise than the model's own."""
     model = Exported.open(folder)
-    task, network = model.task, model.blend(code_dir=code_dir)
+    task, network = model.task, model.blend(None, code_dir, trust_code)
     pool = _read(model, source, given)
     if not len(pool):
         raise DataError(f"{source} holds no labelled sample")
@@ -44,24 +48,35 @@ def evaluate(folder: Path, source: Path, given: Mapping[str, Any], code_dir: Pat
         log.warning(
             "this model is from release 0.1, which read some kinds of image differently than they are read here"
         )
-    ids, outputs, outside = outputs_of(model, network, stored_batches(model, pool.ids or [], pool.inputs))
-    _warn_of_known_samples(model, pool)
-    patients = None if pool.patients is None else np.unique(pool.patients, return_inverse=True)[1]
-    groups = {name: values.tolist() for name, values in pool.groups.items()}
-    labels = Labels(task.kind, pool.targets, None, patients)
-    return Evaluated(
-        source.name, model, Scored(labels, {"final": outputs}, np.zeros(len(ids), int), ids, groups), outside
+    rows = _unlearned(model, pool)
+    inputs = pool.inputs if len(rows) == len(pool) else pool.inputs[rows]
+    ids, outputs, outside = outputs_of(
+        model, network, stored_batches(model, [(pool.ids or [])[row] for row in rows], inputs)
     )
+    patients = None if pool.patients is None else np.unique(pool.patients[rows], return_inverse=True)[1]
+    groups = {name: values[rows].tolist() for name, values in pool.groups.items()}
+    labels = Labels(task.kind, pool.targets[rows], None, patients)
+    scored = Scored(
+        labels, {"final": outputs}, np.zeros(len(ids), int), ids, groups, patient_ids=patient_ids(pool, rows)
+    )
+    return Evaluated(source.name, model, scored, np.array([bool(names) for names in outside]))
 
 
 def _read(model: Exported, source: Path, given: Mapping[str, Any]) -> Pool:
     reading, pattern = _reading(model, source, given), model.reading.patient_pattern
+    warn_of_units(model, reading)
+    task = open_table(model, reading, source)[1] if model.unused and source.is_file() else model.task
+
+    def read(site: Site) -> Pool:
+        pool = read_labelled(source, task, site, cache_dir())
+        return replace(pool, inputs=widened(model.task, task, pool.inputs))
+
     if not pattern or given.keys() & {"patient", "patient-pattern"}:
-        return read_labelled(source, model.task, reading, cache_dir())
+        return read(reading)
     try:
-        return read_labelled(source, model.task, reading.model_copy(update={"patient_pattern": pattern}), cache_dir())
+        return read(reading.model_copy(update={"patient_pattern": pattern}))
     except DataError as error:  # another hospital names its files its own way
-        pool = read_labelled(source, model.task, reading, cache_dir())
+        pool = read(reading)
         log.warning("the patient-pattern of the model's site does not fit, so give this data's own: %s", error)
         return pool
 
@@ -72,23 +87,33 @@ def _reading(model: Exported, source: Path, given: Mapping[str, Any]) -> Site:
     no_patients = own.patient is False and "patient-pattern" not in given
     unset = {"groups": (), "patient": False if no_patients else None, "patient-pattern": None}
     reading = validate(Site, own.model_dump() | unset | dict(given))
-    wanted = {key: names for key, names in (("groups", own.groups), ("patient", [own.patient])) if key not in given}
+    patient = [own.patient] if isinstance(own.patient, str) else own.patient or ()
+    wanted = {key: names for key, names in (("groups", own.groups), ("patient", patient)) if key not in given}
     if not (source.is_file() and source.suffix.lower() in SHEETS and (own.groups or own.patient)):
         return reading
-    sheet = read_sheet(source, reading, [[name] for name in model.task.columns])
-    found = {key: [name for name in names if name and sheet.find(name) is not None] for key, names in wanted.items()}
-    if lacking := [name for key, names in wanted.items() for name in names if name and name not in found[key]]:
+    sheet = open_table(model, reading, source)[0]
+    found = {key: [name for name in names if sheet.find(name) is not None] for key, names in wanted.items()}
+    if lacking := [name for key, names in wanted.items() for name in names if name not in found[key]]:
         log.warning("%s has no column %s, which the model's site had", source.name, ", ".join(map(repr, lacking)))
-    kept = {key: tuple(names) if key == "groups" else names[0] for key, names in found.items() if names}
+    kept: dict[str, Any] = {"groups": tuple(found["groups"])} if found.get("groups") else {}
+    kept |= {"patient": own.patient} if patient and found.get("patient") == list(patient) else {}
     return reading.model_copy(update=kept)
 
 
-def _warn_of_known_samples(model: Exported, pool: Pool) -> None:
-    """Only where the model still lies in its site's folder."""
-    snapshot = model.folder.resolve().parent / "state" / "data.safetensors"
-    rows = np.arange(len(pool))
-    if snapshot.exists() and (known := Register.read(snapshot).learned_among(model.task, model.scaling, pool, rows)):
+def _unlearned(model: Exported, pool: Pool) -> np.ndarray:
+    """The rows to score. What the model learned from is known only where it still lies in its site's folder."""
+    snapshot, rows = model.folder.resolve().parent / "state" / "data.safetensors", np.arange(len(pool))
+    if not snapshot.exists():
+        return rows
+    learned_among = partial(Register.read(snapshot).learned_among, model.task, model.scaling, pool)
+    if (known := learned_among(rows)) and pool.splits is not None and (pool.splits == TEST).any():
+        known = learned_among(rows := rows[pool.splits == TEST])
+        log.warning(
+            "the model learned from this data, so only the %d samples that it marks as test are scored", len(rows)
+        )
+    if known:
         log.warning(
             "%d of these %d samples are the same as ones that the model learned from, so its scores here may be "
-            "too high", known, len(pool),
+            "too high", known, len(rows),
         )  # fmt: skip
+    return rows

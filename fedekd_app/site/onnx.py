@@ -37,10 +37,12 @@ class _Calling(nn.Module):
         return outputs, outputs.softmax(1), torch.where(found, sought, others[outputs[:, others].argmax(1)])
 
 
-def write_onnx(folder: Path, path: Path, code_dir: Path | None = None, card: str = "") -> float:
+def write_onnx(
+    folder: Path, path: Path, code_dir: Path | None = None, card: str = "", trust_code: bool = False
+) -> float:
     """Returns the largest difference between the two runtimes' outputs."""
     exported = Exported.open(folder)
-    model = exported.model(code_dir=code_dir)
+    model = exported.model(None, code_dir, trust_code)
     trial = torch.randn(5, *exported.task.input_shape, generator=torch.Generator().manual_seed(0))
     return save_onnx(exported, model, {"inputs": trial}, path, card)
 
@@ -55,8 +57,9 @@ def save_onnx(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor],
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with replacing(path) as scratch, warnings.catch_warnings(action="ignore"):
         proto = _traced(exported, model, trial)
+        _forget_sources(proto)
         proto.doc_string = card
-        for key in ("task", "scaling", "operating_point"):
+        for key in ("task", "scaling", "unused", "operating_point"):
             proto.metadata_props.add(key=key, value=json.dumps(exported.card.get(key)))
         scratch.write_bytes(proto.SerializeToString())
         session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
@@ -68,6 +71,16 @@ def save_onnx(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor],
         if decided and not np.array_equal(decided[1], exported.point.calls(exported.task.kind, outputs)):
             raise ModelError("onnxruntime's calls differ from those of `predict`, so nothing was written")
     return difference
+
+
+def _forget_sources(message: Any) -> None:
+    """PyTorch notes on each node the files, with their paths, and the lines of code that it was traced from."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            for part in value if isinstance(value, Sequence) else [value]:
+                _forget_sources(part)
 
 
 def _traced(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor]) -> Any:

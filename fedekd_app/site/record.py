@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedekd_app import tensorfile
+from fedekd_app import __version__, tensorfile
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Task
 from fedekd_app.data.sitedata import Split
@@ -39,6 +39,7 @@ def record_of(name: str, plan: Plan, outcome: Outcome, trained: int, test: Split
     assert outcome.test
     return {
         "format_version": VERDICT_VERSION,
+        "release": __version__,
         "site": name,
         "method": plan.method,
         "metric": plan.task.metric,
@@ -56,10 +57,20 @@ def record_of(name: str, plan: Plan, outcome: Outcome, trained: int, test: Split
 def write_samples(path: Path, task: Task, test: Scored, calls: np.ndarray) -> None:
     labels = test.labels
     weights = np.ones(len(test)) if labels.weights is None else labels.weights
-    columns = [test.ids, named(task, labels.targets), named(task, calls), weights.tolist(), *test.groups.values()]
-    columns += [] if task.regression else chances(task.kind, test.outputs["final"]).T.tolist()
-    header = ["id", "label", "prediction", "weight", *test.groups, *(f"p_{name}" for name in task.classes)]
-    write_csv(path, [header, *zip(*columns, strict=True)])
+    columns = [
+        ("id", test.ids),
+        ("label", named(task, labels.targets)),
+        ("prediction", named(task, calls)),
+        ("weight", weights.tolist()),
+        *([("patient", test.patient_ids)] if test.patient_ids else []),
+        ("fold", (test.folds + 1).tolist()),
+        *test.groups.items(),
+    ]
+    if not task.regression:
+        shares = chances(task.kind, test.outputs["final"]).T.tolist()
+        columns += [(f"p_{name}", own) for name, own in zip(task.classes, shares, strict=True)]
+    header, cells = zip(*columns, strict=True)
+    write_csv(path, [header, *zip(*cells, strict=True)])
 
 
 def save_outputs(home: Path, splits: Mapping[str, Scored], weights: str) -> None:
@@ -70,7 +81,10 @@ def save_outputs(home: Path, splits: Mapping[str, Scored], weights: str) -> None
         own |= {f"outputs/{name}": outputs for name, outputs in split.outputs.items()}
         return {key: torch.tensor(array) for key, array in own.items() if array is not None}
 
-    notes = {name: {"ids": list(split.ids), "groups": split.groups} for name, split in splits.items()}
+    notes = {
+        name: {"ids": list(split.ids), "groups": split.groups, "patient_ids": split.patient_ids}
+        for name, split in splits.items()
+    }
     tensors = nest({name: arrays(split) for name, split in splits.items()})
     tensorfile.save(home / OUTPUTS, tensors, {"splits": notes, "weights": weights}, durable=True)
 
