@@ -20,6 +20,7 @@ from fedekd_app import FedeKD, FedeKDError, export_onnx, load_model, respond
 from fedekd_app.federation.direct import DirectGrid
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pages")]
+PAPER = {"method": "fedekd"}
 BY_LOSS = {"task.metric": "log-loss", "train.epochs": 1, "proxy.epochs": 1}
 
 
@@ -31,6 +32,10 @@ def linear(outputs=2, *ending):
 def rows(seed, form=lambda x, y: (x, y)):
     inputs = torch.randn(16, 3, generator=torch.Generator().manual_seed(seed))
     return [form(x, (x.sum() > 0).long()) for x in inputs]
+
+
+#: No validation rows can come out of these batches, so the final model is not calibrated either.
+UNDIVIDED = {"train": DataLoader(rows(0), batch_sampler=[range(8), range(8, 16)]), "validation": None}
 
 
 def sites(state, model=linear, form=lambda x, y: (x, y), own=lambda private: {}, count=2):
@@ -77,7 +82,7 @@ def test_augmentation_makes_no_difference_between_arms_or_runs(tmp_path):
         generator = np.random.default_rng()
         return {"train": DataLoader(rows(0), 8, shuffle=True, collate_fn=collate)}
 
-    first, second = (results(tmp_path, strategy={"lambda_kd": 0}, own=augmented) for _ in range(2))
+    first, second = (results(tmp_path, strategy=PAPER | {"lambda_kd": 0}, own=augmented) for _ in range(2))
     assert first["score"] == first["local-score"] == second["score"] and first["private-score"] == first["twin-score"]
 
 
@@ -136,7 +141,7 @@ def test_monais_tensors_and_transforms(tmp_path):
         return dict.fromkeys(("train", "test"), monai.data.DataLoader(data, batch_size=8, shuffle=True))
 
     assert isinstance(next(iter(own(None)["train"]))["image"], monai.data.MetaTensor)
-    first, second = (results(tmp_path, strategy={"lambda_kd": 0}, own=own) for _ in range(2))
+    first, second = (results(tmp_path, strategy=PAPER | {"lambda_kd": 0}, own=own) for _ in range(2))
     assert first["delta"] == 0 and first["score"] == second["score"]
 
 
@@ -158,7 +163,7 @@ def test_a_batch_that_is_not_understood_is_an_error(outputs, form, said, tmp_pat
 
 
 def test_a_final_sigmoid_or_softmax_changes_nothing(plain, tmp_path):
-    def score(name, outputs, ending, loss, method="fedekd"):
+    def score(name, outputs, ending, loss, method=None):
         own = {"loss": loss}
         return results(tmp_path / name, lambda: linear(outputs, *ending), {"method": method}, own=lambda _: own)[
             "score"
@@ -238,9 +243,8 @@ def test_a_scheduler_steps_as_in_the_users_own_loop(interval, tmp_path):
                 scheduler.step()
         if interval == "epoch":
             scheduler.step()
-    loaders = {"train": batches, "validation": None}  # on which the final model would be calibrated
-    strategy = {"lambda_kd": 0, "settings": {"train.epochs": 1}}
-    site = results(tmp_path, strategy=strategy, rounds=2, own=lambda model: made(model) | loaders)
+    strategy = PAPER | {"lambda_kd": 0, "settings": {"train.epochs": 1}}
+    site = results(tmp_path, strategy=strategy, rounds=2, own=lambda model: made(model) | UNDIVIDED)
     found = load_model(next(tmp_path.glob("*/site-0/model")), private=linear())
     assert torch.allclose(found(inputs), expected(inputs), atol=1e-6) and site["log-loss"] == site["local-log-loss"]
 
@@ -374,7 +378,7 @@ def test_onnx_gives_the_final_models_outputs(model, form, task, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("outputs", "own", "said"), [(2, {"validation": None}, "pass validation="), (3, {}, "which of the 3 classes")]
+    ("outputs", "own", "said"), [(2, UNDIVIDED, "pass validation="), (3, {}, "which of the 3 classes")]
 )
 def test_a_goal_that_the_close_could_not_meet_is_refused_at_once(outputs, own, said, tmp_path):
     assert said in refusal(tmp_path, lambda: linear(outputs), {"settings": {"goal.balance": True}}, own=lambda _: own)

@@ -83,11 +83,6 @@ def test_a_lone_site_that_stops_early_gains_exactly_nothing(tmp_path):
     assert strategy.progress.round == 2 and strategy.site_results["site-0"]["delta"] == 0
 
 
-def test_early_stopping_needs_validation_data(tmp_path):
-    strategy = {"settings": {"patience": 1}}
-    assert "pass validation=" in refusal(tmp_path, strategy=strategy, own=lambda _: {"validation": None})
-
-
 def test_early_stopping_under_a_wrapper(tmp_path):
     strategy = FedeKD(4, settings=BY_LOSS | {"patience": 1})
     wrapper = DifferentialPrivacyServerSideFixedClipping(strategy, 0.001, 1, 2)
@@ -194,6 +189,16 @@ def test_one_patient_moves_an_update_by_at_most_one(tmp_path, monkeypatch):
     outliers = [(torch.full((3,), sign * 1e3), torch.tensor(label)) for sign in (1, 2) for label in (0, 1)] * 2
     change = update(outliers + rows(0), [-1] * 8 + [*range(16)]) - update(rows(0), range(16))
     assert 0.99 < change.norm() < 1.0001
+
+
+def test_under_epsilon_the_alone_arm_owes_nothing_to_the_servers_weights(tmp_path):
+    def alone(scale):
+        (initial := linear())[0].weight.data *= scale
+        strategy = FedeKD(settings=NOISED)
+        strategy.start(sites(tmp_path, own=lambda _: {"patients": range(16)}), initial, 1)
+        return strategy.site_results["site-0"]["local-score"]
+
+    assert alone(1) == alone(-5)
 
 
 @pytest.mark.parametrize(

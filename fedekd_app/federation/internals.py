@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import logging
 import re
 import secrets
 import time
@@ -14,6 +15,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fedekd_app.errors import FedeKDError
+from fedekd_app.federation import notices
 
 if TYPE_CHECKING:  # the command line starts without Flower
     from flwr.app import Context, Message
@@ -39,6 +41,27 @@ def check_launchable() -> None:
             f"this command needs Flower {wanted}, and {version('flwr')} serves only the plug-in: "
             f"pip install 'flwr[simulation]=={wanted}.*'"
         )
+
+
+class _CauseLast(logging.Filter):
+    """Flower logs a ServerApp's exception with its traceback, and then an exit code whose help names no cause."""
+
+    told = False
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.exc_info and isinstance(error := record.exc_info[1], FedeKDError):
+            notices.fail(str(error))
+            self.told = True
+            return False
+        return not (self.told and str(record.msg).startswith("Exit Code: "))
+
+
+_CAUSE_LAST = _CauseLast()
+
+
+def end_with_the_cause() -> None:
+    """A run that a FedeKDError ends still counts as failed, and its log's last line is the cause."""
+    logging.getLogger("flwr").addFilter(_CAUSE_LAST)
 
 
 def is_simulation(grid: Grid) -> bool:

@@ -25,6 +25,11 @@ def warn(text: str) -> None:
     _log.warning("%s%s%s", PREFIX, WARNING, text)
 
 
+def fail(text: str) -> None:
+    for line in f"{FAILED}{text}".splitlines():
+        _log.error("%s%s", PREFIX, line)
+
+
 def read(log: str) -> list[str]:
     return [line.partition(PREFIX)[2].rstrip() for line in COLOUR.sub("", log).splitlines() if PREFIX in line]
 

@@ -21,9 +21,10 @@ from torch.utils.data import DataLoader
 from fedekd_app import calling, tensorfile
 from fedekd_app.calling import SIGMOID, SOFTMAX, Ending, Inputs
 from fedekd_app.config.loading import validate
-from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Task
 from fedekd_app.errors import DataError, ModelError, SettingsError
+from fedekd_app.federation.plugin.holdout import Dealer, IndivisibleError
+from fedekd_app.federation.plugin.planning import PluginPlan
 from fedekd_app.federation.vocabulary import MOST_OWN_METRICS, OWN_NAME
 from fedekd_app.methods.registry import method_for
 from fedekd_app.models.build import check_outputs
@@ -59,7 +60,7 @@ class Given:
 class App:
     """Making one tries both models on a batch, to learn the form of their outputs."""
 
-    def __init__(self, given: Given, plan: Plan, broadcast: Tensors) -> None:
+    def __init__(self, given: Given, plan: PluginPlan, broadcast: Tensors) -> None:
         self.given, self.broadcast = given, broadcast
         private, proxy = given.private, given.proxy
         if {*map(id, private.parameters())} & {*map(id, proxy.parameters())}:
@@ -81,11 +82,38 @@ class App:
             split: LoaderSamples(loader, split, device, reader, None if split == "unlabelled" else self.rule)
             for split, loader in given.loaders.items()
         }
+        #: The rows of the training set that serve for validation.
+        self.held: list[int] = []
+        #: Why it has none, if it would need some.
+        self._indivisible = ""
         self.plan = plan.model_copy(update={"task": _task_for(plan.task, self.outputs)})
         self.method = method_for(self.plan)
         shares_proxy = self.method.payload().down == "proxy"
         #: The proxy's frozen parameters that the server leaves out.
         self.kept = {key: value for key, value in frozen_in(proxy).items() if shares_proxy and key not in broadcast}
+
+    def hold_out(self, dealer: Dealer) -> None:
+        """A verdict needs test samples, and choices need others. A second loader is the test, whatever its name."""
+        samples, personalize = self.samples, self.plan.personalize
+        if {"validation", "test"} <= samples.keys():
+            return
+        try:
+            found = dealer.hold_out(samples["train"])
+        except IndivisibleError as error:
+            self._indivisible = f"no rows can be held out of the training loader, since {error}"
+            if "validation" not in samples and personalize.blend is None:
+                unblended = personalize.model_copy(update={"blend": False})
+                self.plan = self.plan.model_copy(update={"personalize": unblended})
+            return
+        if "validation" in samples:
+            samples["test"] = replace(samples["validation"], split="test")
+        samples |= {"train": found.train, "validation": found.validation}
+        self.held = found.rows
+
+    @property
+    def batch_size(self) -> int | None:
+        """None where the app's own code makes the batches."""
+        return getattr(self.samples["train"].loader.batch_sampler, "batch_size", None)
 
     def _marked(self, model: nn.Module) -> Ending | None:
         ending = calling.ending_of(model, self.inputs[:2])
@@ -168,9 +196,20 @@ class App:
             check_outputs(
                 self.given.private, f"the private model, on the {split} loader,", _first_inputs(samples), self.outputs
             )
+        self._tell_splits()
         self._check_goal()
         self._check_shared(frozen)
         self._check_optimizer()
+
+    def _tell_splits(self) -> None:
+        if self.held:
+            log.info("%d of the training loader's samples are held out for validation", len(self.held))
+        if "test" in self.samples and "test" not in self.given.loaders:
+            log.info("the validation loader serves as the test, and is scored only at the end")
+        if self._indivisible and "validation" in self.samples:
+            log.warning("%s. Without test=, this site gets no verdict", self._indivisible)
+        elif self._indivisible:
+            log.warning("%s. Without validation=, the final model is neither blended nor calibrated", self._indivisible)
 
     def _check_goal(self) -> None:
         goal, task = self.plan.goal, self.plan.task
@@ -209,12 +248,15 @@ class App:
         if not {id(one) for group in groups for one in group["params"]} <= {*map(id, self.given.private.parameters())}:
             raise ModelError("the optimiser holds parameters that are not the private model's")
         if not self.method.keeps_private:
-            log.warning("%s trains its shared model by the train.* settings, not by optimizer=", self.plan.method)
+            self._refuse(f"{self.plan.method} trains its shared model by the train.* settings: leave optimizer= out")
         if not schedulers and any("initial_lr" in group for group in groups):
-            text = "the optimiser has a scheduler, which steps only if passed as step_scheduler= or epoch_scheduler="
-            if any(group.get("initial_lr", group["lr"]) != group["lr"] for group in groups):
-                raise SettingsError(f"{text}; the rate would stay where its warm-up begins")
-            log.warning(text)
+            self._refuse("the optimiser has a scheduler, which steps only as step_scheduler= or epoch_scheduler=")
+
+    def _refuse(self, text: str) -> None:
+        """A run that began with only a warning goes on."""
+        if self.plan.plugin_version:
+            raise SettingsError(text)
+        log.warning(text)
 
 
 def _first_inputs(samples: LoaderSamples) -> Inputs:

@@ -1,7 +1,8 @@
 """The client half of the `FedeKD` strategy, for other people's Flower apps."""
 
 import json
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from importlib.util import find_spec
@@ -18,20 +19,24 @@ from torch.utils.data import DataLoader
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.identity import digest
 from fedekd_app.config.loading import validate
-from fedekd_app.config.plan import Plan
 from fedekd_app.config.policy import Policy
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.federation.client.outbound import Outbox, Reply, log
 from fedekd_app.federation.client.updating import Protected, update
 from fedekd_app.federation.plugin.app import App, Given, Loss, OwnMetrics
-from fedekd_app.federation.plugin.patients import by_patient, check_boundable
+from fedekd_app.federation.plugin.holdout import Dealer
+from fedekd_app.federation.plugin.hyperparameters import check_used
+from fedekd_app.federation.plugin.patients import by_patient, check_boundable, check_count
+from fedekd_app.federation.plugin.planning import PluginPlan
 from fedekd_app.federation.plugin.recording import if_drawable
 from fedekd_app.federation.simulated import is_simulated, under_ray
+from fedekd_app.federation.vocabulary import CONFIG
 from fedekd_app.federation.wire import Request
-from fedekd_app.methods.registry import protects_updates
+from fedekd_app.methods.registry import method_for, protects_updates
 from fedekd_app.privacy.peers import NAME, Keyring
 from fedekd_app.privacy.release import Releases
+from fedekd_app.seeds import derive
 from fedekd_app.site.consent import Consent
 from fedekd_app.site.export import Origin, export
 from fedekd_app.site.outcome import Outcome
@@ -59,6 +64,7 @@ def respond(
     metrics: OwnMetrics | None = None,
     batch_keys: BatchKeys | None = None,
     patients: Sequence[Any] | None = None,
+    allow: Collection[str] = (),
     name: str | None = None,
     state_dir: str | Path | None = None,
 ) -> Message:
@@ -75,6 +81,7 @@ def respond(
         Each returns a tensor, or an object with `logits`. A final sigmoid or softmax is allowed for.
     train, validation, test : DataLoader
         Batches are (inputs, targets) or dicts. `validation` is scored in every round, and `test` once, at the end.
+        Unless both are given, a fifth of `train` is held out for validation, and a second loader is the test.
     unlabelled : DataLoader, optional
         More inputs for the private model to learn from the proxy on.
     optimizer : torch.optim.Optimizer, optional
@@ -88,7 +95,10 @@ def respond(
     batch_keys : (inputs, targets), optional
         Their keys or positions in a batch, with a tuple for several inputs: `((0, 1), 2)`.
     patients : sequence, optional
-        Under `privacy.epsilon`, the patient of each sample in the training set.
+        The patient of each sample in the training set, whose rows are held out together. `privacy.epsilon` needs it.
+    allow : collection of str, optional
+        Outside a simulation, the `module:name` references that the server may have this site import, and the
+        methods, such as "fedavg", under which it may send the weights of `private`.
     name : str, optional
         By default the node config's `site-name`, else `site-` and its `partition-id`.
     state_dir : str or Path, optional
@@ -107,12 +117,23 @@ def respond(
             raise SettingsError("this site has no name: pass name=, or set site-name in the node config")
         own = validate(DeployedSite, {"name": called, "state": root})
         outbox.name, outbox.home = own.name, root / request.experiment / own.name
-        site = _Site(own, outbox.home, node, request, validate(Plan, json.loads(request.plan)), patients)
+        site = _Site(own, outbox.home, node, request, validate(PluginPlan, json.loads(request.plan)), patients)
+        if not site.simulated:
+            _check_allowed(site.plan, {allow} if isinstance(allow, str) else allow)
         outbox.withholds = bool(site.plan.privacy.epsilon) and not site.simulated
         with outbox.logging(), locked(site.home / "state"):
             return site.answer(message, given)
 
     return outbox.reply(work)
+
+
+def _check_allowed(plan: PluginPlan, allowed: Collection[str]) -> None:
+    """Whoever checked the app's code saw no plan, which a run's config can change."""
+    for name in (plan.method, plan.gate.energy):
+        if ":" in name and name not in allowed:
+            raise SettingsError(f"the server would have this site import {name}: to agree, pass allow=[{name!r}]")
+    if plan.method not in allowed and method_for(plan).payload().up == "model":
+        raise SettingsError(f"{plan.method} sends the private model's weights: to agree, pass allow=[{plan.method!r}]")
 
 
 def _present(options: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -125,7 +146,7 @@ class _Site:
     home: Path
     node: Mapping[str, Any]
     request: Request
-    plan: Plan
+    plan: PluginPlan
     patients: Sequence[Any] | None
 
     def answer(self, message: Message, given: Given) -> Reply:
@@ -135,21 +156,40 @@ class _Site:
         app = App(given, self.plan, request.weights(message))
         if protected and self.plan.privacy.epsilon:
             check_boundable(app, self.patients)
+        kind = message.metadata.message_type.partition(".")[0]
+        if self.plan.plugin_version:
+            # The closing exchange's batch size may be meant for the test loader.
+            batch_size = None if kind == MessageType.EVALUATE else app.batch_size
+            check_used(message.content.config_records[CONFIG], self.plan.train, given.optimizer, batch_size)
+            app.hold_out(self._dealer(app))
         participant = self._participant(app)
-        if message.metadata.message_type.partition(".")[0] != MessageType.QUERY:
+        if kind != MessageType.QUERY:
             return protected.update(participant, message) if protected else update(participant, message)
         app.check(request.encoder)
         if self.plan.goal and not find_spec("sklearn"):
             raise SettingsError("goal: a threshold needs scikit-learn, which this site lacks")
         if protected:
             protected.check(self.plan)
-        participant.join(accepted := request.accepted_from(self.own.name), app.broadcast)
+        # Under ε, weights that the server chose could make the alone arm fail on one patient alone.
+        initial = app.first_broadcast() if self.plan.privacy.epsilon else app.broadcast
+        participant.join(accepted := request.accepted_from(self.own.name), initial)
         if protected and not accepted:
             protected.releases.begin(app.first_broadcast())
         sizes = {"num-examples": len(app.samples["train"]), "num-validation": len(app.samples.get("validation", ()))}
         # Only a simulation is sure to bring up as many nodes as its node config says.
         nodes = int(self.node["num-partitions"]) if under_ray(self.node) else 0
-        return Reply(sizes | {"num-nodes": nodes}, encoder=request.encoder)
+        figures = sizes | {"num-nodes": nodes} | ({"batch-size": app.batch_size} if app.batch_size else {})
+        words = {"optimizer": "own" if given.optimizer and app.method.keeps_private else "planned"}
+        return Reply({**figures}, words=words, encoder=request.encoder)
+
+    def _dealer(self, app: App) -> Dealer:
+        if self.patients is not None:
+            check_count(app, self.patients)
+        noised = bool(self.plan.privacy.epsilon)
+        # Ids may be row numbers, which one more patient shifts. Secret lots are alike whatever the ids are.
+        secret = noised and not self.simulated
+        seed = secrets.randbits(128) if secret else derive(self.plan.seed, self.own.name, "validation")
+        return Dealer(self.home / "state/held-out.safetensors", seed, self.patients, one_by_one=noised)
 
     @property
     def simulated(self) -> bool:
@@ -193,6 +233,7 @@ class _Site:
             "site": self.own.name,
             "private model": digest(shapes),
             "training samples": len(app.samples["train"]),
+            "held-out rows": digest(app.held),
         }
         return Participant(self.own.name, app.plan, setup, Store(self.home / "state", stamp | self.plan.identity()))
 
@@ -209,11 +250,14 @@ class _Site:
         if not find_spec("sklearn"):
             log.warning("this site gets its model, but no card or report.html: they need scikit-learn and matplotlib")
             export(self.home / "model", self.own.name, app.plan, outcome.predictor, Origin())
-            return
-        from fedekd_app.federation.publishing import publish
+        else:
+            from fedekd_app.federation.publishing import publish
 
-        with if_drawable(self.home, log.warning):
-            publish(self.home, self.own.name, app.plan, outcome, len(app.samples["train"]))
+            with if_drawable(self.home, log.warning):
+                publish(self.home, self.own.name, app.plan, outcome, len(app.samples["train"]))
+        log.info("%s's final model is in %s, for `load_model`", self.own.name, self.home / "model")
+        if (report := self.home / "report.html").exists():
+            log.info("%s's own report is %s", self.own.name, report)
 
 
 def _plainly_labelled(split: Scored) -> Scored:

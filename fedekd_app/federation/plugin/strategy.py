@@ -12,14 +12,16 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 from torch import nn
 
-from fedekd_app.config.defaults import merge
+from fedekd_app.config.defaults import Tree, merge
 from fedekd_app.config.identity import flatten
-from fedekd_app.config.loading import expand, normalise, validate
-from fedekd_app.config.plan import Plan
+from fedekd_app.config.loading import expand, normalise
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
-from fedekd_app.federation.plugin.recording import Recording
+from fedekd_app.federation.internals import end_with_the_cause
+from fedekd_app.federation.plugin import planning
+from fedekd_app.federation.plugin.hyperparameters import check_closing, name_of, training_in
+from fedekd_app.federation.plugin.recording import Recording, began_with, tell_outcome
 from fedekd_app.federation.server.progress import SiteMetrics
 from fedekd_app.federation.server.protected import ProtectedStrategy
 from fedekd_app.federation.server.strategy import Exchange, Quorum, weighted_means
@@ -54,19 +56,21 @@ class FedeKD(ProtectedStrategy):
         The share of the sites that train in a round.
     min_train_nodes : int (default: 2)
         The fewest sites to sample for one.
-    fraction_evaluate, min_evaluate_nodes
-        They change nothing: a site gets its final model in the closing exchange, so every site is in it.
+    fraction_evaluate : float (default: 1.0)
+        It changes nothing: a site gets its final model in the closing exchange, so every site is in it.
+    min_evaluate_nodes : int (default: 1)
+        The fewest sites to start with, all of which are scored.
     min_available_nodes : int (default: 2)
         The sites to wait for before round 1, for at most `federation.start-timeout` seconds.
-        It is raised to `min_train_nodes` and `min_replies`.
+        It is raised to the other minimums.
     min_replies : int (default: 1)
         With fewer sound replies in a round, the run stops with `FedeKDError`. So it does if no site can close.
     aggregation : "mean", "uniform", "median" or "trimmed-mean" (default: "mean")
-        "mean" weights by training samples.
+        "mean" weights by training samples. Under a wrapper the default is "uniform".
     task : "classification", "regression" or "multi-label" (default: "classification")
         Multi-label targets are samples × labels, each 1 or 0, or NaN or -1 to mask it.
-    method : str (default: "fedekd")
-        Also "fedekd-plus", which needs a validation loader at every site.
+    method : str (default: "fedekd-plus")
+        "fedekd" is the paper's. A resumed run goes on with the method that it began with.
     beta, lambda_kd, temperature : float (default: 1.0)
         The gate's sharpness, the weight of distillation, and its temperature.
     settings : mapping, optional
@@ -82,12 +86,12 @@ class FedeKD(ProtectedStrategy):
         fraction_train: float = 1.0,
         fraction_evaluate: float = 1.0,
         min_train_nodes: int = 2,
-        min_evaluate_nodes: int = 2,
+        min_evaluate_nodes: int = 1,
         min_available_nodes: int = 2,
         min_replies: int = 1,
-        aggregation: Literal["mean", "uniform", "median", "trimmed-mean"] = "mean",
+        aggregation: Literal["mean", "uniform", "median", "trimmed-mean"] | None = None,
         task: Literal["classification", "regression", "multi-label"] = "classification",
-        method: str = "fedekd",
+        method: str | None = None,
         beta: float = 1.0,
         lambda_kd: float = 1.0,
         temperature: float = 1.0,
@@ -95,17 +99,25 @@ class FedeKD(ProtectedStrategy):
         train_metrics_aggr_fn: Summarise | None = None,
         evaluate_metrics_aggr_fn: Summarise | None = None,
     ) -> None:
+        end_with_the_cause()
         named = {
             "method": method,
-            "task": {"kind": task},
-            "gate": {"beta": beta, "lambda-kd": lambda_kd, "temperature": temperature},
-            "federation": {"fraction": fraction_train, "aggregation": aggregation},
-            **({} if num_rounds is None else {"rounds": num_rounds}),
+            "rounds": num_rounds,
+            "task.kind": task,
+            "gate.beta": beta,
+            "gate.lambda-kd": lambda_kd,
+            "gate.temperature": temperature,
+            "federation.fraction": fraction_train,
+            "federation.aggregation": aggregation,
         }
-        tree = merge(named, normalise(expand(dict(flatten(settings or {}))), Path.cwd()))
+        #: The settings that the script gives, without any default.
+        self._chosen = merge(
+            expand({key: value for key, value in named.items() if value is not None}),
+            normalise(expand(dict(flatten(settings or {}))), Path.cwd()),
+        )
         if not 0 <= fraction_evaluate <= 1 or min(min_train_nodes, min_available_nodes, min_replies) < 1:
             raise SettingsError("fraction_evaluate must be from 0 to 1, and every minimum at least 1")
-        plan = validate(Plan, tree)
+        plan = planning.plan_of(self._chosen, {})
         if plan.cross_validation:
             raise SettingsError("folds: your own loaders decide the splits, so cross-validation needs `fedekd run`")
         if plan.privacy.secure_sum and plan.federation.fraction < 1:
@@ -113,14 +125,17 @@ class FedeKD(ProtectedStrategy):
         protects_updates(plan)  # refuses a method that cannot be protected
         if fraction_evaluate < 1:
             notices.warn("fraction_evaluate is ignored: a site left out of the closing exchange would have no model")
+        if idle := planning.idle_in(self._chosen):
+            notices.warn(f"Flower and your app decide where and how sites run, so {', '.join(idle)} has no effect")
         to_aggregate = max(plan.federation.min_sites or min_replies, FEWEST_IN_A_SUM if plan.privacy.secure_sum else 0)
         to_sample = max(min_train_nodes, to_aggregate)
-        self._rounds_known = "rounds" in tree
         self._summaries = (train_metrics_aggr_fn, evaluate_metrics_aggr_fn)
-        self._reset(plan, Quorum(None, max(min_available_nodes, to_sample), to_sample, to_aggregate))
+        to_start = max(min_available_nodes, min_evaluate_nodes, to_sample)
+        self._reset(plan, Quorum(None, to_start, to_sample, to_aggregate))
 
-    def _reset(self, plan: Plan, quorum: Quorum, grid: Grid | None = None) -> None:
+    def _reset(self, plan: planning.PluginPlan, quorum: Quorum, grid: Grid | None = None) -> None:
         super().__init__(grid, plan, quorum)
+        self._reads_config = bool(plan.plugin_version)
         self._frozen: Tensors = {}
         self._recording: Recording | None = None
         #: When the round under way began. Flower's loop also visits rounds that a resume or an early stop skips.
@@ -161,6 +176,9 @@ class FedeKD(ProtectedStrategy):
             The proxy's. Given the module itself, its frozen parameters never travel.
         timeout : float, optional
             By default the setting `federation.round-timeout`, an hour.
+        train_config : ConfigRecord, optional
+            It reaches the handler with every message. `lr`, `local-epochs`, `momentum` and `weight-decay` become
+            `train.*` settings, and a site whose own optimiser or loader departs from them or `batch-size` refuses.
         out : str or Path, optional
             A folder for a checkpoint after every round, result.json, report.html and the global proxy.
         resume : bool (default: False)
@@ -171,10 +189,16 @@ class FedeKD(ProtectedStrategy):
         if timeout is None:
             timeout = self.plan.federation.round_timeout
         if num_rounds is None:
-            num_rounds = self.plan.rounds if self._rounds_known else _FLOWERS_DEFAULT_ROUNDS
-        changes = {"rounds": num_rounds, "federation": {"round-timeout": timeout}}
-        self._reset(validate(Plan, merge(self.plan.model_dump(), changes)), self.quorum, grid)
-        self._rounds_known = True
+            num_rounds = self.plan.rounds if "rounds" in self._chosen else _FLOWERS_DEFAULT_ROUNDS
+        self._chosen = merge(self._chosen, {"rounds": num_rounds, "federation": {"round-timeout": timeout}})
+        if out and resume and (begun := began_with(Path(out))) and planning.VERSION not in begun:
+            notices.say("release 0.2 began this run, so it keeps its defaults and splits, and reads no train_config")
+            self._reset(planning.as_begun(self._chosen, begun), self.quorum, grid)
+        else:
+            self._plan_by(self._chosen, train_config or {}, grid)
+            check_closing(self.app_config, evaluate_config or {})
+            if unread := [key for key in {**self.app_config, **(evaluate_config or {})} if not self._reads(key)]:
+                notices.say(f"FedeKD does not read {', '.join(unread)}, and leaves that to your handler")
         weights = self._first_broadcast(initial_arrays)
 
         def evaluate(round: int, arrays: ArrayRecord) -> MetricRecord | None:
@@ -199,8 +223,16 @@ class FedeKD(ProtectedStrategy):
                 self.save_proxy(recording.folder.proxy, weights)
                 recording.checkpoints.save(weights, self.progress)
                 recording.end(self.progress)
+        tell_outcome(self.plan, self.progress)
         result.arrays = self.with_counters(result.arrays or arrays)
         return result
+
+    def _plan_by(self, chosen: Tree, train_config: Mapping[str, Any], grid: Grid | None) -> None:
+        self._reset(planning.plan_of(chosen, train_config), self.quorum, grid)
+        self.app_config = planning.config_of(chosen, train_config)
+
+    def _reads(self, key: str) -> bool:
+        return key in ("server-round", "optimizer") or name_of(key) in training_in(self.app_config)
 
     def _first_broadcast(self, initial: ArrayRecord | nn.Module) -> Tensors:
         """Returns its floating-point weights."""
@@ -234,12 +266,16 @@ class FedeKD(ProtectedStrategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if not self._rounds_known:
+        if "rounds" not in self._chosen:
             raise SettingsError(
                 "under a wrapper, give the number of rounds to the strategy too: FedeKD(num_rounds=...)"
             )
         if not self._grid and protects_updates(self.plan):
             raise SettingsError("privacy: a wrapper would alter masked or noised updates, so call FedeKD's own start")
+        if not (self._grid or self.roster.nodes):
+            self._plan_by(merge(planning.UNDER_A_WRAPPER, self._chosen), config, None)
+        if self._reads_config:
+            self.app_config |= config  # a subclass may change it from round to round
         if self.stopped or (self._grid and server_round <= self.progress.round):
             self._began, self.exchange = None, Exchange()
             return []
@@ -260,6 +296,13 @@ class FedeKD(ProtectedStrategy):
             notices.say(f"stopping after round {server_round}: {self.plan.patience} round(s) brought no better score")
         return arrays, _summarised(self._summaries[0], self.exchange.metrics)
 
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if not self._grid:
+            check_closing(self.app_config, config)
+        return super().configure_evaluate(server_round, arrays, config, grid)
+
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         if server_round < self.plan.rounds:
             return None
@@ -271,6 +314,8 @@ class FedeKD(ProtectedStrategy):
             raise FederationError(f"no site has its final model: {causes}")
         if absent:
             notices.warn(f"not every site has its final model: {causes}")
+        if not self._grid:
+            tell_outcome(self.plan, self.progress)
         return _summarised(self._summaries[1], closed)
 
 

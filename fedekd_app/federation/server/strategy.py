@@ -86,6 +86,8 @@ class RoundStrategy(Strategy):
         self.exchange = Exchange()
         #: The first broadcast. It goes with every greeting, since a site's alone arm starts from it.
         self.initial: Tensors = {}
+        #: A plug-in's own config. It goes with every message, since one handler reads them all.
+        self.app_config: dict[str, Any] = {}
 
     @property
     def stopped(self) -> bool:
@@ -101,7 +103,8 @@ class RoundStrategy(Strategy):
 
         def greeting(node: int) -> Message:
             request = self._request(list(progress.introductions), buffers=_as_json(integers(self.initial)))
-            content = RecordDict({ARRAYS: to_record(floats(self.initial)), CONFIG: ConfigRecord(request.config())})
+            config = ConfigRecord({**self.app_config, **request.config()})
+            content = RecordDict({ARRAYS: to_record(floats(self.initial)), CONFIG: config})
             return Message(content, node, MessageType.QUERY)
 
         timeout = self.plan.federation.start_timeout
@@ -234,7 +237,7 @@ class RoundStrategy(Strategy):
 
         def message(name: str) -> Message:
             request = self._request([name], cohort=cohort, **common).config()
-            own = ConfigRecord({**config, **request, "server-round": min(round, self.plan.rounds)})
+            own = ConfigRecord({**self.app_config, **config, **request, "server-round": min(round, self.plan.rounds)})
             content = RecordDict({ARRAYS: arrays, CONFIG: own})
             return Message(
                 content, self.roster.nodes[name], kind, group_id=str(round), ttl=self.plan.federation.round_timeout

@@ -1,0 +1,80 @@
+"""From a script's choices to its run's plan, and from the plan to the settings that the run really used."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from fedekd_app.config.defaults import Tree, merge
+from fedekd_app.config.identity import flatten
+from fedekd_app.config.loading import expand, validate
+from fedekd_app.config.plan import Plan
+from fedekd_app.config.sections import IF_SET
+from fedekd_app.errors import SettingsError
+from fedekd_app.federation.plugin.hyperparameters import training_in
+from fedekd_app.methods.adapter import Adapter
+from fedekd_app.methods.registry import method_for
+
+VERSION = "plugin-version"
+_NEW: Tree = {VERSION: 3}
+#: Flower's wrappers size their noise for one unweighted mean of this round's updates, and of nothing earlier.
+UNDER_A_WRAPPER: Tree = {"federation": {"aggregation": "uniform"}, "plus": {"server-momentum": 0, "update-limit": 0}}
+
+_LOADERS = ("batch-size", "shift", "flip")
+_OPTIMIZERS = ("optimizer", "lr", "momentum", "weight-decay", "schedule")
+#: Flower and the app decide the rest.
+_RUNTIME = ("precision", "compile")
+
+
+class PluginPlan(Plan):
+    #: None in a run that release 0.2 began, whose sites hold out no rows and read no training key of a config.
+    plugin_version: Annotated[Literal[3] | None, IF_SET] = None
+
+
+def plan_of(chosen: Tree, train_config: Mapping[str, Any]) -> PluginPlan:
+    plan, asked = validate(PluginPlan, merge(_NEW, chosen)), training_in(train_config)
+    own = plan.train.model_dump()
+    if clashes := [name for name, value in asked.items() if name in chosen.get("train", {}) and own[name] != value]:
+        name = clashes[0]
+        raise SettingsError(
+            f"train.{name} is {own[name]} in settings=, and {asked[name]} in train_config: give it once"
+        )
+    return validate(PluginPlan, merge(_NEW, chosen, {"train": asked}))
+
+
+def as_begun(chosen: Tree, stored: Mapping[str, Any]) -> PluginPlan:
+    """What the script leaves open is as the run's checkpoint has it, whatever is now the default."""
+    # The identity lists these two tables' columns, beside their entries.
+    begun = {key: value for key, value in stored.items() if key not in ("task.categorical", "task.scale")}
+    return validate(PluginPlan, merge(expand(begun), chosen))
+
+
+def config_of(chosen: Tree, train_config: Mapping[str, Any]) -> dict[str, Any]:
+    """With what the settings ask of the app's loaders, for each site to check."""
+    flat = dict(flatten(merge(chosen, {"train": training_in(train_config)})))
+    if augmenting := [key for key, value in flat.items() if key.endswith((".shift", ".flip")) and value]:
+        raise SettingsError(f"{augmenting[0]}: FedeKD does not alter your batches, so augment them in your data set")
+    sizes = {flat[key] for key in ("train.batch-size", "proxy.batch-size") if key in flat}
+    if len(sizes) > 1:
+        raise SettingsError("proxy.batch-size: the proxy learns from your training loader, as the private model does")
+    return {"server-round": 0, **({"batch-size": sizes.pop()} if sizes else {}), **train_config}
+
+
+def idle_in(chosen: Tree) -> list[str]:
+    return [f"runtime.{key}" for key in chosen.get("runtime", {}) if key not in _RUNTIME]
+
+
+def used(plan: Plan, sites: Mapping[str, Mapping[str, Any]]) -> Tree:
+    """The settings for a run's result. `sites` has what each said at the handshake."""
+    tree, method = plan.model_dump(mode="json", exclude={"plugin_version"}), method_for(plan)
+    own = sorted(name for name, site in sites.items() if site.get("optimizer") == "own")
+    planned = not own or len(own) < len(sites)
+    for table in ("train", "proxy"):
+        unused = _LOADERS if planned or table == "proxy" else _LOADERS + _OPTIMIZERS
+        tree[table] = {key: value for key, value in tree[table].items() if key not in unused}
+    for table in () if isinstance(method, Adapter) else ("proxy", "gate", "plus", "baseline"):
+        tree[table] = {key: value for key, value in tree[table].items() if method.Config.honours(f"{table}.{key}")}
+    if sizes := {name: site["batch-size"] for name, site in sorted(sites.items()) if "batch-size" in site}:
+        alike = len(sizes) == len(sites) and len(set(sizes.values())) == 1
+        tree["train"]["batch-size"] = max(sizes.values()) if alike else sizes
+    if own:
+        tree["train"]["sites-with-own-optimizer"] = own
+    return tree | {"runtime": {key: tree["runtime"][key] for key in _RUNTIME}, "data": {"name": None}}
