@@ -39,7 +39,8 @@ def test_a_patient_counts_once_however_many_rows_they_have(at_once, monkeypatch)
 
 
 def first_fold(settings, tmp_path, name):
-    site = ConfiguredSite(name, "x", settings, settings.sites.get(name, Site()), tmp_path / "home", tmp_path)
+    own = settings.sites.get(name, Site()).model_copy(update={"patient": "patient"})
+    site = ConfiguredSite(name, "x", settings, own, tmp_path / "home", tmp_path, deployed=True)
     site.read()
     return site, site.participant(len)._folds(initial=True)
 

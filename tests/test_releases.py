@@ -9,6 +9,7 @@ from scipy.integrate import quad
 from scipy.stats import kstest, norm
 from support import tiny
 
+from fedekd_app import tensorfile
 from fedekd_app.config.policy import Policy
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.privacy import fixedpoint, noise
@@ -113,7 +114,7 @@ def test_a_plan_that_changes_between_the_two_exchanges_gets_nothing(tmp_path):
         without_noise["a"].masked(1, offers, Keyring.simulated("a", NAMES))
 
 
-@pytest.mark.parametrize(("whole", "folds", "variance"), [(False, 1, 1), (True, 1, 4), (False, 2, 3)])
+@pytest.mark.parametrize(("whole", "folds", "variance"), [(False, 1, 1), (True, 1, 4), (False, 2, 2)])
 def test_a_sum_holds_the_noise_that_epsilon_needs(whole, folds, variance, tmp_path, monkeypatch):
     monkeypatch.setitem(UPDATE, "w", torch.ones(20_000))
     sites, offers = offered(tmp_path, 1, {"privacy.epsilon": 1, "folds": folds}, Policy(whole_noise=whole))
@@ -127,10 +128,13 @@ def alone(folder, changes=None):
     return Releases(folder / "a", "a", "plan", tiny({"privacy.epsilon": 1} | (changes or {})), Policy(), False)
 
 
-@pytest.mark.parametrize(("folds", "variance"), [(1, 1), (5, 6)])
-def test_with_no_secure_sum_a_site_adds_the_whole_noise(folds, variance, tmp_path):
+@pytest.mark.parametrize(("folds", "begun_by_0_2", "variance"), [(1, False, 1), (5, False, 5), (5, True, 6)])
+def test_with_no_secure_sum_a_site_adds_the_whole_noise(folds, begun_by_0_2, variance, tmp_path):
     site, update = alone(tmp_path, {"folds": folds}), {"w": torch.full((20_000,), 50.0)}
     site.begin(update)
+    if begun_by_0_2:
+        note = tensorfile.load(site.path)[1]
+        tensorfile.save(site.path, {}, {key: note[key] for key in note.keys() - {"fits"}})
     sent = site.noised(site.admit(1, 0, update, 1.0), update)["w"]
     assert float((sent - 50).square().mean().sqrt()) == pytest.approx(DEVIATION * variance**0.5, rel=0.03)
 

@@ -1,4 +1,7 @@
-"""Cross-validation at a site: every patient is tested in exactly one fold, and a last fit has all rows."""
+"""Cross-validation at a site: each patient is tested in one fold, and a last fit has them all.
+
+Rows that the source marks for testing take no part.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -10,7 +13,7 @@ import numpy as np
 from fedekd_app.data import partition
 from fedekd_app.data.pool import SPLITS, Selection
 from fedekd_app.data.sitedata import Split
-from fedekd_app.data.splitting import Splitter
+from fedekd_app.data.splitting import Splitter, folded_rows
 from fedekd_app.errors import DataError
 
 _ONE_IN_FOUR = [0, 1, 0, 0]
@@ -20,13 +23,16 @@ def into_folds(
     selections: dict[str, Selection], count: int, assign: Splitter, *, hold_out: bool
 ) -> list[dict[str, Selection]]:
     """`count` folds and then the last fit, which has no test split, and no validation split unless `hold_out`."""
-    pool, rows = selections["train"][0], np.sort(np.concatenate([selections[split][1] for split in SPLITS]))
+    pool, rows = selections["train"][0], folded_rows(selections)
     unlabelled = {split: selection for split, selection in selections.items() if split not in SPLITS}
     units = len(rows) if pool.patients is None else len(set(pool.patients[rows]))
     if units < 2 * count:
         raise DataError(f"{units} patients or samples are too few for {count} folds: each needs at least two")
-    if pool.splits is not None:
-        logging.getLogger("fedekd.site").warning("folds test every row, so the data's own splits are not used")
+    if aside := sum(len(selections[split][1]) for split in SPLITS) - len(rows):
+        logging.getLogger("fedekd.site").warning(
+            "%d sample(s) are marked for testing, so folds neither learn from them nor score them. Score the exported "
+            "model on them with `fedekd evaluate`, or set folds = 1", aside,
+        )  # fmt: skip
 
     def fit_on(rows: np.ndarray, *, validated: bool = True, **others: np.ndarray) -> dict[str, Selection]:
         held = assign(pool, rows, _ONE_IN_FOUR) == 1

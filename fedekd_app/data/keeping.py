@@ -16,11 +16,18 @@ log = logging.getLogger("fedekd.site")
 
 
 def with_kept_splits(
-    selections: dict[str, Selection], task: Task, scaling: Scaling, register: Register, assign: Splitter | None
+    selections: dict[str, Selection],
+    task: Task,
+    scaling: Scaling,
+    register: Register,
+    assign: Splitter | None,
+    *,
+    noised: bool = False,
 ) -> tuple[dict[str, Selection], np.ndarray]:
     """Also returns which of the register's entries are still there.
 
-    For one of several folds there is no `assign`: a new patient stays where `selections` has them, and is tested once.
+    With no `assign`, a new patient stays where `selections` has them, and so is tested in one of several folds.
+    Whom the register knows depends on other patients. So if the sum is `noised`, `selections` alone says who is in it.
     """
     names = {split: name for split, name in enumerate(SPLITS) if name in selections}
     pool, rows = selections["train"][0], np.concatenate([selections[name][1] for name in names.values()])
@@ -29,7 +36,7 @@ def with_kept_splits(
     keys = keys_of(task, scaling, pool, rows)
     matched, found = register.match(keys, images=bool(task.image))
     lost, before = register.untraceable(found, keys), (~register.gone).sum()
-    if (matched == NEW).all() or 2 * lost > before:
+    if not noised and ((matched == NEW).all() or 2 * lost > before):
         raise EarlierError(
             f"only {found.sum():,} of the earlier run's {before:,} samples are among these {len(rows):,}, by "
             "patient or by content: give the earlier samples too, as they were, with the new ones added"
@@ -60,9 +67,20 @@ def with_kept_splits(
             "the earlier run knew each sample's patient, and these have no patient id. Any of the %d new samples could "
             "be a known patient's, so none of those is tested on", new.sum(),
         )  # fmt: skip
+    weights = {}
+    if noised:
+        _, training, given = selections["train"]
+        summed = (fresh != TEST) & ~np.isin(rows, [] if given is None else training[given == 0])
+        splits[summed == (splits == TEST)] = TRAIN  # no test row is in the sum, and every validation row is
+        weights[TRAIN] = summed[splits == TRAIN].astype(float)
+        if barred := int(((fresh == TEST) & ~new & (splits != TEST)).sum()):
+            log.warning(
+                "%d test sample(s) may have been learned from in an earlier run, so they are not tested", barred
+            )
     if lacking := [name for split, name in names.items() if split not in splits]:
         raise EarlierError(
             f"no sample is left for {' or '.join(lacking)}. A patient who was trained on is never tested on, and with "
             "folds the exported model is trained on all: add new patients, or keep the earlier run's folds"
         )
-    return selections | {name: (pool, rows[splits == split], None) for split, name in names.items()}, found
+    kept = {name: (pool, rows[splits == split], weights.get(split)) for split, name in names.items()}
+    return selections | kept, found

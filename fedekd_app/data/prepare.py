@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from fedekd_app.data.sitedata import SiteData
 
 _MOST_SPARE_FOR_TUNING = 3000
+#: Under ε: a training row that stays out of the noisy sum.
+_UNSUMMED = len(SPLITS)
 
 log = logging.getLogger("fedekd.site")
 
@@ -43,15 +45,19 @@ def select(settings: Settings, name: str, site: Site, cache: Path) -> tuple[dict
 
 
 def _select(pool: Pool, rows: np.ndarray, splits: np.ndarray, data: Data, assign: Splitter) -> dict[str, Selection]:
-    if data.test == "validation" and (splits == TEST).any():
+    """A training row's weight, where there are any, is 1 if it is in the noisy sum and otherwise 0."""
+    if data.test == "validation" and (splits >= TEST).any():
         # Tuning: set the test samples aside unseen, and split the rest afresh.
-        rows = rows[splits != TEST]
+        rows = rows[splits < TEST]
         splits = assign(pool, rows, SIXTY_TWENTY_TWENTY)
-    return {name: (pool, rows[splits == index], None) for index, name in enumerate(SPLITS)}
+    selections: dict[str, Selection] = {name: (pool, rows[splits == index], None) for index, name in enumerate(SPLITS)}
+    if _UNSUMMED in splits:
+        training = np.isin(splits, (TRAIN, _UNSUMMED))
+        selections["train"] = (pool, rows[training], (splits[training] == TRAIN).astype(float))
+    return selections
 
 
 def _own_data(settings: Settings, name: str, site: Site, cache: Path, assign: Splitter) -> dict[str, Selection]:
-    from fedekd_app.data.doubts import warn_of_doubts
     from fedekd_app.data.sources import read_labelled, read_unlabelled
 
     if site.data is None:
@@ -62,15 +68,14 @@ def _own_data(settings: Settings, name: str, site: Site, cache: Path, assign: Sp
             "%s has %d samples of %d patients, by %s", name, len(pool), len(set(pool.patients)), pool.patients_from
         )
     rows = np.arange(len(pool))
-    selections = _select(pool, rows, _splits(pool, rows, SIXTY_TWENTY_TWENTY, assign), settings.data, assign)
+    selections = _select(pool, rows, _splits(settings, pool, rows, SIXTY_TWENTY_TWENTY, assign), settings.data, assign)
     if site.unlabelled:
         extra = read_unlabelled(site.unlabelled, settings.task, site, cache)
         selections["unlabelled"] = (extra, np.arange(len(extra)), None)
-    warn_of_doubts(settings.task, selections)
     return selections
 
 
-def _splits(pool: Pool, rows: np.ndarray, pattern: list[int], assign: Splitter) -> np.ndarray:
+def _splits(settings: Settings, pool: Pool, rows: np.ndarray, pattern: list[int], assign: Splitter) -> np.ndarray:
     """Keep the source's own splits, and take any that these rows lack from their training samples."""
     if pool.splits is None:
         return assign(pool, rows, pattern)
@@ -82,7 +87,16 @@ def _splits(pool: Pool, rows: np.ndarray, pattern: list[int], assign: Splitter) 
     splits: np.ndarray = pool.splits[rows]
     lacking = [split for split in (VALIDATION, TEST) if split in pattern and split not in splits]
     training = np.flatnonzero(splits == TRAIN)
-    if lacking and len(training):
+    if settings.privacy.epsilon and TEST in pattern:
+        if pool.numbered_folds:
+            raise DataError(
+                "under privacy.epsilon the split column must say train, validation or test: with numbered folds, "
+                "one patient's number could decide which fold is the last"
+            )
+        # One patient can be the source's whole test split. So the fifth that would stand in for it is never summed.
+        second, third = VALIDATION if VALIDATION in lacking else TRAIN, TEST if TEST in lacking else _UNSUMMED
+        splits[training] = assign(pool, rows[training], [TRAIN, second, third, TRAIN, TRAIN])
+    elif lacking and len(training):
         splits[training] = assign(pool, rows[training], [TRAIN, *lacking, TRAIN, TRAIN])
     return splits
 
@@ -119,7 +133,7 @@ def _share(
         shared, spare = weighted("train", np.sort(spare[-_MOST_SPARE_FOR_TUNING:])), spare[:-_MOST_SPARE_FOR_TUNING]
 
     pattern = [TRAIN, VALIDATION, TRAIN, TRAIN] if shared else SIXTY_TWENTY_TWENTY
-    selections = _select(pool, rows, _splits(pool, rows, pattern, assign), data, assign)
+    selections = _select(pool, rows, _splits(settings, pool, rows, pattern, assign), data, assign)
     if shared:
         selections["test"] = shared
     if data.unlabelled:
@@ -129,8 +143,4 @@ def _share(
             raise DataError(f"data.unlabelled: too few spare samples for {name}; lower it, or lower data.samples")
         drawn = rng.choice(own, data.unlabelled, replace=False, p=likelihood / likelihood.sum())
         selections["unlabelled"] = (pool, np.sort(drawn), None)
-    if settings.source:
-        from fedekd_app.data.doubts import warn_of_doubts
-
-        warn_of_doubts(settings.task, selections)
     return selections, partitioned.moved

@@ -3,14 +3,14 @@
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
 
 from fedekd_app.config.settings import Settings
 from fedekd_app.data import partition
-from fedekd_app.data.pool import TEST, TRAIN, VALIDATION, Pool
+from fedekd_app.data.pool import SPLITS, TEST, TRAIN, VALIDATION, Pool, Selection
 from fedekd_app.seeds import derive
 
 SIXTY_TWENTY_TWENTY = [TRAIN, TEST, TRAIN, VALIDATION, TRAIN]
@@ -25,6 +25,13 @@ def splitter(settings: Settings, site: str, purpose: str, rng: np.random.Generat
         if settings.privacy.epsilon
         else partial(_stratified, rng or np.random.default_rng(seed))
     )
+
+
+def folded_rows(selections: Mapping[str, Selection]) -> np.ndarray:
+    """The rows that folds divide: all but those that the source itself marks for testing."""
+    declared = selections["train"][0].splits
+    rows = np.sort(np.concatenate([selections[split][1] for split in SPLITS]))
+    return rows if declared is None else rows[declared[rows] != TEST]
 
 
 def _stratified(rng: np.random.Generator, pool: Pool, rows: np.ndarray, pattern: list[int]) -> np.ndarray:

@@ -56,7 +56,7 @@ class Releases:
     def begin(self, first_broadcast: Tensors) -> None:
         """As the site itself derives it from the plan."""
         if not self.path.exists():
-            about = {"layout": _layout(first_broadcast), "nonce": secrets.token_hex(8)}
+            about = {"layout": _layout(first_broadcast), "nonce": secrets.token_hex(8), "fits": self.plan.folds}
             self._save({}, about | {"round": 0, "request": None, "count": 0, "sums": {}})
 
     def rounds_left(self) -> int:
@@ -88,7 +88,7 @@ class Releases:
         """With no secure sum, each site adds the whole noise."""
         given, note = self._load()
         if list(asked) != note["request"]:
-            given = with_noise(update, self._deviation(1))
+            given = with_noise(update, self._deviation(note, 1))
             self._save(given, note | {"round": asked.round, "request": asked, "count": note["count"] + 1})
         return given
 
@@ -117,7 +117,7 @@ class Releases:
         )
         keys = masking.keys_of(cohort, keyring.peers)
         if self.cost:
-            update = with_noise(update, self._deviation(1 if self.policy.whole_noise else len(cohort)))
+            update = with_noise(update, self._deviation(note, 1 if self.policy.whole_noise else len(cohort)))
         words = fixedpoint.encode(update | {WEIGHT: torch.ones(())}, note["weight"])
         # The difference between two sums that hold this very update would be that of the other sites alone.
         if note["sums"].setdefault(hashlib.sha256(words.data).hexdigest(), sorted(cohort)) != sorted(cohort):
@@ -127,9 +127,10 @@ class Releases:
         self._save(given, note | {"cohort": cohort, "count": note["count"] + 1})
         return words
 
-    def _deviation(self, sharers: int) -> float:
-        """A patient moves each fit's part of the update by at most 1."""
-        return float(((self.plan.cross_validation + 1) / self.cost / sharers) ** 0.5)
+    def _deviation(self, note: Mapping[str, Any], sharers: int) -> float:
+        """A patient moves each fit's part by at most 1, and is in the exported fit and in all folds but one."""
+        fits = note.get("fits", self.plan.cross_validation + 1)  # release 0.2's splits could put one in every fold
+        return float((fits / self.cost / sharers) ** 0.5)
 
     def _masking(self, asked: Asked, secret: X25519PrivateKey) -> Masking:
         """Sites that were sent different weights refuse each other's offers: their parts might not hide one another."""

@@ -46,6 +46,9 @@ def going_on_from_earlier(settings: Settings, out: Path | None) -> Settings:
         raise SettingsError(f"cannot go on from {folder.path}: {cause}")
     if settings.privacy.epsilon and not before.privacy.epsilon:
         raise SettingsError(f"cannot go on from {folder.path}: it had no privacy.epsilon, so no ε would cover its part")
+    if settings.privacy.epsilon and (settings.seed, settings.folds) != (before.seed, before.folds):
+        cause = f"under privacy.epsilon they alone decide who is tested, so keep seed = {before.seed} and folds"
+        raise SettingsError(f"cannot go on from {folder.path} with another seed or folds: {cause} = {before.folds}")
     took_part = {*result["sites"], *(name for row in result["rounds"] for name in row["sites"])}
     sites = (before.earlier.sites if before.earlier else {}) | dict.fromkeys(sorted(took_part), result["experiment"])
     earlier = {"dir": folder.path, "experiment": result["experiment"], "sites": sites}

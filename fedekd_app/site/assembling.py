@@ -15,12 +15,12 @@ from fedekd_app.site.earlier import EarlierFit
 def assemble(
     settings: Settings, name: str, site: Site, part: dict[str, Selection], moved: int, earlier: EarlierFit | None
 ) -> SiteData:
-    task = settings.task
+    task, noised = settings.task, bool(settings.privacy.epsilon)
     own_files, scaling = bool(site.data) and not settings.data.name, earlier.scaling if earlier else None
     if earlier and own_files:
-        assign = None if settings.cross_validation else splitter(settings, name, "splits")
-        part, found = with_kept_splits(part, task, earlier.scaling, earlier.register, assign)
-    data = SiteData.assemble(name, task, part, moved, keep_numbers=bool(settings.privacy.epsilon), scaling=scaling)
+        assign = None if settings.cross_validation or noised else splitter(settings, name, "splits")
+        part, found = with_kept_splits(part, task, earlier.scaling, earlier.register, assign, noised=noised)
+    data = SiteData.assemble(name, task, part, moved, keep_numbers=noised, scaling=scaling)
     if not own_files:
         if earlier:
             earlier.check_unchanged(data)

@@ -1,8 +1,10 @@
 """A site's arms on one split of its data, from their first state to their final predictors."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache, cached_property, partial
@@ -73,8 +75,13 @@ class Fold:
     def joined(self) -> Arm:
         return self.arms.get("joined") or self.arms.get("alone") or self.arms["twin"]
 
+    @property
+    def hides_failure(self) -> bool:
+        """Whether work on exact data fails can depend on one patient, so under ε no reply may tell."""
+        return bool(self.plan.privacy.epsilon) and self.setup.discreet
+
     def begin(self, initial: Tensors) -> None:
-        """`initial` is the server's first broadcast, from which the alone arm starts too."""
+        """`initial` is the first broadcast of a run without [privacy], from which the alone arm starts."""
         if (
             self._personalizer().needs_validation
             and "validation" not in self.data.samples
@@ -102,7 +109,7 @@ class Fold:
         for role, arm in self.arms.items():
             with timed(metrics, "" if arm is self.joined else f"{role}-"):
                 if isinstance(arm, SoloArm):
-                    own = arm.catch_up(round, self._site)
+                    own = self._caught_up(role, arm, round)
                 else:
                     site = self._site(round)
                     payload, own = arm.step(broadcast, site), site.metrics
@@ -112,6 +119,17 @@ class Fold:
             if arm is self.joined:
                 metrics |= own
         return payload, metrics
+
+    def _caught_up(self, role: str, arm: SoloArm, round: int) -> Metrics:
+        if not self.hides_failure or round > self.plan.rounds:
+            return arm.catch_up(round, self._site)
+        before = deepcopy(arm.stored())
+        try:
+            return arm.catch_up(round, self._site)
+        except Exception as error:
+            logging.getLogger("fedekd.site").warning("the %s arm failed, and tries again next round: %s", role, error)
+            arm.load(*before)
+            return {}
 
     def predictors(self, metrics: Metrics, given: Mapping[str, Choices]) -> dict[str, Predictor]:
         """After the closing exchange: the "joined" predictor, and the "alone" one where there is that arm."""

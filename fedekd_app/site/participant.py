@@ -1,5 +1,6 @@
 """A site's part in each exchange: load its state, take every fold through the round, and store the new state."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -7,6 +8,7 @@ from statistics import fmean
 import torch
 
 from fedekd_app.config.plan import Plan
+from fedekd_app.errors import StateError
 from fedekd_app.methods.registry import method_for
 from fedekd_app.seeds import derive
 from fedekd_app.site import migration
@@ -44,20 +46,33 @@ class Participant:
         if earlier := self.store.answered(round, request):
             return group(earlier[0], "reply"), earlier[1]["history"][-1]["metrics"]
         tensors, note = self.store.load(accepted)
-        folds, steps = self._folds(mean_samples=mean_samples), []
-        parts = (unpack(packed, self.plan.cross_validation) for packed in (tensors, broadcast))
-        for fold, stored, own_tensors, own_broadcast in zip(folds, note["folds"], *parts, strict=True):
-            fold.load(own_tensors, stored)
-            steps.append(fold.step(round, own_broadcast))
+        folds, history = self._folds(mean_samples=mean_samples), note["history"]
+        for fold, own, stored in zip(folds, unpack(tensors, self.plan.cross_validation), note["folds"], strict=True):
+            fold.load(own, stored)
+        closing = round > self.plan.rounds
+        try:
+            reply, history = self._step(folds, round, broadcast, history)
+        except Exception as error:
+            if not (closing and folds[0].hides_failure) or isinstance(error, StateError | OSError):
+                raise
+            # The state is stored as after any closing, or the next request would tell the two apart.
+            logging.getLogger("fedekd.site").exception("the closing failed, so this site has no final model")
+            reply, history, request = {}, [*history, {"round": round, "metrics": {}}], ""
+        self._save(round, accepted, [] if closing else folds, reply, {"history": history, "request": request})
+        return reply, history[-1]["metrics"]
+
+    def _step(self, folds: list[Fold], round: int, broadcast: Tensors, past: list[Note]) -> tuple[Tensors, list[Note]]:
+        """The weights to send, and the history with this round's metrics."""
+        parts = unpack(broadcast, self.plan.cross_validation)
+        steps = [fold.step(round, part) for fold, part in zip(folds, parts, strict=True)]
         reply, metrics = pack([payload for payload, _ in steps]), _over_folds([metrics for _, metrics in steps])
-        history: list[Note] = [*note["history"], {"round": round, "metrics": metrics}]
+        history: list[Note] = [*past, {"round": round, "metrics": metrics}]
         if round > self.plan.rounds:
             self.setup.publish(close(folds, metrics, [{"round": row["round"], **row["metrics"]} for row in history]))
-            folds, reply = [], {}
+            reply = {}
         elif self.setup.sends_noise:
             reply = _noise_like(reply, derive(self.plan.seed, self.name, round))
-        self._save(round, accepted, folds, reply, {"history": history, "request": request})
-        return reply, metrics
+        return reply, history
 
     def _folds(self, *, initial: bool = False, mean_samples: float = 0.0) -> list[Fold]:
         method, setup = method_for(self.plan), self.setup

@@ -10,7 +10,7 @@ from flwr.app import Message
 
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import Settings
-from fedekd_app.errors import RefusedError, StateError
+from fedekd_app.errors import RefusedError
 from fedekd_app.federation.client.outbound import Reply, check_layout
 from fedekd_app.federation.wire import Request
 from fedekd_app.methods.registry import method_for
@@ -29,12 +29,15 @@ def update(participant: Participant, message: Message) -> Reply:
     return replace(reply, weights=_arrays(weights))
 
 
-def _trained(participant: Participant, message: Message) -> tuple[Tensors, Reply]:
+def _trained(participant: Participant, message: Message, epsilon: float = 0.0) -> tuple[Tensors, Reply]:
+    """`epsilon` is what the run has spent, which the closing reply gives whether or not the closing failed."""
     request = Request.of(message)
     accepted = request.accepted_from(participant.name)
     broadcast = request.weights(message)
     like = update_like(participant.plan, broadcast)
     weights, metrics = participant.update(request.round, accepted, broadcast, request.mean_samples)
+    if participant.plan.privacy.epsilon and request.round > participant.plan.rounds:
+        metrics = metrics | {"epsilon": epsilon}
     exchange = f"round {request.round}" if request.round <= participant.plan.rounds else "closing"
     log.info("%s, from round %d: %s", exchange, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
     reply = Reply({**metrics, "num-examples": participant.setup.size}, like=_arrays(like))
@@ -69,7 +72,7 @@ class Protected:
         accepted = request.accepted_from(participant.name)
         asked = releases.admit(request.round, accepted, request.weights(message), request.mean_samples)
         if request.round > plan.rounds:
-            return self._closed(participant, message)
+            return _trained(participant, message, releases.epsilon())[1]
         paid = self._paid(request)
         weights, reply = _trained(participant, message)
         if not plan.privacy.secure_sum:
@@ -84,18 +87,6 @@ class Protected:
     def masked(self, request: Request) -> Reply:
         paid = self._paid(request)
         return replace(paid, masked=self.releases.masked(request.round, json.loads(request.cohort), self.keyring()))
-
-    def _closed(self, participant: Participant, message: Message) -> Reply:
-        try:
-            return _trained(participant, message)[1]
-        except (StateError, OSError):
-            raise
-        except Exception:
-            if not (self.consent and self.releases.cost):
-                raise
-            # Whether given weights make the closing fail depends on the patients, so under ε the reply must not tell.
-            log.exception("the closing failed, so this site has no final model")
-            return Reply({"epsilon": self.releases.epsilon()})
 
     def _paid(self, request: Request) -> Reply:
         reply = Reply(cost=self.releases.cost, pays_for=self.releases.payment(request.round))
