@@ -139,6 +139,12 @@ def test_words_and_units_among_numbers_get_keys_that_read_them(tmp_path):
     assert column(tmp_path, [*cells[:-2], "154 lb"]).proposals[0].open
 
 
+def test_negatives_as_accountants_write_them_are_a_question(tmp_path):
+    cells = [*MEASURED, "(0.41)", "1.5-", *(f"({count})" for count in range(10))]
+    found = column(tmp_path, cells)
+    assert found.proposals[0].open and as_numbers(tmp_path, cells, **guesses(found)).numbers[8:10] == [-0.41, -1.5]
+
+
 def test_an_unclear_decimal_mark_comes_with_the_likelier(tmp_path):
     with pytest.raises(UnclearError, match=r"could be 1\.234 or 1234") as caught:
         described(saved(tmp_path, ["x;y", "1.234;0", "980;1"]))

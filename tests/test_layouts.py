@@ -19,6 +19,8 @@ AGES = list(range(40, 52))
     [
         ([HEADER, "Patient,Age in years,Sex at birth,Dead at 30 days", *ROWS], [2]),
         ([HEADER, ",years,,", *ROWS], [2]),
+        ([HEADER, ",-,,", *ROWS], [2]),
+        ([HEADER, "--,---,---,----", *ROWS], [2]),
         ([HEADER, "-,(years),F/M,yes/no", *ROWS], [2]),
         (
             [HEADER, "Who?,How old?,Sex?,Died?", ",".join(f'"{{""ImportId"":""Q{n}""}}"' for n in range(4)), *ROWS],

@@ -33,6 +33,7 @@ _BELOW = re.compile(r"blq|bql|bdl|lod|lloq|n\.?d\.?|not detect(ed|able)|undetect
 _ABOVE = re.compile(r"[>≥⩾]|(greater|more) than|over|above|alq|uloq")
 #: SAS writes its special missing values as bare letters.
 _NO_VALUE = re.compile(rf"[a-z_]|[^\w+<>]+|{UNKNOWN.pattern}")
+_ACCOUNTED = re.compile(r"\((\d+[.,]?\d*)\)|(\d+[.,]\d+|\d{2,})-")  # 5- is a grade of muscle strength
 _MOST_WORDS = 5  # that differ, in a column of numbers
 _FEWEST_NUMBERS = 6  # that differ, beside many limits or words; fewer could be grades
 _MOSTLY = 0.9
@@ -145,9 +146,9 @@ def _kind(sheet: Sheet, place: int, counts: Counter[str]) -> Kind:
     if len(exact) == len(cells) or (sheet.conversions(place) and numbers):
         return "number"
     if not any(folded(text) in MISSING for text in others) and len(units) <= _MOST_WORDS:
-        known = {text for text in others if _NO_VALUE.fullmatch(text) or _BELOW.fullmatch(text) or LIMIT.match(text)}
+        known = {text for text in others if _sort_of(text) != "word"}
         distinct = len({cell.under(None) for cell in numbers.values() if not cell.limit})
-        few = len(others - known) <= _MOST_WORDS and len(others) < distinct
+        few = len(others - known) <= _MOST_WORDS and sum(_sort_of(text) != "negative" for text in others) < distinct
         if (distinct >= _FEWEST_NUMBERS and few) or (share(exact) >= _MOSTLY and len(others) < len(cells) / 2):
             return "number"
     if share(text for text in cells if len(own := PARTS.split(text)) == 2 and all(map(quantity, own))) >= _MOSTLY:
@@ -198,13 +199,22 @@ def _explain_numbers(column: Column, measured: Measured) -> None:
         column.propose(key, told, guess, open=doubtful)
 
 
+def _sort_of(word: str) -> str:
+    """What a cell that is no number may be, among numbers."""
+    if LIMIT.match(word) or _BELOW.fullmatch(word) or _ABOVE.fullmatch(word):
+        return "limit"
+    return "negative" if _ACCOUNTED.fullmatch(word) else "mark" if _NO_VALUE.fullmatch(word) else "word"
+
+
 def _on_words(name: str, measured: Measured) -> Iterator[tuple[str, str, dict[str, Any], bool]]:
     known = measured.numbers[~np.isnan(measured.numbers)]
     groups: dict[str, dict[str, np.ndarray]] = {}
     for text, rows in measured.words.items():
-        key = folded(text)
-        beyond = len(known) and (LIMIT.match(key) or _BELOW.fullmatch(key) or _ABOVE.fullmatch(key))
-        groups.setdefault("limit" if beyond else "mark" if _NO_VALUE.fullmatch(key) else "word", {})[text] = rows
+        groups.setdefault(_sort_of(folded(text)) if len(known) else "word", {})[text] = rows
+    if negatives := groups.get("negative"):
+        signed = {text: f"-{text.strip('()-').replace(',', '.')}" for text in negatives}
+        told = f"{name} has {listed(negatives)}, which may be negative numbers as accountants write them"
+        yield next(iter(negatives)), told, {"values": {name: signed}}, True
     if limits := groups.get("limit"):
         ends = {text: f"{known.max() if _ABOVE.match(folded(text)) else known.min():.15g}" for text in limits}
         told = f"{name} has {listed(limits)}, which may lie beyond a limit that is not given, or have no value"

@@ -82,6 +82,8 @@ def _statistics_file(path: Path, site: Site) -> Typed:
     options = {} if suffix == ".por" else options if suffix == ".xpt" else options | {"user_missing": True}
     about = read(path, metadataonly=True, **options)[1]
     _check_size(path, about.number_rows or 0, about.number_columns)
+    forms = about.original_variable_types.values()  # SPSS's months, quarters and weeks are dates too
+    options["extra_date_formats"] = [form for form in forms if form and form.startswith(("MOYR", "QYR", "WKYR"))]
     frame, about = read(path, row_limit=min(MAX_ROWS, _MAX_CELLS // about.number_columns) + 1, **options)
     _check_size(path, *frame.shape)
     formats = about.value_labels
