@@ -12,7 +12,7 @@ import numpy as np
 from fedekd_app.config.loading import cache_dir, validate
 from fedekd_app.config.site import Site
 from fedekd_app.data.delimited import SHEETS
-from fedekd_app.data.pool import READER_VERSION, TEST, Pool
+from fedekd_app.data.pool import TEST, Pool
 from fedekd_app.data.register import Register
 from fedekd_app.data.sitedata import patient_ids
 from fedekd_app.data.sources import read_labelled
@@ -44,7 +44,7 @@ def evaluate(
     pool = _read(model, source, given)
     if not len(pool):
         raise DataError(f"{source} holds no labelled sample")
-    if task.image and model.reader_version != READER_VERSION:
+    if task.image and model.reader_version == 1:
         log.warning(
             "this model is from release 0.1, which read some kinds of image differently than they are read here"
         )

@@ -3,6 +3,8 @@
 import logging
 import sys
 import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -53,7 +55,7 @@ def _try(site: "ConfiguredSite", members: dict[str, Member], refusal: str) -> No
     with tempfile.TemporaryDirectory() as scratch:
         try:
             export(Path(scratch), site.name, site.settings, Blend(members), origin)
-            if [architecture for architecture in set(origin.architectures.values()) if _import_anew(architecture)]:
+            with _imported_anew(origin.architectures.values()):
                 reopen(Path(scratch), origin)
         except ModelError as error:
             raise ModelError(f"{refusal}: {str(error).replace(scratch, 'a trial export')}") from None
@@ -69,19 +71,25 @@ def _stand_in(site: "ConfiguredSite", role: str, architecture: Architecture) -> 
     return Member(model)
 
 
-def _import_anew(architecture: Architecture) -> bool:
+@contextmanager
+def _imported_anew(architectures: Iterable[Architecture]) -> Iterator[None]:
     """As `predict` will, in a process of its own: what a module draws as it is imported is then drawn again."""
-    if not (architecture.own and architecture.folder and holds(architecture.folder, architecture.name)):
-        return False
-    name = architecture.name.partition(":")[0]
-    if not (before := sys.modules.pop(name, None)):
-        return False
+    own = {
+        one.name.partition(":")[0]: one
+        for one in architectures
+        if one.own and one.folder and holds(one.folder, one.name)
+    }
+    before = {name: sys.modules.pop(name) for name in own if name in sys.modules}
     try:
-        resolve(architecture.name, architecture.folder)
-    except Exception as error:  # such as a library's refusal to register one name twice
-        log.warning("%s cannot be imported twice, so it was not tried as a new process would: %s", name, error)
-        sys.modules[name] = before
-    return True
+        for name, module in before.items():
+            try:
+                resolve(own[name].name, own[name].folder)
+            except Exception as error:  # such as a library's refusal to register one name twice
+                log.warning("%s cannot be imported twice, so it was not tried as a new process would: %s", name, error)
+                sys.modules[name] = module
+        yield
+    finally:
+        sys.modules.update(before)
 
 
 def _rehearsed(site: "ConfiguredSite") -> dict[str, Member]:
