@@ -140,8 +140,9 @@ def test_a_coordinator_cannot_invent_peers(trick):
         "garbled": {"b": "?"},
         "without it": cohort_of("a")[1],
     }[trick]
-    with pytest.raises(RefusedError, match=r"no pinned key|lacks this site's own"):
+    with pytest.raises(RefusedError, match=r"no pinned key|lacks this site's own") as refused:
         parts["a"].keys_of(offers, peers)
+    assert refused.value.code == "peers"
 
 
 def provision(folder, own, peers):

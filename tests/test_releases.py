@@ -1,6 +1,8 @@
 """The budget, the noise, and the one update that a site gives for a round."""
 
 import math
+import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -78,14 +80,16 @@ def test_a_site_gives_one_masked_vector_for_a_round_and_an_update_joins_one_set_
     assert b"secret" not in sites["a"].path.read_bytes()
     restarted, again = offered(tmp_path)
     assert again == offers and (restarted["a"].masked(1, offers, keyring) == first).all()
-    with pytest.raises(RefusedError, match="another cohort"):
+    with pytest.raises(RefusedError, match="another cohort") as refused:
         sites["a"].masked(1, {name: offers[name] for name in "abc"}, keyring)
+    assert refused.value.code == "given"
     with pytest.raises(RefusedError, match="after making an update for round 1"):
         sites["a"].admit(1, 0, {"w": torch.zeros(2)}, 1.0)
     _, later = offered(tmp_path, 2)
     assert later["a"] != offers["a"]
-    with pytest.raises(RefusedError, match="already in a sum with other sites"):
+    with pytest.raises(RefusedError, match="already in a sum with other sites") as refused:
         sites["a"].masked(2, {name: later[name] for name in "abc"}, keyring)
+    assert refused.value.code == "given"
 
 
 def test_sites_that_were_sent_different_weights_do_not_sum(tmp_path):
@@ -101,8 +105,8 @@ def test_sites_that_were_sent_different_weights_do_not_sum(tmp_path):
 
 def test_too_small_a_cohort_is_refused(tmp_path):
     (sites, offers), keyring = offered(tmp_path, policy=Policy(min_peers=3)), Keyring.simulated("a", NAMES)
-    for names, code in (("ab", "peers"), ("abc", "policy-min-peers")):
-        with pytest.raises(RefusedError) as refused:
+    for names, code, said in (("ab", "peers", "a sum of 2 site"), ("abc", "policy-min-peers", "has 2 other sites")):
+        with pytest.raises(RefusedError, match=said) as refused:
             sites["a"].masked(1, {name: offers[name] for name in names}, keyring)
         assert refused.value.code == code
 
@@ -157,6 +161,14 @@ def test_each_round_is_noised_and_paid_for_once(tmp_path):
     site.path.unlink()
     site.begin(UPDATE)
     assert len({*paid, site.payment(1)}) == 3
+
+
+def test_a_release_reaches_the_disk_before_it_is_given(tmp_path, monkeypatch):
+    site, synced = replace(alone(tmp_path), durable=True), []
+    site.begin(UPDATE)
+    monkeypatch.setattr(os, "fsync", synced.append)
+    site.noised(site.admit(1, 0, UPDATE, 1.0), UPDATE)
+    assert synced
 
 
 def test_a_secure_sum_without_epsilon_is_the_exact_weighted_sum(tmp_path):
