@@ -1,4 +1,4 @@
-"""Each choice follows the task's metric."""
+"""Each choice follows the held-out evidence."""
 
 import math
 
@@ -10,10 +10,11 @@ from test_steps import Table, begin, samples
 from fedekd_app.config.sections import Personalize
 from fedekd_app.distill import CLASSIFICATION, REGRESSION
 from fedekd_app.evaluation.metrics import METRICS
-from fedekd_app.models.wrappers import Blend, Member
+from fedekd_app.evaluation.operating import OperatingPoint
+from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.personalize.evidence import Calibration, Judge
 from fedekd_app.personalize.predictor import Choices, Personalizer
-from fedekd_app.personalize.weighing import blend_weights, calibrate
+from fedekd_app.personalize.weighing import blend_weights, fit_temperature
 
 
 def judge(metric, trained_on=(0, 1)):
@@ -52,19 +53,17 @@ def test_mae_forgives_one_wild_error_and_rmse_does_not():
     assert rmse < 0.2 and mae > 0.8
 
 
-def test_auroc_wants_the_order_right_and_log_loss_the_chances():
+def test_no_metric_trades_true_chances_for_a_better_order():
     targets, rng = torch.arange(400) % 2, np.random.default_rng(0)
     ordered, calibrated = logits(20 + targets / 5), logits(2 * targets - 1 + 1.4 * torch.tensor(rng.normal(size=400)))
     outputs = torch.stack([calibrated, ordered], 1)
-    auroc, loss = (
-        blend_weights(judge(name), ["private", "proxy"], outputs, targets)[1] for name in ("auroc", "log-loss")
-    )
-    assert auroc > 0.8 and loss < 0.2
+    for name in ("auroc", "log-loss", "balanced-accuracy", "kappa"):
+        assert blend_weights(judge(name), ["private", "proxy"], outputs, targets)[1] < 0.2
 
 
 def test_log_loss_cools_a_model_that_is_too_sure():
     targets = (torch.arange(2000) % 4 > 0).long()
-    assert calibrate(judge("log-loss"), logits([4 * math.log(3)] * 2000), targets) == pytest.approx((4, 0), abs=0.05)
+    assert fit_temperature(judge("log-loss"), logits([4 * math.log(3)] * 2000), targets) == pytest.approx(4, abs=0.05)
 
 
 @pytest.mark.parametrize(("metric", "finds_them"), [("accuracy", False), ("balanced-accuracy", True), ("kappa", True)])
@@ -72,8 +71,11 @@ def test_balanced_metrics_lean_towards_the_rare_class(metric, finds_them):
     targets = [0] * 90 + [1] * 10
     model = Table([[0.0, -3.0]] * 90 + [[0.0, -1.0]] * 10)
     site = begin({}, [[0.0, 0.0]], targets, validation=samples(targets))[2]
-    predictor = Personalizer(Personalize(), judge(metric, targets), site).predictor({"private": Member(model)})
-    assert Blend(predictor.members)(torch.tensor([[0.0], [99.0]])).argmax(1).tolist() == [0, finds_them]
+    personalizer = Personalizer(Personalize(), judge(metric, targets), site, finds_rare_classes=False)
+    predictor = personalizer.predictor({"private": Member(model)})
+    outputs = Blend(predictor.members)(torch.tensor([[0.0], [99.0]])).detach().numpy()
+    point = OperatingPoint(adjustment=adjustment_of(predictor.members))
+    assert outputs.argmax(1).tolist() == [0, 0] and point.calls("classification", outputs).tolist() == [0, finds_them]
 
 
 @pytest.mark.parametrize(("validation", "epochs", "output"), [(-1.0, 0, 0.0), (4.0, 1, 4.0), (9.0, 3, 7.0)])

@@ -161,6 +161,10 @@ class Settings(Plan):
         return bool(self.task.columns or self.model.encoder)
 
     @property
+    def is_benchmark(self) -> bool:
+        return bool(self.data.name)
+
+    @property
     def partitioned(self) -> bool:
         """Whether one data set is shared out among the sites."""
         return bool(self.data.name or self.source)

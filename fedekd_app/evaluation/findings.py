@@ -11,7 +11,7 @@ from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.intervals import compare, verdict
 from fedekd_app.evaluation.metrics import METRICS, Labels, Metric, UndefinedError, label_probabilities
-from fedekd_app.evaluation.operating import VALIDATION, OperatingPoint, log_odds
+from fedekd_app.evaluation.operating import VALIDATION, OperatingPoint, adjusted, as_scored, log_odds
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.scores import all_scores
 
@@ -29,19 +29,17 @@ Calls = dict[str, np.ndarray]
 def calls_on(test: Scored, validation: Scored | None, task: Task, point: OperatingPoint) -> Calls:
     """`point` is the exported model's. Any other predictor, and each fold, meets that goal on its own validation."""
 
-    def of(name: str, fold: int) -> OperatingPoint:
+    def of(name: str, fold: int) -> np.ndarray:
+        own, rows = point, test.folds == fold
         exported = name == "final" and not (point.chosen_on == VALIDATION and test.folds.any())
-        if exported or not (point.goal and validation):
-            return point
-        return validation.operating_point(point.goal, task, name, fold)
+        if point.goal and validation and not exported:
+            own = validation.operating_point(point.goal, task, name, fold)
+        if own.thresholds:
+            return own.calls(task.kind, test.outputs[name][rows])
+        return OperatingPoint().calls(task.kind, adjusted(test.outputs, name)[rows])
 
-    return {
-        name: np.concatenate(
-            [of(name, fold).calls(task.kind, outputs[test.folds == fold]) for fold in np.unique(test.folds)]
-        )
-        for name, outputs in test.outputs.items()
-        if name in _SHOWN
-    }
+    shown = (name for name in test.outputs if name in _SHOWN)
+    return {name: np.concatenate([of(name, fold) for fold in np.unique(test.folds)]) for name in shown}
 
 
 def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> dict[str, Any]:
@@ -50,11 +48,16 @@ def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> d
     found: dict[str, Any] = {
         "operating_point": point.stored(task),
         "sought": [task.classes[index] for index in sought],
-        "scores": {_SHOWN[name]: all_scores(task, labels, outputs[name], calls[name]) for name in calls},
+        "scores": {
+            _SHOWN[name]: all_scores(task, labels, outputs[name], calls[name], adjusted(outputs, name))
+            for name in calls
+        },
         "groups": {name: _by_group(task, test, calls, values, sought) for name, values in test.groups.items()},
     }
     if "previous" in outputs:
-        found["since_previous"] = _difference(METRICS[task.metric], labels, outputs["new"], outputs["previous"])
+        metric = METRICS[task.metric]
+        both = (as_scored(task, metric, outputs, name) for name in ("new", "previous"))
+        found["since_previous"] = _difference(metric, labels, *both)
     if task.regression:
         truth = labels.targets.reshape(len(test), -1)[:, 0]
         residuals = np.stack([truth, calls["final"] - truth], 1)
@@ -121,10 +124,11 @@ def _by_group(task: Task, test: Scored, calls: Calls, values: Sequence[str], sou
     for value, count in sorted(Counter(column).most_common(_MOST_GROUPS), key=lambda pair: _order(pair[0])):
         rows = column == value
         labels, outputs = test.labels[rows], {name: test.outputs[name][rows] for name in arms}
-        scores: Mapping[str, float | None] = {name: metric.of(labels, own) for name, own in outputs.items()}
+        scored = {name: as_scored(task, metric, test.outputs, name)[rows] for name in arms}
+        scores: Mapping[str, float | None] = {name: metric.of(labels, own) for name, own in scored.items()}
         group: dict[str, Any] = {"samples": count, "score": scores["final"], "local_score": scores.get("alone")}
         if "alone" in outputs:
-            group |= _difference(metric, labels, outputs["final"], outputs["alone"])
+            group |= _difference(metric, labels, scored["final"], scored["alone"])
         groups[value] = group
         if len(sought) == 1:
             group["sought"] = {

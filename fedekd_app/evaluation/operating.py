@@ -1,7 +1,7 @@
 """From outputs to calls: the likeliest class, or thresholds that were chosen to meet a goal."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -9,16 +9,33 @@ import numpy as np
 
 from fedekd_app.config.goal import Goal
 from fedekd_app.config.sections import Task
-from fedekd_app.evaluation.metrics import Labels, label_probabilities
+from fedekd_app.evaluation.metrics import Labels, Metric, class_log_odds, label_probabilities
 
 VALIDATION = "validation data"
+#: The metrics that ask for calls which favour the rarer classes.
+ADJUSTED_METRICS = ("balanced-accuracy", "kappa")
+
+#: By predictor. One that adjusts its calls has a second entry, with the logits that those are made from.
+Outputs = dict[str, np.ndarray]
 
 
 def log_odds(kind: str, outputs: np.ndarray, index: int) -> np.ndarray:
-    """Of one class against the rest. Unlike probabilities, they stay apart where a model is very sure."""
-    outputs = outputs.astype(np.float64)
-    rest = 0 if kind == "multi-label" else np.logaddexp.reduce(np.delete(outputs, index, 1), 1)
-    return np.asarray(outputs[:, index] - rest)
+    """Of one class against the rest."""
+    return (outputs.astype(np.float64) if kind == "multi-label" else class_log_odds(outputs))[:, index]
+
+
+def with_adjusted(outputs: Outputs, adjustments: Mapping[str, Sequence[float]]) -> Outputs:
+    """Every predictor gets the entry, so that all folds have the same ones."""
+    return outputs | {f"{name} adjusted": outputs[name] + np.array(own or 0.0) for name, own in adjustments.items()}
+
+
+def adjusted(outputs: Outputs, name: str) -> np.ndarray:
+    return outputs.get(f"{name} adjusted", outputs[name])
+
+
+def as_scored(task: Task, metric: Metric, outputs: Outputs, name: str) -> np.ndarray:
+    """What this metric measures of that predictor. One that counts mistakes counts those that the task asked for."""
+    return adjusted(outputs, name) if metric.step and task.metric in ADJUSTED_METRICS else outputs[name]
 
 
 @dataclass(frozen=True)
@@ -30,6 +47,8 @@ class OperatingPoint:
     chosen_on: str = VALIDATION
     #: Where those samples were too few for the goal.
     cautions: tuple[str, ...] = ()
+    #: Without thresholds, this is added to the logits before the likeliest class is called.
+    adjustment: tuple[float, ...] = ()
 
     @classmethod
     def meeting(cls, goal: Goal, task: Task, labels: Labels, outputs: np.ndarray) -> Self:
@@ -58,6 +77,8 @@ class OperatingPoint:
         """In the form of the targets."""
         if kind == "regression":
             return outputs[:, 0]
+        if self.adjustment and not self.thresholds:
+            outputs = outputs + np.array(self.adjustment)
         if kind == "multi-label":
             return np.asarray(outputs > [self.thresholds.get(index, 0.0) for index in range(outputs.shape[1])])
         decided = outputs.astype(np.float64)
@@ -66,21 +87,31 @@ class OperatingPoint:
         return np.asarray(decided.argmax(1))
 
     def stored(self, task: Task) -> dict[str, Any] | None:
-        if not self.goal:
+        """An adjustment of two classes, or of labels, is told as the thresholds that it comes to."""
+        if not (self.goal or any(self.adjustment)):
             return None
+        cuts = self.thresholds if self.goal else self._adjustment_as_thresholds(task)
         thresholds = {
             task.classes[index]: {"log_odds": odds, "probability": float(label_probabilities(np.array(odds)))}
-            for index, odds in self.thresholds.items()
+            for index, odds in cuts.items()
         }
-        goal = self.goal.model_dump(mode="json", exclude_defaults=True)
+        goal = self.goal and self.goal.model_dump(mode="json", exclude_defaults=True)
         return {"goal": goal, "thresholds": thresholds, "chosen_on": self.chosen_on, "cautions": list(self.cautions)}
 
+    def _adjustment_as_thresholds(self, task: Task) -> dict[int, float]:
+        if task.multi_label:
+            return {index: -value for index, value in enumerate(self.adjustment) if value}
+        return {1: self.adjustment[0] - self.adjustment[1]} if task.outputs == 2 else {}
+
     @classmethod
-    def restore(cls, stored: Mapping[str, Any] | None, classes: tuple[str, ...]) -> Self:
-        if not stored:
-            return cls()
+    def restore(
+        cls, stored: Mapping[str, Any] | None, classes: tuple[str, ...], adjustment: Sequence[float] = ()
+    ) -> Self:
+        if not (stored and stored["goal"]):
+            return cls(adjustment=tuple(adjustment))
         thresholds = {classes.index(name): entry["log_odds"] for name, entry in stored["thresholds"].items()}
-        return cls(Goal(**stored["goal"]), thresholds, stored["chosen_on"], tuple(stored["cautions"]))
+        cautions = tuple(stored["cautions"])
+        return cls(Goal(**stored["goal"]), thresholds, stored["chosen_on"], cautions, tuple(adjustment))
 
 
 def _just_below(score: float, scores: np.ndarray) -> float:

@@ -8,15 +8,18 @@ from fedekd_app.config.catalogue import TASK_METRICS
 from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.metrics import METRICS, Labels, UndefinedError
-from fedekd_app.evaluation.operating import OperatingPoint
+from fedekd_app.evaluation.operating import OperatingPoint, as_scored
 
 
-def all_scores(task: Task, labels: Labels, outputs: np.ndarray, calls: np.ndarray | None = None) -> dict[str, Any]:
+def all_scores(
+    task: Task, labels: Labels, outputs: np.ndarray, calls: np.ndarray | None = None, adjusted: np.ndarray | None = None
+) -> dict[str, Any]:
     """An undefined score is None, and `undefined` beside it gives the reason. Only `per_class` follows `calls`."""
     scores: dict[str, Any] = {"undefined": {}}
+    forms = {"own": outputs} | ({} if adjusted is None else {"own adjusted": adjusted})
     for metric in map(METRICS.__getitem__, TASK_METRICS[task.kind]):
         try:
-            scores[metric.key] = metric.measure(labels, outputs).value
+            scores[metric.key] = metric.measure(labels, as_scored(task, metric, forms, "own")).value
         except UndefinedError as reason:
             scores[metric.key], scores["undefined"][metric.key] = None, str(reason)
     if task.regression:

@@ -12,7 +12,7 @@ from fedekd_app.data.ranges import Ranges
 from fedekd_app.errors import SettingsError
 from fedekd_app.evaluation.findings import calls_on, findings
 from fedekd_app.evaluation.metrics import METRICS
-from fedekd_app.evaluation.operating import OperatingPoint
+from fedekd_app.evaluation.operating import OperatingPoint, as_scored
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.suppression import made_public, public_groups, public_scores
 from fedekd_app.files import VERDICT_VERSION, read_versioned, write_json, write_text
@@ -68,7 +68,8 @@ def publish_configured(site: "ConfiguredSite", outcome: Outcome) -> None:
 def _publish(home: Path, task: Task, goal: Goal | None, outcome: Outcome, about: Mapping[str, Any]) -> None:
     splits = {name: split for name, split in (("validation", outcome.validation), ("test", outcome.test)) if split}
     record.save_outputs(home, splits, export.checksum_of(home / "model"))
-    _present(home / "model", task, _chosen(goal, task, outcome.validation) if goal else OperatingPoint(), splits, about)
+    point = _chosen(goal, task, outcome.validation) if goal else export.Exported.open(home / "model").point
+    _present(home / "model", task, point, splits, about)
 
 
 def set_goal(folder: Path, goal: Goal, data: tuple[str, Scored] | None = None) -> tuple[OperatingPoint, dict[str, Any]]:
@@ -105,8 +106,10 @@ def _chosen(goal: Goal, task: Task, samples: Scored | None) -> OperatingPoint:
 
 def _validation_scores(task: Task, validation: Scored) -> list[float | None]:
     """The previous model's, and the new one's."""
-    outputs = (validation.outputs["previous"], validation.outputs["new"])
-    return [METRICS[task.metric].of(validation.labels, own) for own in outputs]
+    metric = METRICS[task.metric]
+    return [
+        metric.of(validation.labels, as_scored(task, metric, validation.outputs, one)) for one in ("previous", "new")
+    ]
 
 
 def _present(

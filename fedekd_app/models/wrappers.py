@@ -20,10 +20,16 @@ class Member:
     offset: Tensor | None = None
     #: For a model fitted on the validation rows too: each of the site's `Vectors`' outputs, by cross-validation.
     held_out: Tensor | None = None
+    #: Added to the whole predictor's logits for a call, and never for a probability. All its members hold the same.
+    adjustment: tuple[float, ...] = ()
 
     def outputs(self, inputs: Inputs) -> Tensor:
         outputs = call(self.model, inputs)
         return outputs if self.offset is None else outputs + self.offset.to(outputs.device)
+
+
+def adjustment_of(members: Mapping[str, Member]) -> tuple[float, ...]:
+    return next(iter(members.values())).adjustment
 
 
 class Blend(nn.Module):

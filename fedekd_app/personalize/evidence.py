@@ -1,4 +1,4 @@
-"""How strongly a site's validation samples speak for some outputs, in the terms of the task's metric."""
+"""How strongly a site's validation samples speak for some outputs."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,32 +6,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedekd_app.distill.tasks import EPSILON, REGRESSION, Objective
+from fedekd_app.distill.tasks import EPSILON, MULTI_LABEL, REGRESSION, Objective
 from fedekd_app.evaluation.metrics import Labels, Metric
 from fedekd_app.training.samples import Samples
 
 
 class Calibration(NamedTuple):
-    """Logits become logits / temperature − tilt · the prior: log class shares, or each label's log odds."""
+    """Probabilities come from logits / temperature, and calls from those plus tilt · `Judge.adjustment`."""
 
     temperature: float = 1.0
     tilt: float = 0.0
 
 
-_TEMPERATURES = [Calibration(t) for t in (0.5, 0.7, 1.0, 1.4, 2.0, 2.8)]
-_TILTS = [Calibration(tilt=step / 4) for step in range(6)]
-#: The calibrations that change each metric.
-_CALIBRATIONS = {
-    "log-loss": [*_TEMPERATURES, *map(Calibration, (4.0, 5.6, 8.0))],
-    "balanced-accuracy": _TILTS,
-    "kappa": _TILTS,
-}
-#: These are judged by the training loss. For accuracy it is a steadier guide than a few dozen rights and wrongs.
-JUDGED_BY_LOSS = ("accuracy", "log-loss", "rmse")
+TEMPERATURES = (0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 5.6, 8.0)
+_FOR_ACCURACY = TEMPERATURES[:6]
+_RARE = 0.3  # of an even share, so 15% for one of two classes
 
 
 @dataclass(frozen=True)
 class Judge:
+    """Classes are judged by the loss under every metric: it is the steadier guide, and keeps probabilities true."""
+
     task: Objective
     metric: Metric
     train: Samples
@@ -41,28 +36,40 @@ class Judge:
     tempers: bool = True
 
     @property
-    def calibrations(self) -> list[Calibration]:
-        options = [] if self.task is REGRESSION else _CALIBRATIONS.get(self.metric.name, [])
-        return options if self.tempers or options is _TILTS else []
+    def by_loss(self) -> bool:
+        return self.task is not REGRESSION or self.metric.name == "rmse"
 
-    def prior(self, outputs: int) -> Tensor:
-        return self.task.prior(self.train.targets, outputs).cpu()
+    def adjustment(self, outputs: int) -> Tensor:
+        """What takes this site's mix of classes out of its logits. A class that it never saw gains nothing."""
+        prior = self.task.prior(self.train.targets, outputs).cpu()
+        if self.task is MULTI_LABEL:
+            targets = self.train.targets.cpu().reshape(-1, outputs)
+            return -prior.where((targets > 0).any(0) & (targets == 0).any(0), 0)
+        seen = prior.exp() * (len(self.train.targets) + outputs) > 1.5  # the prior adds one sample to each class
+        return (prior.max() - prior).where(seen, 0)
+
+    def has_rare_class(self, outputs: int) -> bool:
+        if self.task is REGRESSION:
+            return False
+        prior, adjusted = self.task.prior(self.train.targets, outputs).cpu(), self.adjustment(outputs) != 0
+        shares = 2 * (-prior.abs()).sigmoid() if self.task is MULTI_LABEL else outputs * prior.exp()
+        return bool((shares[adjusted] < _RARE).any())
 
     def evidence(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """A log-likelihood. Where the metric implies none, it is the score times the number of samples."""
-        count, regression = len(targets), self.task is REGRESSION
-        if self.metric.name in JUDGED_BY_LOSS:
-            losses = self.task.loss(outputs, targets)
-            return -0.5 * count * (losses.mean() + EPSILON).log() if regression else -losses.sum()
-        outputs, targets = (x.numpy() * self.units[1] + self.units[0] for x in (outputs.double(), targets.double()))
-        score = torch.tensor(self.metric.of(Labels(self.task.kind, targets), outputs) or 0.0)
-        return count * (score if self.metric.sign > 0 else -(score + EPSILON).log())
+        """A log-likelihood."""
+        if not self.by_loss:
+            return self.by_metric(outputs, targets)
+        losses = self.task.loss(outputs, targets)
+        return -0.5 * len(targets) * (losses.mean() + EPSILON).log() if self.task is REGRESSION else -losses.sum()
 
-    def by_calibration(self, options: list[Calibration], outputs: Tensor, targets: Tensor) -> Tensor:
-        prior = self.prior(outputs.shape[1]) if any(option.tilt for option in options) else 0.0
-        return torch.stack([self.evidence(outputs / t - tilt * prior, targets) for t, tilt in options])
+    def by_metric(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Where the metric implies no likelihood, it is the score times the number of samples."""
+        values, truth = (x.numpy() * self.units[1] + self.units[0] for x in (outputs.double(), targets.double()))
+        score = torch.tensor(self.metric.of(Labels(self.task.kind, truth), values) or 0.0)
+        return len(targets) * (score if self.metric.sign > 0 else -(score + EPSILON).log())
 
     def marginal(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The evidence, whatever the calibration turns out to be. Accuracy, for one, is the same at any temperature."""
-        options = _TEMPERATURES if self.metric.name == "accuracy" else self.calibrations
-        return self.by_calibration(options or [Calibration()], outputs, targets).logsumexp(0)
+        """The evidence, whatever the temperature turns out to be. Accuracy, for one, is the same at any."""
+        free = TEMPERATURES if self.tempers and self.task is not REGRESSION else (1.0,)
+        temperatures = _FOR_ACCURACY if self.metric.name == "accuracy" else free
+        return torch.stack([self.evidence(outputs / one, targets) for one in temperatures]).logsumexp(0)

@@ -14,10 +14,11 @@ from fedekd_app.config.catalogue import FINE_TUNE_LR
 from fedekd_app.config.sections import Personalize
 from fedekd_app.distill.tasks import REGRESSION
 from fedekd_app.evaluation.metrics import METRICS
+from fedekd_app.evaluation.operating import ADJUSTED_METRICS
 from fedekd_app.methods.interface import Candidates, SiteRound, no_vectors
 from fedekd_app.models.wrappers import Blend, Member
-from fedekd_app.personalize.evidence import JUDGED_BY_LOSS, Calibration, Judge
-from fedekd_app.personalize.weighing import blend_weights, calibrate
+from fedekd_app.personalize.evidence import Calibration, Judge
+from fedekd_app.personalize.weighing import blend_weights, fit_temperature, fit_tilt
 from fedekd_app.seeds import derive
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.linear import LinearFits
@@ -59,11 +60,14 @@ class Personalizer:
     judge: Judge
     site: SiteRound
     new_linear: Callable[[], nn.Module] = no_vectors
+    #: False where a goal sets the threshold, and on a benchmark, whose rare classes are made by its partition.
+    finds_rare_classes: bool = True
 
     @property
     def needs_validation(self) -> bool:
         asked = (self.settings.blend, self.settings.fine_tune_epochs, self.settings.fall_back)
-        return any(asked) or bool(self.judge.calibrations)
+        calibrated = self.judge.metric.name in ("log-loss", *ADJUSTED_METRICS) and self.site.task is not REGRESSION
+        return any(asked) or calibrated
 
     def predictor(self, candidates: Candidates, given: Choices | None = None) -> Predictor:
         """Fine-tune, blend and calibrate: on validation data, or as `given`."""
@@ -77,42 +81,35 @@ class Personalizer:
             members["twin"] = Member(twin)
         if blends and self.settings.linear:
             members["linear"] = self._linear
-        choices = given or self._choose(members, epochs)
-        if not given and (temperature := self._tempered(self._as_chosen(members, choices))) != 1:
-            choices = replace(choices, calibration=choices.calibration._replace(temperature=temperature))
+        if not (choices := given):
+            choices = Choices(epochs, self._weights(members), Calibration())
+            choices = replace(choices, calibration=Calibration(self._temperature(self._as_chosen(members, choices))))
+            tilt = self._tilt(self._as_chosen(members, choices))
+            choices = replace(choices, calibration=choices.calibration._replace(tilt=tilt))
         return Predictor(self._as_chosen(members, choices), choices)
 
     def _as_chosen(self, members: Mapping[str, Member], choices: Choices) -> dict[str, Member]:
         temperature, tilt = choices.calibration
-
-        def final(role: str, member: Member) -> Member:
-            offset = member.offset
-            if tilt:
-                shift = -tilt * self.judge.prior(self._outputs(member))
-                offset = shift if offset is None else offset.cpu() + shift
-            return Member(member.model, choices.weights[role] / temperature, offset, member.held_out)
-
-        return {role: final(role, member) for role, member in members.items()}
+        exact = (tilt * self.judge.adjustment(self._outputs(members))).tolist() if tilt else []
+        adjustment = tuple(round(value, 1) for value in exact)  # more digits would tell a small class's size
+        return {
+            role: replace(member, weight=choices.weights[role] / temperature, adjustment=adjustment)
+            for role, member in members.items()
+        }
 
     def prefers(self, first: Predictor, second: Predictor) -> bool:
         outputs, targets = self._validated([first.members, second.members])
         return bool(self.judge.marginal(outputs[:, 0], targets) > self.judge.marginal(outputs[:, 1], targets))
 
-    def _choose(self, members: Mapping[str, Member], epochs: int) -> Choices:
+    def _weights(self, members: Mapping[str, Member]) -> dict[str, float]:
         if any(member.held_out is not None for member in members.values()):
-            return self._choose_by_folds(members, epochs)
-        weights, calibration = {role: member.weight for role, member in members.items()}, Calibration()
-        blends = self.settings.blend and len(members) > 1
-        if blends or self.judge.calibrations:
-            outputs, targets = self._validated([{role: replace(one, weight=1.0)} for role, one in members.items()])
-            if blends:
-                weights = dict(zip(members, blend_weights(self.judge, list(members), outputs, targets), strict=True))
-            if self.judge.calibrations:
-                blended = torch.einsum("smo,m->so", outputs, torch.tensor(list(weights.values())))
-                calibration = calibrate(self.judge, blended, targets)
-        return Choices(epochs, weights, calibration)
+            return self._weights_by_folds(members)
+        if not (self.settings.blend and len(members) > 1):
+            return {role: member.weight for role, member in members.items()}
+        outputs, targets = self._validated([{role: replace(one, weight=1.0)} for role, one in members.items()])
+        return dict(zip(members, blend_weights(self.judge, list(members), outputs, targets), strict=True))
 
-    def _choose_by_folds(self, members: Mapping[str, Member], epochs: int) -> Choices:
+    def _weights_by_folds(self, members: Mapping[str, Member]) -> dict[str, float]:
         """The linear members are weighed on every row, and then as one against the networks, on validation rows."""
         judge, targets = replace(self.judge, tempers=False), self.site.vectors().targets
         held_out = {role: member.held_out for role, member in members.items() if member.held_out is not None}
@@ -121,17 +118,35 @@ class Personalizer:
         teams = {role: {role: replace(one, weight=1.0)} for role, one in members.items() if role not in shares}
         teams["linear"] = {role: replace(members[role], weight=share) for role, share in shares.items()}
         whole = dict(zip(teams, blend_weights(judge, list(teams), *self._validated([*teams.values()])), strict=True))
-        weights = {role: whole[name] * one.weight for name, team in teams.items() for role, one in team.items()}
-        linear = torch.einsum("smo,m->so", outputs, torch.tensor(list(shares.values())))
-        return Choices(epochs, weights, calibrate(judge, linear, targets) if judge.calibrations else Calibration())
+        return {role: whole[name] * one.weight for name, team in teams.items() for role, one in team.items()}
 
-    def _tempered(self, members: Mapping[str, Member]) -> float:
-        """The temperature that makes the probabilities mean what they say, where the metric has not chosen one."""
-        tuned = self.judge.metric.name == "log-loss" or any(one.held_out is not None for one in members.values())
+    def _temperature(self, members: Mapping[str, Member]) -> float:
+        """It makes the probabilities mean what they say. A linear member's penalty has already done so."""
+        tuned = any(one.held_out is not None for one in members.values())
         if tuned or self.site.task is REGRESSION or "validation" not in self.site.samples:
             return 1.0
         outputs, targets = self._validated([members])
-        return calibrate(replace(self.judge, metric=METRICS["log-loss"]), outputs[:, 0], targets).temperature
+        return fit_temperature(self.judge, outputs[:, 0], targets)
+
+    def _tilt(self, members: Mapping[str, Member]) -> float:
+        """How far calls favour the rarer classes: as the metric asks, or else so that a rare class is found."""
+        judge = self.judge
+        if self.site.task is REGRESSION or "validation" not in self.site.samples:
+            return 0.0
+        if judge.metric.name not in ADJUSTED_METRICS:
+            if not (self.finds_rare_classes and judge.has_rare_class(self._outputs(members))):
+                return 0.0
+            judge = replace(judge, metric=METRICS["balanced-accuracy"])
+        return fit_tilt(judge, *self._held_out(members))
+
+    def _held_out(self, members: Mapping[str, Member]) -> tuple[Tensor, Tensor]:
+        """The linear members' outputs on every row, where they carry the predictor, or else the validation rows'."""
+        linear = [(one.weight, one.held_out) for one in members.values() if one.held_out is not None]
+        if (total := sum(weight for weight, _ in linear)) > 0.5:
+            outputs = torch.stack([weight / total * held_out for weight, held_out in linear]).sum(0)
+            return outputs, self.site.vectors().targets
+        outputs, targets = self._validated([members])
+        return outputs[:, 0], targets
 
     def _validated(self, predictors: Sequence[Mapping[str, Member]]) -> tuple[Tensor, Tensor]:
         return unseen_outputs(self.site.validation, self.site.engine, predictors)
@@ -145,8 +160,9 @@ class Personalizer:
         model.load_state_dict(tuned.state_dict)
         return Member(model, held_out=tuned.held_out)
 
-    def _outputs(self, member: Member) -> int:
-        return self.site.engine.frozen(member.model)(next(self.site.train.in_order())[0][:2]).shape[1]
+    def _outputs(self, members: Mapping[str, Member]) -> int:
+        model = next(iter(members.values())).model
+        return self.site.engine.frozen(model)(next(self.site.train.in_order())[0][:2]).shape[1]
 
     def _fine_tuned(self, member: Member, given: int | None) -> tuple[Member, int]:
         """A copy after the best number of epochs on the site's labels, which may be none."""
@@ -162,7 +178,7 @@ class Personalizer:
             if given:
                 return epochs
             outputs, targets = outputs_on(site.validation, learner.frozen())
-            if self.judge.metric.name in JUDGED_BY_LOSS:
+            if self.judge.by_loss:
                 return -float(site.label_loss(outputs, targets))
             return float(self.judge.marginal(outputs.cpu(), targets.cpu()))
 

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fedekd_app.personalize.evidence import Calibration, Judge
+from fedekd_app.personalize.evidence import TEMPERATURES, Judge
 
 _GRID = 10
 _LONG_ODDS = 9
+_TILTS = torch.arange(6) / 4
 
 
 def blend_weights(judge: Judge, roles: Sequence[str], outputs: Tensor, targets: Tensor) -> list[float]:
@@ -47,8 +48,15 @@ def _teams(roles: Sequence[str]) -> list[tuple[Sequence[str], float]]:
     return [(roles, 1), (["linear"], _LONG_ODDS)]
 
 
-def calibrate(judge: Judge, outputs: Tensor, targets: Tensor) -> Calibration:
-    options = judge.calibrations
-    posterior = judge.by_calibration(options, outputs, targets).softmax(0)
-    temperatures, tilts = torch.tensor(options).T
-    return Calibration(float((posterior @ temperatures.log()).exp()), float(posterior @ tilts))
+def fit_temperature(judge: Judge, outputs: Tensor, targets: Tensor) -> float:
+    posterior = torch.stack([judge.evidence(outputs / one, targets) for one in TEMPERATURES]).softmax(0)
+    return float((posterior @ torch.tensor(TEMPERATURES).log()).exp())
+
+
+def fit_tilt(judge: Judge, outputs: Tensor, targets: Tensor) -> float:
+    """With no rare sample to judge by, the whole adjustment is right for calibrated probabilities."""
+    if len(targets.nan_to_num().unique()) < 2:
+        return 1.0
+    adjustment = judge.adjustment(outputs.shape[1])
+    evidence = torch.stack([judge.by_metric(outputs + tilt * adjustment, targets) for tilt in _TILTS])
+    return float(evidence.softmax(0).float() @ _TILTS)

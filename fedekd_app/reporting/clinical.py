@@ -6,6 +6,7 @@ from typing import Any
 
 from fedekd_app.evaluation.intervals import HARMED, HELPED
 from fedekd_app.evaluation.metrics import METRICS
+from fedekd_app.evaluation.operating import ADJUSTED_METRICS
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_point, with_interval
 from fedekd_app.reporting.figures import Chart, Charts
 from fedekd_app.reporting.page import MOST_CLASSES_SHOWN
@@ -38,8 +39,8 @@ common as in these samples.</p>{% endif %}
 {% endif %}
 {% if plots %}{{ parts.gallery(plots, "wide") }}{% endif %}
 <h3>Overall</h3>{{ parts.table(scores) }}
-{% if record.get("operating_point") %}<p class="note">Accuracy, balanced accuracy and κ are those of the likeliest
-class, whatever the threshold.</p>{% endif %}
+{% if record.get("operating_point") %}<p class="note">Accuracy, balanced accuracy and κ are those of
+{{ counted }}, whatever the threshold.</p>{% endif %}
 {% for name, reason in undefined %}<p class="note">There is no {{ name }}, since {{ reason }}.</p>{% endfor %}
 {% if groups %}<h2>By group</h2><p class="note">A small group's scores vary widely by chance, and among many groups one
 may pass for helped or harmed by chance too.</p>
@@ -69,6 +70,7 @@ def clinical_parts(record: Json, charts: Charts, final: str = "joined") -> Json:
         "mistakes": many and "confusion" in record and _mistakes(record["classes"], record["confusion"]),
         "confusions": [(name, zip(record["classes"], rows, strict=True)) for name, rows in confusions if rows],
         "plots": list(_plots(record, arms, charts)),
+        "counted": "the calls that suit the metric" if record["metric"] in ADJUSTED_METRICS else "the likeliest class",
         "scores": [["", *arms.values()], *overall],
         "undefined": [(metric.label, undefined[metric.key]) for metric in METRICS.values() if metric.key in undefined],
         "groups": [_groups(show, column, groups, arms) for column, groups in record.get("groups", {}).items()],

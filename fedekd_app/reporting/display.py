@@ -86,11 +86,12 @@ def with_interval(entry: Mapping[str, Any], key: str) -> str:
 
 
 def describe_point(point: Mapping[str, Any] | None, multi_label: bool) -> str:
-    if not (point and point["thresholds"]):
+    if not point or (point["goal"] and not point["thresholds"]):
         return f"The model calls {'each label that is likelier than not' if multi_label else 'the likeliest class'}."
     cuts = ", and ".join(f"{name!r} above {entry['probability']:.3g}" for name, entry in point["thresholds"].items())
-    cuts = cuts.replace(" above ", " above a probability of ", 1)
-    return f"The model calls {cuts}. That was chosen on {point['chosen_on']}, for {Goal(**point['goal'])}."
+    cuts = cuts.replace(" above ", " above a probability of ", 1) or "a rare class sooner than the likeliest"
+    aim = f"for {Goal(**point['goal'])}" if point["goal"] else "so that a rare class is found too"
+    return f"The model calls {cuts}. That was chosen on {point['chosen_on']}, {aim}."
 
 
 def describe_predictor(site: SiteResult) -> str:

@@ -10,14 +10,14 @@ from fedekd_app.config.catalogue import TASK_METRICS
 from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.intervals import compare
 from fedekd_app.evaluation.metrics import METRICS, Labels
+from fedekd_app.evaluation.operating import Outputs, as_scored, with_adjusted
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.suppression import TELL_CLASS_SIZES, has_small_class
-from fedekd_app.models.wrappers import Blend, Member
+from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.personalize.predictor import Choices, Predictor, unseen_outputs
 from fedekd_app.site.fold import Fold, Metrics
 from fedekd_app.site.outcome import Outcome, Previous
 
-Outputs = dict[str, np.ndarray]
 Members = Mapping[str, Member]
 
 
@@ -67,7 +67,12 @@ def _validate(fold: Fold, teams: Mapping[str, Members], previous: Mapping[str, P
     for arm, own in previous.items():
         if len(own.rows):
             outputs[_RIVALS[arm][0]][own.rows] = own.held_out
-    return outputs, fold.data.labels.get("validation") or Labels(fold.plan.task.kind, targets.numpy())
+    labels = fold.data.labels.get("validation") or Labels(fold.plan.task.kind, targets.numpy())
+    return _with_adjusted(outputs, teams), labels
+
+
+def _with_adjusted(outputs: Outputs, teams: Mapping[str, Members]) -> Outputs:
+    return with_adjusted(outputs, {name: adjustment_of(team) for name, team in teams.items() if name in outputs})
 
 
 def _with_previous(fold: Fold, teams: dict[str, Members], *, validates: bool) -> tuple[Outputs, Labels] | None:
@@ -85,12 +90,13 @@ def _with_previous(fold: Fold, teams: dict[str, Members], *, validates: bool) ->
 
 
 def _decide(fold: Fold, teams: dict[str, Members], outputs: Outputs, labels: Labels) -> None:
-    metric = METRICS[fold.plan.task.metric]
+    task, metric = fold.plan.task, METRICS[fold.plan.task.metric]
     for arm, (previous, new) in _RIVALS.items():
         if previous in teams:
-            before, now = (metric.of(labels, outputs[name]) or 0.0 for name in (previous, new))
+            before, now = (metric.of(labels, as_scored(task, metric, outputs, one)) or 0.0 for one in (previous, new))
             if metric.sign * (before - now) > 0:
                 teams[arm], outputs[arm] = teams[previous], outputs[previous]
+                outputs[f"{arm} adjusted"] = outputs[f"{previous} adjusted"]
 
 
 def _test(fold: Fold, teams: Mapping[str, Members]) -> tuple[Outputs, Labels] | None:
@@ -121,7 +127,7 @@ def _test(fold: Fold, teams: Mapping[str, Members]) -> tuple[Outputs, Labels] | 
     }
     if twin:
         twin.lend(torch.from_numpy(outputs["twin"]))
-    return outputs, labels
+    return _with_adjusted(outputs, teams), labels
 
 
 def _identity(member: Member) -> tuple[int, int]:
@@ -136,7 +142,9 @@ def _aggregates(task: Task, labels: Labels, outputs: Outputs, discreet: bool) ->
     sent = [name for name in TASK_METRICS[task.kind] if name == task.metric or not (small and name in TELL_CLASS_SIZES)]
     for prefix, predictor in (("", "final"), ("local-", "alone")):
         for name in sent if predictor in outputs else ():
-            values[prefix + ("score" if name == task.metric else name)] = METRICS[name].of(labels, outputs[predictor])
+            scored = as_scored(task, METRICS[name], outputs, predictor)
+            values[prefix + ("score" if name == task.metric else name)] = METRICS[name].of(labels, scored)
+    outputs = {name: as_scored(task, metric, outputs, name) for name in outputs}
     others = [name for name in ("private", "twin", "previous") if name in outputs]
     values |= {f"{name}-score": metric.of(labels, outputs[name]) for name in others}
     if values.get("local-score") is not None:

@@ -19,6 +19,7 @@ from fedekd_app.data.sources import read_labelled
 from fedekd_app.data.unused import widened
 from fedekd_app.errors import DataError
 from fedekd_app.evaluation.metrics import Labels
+from fedekd_app.evaluation.operating import with_adjusted
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.site.export import Exported
 from fedekd_app.site.prediction import open_table, outputs_of, stored_batches, warn_of_units
@@ -56,9 +57,8 @@ def evaluate(
     patients = None if pool.patients is None else np.unique(pool.patients[rows], return_inverse=True)[1]
     groups = {name: values[rows].tolist() for name, values in pool.groups.items()}
     labels = Labels(task.kind, pool.targets[rows], None, patients)
-    scored = Scored(
-        labels, {"final": outputs}, np.zeros(len(ids), int), ids, groups, patient_ids=patient_ids(pool, rows)
-    )
+    final = with_adjusted({"final": outputs}, {"final": model.point.adjustment})
+    scored = Scored(labels, final, np.zeros(len(ids), int), ids, groups, patient_ids=patient_ids(pool, rows))
     return Evaluated(source.name, model, scored, np.array([bool(names) for names in outside]))
 
 

@@ -25,7 +25,7 @@ from fedekd_app.files import read_versioned, tensor_metadata, write_json
 from fedekd_app.models import encoders
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.encoders import Encoded
-from fedekd_app.models.wrappers import Blend, Member
+from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.seeds import derive
 from fedekd_app.site import encoding
 from fedekd_app.site.encoding import LocalEncoder, read_encoder
@@ -93,6 +93,7 @@ def export(folder: Path, name: str, plan: Plan, predictor: Blend, origin: Origin
         "reader_version": origin.reader_version,
         "encoder": encoder and encoder.description,
         "members": members,
+        "adjustment": adjustment_of(predictor.members),
         "ranges": origin.ranges and origin.ranges.stored(),
         "scores": {},
     }
@@ -180,7 +181,9 @@ class Exported:
 
     @property
     def point(self) -> OperatingPoint:
-        return OperatingPoint.restore(self.card.get("operating_point"), self.task.classes)
+        return OperatingPoint.restore(
+            self.card.get("operating_point"), self.task.classes, self.card.get("adjustment", ())
+        )
 
     @property
     def ranges(self) -> Ranges:
@@ -235,7 +238,7 @@ class Exported:
             # Versions 1 and 2 have the offset on the card.
             offset = torch.tensor(entry["offset"]) if entry.get("offset") else weights.get(f"{role}-prior/offset")
             model = Ignoring(model, self.task, self.unused) if self.unused else model
-            members[role] = Member(model, entry["weight"], offset)
+            members[role] = Member(model, entry["weight"], offset, adjustment=self.point.adjustment)
         blend = Blend(members).eval()
         if "probe" in note:
             scored = torch.tensor(note["probe"])

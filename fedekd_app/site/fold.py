@@ -213,7 +213,8 @@ class Fold:
         asked = {key: value for key, value in self.plan.personalize if value is not None}
         site = self._site(self.plan.rounds + 1)
         judge = Judge(site.task, METRICS[self.plan.task.metric], site.train, self.data.units)
-        return Personalizer(self.method.personalization().model_copy(update=asked), judge, site, self.setup.new_linear)
+        settings, finds_rare = self.method.personalization(), not (self.plan.goal or self.plan.is_benchmark)
+        return Personalizer(settings.model_copy(update=asked), judge, site, self.setup.new_linear, finds_rare)
 
 
 @contextmanager

@@ -25,9 +25,15 @@ class _Calling(nn.Module):
     def __init__(self, model: nn.Module, exported: Exported) -> None:
         super().__init__()
         self.model, self.task, self.thresholds = model, exported.task, exported.point.thresholds
+        self.adjustment = exported.point.adjustment
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         outputs, indices = self.model(*inputs), range(self.task.outputs)
+        if not self.thresholds:
+            adjusted = outputs + torch.tensor(self.adjustment)
+            if self.task.multi_label:
+                return outputs, outputs.sigmoid(), (adjusted > 0).long()
+            return outputs, outputs.softmax(1), adjusted.argmax(1)
         if self.task.multi_label:
             thresholds = torch.tensor([self.thresholds.get(index, 0.0) for index in indices])
             return outputs, outputs.sigmoid(), (outputs > thresholds).long()
@@ -85,7 +91,7 @@ def _forget_sources(message: Any) -> None:
 
 def _traced(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor]) -> Any:
     names: Sequence[str] = ["outputs"]
-    if exported.point.thresholds:
+    if exported.point.thresholds or any(exported.point.adjustment):
         model, names = _Calling(model, exported).eval(), ["outputs", "probabilities", "prediction"]
     inputs, shapes = tuple(batch[:2].clone() for batch in trial.values()), torch.export.ShapesCollection()
     for batch in inputs:
