@@ -40,7 +40,7 @@ class Consortium:
         self.north = folder / "sites/north"
         for name in NAMES:
             file = folder / "sites" / name / "site.toml"
-            text = file.read_text().replace('data = "data"', f'data = "{folder / name}.csv"')
+            text = file.read_text().replace('data = "data"', f'data = "{folder / name}.csv"\npatient = false')
             if name == "north":
                 text = (text.replace("require-approval", "# ") if "require-approval" in policy else text) + policy
             file.write_text(text)

@@ -1,5 +1,7 @@
 """Folds never touch the rows that the data marks for testing."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -30,3 +32,14 @@ def test_folds_divide_all_rows_but_those_marked_test(marks, head, tmp_path, capl
     assert len(site.folds) == 4 and all(rows(fit.splits.values()) == free for fit in site.folds)
     assert rows([site.splits["test"]]) == free
     assert ("30 sample(s) are marked for testing" in caplog.text) == ("test" in marks)
+
+
+def test_folds_that_release_0_2_made_are_resumed_as_they_were(tmp_path):
+    site = site_with(tmp_path, ["train"])
+    site.read()
+    (site.home / "state").mkdir(parents=True)
+    for fit, path in zip(site.folds, site._snapshots(site.home), strict=True):
+        replace(fit, reader_version=2).save(path)
+    resumed = site_with(tmp_path, ["train", "test"])
+    resumed.read()
+    assert [fit.checksum for fit in resumed.folds] == [fit.checksum for fit in site.folds]

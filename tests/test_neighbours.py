@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from flwr.app import Array
 from support import TABLE_TASK, round_of, run, table, table_experiment
 from test_consent import Consortium
 
 from fedekd_app.config.loading import load_settings
-from fedekd_app.errors import DataError, SettingsError
+from fedekd_app.errors import DataError, FederationError, SettingsError
 from fedekd_app.federation.client import app
 from fedekd_app.site.by_patient import by_patient
 from fedekd_app.site.configured import ConfiguredSite
@@ -172,3 +173,22 @@ def test_a_patient_who_makes_every_arm_diverge_changes_no_reply(method, tmp_path
     )
     assert said == without and len(said) >= 5 and all(isinstance(reply, dict) for reply in said)
     assert "arm failed" in log and "has no final model" in log and "failed" not in quiet
+
+
+@pytest.mark.slow
+def test_the_alone_arm_starts_from_the_sites_own_weights(tmp_path):
+    def huge(message, context):
+        for key, array in message.content.get("arrays", {}).items() if not round_of(message) else ():
+            message.content["arrays"][key] = Array(np.full_like(array.numpy(), 3e38))
+        return app(message, context)
+
+    assert "failed" not in north_says(tmp_path, "", {}, huge)[1]
+
+
+@pytest.mark.slow
+def test_a_deployed_site_says_who_its_patients_are(tmp_path):
+    sites = Consortium(tmp_path)
+    (own := sites.north / "site.toml").write_text(own.read_text().replace("patient = false", ""))
+    with pytest.raises(FederationError, match="north cannot work with these settings"):
+        sites.run({"privacy.epsilon": 1})
+    assert "set patient" in next(sites.north.glob("state/2*/site.log")).read_text()

@@ -68,11 +68,14 @@ def approve(
 
 def _check_data(settings: Settings, site: DeployedSite) -> None:
     """Under ε a refusal would tell the coordinator of a patient, so doubts about the data are settled here."""
+    from fedekd_app.site.by_patient import check_named
     from fedekd_app.site.reading import read_samples
 
     site.policy.check(settings)
     with site_messages():
-        read_samples(settings_at(site, settings), site.name, site, site.state / "cache")
+        selections, _ = read_samples(settings_at(site, settings), site.name, site, site.state / "cache")
+    if not settings.partitioned:
+        check_named(site, selections["train"][0])
 
 
 def show_plan(settings: Settings, site: DeployedSite) -> None:

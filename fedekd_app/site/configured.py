@@ -26,13 +26,14 @@ from fedekd_app.methods.registry import ignored_settings, method_for
 from fedekd_app.models.build import Architecture
 from fedekd_app.privacy.release import Releases
 from fedekd_app.seeds import derive
-from fedekd_app.site.by_patient import by_patient
+from fedekd_app.site.by_patient import by_patient, check_named
 from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.site.feeding import Feed
 from fedekd_app.site.outcome import Outcome
+from fedekd_app.site.packing import unpack
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import FoldData, SiteSetup
-from fedekd_app.site.shared_model import check_shared, shared_architecture
+from fedekd_app.site.shared_model import check_shared, first_broadcast, shared_architecture
 from fedekd_app.site.store import Store
 from fedekd_app.tensorfile import Tensors
 from fedekd_app.training.engine import Engine
@@ -138,10 +139,11 @@ class ConfiguredSite:
             log.warning("the experiment sets %s for this site, but only site.toml counts here", ", ".join(lacking))
         if shared:
             check_shared(settings, shared[0])
-        if settings.cross_validation:
-            self.folds = self.split()
-        else:
-            self.folds = [SiteData.resumed(self._snapshots(self.home)[0], lambda: self.split()[0])]
+        split = cache(self.split)
+        self.folds = [
+            SiteData.resumed(path, partial(lambda index: split()[index], index))
+            for index, path in enumerate(self._snapshots(self.home))
+        ]
         self.check_patients()
         unnamed = self.data.splits["train"].patients is None and self.own.patient is not False
         if settings.privacy.epsilon and unnamed and not settings.data.name:
@@ -163,6 +165,8 @@ class ConfiguredSite:
         # A stored run goes on as it began. Under ε no reply may depend on the data, so `approve` has asked instead.
         strict = not (self.deployed and settings.privacy.epsilon) and not self._snapshots(self.home)[-1].exists()
         selections, moved = read_samples(settings, self.name, self.own, self.cache, strict=strict)
+        if self.deployed and settings.privacy.epsilon and not settings.partitioned:
+            check_named(self.own, selections["train"][0])
         if settings.earlier:
             from fedekd_app.site.earlier import check_not_anothers
 
@@ -199,6 +203,9 @@ class ConfiguredSite:
         if self.encoder:
             self.encoder.require(encoder)
         self.read()
+        if self.settings.privacy.epsilon:  # weights that the server chose could probe for a patient, at no cost
+            exact = first_broadcast(self.settings.unprotected(), self.width, pretrained=True)
+            initial = unpack(exact, self.settings.cross_validation)[-1]
         self.participant(lambda _: None).join(accepted, initial)
         for fold, path in zip(self.folds, self._snapshots(self.home), strict=True):
             fold.save(path)
