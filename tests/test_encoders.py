@@ -59,7 +59,7 @@ def images_encoded():
 
 
 def agrees_with_its_test_rows(home, images):
-    found, tested = predict(home / "model", images), pd.read_csv(home / "test.csv")
+    found, tested = predict(home / "model", images, code_dir=images.parent), pd.read_csv(home / "test.csv")
     calls = dict(zip(found.ids, found.predictions, strict=True))
     return [calls[name] for name in tested["id"]] == tested["prediction"].tolist()
 
@@ -87,7 +87,7 @@ def test_a_site_may_keep_its_own_network_beside_a_head(changes, experiment, tmp_
     shutil.rmtree(tmp_path / "cache")
     assert all(agrees_with_its_test_rows(out / "sites" / site, tmp_path / site) for site in ("north", "south"))
     assert load_file(out / "sites/north/model/weights.safetensors")["private/0.weight"].dim() == 4
-    assert load_model(out / "sites/north/model")(torch.zeros(3, 1, 12, 12)).shape == (3, 2)
+    assert load_model(out / "sites/north/model", code_dir=tmp_path)(torch.zeros(3, 1, 12, 12)).shape == (3, 2)
 
 
 def test_a_run_resumes_to_the_same_weights_though_its_cache_is_gone(experiment, tmp_path):

@@ -314,7 +314,8 @@ def test_renamed_images_keep_their_split_and_only_new_ones_are_encoded(tmp_path,
         assert {name.replace("old", "") for name in new if "old" in name} == set(old)
     assert sum(encoded) == 10
     model, dark = tmp_path / "second/sites/north/model", np.random.default_rng(0).integers(0, 9, (3, 12, 12), np.uint8)
-    assert predict(model, dark).outside.all() and not predict(model, tmp_path / "north").outside.any()
+    assert predict(model, dark, code_dir=tmp_path).outside.all()
+    assert not predict(model, tmp_path / "north", code_dir=tmp_path).outside.any()
     assert "distance from the usual image" in json.loads((model / "model.json").read_text())["ranges"]["bounds"]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedekd_app.config.site import Site
+from fedekd_app.data import identifiers
 from fedekd_app.data.partition import divided_patients
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import ask
@@ -135,6 +136,8 @@ def with_column(pool: Pool, sheet: Sheet, column: int | None, others: Collection
         pool = replace(pool, possible_patients={advice.format(name): ids for name, ids in repeated.items()})
     if column is None:
         return pool
+    written = identifiers.written(site.patient_pattern, sheet.text(column).tolist())
+    pool = replace(pool, patient_names=np.array(written, object))
     name, keys = sheet.header[column], ids_in(sheet, column)
     if rounded := [text for text in sheet.text(column).unique().tolist() if _EXPONENT.fullmatch(text)]:
         ask(
@@ -161,6 +164,8 @@ def with_images(pool: Pool, site: Site, paths: Sequence[str], tagged: Sequence[s
         return pool
     if site.patient_pattern:
         names = [path.rpartition("/")[2] for path in paths]
+        written = identifiers.matched(site.patient_pattern, pool.ids or paths, names, paths)
+        pool = replace(pool, patient_names=np.array(written, object))
         return _with_patients(pool, _extract(site.patient_pattern, pool.ids or paths, names, paths), "patient-pattern")
     unique = None if pool.patients is None else pool
     for source, keys in _found_in_images(paths, tagged, depth):

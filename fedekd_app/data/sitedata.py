@@ -186,9 +186,7 @@ class SiteData:
 def patient_ids(pool: Pool, rows: np.ndarray) -> list[str] | None:
     if pool.patients is None:
         return None
-    ids = next(
-        own for own in (getattr(pool, "patient_names", None), pool.patient_ids, pool.patients) if own is not None
-    )
+    ids = next(own for own in (pool.patient_names, pool.patient_ids, pool.patients) if own is not None)
     return list(map(str, ids[rows]))
 
 

@@ -16,6 +16,7 @@ from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.files import unwritable
 from fedekd_app.site.configured import ConfiguredSite
 from fedekd_app.site.reading import read_samples
+from fedekd_app.site.trial import try_export
 from fedekd_app.training.loop import LocalEpochs, fit
 
 
@@ -43,6 +44,7 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
     if site.encoder:
         card = site.encoder.card
         findings.notes.append(f"{card.name} gave {card.width} features an image, and has the hash {card.fingerprint}")
+    try_export(site)
     learner, objective = site.new_private(True), OBJECTIVES[task.kind]
     loss = fit(
         [learner],

@@ -206,6 +206,10 @@ class ConfiguredSite:
         if self.settings.privacy.epsilon:  # weights that the server chose could probe for a patient, at no cost
             exact = first_broadcast(self.settings.unprotected(), self.width, pretrained=True)
             initial = unpack(exact, self.settings.cross_validation)[-1]
+        if not accepted:
+            from fedekd_app.site.trial import try_export
+
+            try_export(self)
         self.participant(lambda _: None).join(accepted, initial)
         for fold, path in zip(self.folds, self._snapshots(self.home), strict=True):
             fold.save(path)
