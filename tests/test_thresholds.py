@@ -150,12 +150,12 @@ def finished(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_from_a_model_that_finds_nobody_to_one_in_use_elsewhere(finished):
+def test_from_a_model_with_no_goal_to_one_in_use_elsewhere(finished):
     import onnxruntime
 
     home, elsewhere = finished / "out/sites/north", finished / "elsewhere.csv"
-    assert "ill" not in predict(home / "model", elsewhere).predictions
-    assert "finds only 0% of" in (home / "report.html").read_text()
+    assert "ill" in predict(home / "model", elsewhere).predictions
+    assert "so that a rare class is found too" in (home / "report.html").read_text()
     assert "above a probability of 0.0" in cli("threshold", home / "model", "--sensitivity", 0.85)
 
     found, ill = predict(home / "model", elsewhere), pd.read_csv(elsewhere).outcome == "ill"

@@ -87,18 +87,19 @@ class OperatingPoint:
         return np.asarray(decided.argmax(1))
 
     def stored(self, task: Task) -> dict[str, Any] | None:
-        """An adjustment of two classes, or of labels, is told as the thresholds that it comes to."""
         if not (self.goal or any(self.adjustment)):
             return None
-        cuts = self.thresholds if self.goal else self._adjustment_as_thresholds(task)
         thresholds = {
             task.classes[index]: {"log_odds": odds, "probability": float(label_probabilities(np.array(odds)))}
-            for index, odds in cuts.items()
+            for index, odds in (self.thresholds if self.goal else self.cuts(task)).items()
         }
         goal = self.goal and self.goal.model_dump(mode="json", exclude_defaults=True)
         return {"goal": goal, "thresholds": thresholds, "chosen_on": self.chosen_on, "cautions": list(self.cautions)}
 
-    def _adjustment_as_thresholds(self, task: Task) -> dict[int, float]:
+    def cuts(self, task: Task) -> Mapping[int, float]:
+        """Its thresholds. An adjustment of two classes, or of labels, comes to some too."""
+        if self.thresholds or not any(self.adjustment):
+            return self.thresholds
         if task.multi_label:
             return {index: -value for index, value in enumerate(self.adjustment) if value}
         return {1: self.adjustment[0] - self.adjustment[1]} if task.outputs == 2 else {}

@@ -179,11 +179,11 @@ def _bounds_mistakes(task: Task, loss: float | None, rows: list[tuple[_Row, _Row
     """A mistake costs at least the loss at the threshold, so a very low loss would say that there were very few."""
     costs = []
     for index, (present, absent) in enumerate(rows):
-        odds = point.thresholds.get(index, 0.0)
+        odds = point.cuts(task).get(index, 0.0)
         if task.multi_label:
             costs.append((absent, np.logaddexp(0, odds)))
         elif task.outputs == 2:
-            odds -= point.thresholds.get(1 - index, 0.0)
+            odds -= point.cuts(task).get(1 - index, 0.0)
         costs.append((present, np.logaddexp(0, -odds)))
     least = sum(cost * min(row.candidates, default=0) for row, cost in costs)
     open_to = (len(_SMALL) - 1) * max((cost for row, cost in costs if row.hidden), default=0)

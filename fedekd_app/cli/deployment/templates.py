@@ -16,6 +16,7 @@ name = "{name}"
 coordinator = "{address}"
 data = "data"  # class folders, a CSV or an npz
 state = "state"  # the private model, its export, the log and the ledger
+# patient = "mrn"  # the column of patients' ids, or false where each row is another patient. A plan with ε needs it
 # model = "my_models:build"
 """
 POLICY = """
