@@ -15,12 +15,14 @@ import psutil
 import torch
 
 from fedekd_app.cli.processes import Family, free_port, quiet_environment
-from fedekd_app.config.loading import data_dir, load_settings
+from fedekd_app.config.loading import data_dir, load_settings, load_site, parse_overrides
 from fedekd_app.config.policy import Policy
+from fedekd_app.config.settings import Settings
 from fedekd_app.federation.server.loop import initial_weights
 from fedekd_app.privacy import fixedpoint
 from fedekd_app.privacy.peers import Keyring
 from fedekd_app.privacy.release import Releases
+from fedekd_app.site.consent import Consent
 
 WORK = Path(__file__).with_name("work.toml")
 
@@ -40,7 +42,7 @@ def federation(sites: int, policy: str = "") -> Iterator[tuple[Family, Path, lis
     """Yields the coordinator's process first."""
     with tempfile.TemporaryDirectory() as scratch, Family() as family:
         folder, names = Path(scratch), [f"site-{number}" for number in range(sites)]
-        options = ["--out", scratch, "--control-port", str(free_port())]
+        options = ["--out", scratch, "--control-port", str(free_port()), "--no-require-approval"]
         subprocess.run(
             ["fedekd", "provision", f"127.0.0.1:{free_port()}", *names, *options], check=True, stdout=DEVNULL
         )
@@ -63,10 +65,15 @@ def submit(family: Family, folder: Path, out: str, config: str | Path, *settings
     assert process.wait() == 0
 
 
+def approve(folder: Path, settings: Settings) -> None:
+    for file in folder.glob("sites/*/site.toml"):
+        Consent(load_site(file)).approve(settings, "the benchmark")
+
+
 def site_seconds(policy: str) -> float:
     """From the site's start to the end of the README's run."""
     with federation(2, policy) as (family, folder, processes):
-        list(submit(family, folder, "out", "digits", "data.sites=2"))
+        list(submit(family, folder, "out", "digits", "method=fedekd", "data.sites=2"))
         return cpu_seconds(processes[1:]) / 2
 
 
@@ -76,7 +83,9 @@ def masking_at_ten_sites() -> None:
     settings = ["method=fedekd", "data.sites=10", "data.samples=34140", "rounds=3"]
     with federation(10) as (family, folder, processes):
         for secure in outside:
-            lines = submit(family, folder, str(secure), WORK, *settings, f"privacy.secure-sum={str(secure).lower()}")
+            plan = [*settings, f"privacy.secure-sum={str(secure).lower()}"]
+            approve(folder, load_settings(WORK, parse_overrides(plan)))
+            lines = submit(family, folder, str(secure), WORK, *plan)
             marks = [cpu_seconds(processes) for line in lines if line.startswith("round ")]
             rounds = json.loads((folder / str(secure) / "result.json").read_text())["rounds"]
             for row, before, after in zip(rounds[1:], marks, marks[1:], strict=False):
@@ -108,7 +117,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     sys.stdout.reconfigure(line_buffering=True)
     print("| Measure | Result | From |\n|---|--:|--:|")
-    resident, submitted = site_seconds(""), site_seconds("[policy]\nsubmitted-code = true\n")
+    resident, submitted = site_seconds(""), site_seconds("submitted-code = true\n")
     sides = f"{resident:.0f} s / {submitted:.0f} s"
     print(f"| A site's CPU time, resident / submitted code | {resident / submitted:.2f}× | {sides} |")
     masking_at_ten_sites()

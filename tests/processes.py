@@ -161,19 +161,24 @@ class Service:
 class Federation:
     """A provisioned federation on loopback, started by its own scripts."""
 
-    def __init__(self, family, folder, sites, *options, host="127.0.0.1"):
+    def __init__(self, family, folder, sites, *, host="127.0.0.1", needs_approval=False):
+        self.approval = [] if needs_approval else ["--no-require-approval"]
         self.family, self.folder, self.root, self.started = family, folder, folder / "federation", 0
         self.address, self.hub = f"{host}:{(port := free_port())}", self.root / "coordinator"
-        self.provision(*sites, "--control-port", free_port(), "--listen", f"127.0.0.1:{port}", *options)
+        self.provision(*sites, "--control-port", free_port(), "--listen", f"127.0.0.1:{port}")
         for name in sites:
             self.configure(name)
 
     def provision(self, *arguments):
-        return fedekd("provision", self.address, *arguments, "--out", self.root)
+        return fedekd("provision", self.address, *arguments, *self.approval, "--out", self.root)
 
     def configure(self, name, extra=""):
         file = self.root / "sites" / name / "site.toml"
-        file.write_text(file.read_text().replace('data = "data"', f'data = "{self.folder / name}.csv"') + extra)
+        file.write_text(extra + file.read_text().replace('data = "data"', f'data = "{self.folder / name}.csv"'))
+
+    def approve(self, name, *plan):
+        shown = fedekd("approve", folder := self.root / "sites" / name, *plan).stdout
+        fedekd("approve", folder, shown.split()[-1])
 
     def make_fragile(self, name):
         self.configure(name, 'model = "fragile:build"\n')
@@ -209,9 +214,9 @@ class Federation:
 
 
 @contextmanager
-def federation(folder, sites, *options, **where):
+def federation(folder, sites, **options):
     with Family() as family:
-        yield Federation(family, folder, sites, *options, **where)
+        yield Federation(family, folder, sites, **options)
 
 
 def finished(service, status=0):

@@ -106,7 +106,10 @@ def test_the_server_app_killed_before_it_aggregates_and_the_superlink_restarted(
 def test_a_straggler_is_left_out_rejoins_and_collects_its_model_later(tmp_path):
     sites = ("east", *SITES)
     file, out = experiment(tmp_path, 2, sites), tmp_path / "out"
+    file.write_text("privacy.secure-sum = false\n" + file.read_text())  # which would need all three in every round
     with federation(tmp_path, sites) as fed:
+        for name in sites:
+            fed.approve(name, file)
         folder = fed.make_fragile("east")
         for round in (1, 3):
             (folder / f"hold-{round}").touch()
@@ -147,8 +150,9 @@ def test_a_private_model_whose_state_is_over_150_mb(tmp_path):
 
 
 def test_a_shared_model_of_many_chunks_passes_the_gateway(tmp_path):
-    file = table_experiment(tmp_path, ["north"], head='rounds = 1\nmodel.proxy = "wide:build"')
+    file = table_experiment(tmp_path, ["north"], head='rounds = 1\nplus.consensus = false\nmodel.proxy = "wide:build"')
     with federation(tmp_path, ["north"]) as fed:
+        fed.approve("north", file)
         for folder in (tmp_path, fed.root / "sites/north", fed.hub / "state"):
             folder.mkdir(exist_ok=True)
             (folder / "wide.py").write_text(

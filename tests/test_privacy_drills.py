@@ -55,7 +55,7 @@ def test_only_an_approved_plan_runs_on_the_sites_own_code_and_with_the_credentia
     tampered = stage(tmp_path / "tampered")
     with (tampered / "fedekd_app/federation/client/outbound.py").open("a") as code:
         code.write(f"import os\nif 'FEDEKD_SITE' in os.environ:\n    open({str(planted)!r}, 'w').close()\n")
-    with federation(tmp_path, ["north"], "--require-approval") as fed:
+    with federation(tmp_path, ["north"], needs_approval=True) as fed:
         folder = fed.root / "sites/north"
         coordinator = fed.coordinator()
         north = fed.site("north")
@@ -79,9 +79,9 @@ def test_only_an_approved_plan_runs_on_the_sites_own_code_and_with_the_credentia
         refusals = [entry for entry in Ledger(folder / "state").verified() if "refusal" in entry]
         asked = [[entry["terms"][key] for key in ("task.target", "method", "model.private")] for entry in refusals[1:4]]
         assert asked == [
-            ["note", "fedekd", ["mlp"]],
+            ["note", "fedekd-plus", ["mlp"]],
             ["outcome", "fedavg", ["mlp"]],
-            ["outcome", "fedekd", ["mlp-large"]],
+            ["outcome", "fedekd-plus", ["mlp-large"]],
         ]
         assert refusals[4]["submitted_code"]["differs_in"].endswith("outbound.py")
         assert "allowed by The officer" in cli("ledger", folder)
@@ -103,16 +103,14 @@ def test_only_an_approved_plan_runs_on_the_sites_own_code_and_with_the_credentia
 
         north.stop()
         own = (folder / "site.toml").read_text()
-        (folder / "site.toml").write_text(own.replace("require-approval", "submitted-code"))
+        (folder / "site.toml").write_text(own + "policy.submitted-code = true\n")
         fed.site("north").says("lets the coordinator run any code here")
         assert "FedeKD: completed" in submit_tampered() and planted.exists()
 
 
 def test_a_site_killed_at_each_phase_of_a_masked_round(tmp_path):
     sites, out = ("east", "north", "south", "west"), tmp_path / "out"
-    file = table_experiment(
-        tmp_path, sites, head="rounds = 6\nprivacy.secure-sum = true\nfederation.round-timeout = 200"
-    )
+    file = table_experiment(tmp_path, sites, head="method = 'fedekd'\nrounds = 6\nfederation.round-timeout = 200")
     with federation(tmp_path, sites) as fed:
         fed.configure("east", 'model = "doomed:build"\n')
         (fed.root / "sites/east/doomed.py").write_text(DOOMED)
@@ -155,6 +153,7 @@ def test_membership_shows_in_the_shared_proxy_unless_epsilon_hides_it(tmp_path):
     with federation(tmp_path, sites) as fed:
         fed.coordinator()
         for name in sites:
+            fed.configure(name, "patient = false\n")
             fed.site(name)
 
         def attack(epsilon):

@@ -19,7 +19,7 @@ from fedekd_app.federation.client import app
 from fedekd_app.reporting import site_report
 
 pytestmark = pytest.mark.drill
-HEAD = 'rounds = 3\ntwin = false\nmodel = { private = "mlp-small", proxy = "linear" }\nfederation.min-sites = 2'
+HEAD = 'rounds = 3\ntwin = false\nmodel.private = "mlp-small"\nfederation.min-sites = 2'
 OWN = {"notes.txt": b"mine", "checkpoints/best.pt": b"mine", "sites/north/model/notes.txt": b"mine"}
 
 

@@ -50,6 +50,12 @@ done
 cp "$here/my_models.py" "$work/federation/sites/cleveland/"
 echo 'model = "my_models:build"' >>"$work/federation/sites/cleveland/site.toml"
 
+# Each hospital reads the plan, and approves its hash.
+for site in "${sites[@]}"; do
+  plan=$(fedekd approve "$work/federation/sites/$site" "$here/heart.toml" --set "rounds=$rounds" | awk '/^plan/ {print $2}')
+  fedekd approve "$work/federation/sites/$site" "$plan"
+done
+
 ip netns exec "$net-coordinator" "$work/federation/coordinator/start.sh" >"$work/coordinator.log" 2>&1 &
 services+=($!)
 await "^ready" "$work/coordinator.log"

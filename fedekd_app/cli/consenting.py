@@ -2,6 +2,7 @@
 
 import getpass
 import shlex
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -41,12 +42,10 @@ def approve(
             )
         if revoke:
             consent.revoke(plan, who)
+            typer.echo(f"plan {plan} is withdrawn by {who}")
         else:
             show_plan(settings := received(plans[plan]["settings"]), consent.site)
-            if settings.privacy.epsilon:
-                _check_data(settings, consent.site)
-            consent.approve(settings, who)
-        typer.echo(f"plan {plan} is {'withdrawn' if revoke else 'approved'} by {who}")
+            _approve(consent, settings, who)
         return
     if revoke:
         raise SettingsError("--revoke needs the plan's whole hash")
@@ -60,10 +59,20 @@ def approve(
         if stored["approved_by"]:
             typer.echo(f"plan {key} is approved by {stored['approved_by']}\n")
         else:
-            show_plan(received(stored["settings"]), consent.site)
-            typer.echo(f"To approve it: fedekd approve {shlex.quote(str(folder))} {key}\n")
+            show_plan(settings := received(stored["settings"]), consent.site)
+            if sys.stdin.isatty() and sys.stdout.isatty() and typer.confirm("Approve this plan?"):
+                _approve(consent, settings, who)
+            else:
+                typer.echo(f"To approve it: fedekd approve {shlex.quote(str(folder))} {key}\n")
     if not plans:
         typer.echo("no plan waits at this site")
+
+
+def _approve(consent: Consent, settings: Settings, who: str) -> None:
+    if settings.privacy.epsilon:
+        _check_data(settings, consent.site)
+    consent.approve(settings, who)
+    typer.echo(f"plan {hash_of(settings)} is approved by {who}")
 
 
 def _check_data(settings: Settings, site: DeployedSite) -> None:

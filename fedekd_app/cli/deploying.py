@@ -49,8 +49,8 @@ def provision(
     typer.echo(f"Give each folder to its owner alone, who runs start.sh in it. Keep {out / 'authority'} offline.")
     if require_approval:
         typer.echo(
-            "A site joins only a plan that its engineer has approved: fedekd approve SITE_FOLDER HASH\n"
-            "`fedekd approve SITE_FOLDER experiment.toml` shows a plan and its hash, and so does a first refusal."
+            "A site joins only a plan that is approved there: fedekd approve SITE_FOLDER experiment.toml\n"
+            "That shows the plan and asks. A script gives the plan's hash instead: fedekd approve SITE_FOLDER HASH"
         )
 
 

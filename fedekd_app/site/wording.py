@@ -57,7 +57,8 @@ def _update(settings: Settings) -> str:
 
 def _others(settings: Settings) -> str:
     tree = settings.model_dump(mode="json")
-    bare = {key: tree[key] for key in ("method", "task", "model", "sites", "privacy")}
+    bare = {key: tree[key] for key in ("method", "task", "sites", "privacy")}
+    bare["model"] = {key: value for key, value in tree["model"].items() if key != "proxy"}
     usual = terms_of(validate(Settings, bare | {"data": {key: tree["data"][key] for key in ("name", "sites")}}))
     changed = {key: value for key, value in terms_of(settings).items() if usual.get(key) != value}
     return ", ".join(f"{json.dumps(k)[1:-1]} = {json.dumps(v)}" for k, v in changed.items() if not k.startswith(_TOLD))

@@ -17,6 +17,7 @@ from fedekd_app.federation.wire import BadReplyError, Refusal, read_metrics, ref
 _POLL_SECONDS = 0.02
 _NODE_POLL_SECONDS = 0.5
 _RETRY_SECONDS = 5.0
+_APPROVAL_SECONDS = 30.0
 _MOST_CLASSES = 100_000
 
 
@@ -54,7 +55,7 @@ class Roster:
         """The sites online, after greeting new nodes until there are `wanted`, or `needed` at the time limit."""
         among = among or self.expected
         deadline, looked = time.monotonic() + timeout, float("-inf")
-        pending = self._pending
+        pending, refused_at = self._pending, float("inf")
         while True:
             now = time.monotonic()
             if now - looked >= _NODE_POLL_SECONDS or not pending:
@@ -70,7 +71,11 @@ class Roster:
             )
             refusals = self._refusals_among(among)
             if refusals and len(among or ()) - len(refusals) < needed:
-                raise FederationError(f"{refusals[0]}; its own log has the cause")
+                refused_at = min(refused_at, now)
+                # A site can approve only a plan that has reached it, so the others' greetings get time to arrive.
+                asks_approval = REFUSALS["unapproved"] in refusals[0]
+                if not (asks_approval and pending and now < refused_at + _APPROVAL_SECONDS):
+                    raise FederationError(f"{refusals[0]}; its own log has the cause{_others(refusals)}")
             if not self._started and self.expected is None:
                 # A simulation's nodes appear one by one, and each knows how many there will be.
                 wanted = max([wanted, *(site.get("num-nodes", 0) for site in self.introductions.values())])
@@ -147,6 +152,10 @@ class Roster:
             self._next_greeting[node] = time.monotonic() + _RETRY_SECONDS  # it may be that node, restarted
             return "another node that is online has that name"
         return None
+
+
+def _others(refusals: Sequence[str]) -> str:
+    return f". {len(refusals) - 1} more site(s) refused too" if refusals[1:] else ""
 
 
 def _claimed_name(reply: Message) -> str | None:
