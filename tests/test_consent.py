@@ -193,6 +193,13 @@ def test_three_sites_go_without_a_secure_sum_only_by_an_approved_plan_that_says_
     assert "update on its own" in cli("approve", sites.north)
 
 
+def test_a_score_that_would_tell_a_small_classs_size_leaves_rounded(tmp_path):
+    sites = Consortium(tmp_path)
+    result = sites.run({"task.metric": "auroc", "task.numeric": ["dose"], "twin": True, "rounds": 1})
+    exact = json.loads(next(sites.north.glob("state/2*/verdict.json")).read_text())["metrics"]["local-score"]
+    assert result["sites"]["north"]["local_score"] == round(exact, 2) != exact
+
+
 def test_an_approval_waives_no_rule_and_the_coordinators_words_stay_text(tmp_path):
     sites = Consortium(tmp_path, 'require-approval = true\nmethods = ["fedekd-plus"]')
     with pytest.raises(FedeKDError, match=r"policy\.methods"):

@@ -61,13 +61,15 @@ def test_check_counts_by_split_and_class(images, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_check_flags_a_key_that_does_not_count_and_an_unwritable_state(tmp_path):
+def test_check_refuses_a_key_that_does_not_count_and_an_unwritable_state(tmp_path):
     for split in ("train", "test"):
         class_folders(tmp_path / "data" / split, "ab", 6, seed=len(split))
     (tmp_path / "e.toml").write_text('task = { classes = ["a", "b"], image = [1, 12, 12] }\nsites.north.ignore = "x*"')
     (tmp_path / "site.toml").write_text('name = "north"\ndata = "data"\nstate = "state"')
-    output = cli("check", tmp_path / "e.toml", "--site", tmp_path / "site.toml")
-    assert "the experiment sets ignore for this site, but only site.toml counts" in output
+    with pytest.raises(FedeKDError, match="not ready: north"):
+        cli("check", tmp_path / "e.toml", "--site", tmp_path / "site.toml")
+    (tmp_path / "site.toml").write_text('name = "north"\ndata = "data"\nstate = "state"\nignore = []')
+    assert "1 site(s) ready" in cli("check", tmp_path / "e.toml", "--site", tmp_path / "site.toml")
     (tmp_path / "file").touch()
     with pytest.raises(FedeKDError, match="not ready: north"):
         cli("check", tmp_path / "e.toml", "--set", f"sites.north.data={tmp_path / 'data'}", "--out", tmp_path / "file")

@@ -129,7 +129,8 @@ class Site(Section):
 
     def lacks(self, other: "Site") -> list[str]:
         """The keys for reading data that only `other` sets. Paths are not among them, since they differ by machine."""
-        own, theirs = (site.model_dump(exclude_defaults=True, exclude=_NOT_READING) for site in (self, other))
+        own = self.model_dump(exclude_defaults=True).keys() | {key.replace("_", "-") for key in self.model_fields_set}
+        theirs = other.model_dump(exclude_defaults=True, exclude=_NOT_READING)
         return [key for key in theirs if key not in own]
 
     def admit_targets(self, columns: Sequence[str]) -> None:

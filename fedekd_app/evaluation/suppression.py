@@ -33,6 +33,15 @@ def has_small_class(labels: Labels, classes: int) -> bool:
     return any(is_small(int(side.sum())) for present in marks for side in (present, ~present))
 
 
+def blurred(metrics: Mapping[str, float]) -> dict[str, float]:
+    """For a metric whose digits would tell a small class's size. Δ keeps two digits of its own, however small it is."""
+    coarse = {key: round(value, _DIGITS) for key, value in metrics.items() if key.endswith("score")}
+    coarse |= {key: float(f"{value:.2g}") for key, value in metrics.items() if key.startswith("delta-")}
+    if {"score", "local-score"} <= metrics.keys():
+        coarse["score"] = coarse["local-score"] + float(f"{metrics['score'] - metrics['local-score']:.2g}")
+    return {**metrics, **coarse}
+
+
 def withheld(counts: Mapping[str, int]) -> set[str]:
     """The small cells, and enough others that the total leaves each of them open.
 

@@ -135,8 +135,12 @@ class ConfiguredSite:
             raise SettingsError(f"the run suggests the model {private.name!r}: to use it, name it in site.toml")
         if ignored := ignored_settings(settings):
             log.warning("%s", ignored)
-        if self.deployed and (lacking := self.own.lacks(settings.sites.get(self.name, Site()))):
-            log.warning("the experiment sets %s for this site, but only site.toml counts here", ", ".join(lacking))
+        begun = self._snapshots(self.home)[-1].exists()
+        if self.deployed and not begun and (lacking := self.own.lacks(settings.sites.get(self.name, Site()))):
+            raise SettingsError(
+                f"the experiment sets {', '.join(lacking)} for this site, but only site.toml counts here: "
+                "write each there too, empty if this site's files need none"
+            )
         if shared:
             check_shared(settings, shared[0])
         split = cache(self.split)

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
 import torch
 
 from fedekd_app.config.plan import Plan
 from fedekd_app.errors import StateError
+from fedekd_app.evaluation.metrics import Labels
+from fedekd_app.evaluation.suppression import TELL_CLASS_SIZES, blurred, has_small_class
 from fedekd_app.methods.registry import method_for
 from fedekd_app.seeds import derive
 from fedekd_app.site import migration
@@ -44,7 +47,7 @@ class Participant:
         """Train on from round `accepted`'s state, dropping any later work whose reply the server never counted."""
         request = f"from {accepted} with {checksum(broadcast)}"
         if earlier := self.store.answered(round, request):
-            return group(earlier[0], "reply"), earlier[1]["history"][-1]["metrics"]
+            return group(earlier[0], "reply"), self._to_send(earlier[1]["history"][-1]["metrics"])
         tensors, note = self.store.load(accepted)
         folds, history = self._folds(mean_samples=mean_samples), note["history"]
         for fold, own, stored in zip(folds, unpack(tensors, self.plan.cross_validation), note["folds"], strict=True):
@@ -59,7 +62,16 @@ class Participant:
             logging.getLogger("fedekd.site").exception("the closing failed, so this site has no final model")
             reply, history, request = {}, [*history, {"round": round, "metrics": {}}], ""
         self._save(round, accepted, [] if closing else folds, reply, {"history": history, "request": request})
-        return reply, history[-1]["metrics"]
+        return reply, self._to_send(history[-1]["metrics"])
+
+    def _to_send(self, metrics: Metrics) -> Metrics:
+        task = self.plan.task
+        if self.setup.discreet and not task.regression and task.metric in TELL_CLASS_SIZES:
+            for split in ("validation", "test"):
+                parts = [fold.labels[split].targets for fold in self.setup.folds if split in fold.labels]
+                if parts and has_small_class(Labels(task.kind, np.concatenate(parts)), task.outputs):
+                    return blurred(metrics)
+        return metrics
 
     def _step(self, folds: list[Fold], round: int, broadcast: Tensors, past: list[Note]) -> tuple[Tensors, list[Note]]:
         """The weights to send, and the history with this round's metrics."""
