@@ -7,7 +7,6 @@ from fedekd_app.config.identity import flatten
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import WITHOUT_A_SECURE_SUM, Settings
 from fedekd_app.errors import SettingsError
-from fedekd_app.methods.adapter import Adapter, ReleasedMethod
 from fedekd_app.methods.interface import Method
 from fedekd_app.references import resolve
 
@@ -19,8 +18,6 @@ _UP_TO_THE_METHOD = (
 
 def method_for(plan: Plan) -> Method[Any]:
     found = resolve(METHODS.get(plan.method, plan.method), plan.code_dir)
-    if isinstance(found, type) and issubclass(found, ReleasedMethod):
-        return Adapter(found.steps(plan).config, found, plan)
     if isinstance(found, type) and issubclass(found, Method):
         return found.of(plan)
     raise SettingsError(f"method: {plan.method!r} is not a subclass of fedekd_app.methods.interface.Method")
@@ -61,8 +58,6 @@ def as_rehearsed(settings: Settings) -> Settings:
 def ignored_settings(plan: Plan) -> str | None:
     """A sentence naming each setting that was changed from its default to no effect."""
     method = method_for(plan)
-    if isinstance(method, Adapter):  # it is handed the whole plan
-        return None
     tree = plan.model_dump(mode="json")
     own = {key: value for key, value in flatten(tree) if key.startswith(_UP_TO_THE_METHOD)}
     rest = {name: table for name, table in tree.items() if not f"{name}.".startswith(_UP_TO_THE_METHOD)}

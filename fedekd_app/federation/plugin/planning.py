@@ -10,7 +10,6 @@ from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import IF_SET
 from fedekd_app.errors import SettingsError
 from fedekd_app.federation.plugin.hyperparameters import training_in
-from fedekd_app.methods.adapter import Adapter
 from fedekd_app.methods.registry import method_for
 
 VERSION = "plugin-version"
@@ -70,7 +69,7 @@ def used(plan: Plan, sites: Mapping[str, Mapping[str, Any]]) -> Tree:
     for table in ("train", "proxy"):
         unused = _LOADERS if planned or table == "proxy" else _LOADERS + _OPTIMIZERS
         tree[table] = {key: value for key, value in tree[table].items() if key not in unused}
-    for table in () if isinstance(method, Adapter) else ("proxy", "gate", "plus", "baseline"):
+    for table in ("proxy", "gate", "plus", "baseline"):
         tree[table] = {key: value for key, value in tree[table].items() if method.Config.honours(f"{table}.{key}")}
     if sizes := {name: site["batch-size"] for name, site in sorted(sites.items()) if "batch-size" in site}:
         alike = len(sizes) == len(sites) and len(set(sizes.values())) == 1
