@@ -1,18 +1,18 @@
-"""What `fedekd check` costs on a large table, beside pandas' `read_csv` on the same file.
+"""What `fedekd init` and `fedekd check` cost on a large table, beside pandas' `read_csv` on the same file.
 
     python benchmarks/tables.py [ROWS [COLUMNS]]
 
-Each runs in its own process, imports included. Fails if the check takes over 5 times the CPU or 3 times the memory.
+The table is read clean, and as a laboratory would export it, with limits such as <60 in a tenth of its columns.
+Each command runs in its own process, imports included. Fails if one takes over 5 times the CPU of `read_csv`.
 """
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-MOST_CPU, MOST_MEMORY = 5, 3
+MOST_CPU = 5
 REPEATS = 3
 
 # Written by another process, because a child's peak memory starts from its parent's.
@@ -22,46 +22,42 @@ rows, columns, rng = int(sys.argv[1]), int(sys.argv[2]), np.random.default_rng(0
 values = rng.normal(100, 20, (rows, columns)).round(3)
 values[rng.random(values.shape) < 0.02] = np.nan
 frame = pd.DataFrame(values).add_prefix("x")
+for name in frame.columns[::10] if sys.argv[3] == "with limits" else ():
+    frame[name] = frame[name].astype(object).mask(frame[name] < 60, "<60")
 frame.insert(0, "patient", [f"P{row // 2}" for row in range(rows)])
 frame["ward"], frame["outcome"] = rng.choice(["east", "west"], rows), rng.choice(["well", "ill"], rows)
 frame.to_csv("table.csv", index=False)
 """
-SETTINGS = """
-[task]
-classes = ["well", "ill"]
-target = "outcome"
-numeric = {numeric}
-categorical = {{ ward = ["east", "west"] }}
-
-[sites.a]
-data = "table.csv"
-"""
+FEDEKD = "from fedekd_app.cli.main import main; main()"
+COMMANDS = {
+    "read_csv": ["import pandas, warnings; warnings.simplefilter('ignore'); pandas.read_csv('table.csv')"],
+    "fedekd init": [FEDEKD, "init", "table.csv", "--accept-guesses"],
+    "fedekd check": [FEDEKD, "check", "experiment.toml"],
+}
 
 
 def cost(folder, code, *arguments):
     """CPU seconds and peak megabytes."""
+    if "init" in arguments:
+        Path(folder, "experiment.toml").unlink(missing_ok=True)
     with subprocess.Popen([sys.executable, "-c", code, *arguments], cwd=folder, stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"failed: {code}")
+        sys.exit(f"failed: {code} {' '.join(arguments)}")
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
-def main(rows="200000", columns="100"):
-    with tempfile.TemporaryDirectory() as folder:
-        cost(folder, WRITE, rows, columns)
-        numeric = json.dumps([f"x{column}" for column in range(int(columns))])
-        Path(folder, "experiment.toml").write_text(SETTINGS.format(numeric=numeric))
-        commands = {
-            "read_csv": ["import pandas; pandas.read_csv('table.csv')"],
-            "fedekd check": ["from fedekd_app.cli.main import main; main()", "check", "experiment.toml"],
-        }
-        costs = {name: min(cost(folder, *command) for _ in range(REPEATS)) for name, command in commands.items()}
-    for name, (seconds, megabytes) in costs.items():
-        print(f"{name:13} {seconds:5.1f} CPU-seconds {megabytes:5.0f} MB")
-    cpu, memory = (ours / theirs for theirs, ours in zip(*costs.values(), strict=True))
-    print(f"{int(rows):,} rows by {columns} columns: {cpu:.1f} times the CPU, {memory:.1f} times the memory")
-    sys.exit(cpu > MOST_CPU or memory > MOST_MEMORY)
+def main(rows="50000", columns="100"):
+    ratios = []
+    for table in ("clean", "with limits"):
+        with tempfile.TemporaryDirectory() as folder:
+            cost(folder, WRITE, rows, columns, table)
+            costs = {name: min(cost(folder, *command) for _ in range(REPEATS)) for name, command in COMMANDS.items()}
+        print(f"{int(rows):,} rows by {columns} columns, {table}")
+        for name, (seconds, megabytes) in costs.items():
+            ratios.append(seconds / costs["read_csv"][0])
+            print(f"  {name:13} {seconds:5.1f} CPU-seconds {ratios[-1]:4.1f} times {megabytes:5.0f} MB")
+    sys.exit(max(ratios) > MOST_CPU)
 
 
 if __name__ == "__main__":

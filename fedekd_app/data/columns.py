@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ import pandas as pd
 
 from fedekd_app.data import measures
 from fedekd_app.data.categories import signs_that_are_values
+from fedekd_app.data.cells import recoded
 from fedekd_app.data.compounds import MAX_ITEMS, PARTS
 from fedekd_app.data.headers import ID_HEADING
 from fedekd_app.data.measures import Measured, listed
@@ -36,6 +38,7 @@ _NO_VALUE = re.compile(rf"[a-z_]|[^\w+<>]+|{UNKNOWN.pattern}")
 _ACCOUNTED = re.compile(r"\((\d+[.,]?\d*)\)|(\d+[.,]\d+|\d{2,})-")  # 5- is a grade of muscle strength
 _MOST_WORDS = 5  # that differ, in a column of numbers
 _FEWEST_NUMBERS = 6  # that differ, beside many limits or words; fewer could be grades
+_MOST_JUDGED = 200  # of a column's distinct texts
 _MOSTLY = 0.9
 
 
@@ -107,18 +110,16 @@ def describe(sheet: Sheet, columns: Iterable[int] | None = None) -> dict[int, Co
 
 
 def _counted(cells: pd.Categorical) -> Counter[str]:
-    counts = Counter[str]()
-    for text, count in zip(cells.categories.tolist(), np.bincount(cells.codes).tolist(), strict=False):
-        if count:
-            counts[text.strip()] += count
-    return counts
+    stripped = recoded(cells, str.strip)
+    counts = zip(stripped.categories.tolist(), np.bincount(stripped.codes).tolist(), strict=False)
+    return Counter({text: count for text, count in counts if count})
 
 
 def _values(sheet: Sheet, place: int, counts: Counter[str]) -> Counter[str]:
     declared = Vocabulary(sheet.declared_missing(place))
     texts = [text for text in counts if not (declared.names and declared.matches(text))]
-    marks = {text for text in texts if folded(text) in MISSING}
-    marks -= signs_that_are_values(texts) if marks else set()
+    marks = {text for text in texts if not text[-1:].isdigit() and folded(text) in MISSING}
+    marks -= signs_that_are_values([*texts[:_MOST_JUDGED], *marks]) if marks - {""} else set()
     return Counter({text: counts[text] for text in texts if text not in marks})
 
 
@@ -128,8 +129,8 @@ def _kind(sheet: Sheet, place: int, counts: Counter[str]) -> Kind:
     if sheet.value_labels(place):
         # A measurement may have labels for its ends, and a category may have a code that lacks one.
         return "number" if 2 * sum(map(bool, map(quantity, counts))) >= max(len(counts), 3) else "category"
-    if len(counts) > 1000:  # a sample of so many tells as much, and words among them are found with the numbers
-        counts = Counter(dict(counts.most_common(500) + list(counts.items())[:500]))
+    if len(counts) > 2 * _MOST_JUDGED:  # a sample tells as much, and words among numbers are found with the numbers
+        counts = Counter(dict([*counts.most_common(_MOST_JUDGED), *islice(counts.items(), _MOST_JUDGED)]))
     cells = {folded(text): measurement(text) for text in counts}
 
     def share(texts: Iterable[str]) -> float:

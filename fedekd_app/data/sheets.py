@@ -230,12 +230,19 @@ class Sheet:
         own = [column for column in numeric if not self._added(column)]
         texts = {column for column in texts if not self._added(column)} - set(self._stored)
         mark = next(iter(measures.first_mark(self, own)), "." if self.layout.delimiter == "," else None)
-        numbers = set(own) - set(self._plain) - texts if mark else set()
+        numbers = set(own) - set(self._plain) - set(self._stored) - texts if mark else set()
         numbers = {at for at in numbers if not self._meaning(at, labelled=True) and at not in self._filled_down}
+        texts |= {at for at in numbers if not self._starts_plain(at)}  # which saves a second pass
         if texts or numbers:
-            stored, plain = self.layout.read(texts, numbers, mark or ".", self._blanks)
+            stored, plain = self.layout.read(texts, numbers - texts, mark or ".", self._blanks)
             self._stored.update(stored)
             self._plain.update(plain)
+
+    def _starts_plain(self, column: int) -> bool:
+        return all(
+            text.lstrip("-")[:1].isdigit() and text[-1].isdigit()
+            for text in {*self.first_cells(column)} - _USUAL_BLANKS
+        )
 
     def _blanks(self, column: int) -> list[str]:
         return [*_USUAL_BLANKS, *(text for text in self.declared_missing(column) if not readings(text))]
