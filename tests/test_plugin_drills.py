@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from processes import federation, finished, until
-from support import result_in
+from processes import bare_flwr_run, federation, finished, until
+from support import ROOT, result_in
 
 from fedekd_app.cli.processes import free_port, listening
 
@@ -49,6 +49,12 @@ def answer(message, context):
     private, proxy = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
     return respond(message, context, private=private, proxy=proxy, train=train, test=test, patients=range(32))
 """
+
+
+def test_a_bare_flwr_run_that_fails_ends_with_the_cause():
+    log = bare_flwr_run(ROOT, "-c", "rounds=-1", "--federation-config", "client-resources-num-cpus=1")
+    last = [line for line in log.splitlines() if line.strip() and "logstream" not in line][-1]
+    assert "ERROR" in last and "failed: rounds" in last and "Traceback" not in log, log
 
 
 def test_a_deployed_plug_in_resumes_under_a_secure_sum_and_epsilon(tmp_path, monkeypatch):

@@ -7,9 +7,10 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping
 from support import python, result_in, same
-from test_plugin_apps import linear, sites
+from test_plugin_apps import linear, rows, sites
 from test_plugin_runs import deployed, watched
 from torch.optim import SGD, Adam, lr_scheduler
+from torch.utils.data import DataLoader
 
 from fedekd_app import FedeKD, FedeKDError
 from fedekd_app.config.sections import Training
@@ -152,6 +153,13 @@ def test_an_optimiser_or_scheduler_that_would_sit_idle_is_refused(method, optimi
     with pytest.raises(FedeKDError):
         start(grid, strategy=FedeKD(method=method))
     assert said in log_of(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fedavg", "fedekd"])
+def test_a_site_is_told_if_its_unlabelled_samples_go_unused(method, tmp_path):
+    start(sites(tmp_path, own=lambda _: {"unlabelled": DataLoader(rows(7), 8)}), strategy=FedeKD(method=method))
+    assert ("no use for unlabelled=" in log_of(tmp_path)) == (method == "fedavg")
 
 
 @pytest.mark.slow

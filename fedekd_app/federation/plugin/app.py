@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from fedekd_app import calling, tensorfile
 from fedekd_app.calling import SIGMOID, SOFTMAX, Ending, Inputs
+from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Task
 from fedekd_app.errors import DataError, ModelError, SettingsError
@@ -210,6 +211,8 @@ class App:
             log.warning("%s. Without test=, this site gets no verdict", self._indivisible)
         elif self._indivisible:
             log.warning("%s. Without validation=, the final model is neither blended nor calibrated", self._indivisible)
+        if "unlabelled" in self.samples and self.plan.method in METHODS and not self.method.Config.honours("gate.beta"):
+            log.warning("%s has no use for unlabelled=", self.plan.method)
 
     def _check_goal(self) -> None:
         goal, task = self.plan.goal, self.plan.task

@@ -131,7 +131,7 @@ def _rows_of(samples: LoaderSamples) -> list[int]:
 
     def epoch(seed: int) -> list[int]:
         with drawing(seed, samples.generators):
-            drawn = [row.tolist() if isinstance(row, torch.Tensor) else row for row in sampler]
+            drawn: list[Any] = [row.tolist() if isinstance(row, torch.Tensor) else row for row in sampler]
         if not all(isinstance(row, Integral) for row in drawn):
             raise IndivisibleError("its sampler draws something other than row numbers")
         return sorted(map(int, drawn))

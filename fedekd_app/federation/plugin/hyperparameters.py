@@ -16,7 +16,7 @@ _NAMES = {
     **dict.fromkeys(("epochs", "local-epochs", "num-epochs", "num-local-epochs"), "epochs"),
     **{name: name for name in ("batch-size", "momentum", "weight-decay")},
 }
-#: Flower's examples pass 0.1, for SGD. Adam learns nothing at that rate.
+#: Flower's examples pass 0.1 for SGD, which is a hundred times Adam's usual rate.
 _HIGHEST_FOR_ADAM = 0.01
 _OTHER_MEANING = "If your handler uses it in another way, give the key another name"
 

@@ -212,7 +212,9 @@ class FedeKD(ProtectedStrategy):
                 if resume:
                     self.begin(grid)
                 arrays = to_record(weights)
-                result = super().start(grid, arrays, num_rounds, timeout, train_config, evaluate_config, evaluate)
+                result = super().start(
+                    grid, arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn and evaluate
+                )
             except FedeKDError as error:
                 with suppress(FedeKDError):  # the run's own error is the one to tell
                     if self._recording and not self._recording.folder.completed:
