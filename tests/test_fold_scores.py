@@ -1,11 +1,16 @@
 """Scores and intervals under cross-validation."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
+from test_verdicts import SIMULATION, example
 
 from fedekd_app.config.sections import Task
+from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.findings import calls_on, findings
+from fedekd_app.evaluation.intervals import compare, verdict
 from fedekd_app.evaluation.metrics import METRICS, Labels, probabilities
 from fedekd_app.evaluation.operating import OperatingPoint
 from fedekd_app.evaluation.scored import Scored
@@ -62,3 +67,62 @@ def test_a_fold_with_a_single_class_is_left_out_of_auroc():
 def test_a_perfect_ranking_has_an_auroc_of_one_however_sure_the_model_is(classes, sure):
     outputs = np.pad(logits(sure + np.arange(4)), ((0, 0), (0, classes - 2)), constant_values=-5)
     assert AUROC.of(Labels("classification", np.array([0, 0, 1, 1])), outputs) == 1
+
+
+def in_folds(labels, count=5):
+    return replace(labels, folds=np.arange(len(labels.targets)) % count)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("classification", "log-loss"), ("regression", "rmse")])
+def test_folds_double_the_variance_of_a_loss_and_allow_for_one_more_parameter(kind, name):
+    labels, joined = example(kind, 200)
+    once, folded = (compare(METRICS[name], own, joined, joined / 2) for own in (labels, in_folds(labels)))
+    parameter = (METRICS[name].of(labels, joined / 2) if kind == "regression" else 1) / 200
+    assert folded.standard_error**2 == pytest.approx(2 * once.standard_error**2 + parameter**2)
+    assert (folded.delta, folded.reach) == (once.delta, once.reach / 2)
+
+
+def calls(wins, losses, count):
+    """Both arms are right, apart from the joined arm's wins and its losses."""
+    row = np.arange(count)
+    return logits(np.where((wins <= row) & (row < wins + losses), 1, -1)), logits(np.where(row < wins, 1, -1))
+
+
+@pytest.mark.parametrize(("wins", "inflation"), [(0, 1), (20, 1.2), (50, 1.5), (150, 2)])
+def test_folds_widen_accuracy_only_as_far_as_the_arms_disagree(wins, inflation):
+    labels = Labels("classification", np.zeros(200, int))
+    once, folded = (compare(METRICS["accuracy"], own, *calls(wins, 0, 200)) for own in (labels, in_folds(labels)))
+    assert folded.standard_error**2 == pytest.approx(inflation * once.standard_error**2)
+
+
+@pytest.mark.parametrize("count", [10, 20, 40, 400])
+def test_folds_never_decide_what_the_exact_sign_test_would_not(count):
+    labels, accuracy = in_folds(Labels("classification", np.zeros(count, int))), METRICS["accuracy"]
+    for wins, losses in ((5, 0), (7, 1), (8, 2), (min(count - 3, 9), 3)):
+        assert verdict(accuracy, compare(accuracy, labels, *calls(wins, losses, count)).interval) == "can't tell"
+
+
+@pytest.mark.parametrize(("found", "wider"), [(500, 1.28), (900, 1.11), (1000, 1)])
+def test_folds_widen_a_sensitivitys_interval_most_at_one_half(found, wider):
+    labels, called = Labels("classification", np.ones(1000, int)), (np.arange(1000) < found).astype(int)
+    once, folded = (
+        np.ptp(diagnostics(own, logits(called), called, 1)["intervals"]["sensitivity"])
+        for own in (labels, in_folds(labels))
+    )
+    assert folded / once == pytest.approx(wider, abs=0.01)
+
+
+def test_folds_with_one_positive_each_still_show_how_positives_vary():
+    targets = (np.arange(100) < 5).astype(int)
+    odds = logits(np.r_[1, 1, 1, -1, -1, np.zeros(95)])
+    found = AUROC.measure(in_folds(Labels("classification", targets)), odds)
+    assert found.value == 0.6 and found.influence[:5] == pytest.approx([0.08] * 3 + [-0.12] * 2)
+
+
+@pytest.mark.slow
+def test_on_noise_intervals_hold_their_level_only_by_allowing_for_folds_and_a_gain_is_still_found():
+    simulate, study = SIMULATION["simulate"], SIMULATION["Study"]
+    naive, now = (simulate(study(hashed=True), 300, 0, ["auroc"], told) for told in (False, True))
+    for whose in ("federation", "clinical"):
+        assert now[whose, "auroc"].missed <= 0.05 < 0.09 < naive[whose, "auroc"].missed
+    assert simulate(study(1.5, inputs=60), 20, 0, ["auroc"])["federation", "auroc"].helped > 0.8

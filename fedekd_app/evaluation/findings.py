@@ -9,9 +9,10 @@ import numpy as np
 
 from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.clinical import diagnostics
-from fedekd_app.evaluation.intervals import compare, verdict
+from fedekd_app.evaluation.intervals import compare, judgement
 from fedekd_app.evaluation.metrics import METRICS, Labels, Metric, UndefinedError, label_probabilities
 from fedekd_app.evaluation.operating import VALIDATION, OperatingPoint, adjusted, as_scored, log_odds
+from fedekd_app.evaluation.reliability import calibration
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.scores import all_scores
 
@@ -62,6 +63,7 @@ def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> d
         truth = labels.targets.reshape(len(test), -1)[:, 0]
         residuals = np.stack([truth, calls["final"] - truth], 1)
         return found | {"residuals": residuals[:: len(test) // _MOST_POINTS + 1].tolist()}
+    found["calibration"] = {_SHOWN[name]: calibration(labels, outputs[name]) for name in calls}
     commonest = sorted(sought or range(task.outputs), key=lambda index: -labels.of_class(index)[1].sum())
     found["curves"] = {
         task.classes[index]: curves for index in commonest[:_MOST_CURVES] if (curves := _curves(test, index))
@@ -85,7 +87,11 @@ def _difference(metric: Metric, labels: Labels, ours: np.ndarray, theirs: np.nda
     except UndefinedError:
         return {"delta": None, "delta_interval": None, "verdict": None}
     interval = difference.interval
-    return {"delta": difference.delta, "delta_interval": interval, "verdict": verdict(metric, interval)}
+    return {
+        "delta": difference.delta,
+        "delta_interval": interval,
+        **judgement(metric, interval, metric.of(labels, theirs)),
+    }
 
 
 def _curves(test: Scored, index: int) -> dict[str, Any]:
@@ -99,8 +105,8 @@ def _curves(test: Scored, index: int) -> dict[str, Any]:
         scores = log_odds(test.labels.kind, test.outputs[name], index)[known]
         roc = _mean_roc(present, scores, test.labels.shares[known], test.folds[known])
         kept = np.unique(np.linspace(0, roc.shape[1] - 1, _MOST_POINTS).astype(int))
-        calibration = calibration_curve(present, label_probabilities(scores), n_bins=bins, strategy="quantile")
-        curves[_SHOWN[name]] = {"roc": roc[:, kept].round(4).tolist(), "calibration": np.round(calibration, 4).tolist()}
+        binned = calibration_curve(present, label_probabilities(scores), n_bins=bins, strategy="quantile")
+        curves[_SHOWN[name]] = {"roc": roc[:, kept].round(4).tolist(), "calibration": np.round(binned, 4).tolist()}
     return curves
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,6 +17,8 @@ HARMED: Verdict = "harmed"
 UNCLEAR: Verdict = "can't tell"
 
 FEWEST_FOR_INTERVAL = 10
+SMALLEST_THAT_MATTERS = 0.002
+_CLOSE = 0.05  # of the interval's width
 _CONFIDENCE, _POWER = NormalDist().inv_cdf(0.975), NormalDist().inv_cdf(0.8)
 _ROUNDING = 1e-7  # outputs this close are the same in float32
 _GROWTHS = np.geomspace(1.01, 1000, 700)
@@ -101,7 +103,25 @@ def mean_difference(sites: Sequence[Difference], *, independent: bool = True) ->
     return Difference(delta, fmean(errors), fmean(reaches), max(patients))
 
 
-def verdict(metric: Metric, interval: Interval | None) -> Verdict:
-    """The one meaning of "helped" and "harmed": the whole interval lies on that side of zero."""
-    gains = [metric.sign * end for end in interval or [0.0]]
+def is_negligible(metric: Metric, interval: Interval | None, alone: float | None) -> bool:
+    """Whether every Δ in the interval is too small to matter. For a loss that is relative to the score `alone`."""
+    smallest = SMALLEST_THAT_MATTERS * ((alone or 0) if metric.sign < 0 else 1)
+    return interval is not None and max(map(abs, interval)) <= smallest
+
+
+def is_close(interval: Interval | None) -> bool:
+    """Whether an end is so near zero that the verdict could as well have gone the other way."""
+    return interval is not None and min(map(abs, interval)) < _CLOSE * (interval[1] - interval[0])
+
+
+def verdict(metric: Metric, interval: Interval | None, alone: float | None = None) -> Verdict:
+    """The one meaning of "helped" and "harmed": the whole interval lies on that side of zero, and is not negligible."""
+    if interval is None or is_negligible(metric, interval, alone):
+        return UNCLEAR
+    gains = [metric.sign * end for end in interval]
     return HELPED if min(gains) > 0 else HARMED if max(gains) < 0 else UNCLEAR
+
+
+def judgement(metric: Metric, interval: Interval | None, alone: float | None) -> dict[str, Any]:
+    """As it is stored."""
+    return {"verdict": verdict(metric, interval, alone), "negligible": is_negligible(metric, interval, alone)}

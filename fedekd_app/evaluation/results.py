@@ -16,8 +16,8 @@ from fedekd_app.evaluation.intervals import (
     Difference,
     Interval,
     Verdict,
+    judgement,
     mean_difference,
-    verdict,
 )
 from fedekd_app.evaluation.metrics import Metric
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN
@@ -46,6 +46,7 @@ class SiteResult(_Stored):
     delta_standard_error: float | None = None
     delta_reach: float | None = None
     verdict: Verdict | None = None
+    negligible: bool = False
     patients_needed: int | None = None
     epsilon: float | None = None
 
@@ -63,6 +64,10 @@ class SiteResult(_Stored):
     local_rmse: float | None = None
     mae: float | None = None
     local_mae: float | None = None
+    calibration_ratio: float | None = None
+    local_calibration_ratio: float | None = None
+    calibration_slope: float | None = None
+    local_calibration_slope: float | None = None
 
     predictor: dict[str, float] | None = None
     fine_tuned_epochs: int | None = None
@@ -130,11 +135,11 @@ def _compared(metric: Metric, said: Mapping[str, Any]) -> dict[str, Any]:
         "twin_score": twin,
         "delta": delta,
         "delta_interval": interval,
-        "verdict": verdict(metric, interval),
+        **judgement(metric, interval, said["local_score"]),
         "private_delta": said["private_score"] - twin if "private_score" in said else None,
     }
     spread = [said.get(key) for key in ("delta_standard_error", "delta_reach", "num_test_patients")]
-    if values["verdict"] == UNCLEAR and None not in spread:
+    if values["verdict"] == UNCLEAR and not values["negligible"] and None not in spread:
         values["patients_needed"] = Difference(delta, *spread).patients_needed  # type: ignore[arg-type]
     return values
 
@@ -176,6 +181,7 @@ class Summary(_Stored):
     harmed: int | None
     delta_interval: Interval | None
     verdict: Verdict | None
+    negligible: bool = False
     patients_needed: int | None
 
     @classmethod
@@ -195,7 +201,8 @@ class Summary(_Stored):
 
         differences, verdicts, power = known("difference"), known("verdict"), metric.pooling_power
         overall = mean_difference(differences, independent=independent) if 0 < len(differences) == len(sites) else None
-        answer = overall and verdict(metric, overall.interval)
+        answer = judgement(metric, overall.interval, mean("local_score")) if overall else {"verdict": None}
+        undecided = answer["verdict"] == UNCLEAR and not answer["negligible"]
         sizes = [site.n_test or 1 for site in sites]
         return cls(
             sites=list(scored),
@@ -216,6 +223,6 @@ class Summary(_Stored):
             helped=verdicts.count(HELPED) if verdicts else None,
             harmed=verdicts.count(HARMED) if verdicts else None,
             delta_interval=overall.interval if overall else None,
-            verdict=answer or None,
-            patients_needed=overall.patients_needed if overall and answer == UNCLEAR else None,
+            **answer,
+            patients_needed=overall.patients_needed if overall and undecided else None,
         )

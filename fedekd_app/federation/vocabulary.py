@@ -14,7 +14,7 @@ ALLOWED_METRICS = frozenset({
     "delta-low", "delta-high", "delta-standard-error", "delta-reach",
     "accuracy", "balanced-accuracy", "auroc", "log-loss", "kappa", "rmse", "mae",
     "local-accuracy", "local-balanced-accuracy", "local-auroc", "local-log-loss", "local-kappa", "local-rmse",
-    "local-mae",
+    "local-mae", "calibration-ratio", "calibration-slope", "local-calibration-ratio", "local-calibration-slope",
     "blend-private", "blend-proxy", "blend-twin", "blend-linear", "fine-tuned-epochs", "fell-back", "epsilon",
     "previous-score", "kept-previous", "batch-size",
 })  # fmt: skip

@@ -7,7 +7,7 @@ from typing import Any
 from fedekd_app.evaluation.intervals import HARMED, HELPED
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.operating import ADJUSTED_METRICS
-from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_point, with_interval
+from fedekd_app.reporting.display import CALIBRATION, DIAGNOSTICS, Display, describe_point, plain, with_interval, word
 from fedekd_app.reporting.figures import Chart, Charts
 from fedekd_app.reporting.page import MOST_CLASSES_SHOWN
 from fedekd_app.reporting.results import Json
@@ -58,8 +58,13 @@ def clinical_parts(record: Json, charts: Charts, final: str = "joined") -> Json:
     many = len(record["classes"]) > MOST_CLASSES_SHOWN
     overall = [
         [m.label + " (lower is better)" * (m.sign < 0), *(Display(m).score(scores[key].get(m.key)) for key in arms)]
-        for m in METRICS.values()
+        for m in sorted(METRICS.values(), key=lambda m: m.name not in ("auroc", "log-loss"))
         if scores["final"].get(m.key) is not None
+    ]
+    overall[2:2] = [
+        [f"{label} (ideally 1)", *(plain(record["calibration"][arm][key]) for arm in arms)]
+        for key, label in CALIBRATION.items()
+        if "calibration" in record
     ]
     undefined = scores["final"].get("undefined", {})
     return {
@@ -85,7 +90,7 @@ def groups_left_behind(record: Json, verdict: str | None) -> Iterator[str]:
             who = f"the group {column} = {value or '(missing)'}"
             if group.get("verdict") == HARMED:
                 yield f"Joining {'helped this site, but ' * (verdict == HELPED)}harmed {who}: {change}"
-            elif verdict == HELPED and show.metric.sign * (group.get("delta") or 0) < 0:
+            elif verdict == HELPED and show.metric.sign * (group.get("delta") or 0) < 0 and not group.get("negligible"):
                 yield f"Joining helped this site, but {who} did worse: {change}. It is too small to rule out chance"
 
 
@@ -149,7 +154,8 @@ def _groups(show: Display, column: str, groups: Json, arms: dict[str, str]) -> l
     def row(value: str, group: Json) -> list[Any]:
         cells = [value or "(missing)", group["samples"], show.change(group["local_score"], group["score"])]
         if compared:
-            cells.append(f"{group['verdict'] or '–'}\n{show.interval(group['delta_interval'])}")
+            said = word(group["verdict"], group.get("negligible", False), group["delta_interval"])
+            cells.append(f"{said}\n{show.interval(group['delta_interval'])}")
         return cells + [
             "\n".join(f"{f'{arms[arm]} ' * compared}{with_interval(group['sought'][arm], key)}" for arm in arms)
             for key in rates

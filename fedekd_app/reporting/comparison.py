@@ -14,8 +14,8 @@ from scipy.special import stdtrit
 from fedekd_app.config.identity import digest
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.study import Cell, Manifest
-from fedekd_app.evaluation.intervals import Verdict, verdict
-from fedekd_app.reporting.display import Display
+from fedekd_app.evaluation.intervals import UNCLEAR, judgement
+from fedekd_app.reporting.display import Display, word
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import Json
 
@@ -73,13 +73,15 @@ class Contender:
             return None
         return fmean(stdev(deltas) for deltas in zip(*runs, strict=False))
 
-    def verdict(self, show: Display) -> Verdict:
+    def verdict(self, show: Display) -> str:
         """On the average Δ, allowing for both the seeds and the test samples."""
-        estimate = self.estimate("avg_delta")
+        estimate, alone = self.estimate("avg_delta"), self.estimate("mean_local_score")
         if estimate is None or estimate.margin is None:
-            return verdict(show.metric, None)
+            return UNCLEAR
         margin = math.hypot(estimate.margin, self.test_margin or 0)
-        return verdict(show.metric, (estimate.mean - margin, estimate.mean + margin))
+        return word(
+            **judgement(show.metric, (estimate.mean - margin, estimate.mean + margin), alone.mean if alone else None)
+        )
 
 
 @dataclass

@@ -4,11 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from fedekd_app.config.goal import Goal
-from fedekd_app.evaluation.intervals import HARMED, HELPED, UNCLEAR
+from fedekd_app.evaluation.intervals import HARMED, HELPED, SMALLEST_THAT_MATTERS, UNCLEAR, Interval, is_close
 from fedekd_app.evaluation.metrics import METRICS, Metric
 from fedekd_app.evaluation.results import SiteResult, Summary
 
+NEGLIGIBLE = "no difference that matters"
+_CLOSE_CALL = ", a close call"
+_NOISE_DECIMALS = 11  # beyond these there is only floating point's rounding
+
+CALIBRATION = {"calibration_ratio": "observed ÷ expected", "calibration_slope": "calibration slope"}
 DIAGNOSTICS = {
     "sensitivity": "sensitivity",
     "specificity": "specificity",
@@ -38,11 +45,22 @@ class Display:
     def delta_label(self) -> str:
         return "Δ (points)" if self.metric.percent else f"Δ ({self.label})"
 
+    @property
+    def smallest_that_matters(self) -> str:
+        if self.metric.sign < 0:
+            return f"{SMALLEST_THAT_MATTERS:.1%} of the {self.label} alone"
+        return f"{SMALLEST_THAT_MATTERS * self.factor:g} {'points of' if self.metric.percent else 'in'} {self.label}"
+
     def number(self, value: float | None, sign: str = "") -> str:
+        """A figure too small for the usual decimals gets as many as show it."""
         if value is None:
             return "–"
-        digits = ".2f" if self.metric.percent else ".1e" if 0 < abs(value) < 1e-4 else ".3f"
-        return format(value * self.factor, sign + digits).replace("-", "−")
+        shown, decimals = round(value * self.factor, _NOISE_DECIMALS), 2 if self.metric.percent else 3
+        if 0 < abs(shown) < 10**-decimals:
+            text = np.format_float_positional(shown, 2, fractional=False, sign=bool(sign))
+        else:
+            text = format(shown, f"{sign}z.{decimals}f")
+        return text.replace("-", "−")
 
     def score(self, value: float | None) -> str:
         return self.number(value) + "%" * (value is not None and self.metric.percent)
@@ -51,29 +69,67 @@ class Display:
         return self.score(joined) if alone is None else f"{self.score(alone)} → {self.score(joined)}"
 
     def delta(self, value: float | None) -> str:
-        return self.number(value, "+z")
+        return self.number(value, "+")
 
     def interval(self, ends: Sequence[float] | None) -> str:
         return f"{self.delta(ends[0])} to {self.delta(ends[1])}" if ends else "–"
 
 
-def headline(verdict: str | None, whom: str) -> str:
-    sentences: dict[str | None, str] = {
+def plain(value: float | None) -> str:
+    return "–" if value is None else f"{value:z.2f}".replace("-", "−")
+
+
+def word(verdict: str | None, negligible: bool, interval: Interval | None = None) -> str:
+    """Given the `interval`, it says too where "helped" or "harmed" is close."""
+    if negligible or not verdict:
+        return NEGLIGIBLE if negligible else "–"
+    return verdict + _CLOSE_CALL * (verdict != UNCLEAR and is_close(interval))
+
+
+def answer(result: SiteResult | Summary) -> str:
+    return word(result.verdict, result.negligible, result.delta_interval)
+
+
+def headline(said: str | None, whom: str) -> str:
+    """A sentence, from an `answer`."""
+    sentences = {
         HELPED: "Joining helped",
         HARMED: "Joining harmed",
+        NEGLIGIBLE: f"Joining made {NEGLIGIBLE} to",
         UNCLEAR: "Can't tell whether joining helped",
-        None: "With nothing to compare, there is no telling whether joining helped",
     }
-    return f"{sentences[verdict]} {whom}"
+    verdict, close, _ = (said or "").partition(_CLOSE_CALL)
+    sentence = sentences.get(verdict, "With nothing to compare, there is no telling whether joining helped")
+    return f"{sentence} {whom}" + ", though it is a close call" * bool(close)
 
 
-def to_settle(result: SiteResult | Summary) -> str:
-    """What it would take to decide a "can't tell"."""
-    if result.verdict != UNCLEAR or (isinstance(result, SiteResult) and result.difference is None):
+def remark(result: SiteResult | Summary) -> str:
+    """That a verdict is close, and what it would take to decide a "can't tell"."""
+    if result.negligible or not result.verdict:
         return ""
+    parts = ["A close call"] * is_close(result.delta_interval)
+    if result.verdict == UNCLEAR:
+        parts.append("Too few patients to tell")
     if result.patients_needed:
-        return f"about {result.patients_needed:,} more test patients would settle it"
-    return "no difference worth testing for"
+        parts[-1] += f": about {result.patients_needed:,} more test patients would settle it"
+    return ". ".join(parts)
+
+
+def discrimination_and_calibration(sites: Mapping[str, SiteResult]) -> list[list[str]]:
+    """A table, which is empty unless some site has one of these figures."""
+
+    def change(site: SiteResult, key: str) -> str:
+        alone, joined = getattr(site, f"local_{key}"), getattr(site, key)
+        return plain(joined) if alone is None else f"{plain(alone)} → {plain(joined)}"
+
+    auroc, loss, results = Display.of("auroc"), Display.of("log-loss"), sites.values()
+    columns = [
+        [auroc.label, *(auroc.change(site.local_auroc, site.auroc) for site in results)],
+        *([label, *(change(site, key) for site in results)] for key, label in CALIBRATION.items()),
+        [loss.label, *(loss.change(site.local_log_loss, site.log_loss) for site in results)],
+    ]
+    kept = [column for column in columns if set(column[1:]) - {"–"}]
+    return [list(row) for row in zip(["site", *sites], *kept, strict=True)] if kept else []
 
 
 def with_interval(entry: Mapping[str, Any], key: str) -> str:

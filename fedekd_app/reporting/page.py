@@ -1,5 +1,6 @@
 """The frame, style and shared parts of every report. Templates live here because a Flower bundle packs no HTML."""
 
+import operator
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from fedekd_app import __version__
 from fedekd_app.evaluation.intervals import HARMED, HELPED
 from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.files import write_text
-from fedekd_app.reporting.display import to_settle
+from fedekd_app.reporting.display import discrimination_and_calibration, remark, word
 
 MOST_CLASSES_SHOWN = 40  # in a table with a column for each
 
@@ -110,7 +111,7 @@ _PARTS = """
 {% set tone = tones.get(result.verdict, "unclear") %}
 <div class="answer {{ kind }}">
 <span class="name">{{ name }}<small>{{ size }}</small></span>
-<span class="word {{ tone }}">{{ result.verdict or "–" }}<small>{{ to_settle(result) }}</small></span>
+<span class="word {{ tone }}">{{ word(result.verdict, result.negligible) }}<small>{{ remark(result) }}</small></span>
 <span>{{ show.delta(delta) }}<small>{{ show.interval(result.delta_interval) }}</small></span>
 <span class="track {{ tone }}" aria-hidden="true"><i class="zero"></i>
 {% if result.delta_interval %}{% set ends = [place(result.delta_interval[0]), place(result.delta_interval[1])] | sort %}
@@ -120,7 +121,22 @@ _PARTS = """
 </div>
 {% endmacro %}
 
-{% macro answers(sites, show, folds, summary=none) %}
+{% macro leading(sites, task_kind, classes, show) %}
+{% set rows = discrimination_and_calibration(sites) %}{% if rows %}
+<h2>Ranking and calibration{{ ", alone → joined" if sites.values() | selectattr("baseline") | list }}</h2>
+{{ table(rows) }}
+<p class="note"><b>AUROC</b> says how well a model ranks patients: 0.5 is chance, and 1 is perfect.
+{% if sites.values() | rejectattr("calibration_ratio", "none") | list %}<b>Observed ÷ expected</b> is how often
+{% if task_kind == "multi-label" %}a label was present{% elif classes | length == 2 %}“{{ classes[1] }}” occurred
+{%- else %}the likeliest class was right{% endif %}, over how often the probabilities said so: under 1, they are
+too high. A <b>slope</b> under 1 means that they are too extreme. Both are ideally 1, and vary widely with few
+patients.{% endif %}
+Lower is better for log loss.{% if rows[1:] | select("contains", "–") | list %} A dash is a figure that the test samples
+cannot give, or that a site withheld because a class is small.{% endif %}</p>
+<h2>The verdict, on {{ show.label }}</h2>{% endif %}
+{% endmacro %}
+
+{% macro answers(sites, show, folds, summary=none, dated=false) %}
 {% set place = placing(sites.values(), show.metric.sign) %}
 {% set baselines = sites.values() | map(attribute="baseline") | list %}
 <div class="answers">
@@ -139,14 +155,18 @@ _PARTS = """
 0.1, whose baseline was the plain twin: one private model, trained on its labels, and only in the rounds that its site
 took part in. So Δ may include gains that needed no federation, such as a blend's, and its bootstrap interval is too
 narrow for few patients. A new run compares like with like.</p>{% endif %}
+{% if dated and folds and folds > 1 %}<p class="alert">This result is from release 0.2, whose intervals took no account
+of the training rows that folds share. Δ's interval should be up to about 1.4 times as wide, so a verdict whose interval
+ends near zero may be false. A new run allows for that.</p>{% endif %}
 {% if "alone" in baselines %}
 <p class="note"><b>Alone</b> is the same method, models and choices, run as if this were the only site.
 {% if folds and folds > 1 %}In {{ folds }}-fold cross-validation, every patient was tested once, by models that had not
 seen them. The exported model was then fitted on all patients.
 {% else %}Both arms were scored once, after the last round, on test samples that neither had seen.{% endif %}
-<b>Helped</b> and <b>harmed</b> mean that the whole interval lies on one side of zero. <b>Can't tell</b> does not mean
-no effect. The patients needed are a rough guide: they would decide a true difference of the size seen four times in
-five.</p>
+<b>Helped</b> and <b>harmed</b> mean that the whole interval lies on one side of zero, and <b>no difference that
+matters</b> that all of it is nearer to zero than {{ show.smallest_that_matters }}. <b>Can't tell</b> does not
+mean no effect. The patients needed are a rough guide: they would decide a true difference of the size seen four times
+in five.</p>
 <p class="note">The interval covers the choice of test patients, not the luck of training. {{ luck }}</p>{% endif %}
 {% endmacro %}
 """
@@ -169,6 +189,8 @@ def write_page(path: Path, body: str, *, broad: bool = False, **values: Any) -> 
         loader=DictLoader({"frame": _FRAME, "parts": _PARTS}), autoescape=True, undefined=StrictUndefined
     )
     tones = {HELPED: "helped", HARMED: "harmed"}
-    environment.globals |= {"placing": _placing, "to_settle": to_settle, "luck": _LUCK, "tones": tones}
+    environment.globals |= {"placing": _placing, "luck": _LUCK, "tones": tones}
+    environment.globals |= {one.__name__: one for one in (discrimination_and_calibration, remark, word)}
+    environment.tests["contains"] = operator.contains
     source = '{% extends "frame" %}{% block body %}{% import "parts" as parts %}' + body + "{% endblock %}"
     write_text(path, environment.from_string(source).render(style=_STYLE, version=__version__, broad=broad, **values))

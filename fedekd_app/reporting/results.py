@@ -10,10 +10,11 @@ from typing import Any
 from fedekd_app import __version__
 from fedekd_app.config.defaults import migrated
 from fedekd_app.config.settings import Settings
+from fedekd_app.evaluation.intervals import UNCLEAR, is_negligible
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.results import SiteResult, Summary
 from fedekd_app.files import RESULT_VERSION, read_versioned
-from fedekd_app.reporting.display import Display, headline, to_settle
+from fedekd_app.reporting.display import Display, answer, headline, remark
 
 Json = dict[str, Any]
 
@@ -74,7 +75,15 @@ def read_result(path: Path) -> Json:
 
 
 def typed(result: Json) -> tuple[dict[str, SiteResult], Summary]:
-    return {name: SiteResult(**site) for name, site in result["sites"].items()}, Summary(**result["summary"])
+    """Release 0.2 judged a Δ by its sign alone, so its size is judged here."""
+    metric, summary = METRICS[result["metric"]], result["summary"]
+
+    def sized(stored: Json, alone: float | None) -> Json:
+        negligible = result["format_version"] > 1 and is_negligible(metric, stored["delta_interval"], alone)
+        return stored | {"verdict": UNCLEAR, "negligible": True, "patients_needed": None} if negligible else stored
+
+    sites = {name: SiteResult(**sized(site, site["local_score"])) for name, site in result["sites"].items()}
+    return sites, Summary(**sized(summary, summary["mean_local_score"]))
 
 
 def describe_round(row: Json, settings: Settings) -> str:
@@ -94,11 +103,13 @@ def describe_result(result: Json) -> str:
     rows = [["site", "train", show.label, "alone", show.delta_label, "95% interval", "joining"]]
     for name, site in sites.items():
         scores = [show.score(site.score), show.score(site.local_score), show.delta(site.delta)]
-        rows.append([name, str(site.n_train), *scores, show.interval(site.delta_interval), site.verdict or "–"])
+        rows.append([name, str(site.n_train), *scores, show.interval(site.delta_interval), answer(site)])
     means = [show.score(summary.mean_score), show.score(summary.mean_local_score), show.delta(summary.avg_delta)]
-    lines = [aligned([*rows, ["site mean", "", *means, show.interval(summary.delta_interval), summary.verdict or "–"]])]
+    lines = [aligned([*rows, ["site mean", "", *means, show.interval(summary.delta_interval), answer(summary)]])]
     if summary.verdict:
-        lines.append(": ".join(filter(None, [headline(summary.verdict, "the sites on average"), to_settle(summary)])))
+        lines.append(headline(answer(summary), "the sites on average"))
+    if summary.verdict == UNCLEAR and not summary.negligible:
+        lines[-1] += f". {remark(summary)}"
     if again := {name: site for name, site in sites.items() if site.previous_score is not None}:
         rows = [["site", "previous", "now", "keeps"]]
         for name, site in again.items():

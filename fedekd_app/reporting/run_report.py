@@ -10,7 +10,7 @@ from fedekd_app.config.catalogue import TASK_METRICS
 from fedekd_app.config.identity import flatten
 from fedekd_app.evaluation.intervals import HARMED, HELPED, UNCLEAR
 from fedekd_app.evaluation.results import SiteResult, Summary
-from fedekd_app.reporting.display import Display, describe_predictor, headline
+from fedekd_app.reporting.display import NEGLIGIBLE, Display, answer, describe_predictor, headline, word
 from fedekd_app.reporting.figures import Chart, Charts, Line
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.page import MOST_CLASSES_SHOWN, write_page
@@ -25,11 +25,12 @@ _BODY = """
 {% elif result.absent %}<p class="alert">No final model yet at {{ result.absent | join(", ") }}.</p>{% endif %}
 {% if privacy %}<p>{{ privacy }}</p>{% endif %}
 {% if withheld %}{{ parts.table(spent) }}{% elif sites %}
+{{ parts.leading(sites, result.config.task.kind, result.config.task.classes, show) }}
 <p>The sites' mean {{ show.label }} is <b>{{ show.score(summary.mean_score) }}</b>
 {%- if summary.avg_delta is not none %}, against {{ show.score(summary.mean_local_score) }} alone{% endif %}.
 {% if show.metric.sign < 0 %}Lower is better.{% endif %} {{ by_site }}
 {% if misbehaving %}These figures leave out {{ misbehaving | join(" and ") }}, made to misbehave.{% endif %}</p>
-{{ parts.answers(sites, show, result.config.get("folds"), summary) }}
+{{ parts.answers(sites, show, result.config.get("folds"), summary, "negligible" not in result.summary) }}
 <h2>The final models</h2>
 <p class="note">Each arrow goes from the site alone to its final predictor. Only {{ show.label }} has a verdict.
 The plain twin is one private model trained on the site's labels, with no method and no blend.
@@ -92,24 +93,28 @@ def _headline(sites: dict[str, SiteResult], summary: Summary) -> str:
     if withheld(sites):
         return "Only each site knows whether joining helped it"
     if len(summary.sites) == 1:
-        return headline(sites[summary.sites[0]].verdict, "the one site")
+        return headline(answer(sites[summary.sites[0]]), "the one site")
     if not summary.verdict:
         return headline(None, "the sites") if summary.harmed is None else _by_site(sites, summary)
-    harmed = f"; it harmed {summary.harmed} of them" if summary.harmed and summary.verdict != HARMED else ""
-    return headline(summary.verdict, f"the {len(summary.sites)} sites on average") + harmed
+    count = sum(sites[name].verdict == HARMED for name in summary.sites)
+    harmed = f"; it harmed {count} of them" if count and summary.verdict != HARMED else ""
+    return headline(answer(summary), f"the {len(summary.sites)} sites on average") + harmed
 
 
 def _by_site(sites: dict[str, SiteResult], summary: Summary) -> str:
-    counts = Counter(sites[name].verdict for name in summary.sites)
+    counts = Counter(word(sites[name].verdict, sites[name].negligible) for name in summary.sites)
     if counts[UNCLEAR] == counts.total():
         return "No single site has the evidence to tell on its own."
     unclear = f", and can't be told at {counts[UNCLEAR]}" if counts[UNCLEAR] else ""
-    return f"Site by site, joining helped {counts[HELPED] or 'none'} and harmed {counts[HARMED] or 'none'}{unclear}."
+    same = f" It made {NEGLIGIBLE} to {counts[NEGLIGIBLE]}." if counts[NEGLIGIBLE] else ""
+    helped, harmed = (counts[key] or "none" for key in (HELPED, HARMED))
+    return f"Site by site, joining helped {helped} and harmed {harmed}{unclear}.{same}"
 
 
 def _models(show: Display, kind: str, sites: dict[str, SiteResult]) -> list[list[str]]:
     """Columns in which no site has anything to show are left out."""
-    results, others = sites.values(), [other for other in map(Display.of, TASK_METRICS[kind]) if other != show]
+    shown_above = (show.metric.name, "auroc", "log-loss")
+    results, others = sites.values(), [Display.of(name) for name in TASK_METRICS[kind] if name not in shown_above]
     columns = [
         ["site", *sites],
         *([other.label, *(other.change(*site.arms(other.metric)) for site in results)] for other in others),

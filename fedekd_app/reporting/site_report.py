@@ -2,11 +2,19 @@
 
 from pathlib import Path
 
-from fedekd_app.evaluation.intervals import HARMED, HELPED
+from fedekd_app.evaluation.intervals import HARMED, HELPED, is_close
 from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.files import VERDICT_VERSION, read_versioned
 from fedekd_app.reporting import clinical
-from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_predictor, headline, with_interval
+from fedekd_app.reporting.display import (
+    DIAGNOSTICS,
+    NEGLIGIBLE,
+    Display,
+    answer,
+    describe_predictor,
+    headline,
+    with_interval,
+)
 from fedekd_app.reporting.figures import Charts
 from fedekd_app.reporting.page import write_page
 from fedekd_app.reporting.results import Json
@@ -18,7 +26,8 @@ _TOP = """
 {% if site.epsilon is not none %}<p>This is the gain under privacy. All that left this site in this run comes to
 <b>ε = {{ "%.3g" % site.epsilon }}</b> at δ = {{ "%g" % record.privacy.delta }} for each patient. The alone arm, this
 site's own model and these scores are exact, with no noise.</p>{% endif %}
-{{ parts.answers({record.site: site}, show, record.get("folds")) }}
+{{ parts.leading({record.site: site}, kind, record.classes, show) }}
+{{ parts.answers({record.site: site}, show, record.get("folds"), dated="release" not in record) }}
 {% if previous %}<h2>New against previous</h2>
 <p>{% if site.kept_previous %}<b>This site keeps its previous model,</b> since the new one did worse on validation
 samples. Elsewhere on this page, “joined” is the model that was kept.{% else %}<b>The new model takes the previous one's
@@ -44,16 +53,19 @@ alone, and “twin” a copy of the private model that learned from this site's 
 def write_site_report(home: Path) -> None:
     record = read_versioned(home / "verdict.json", VERDICT_VERSION)
     show, charts = Display.of(record["metric"]), Charts(home / "figures")
-    site = SiteResult.of(show.metric, {"num-examples": record["sizes"]["train"]} | record["metrics"])
+    site = SiteResult.of(
+        show.metric, _kept_here(record) | {"num-examples": record["sizes"]["train"]} | record["metrics"]
+    )
     rounds = {entry["round"]: [entry.get("val-score"), entry.get("val-local-score")] for entry in record["history"]}
     write_page(
         home / "report.html",
         _TOP + clinical.BODY + _REST,
         title=f"{record['site']} · {record['method']}",
-        headline=headline(site.verdict, record["site"]),
+        headline=headline(answer(site), record["site"]),
         alerts=list(clinical.groups_left_behind(record, site.verdict)),
         record=record,
         site=site,
+        kind="classification" if "confusion" in record else "multi-label",
         show=show,
         previous="since_previous" in record and _against_previous(record, show),
         predictor=describe_predictor(site),
@@ -62,12 +74,25 @@ def write_site_report(home: Path) -> None:
     )
 
 
+def _kept_here(record: Json) -> Json:
+    """The figures that the page leads with. Where a class is small, they were not among those sent."""
+    figures = {}
+    for arm, prefix in (("final", ""), ("local", "local_")):
+        own = {"auroc": record["scores"].get(arm, {}).get("auroc"), **record.get("calibration", {}).get(arm, {})}
+        figures |= {prefix + key: value for key, value in own.items()}
+    return figures
+
+
 def _against_previous(record: Json, show: Display) -> Json:
     change, scores = record["since_previous"], record["scores"]
     sides = (scores["previous"], scores["new"])
-    found = {HELPED: "the new one is better", HARMED: "the new one is worse"}.get(change["verdict"])
+    found = {HELPED: "the new one is better", HARMED: "the new one is worse"}.get(change["verdict"], "")
+    if found and is_close(change["delta_interval"]):
+        found += ", though it is a close call"
+    elif not found:
+        found = f"there is {NEGLIGIBLE}" if change.get("negligible") else "there is no telling them apart"
     sentence = (
-        f"On the same test patients, {found or 'there is no telling them apart'}: {show.delta_label} is "
+        f"On the same test patients, {found}: {show.delta_label} is "
         f"{show.delta(change['delta'])}, with a 95% interval of {show.interval(change['delta_interval'])}."
     )
     rows = [[f"validation {show.label}, which decided", *map(show.score, record["validation_scores"])]]

@@ -11,6 +11,7 @@ from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.intervals import compare
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.operating import Outputs, as_scored, with_adjusted
+from fedekd_app.evaluation.reliability import calibration
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.suppression import TELL_CLASS_SIZES, has_small_class
 from fedekd_app.models.wrappers import Blend, Member, adjustment_of
@@ -144,6 +145,9 @@ def _aggregates(task: Task, labels: Labels, outputs: Outputs, discreet: bool) ->
         for name in sent if predictor in outputs else ():
             scored = as_scored(task, METRICS[name], outputs, predictor)
             values[prefix + ("score" if name == task.metric else name)] = METRICS[name].of(labels, scored)
+        if predictor in outputs and not (task.regression or small):
+            found = calibration(labels, outputs[predictor])
+            values |= {prefix + key.replace("_", "-"): value for key, value in found.items()}
     outputs = {name: as_scored(task, metric, outputs, name) for name in outputs}
     others = [name for name in ("private", "twin", "previous") if name in outputs]
     values |= {f"{name}-score": metric.of(labels, outputs[name]) for name in others}

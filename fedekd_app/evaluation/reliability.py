@@ -1,0 +1,40 @@
+"""Whether probabilities can be taken at their word: calibration in the large, and the calibration slope."""
+
+import numpy as np
+
+from fedekd_app.evaluation.metrics import Labels, class_log_odds, label_probabilities
+
+
+def calibration(labels: Labels, outputs: np.ndarray) -> dict[str, float | None]:
+    """Both are 1 for a calibrated model, and None where the samples cannot give them."""
+    happened, odds, shares = _forecasts(labels, outputs)
+    expected = float(shares @ label_probabilities(odds))
+    return {
+        "calibration_ratio": float(shares @ happened) / expected if expected > 1e-12 else None,
+        "calibration_slope": _slope(happened, odds, shares),
+    }
+
+
+def _forecasts(labels: Labels, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What happened, the log odds that it was given, and its weight.
+
+    The forecast is of the second of two classes, of the likeliest among more, or of each label that is known.
+    """
+    if labels.kind == "multi-label":
+        marks = labels.targets.reshape(outputs.shape)
+        known = marks >= 0
+        return np.rint(marks[known]) == 1, outputs[known].astype(np.float64), labels.shares[known.nonzero()[0]]
+    forecast = np.ones(len(outputs), np.int64) if outputs.shape[1] == 2 else outputs.argmax(1)
+    return labels.classes == forecast, class_log_odds(outputs)[np.arange(len(outputs)), forecast], labels.shares
+
+
+def _slope(happened: np.ndarray, odds: np.ndarray, shares: np.ndarray) -> float | None:
+    """Of a logistic regression on the log odds (Cox, 1958). It has no finite fit unless the two outcomes overlap."""
+    yes, no = odds[happened], odds[~happened]
+    if not (len(yes) and len(no) and yes.min() < no.max() and no.min() < yes.max()):
+        return None
+    from sklearn.linear_model import LogisticRegression
+
+    centre, spread = odds.mean(), odds.std()
+    fit = LogisticRegression(C=np.inf, tol=1e-8, max_iter=1000)
+    return float(fit.fit(((odds - centre) / spread)[:, None], happened, shares).coef_[0, 0] / spread)
