@@ -1,6 +1,6 @@
 """How often a verdict is false, by simulation. At most 5% should be.
 
-python benchmarks/verdicts.py [split | folds] [--trials 1000]
+python benchmarks/verdicts.py [split | folds] [--trials N]
 
 `split` tests two given models once. `folds` trains the models too, since it is training that ties folds together.
 """
@@ -114,6 +114,7 @@ class Study:
     patients: int = 200
     inputs: int = 10
     folds: int = 5
+    penalty: float = 10
     prevalence: float = 0.5
     #: Whether each patient's fold is drawn by itself, as under ε. Otherwise folds are stratified.
     hashed: bool = False
@@ -126,6 +127,7 @@ class Study:
 STUDIES = {
     "Noise": Study(),
     "Noise, hashed folds": Study(hashed=True),
+    "Noise, hashed folds, heavy penalty": Study(hashed=True, penalty=500),
     "Noise, 2 sites, 2 folds": Study(sites=2, folds=2),
     "Noise, 2 sites, 10 hashed folds": Study(sites=2, folds=10, hashed=True),
     "Noise, 8 sites of 100": Study(sites=8, patients=100),
@@ -140,7 +142,14 @@ STUDIES = {
     "Gain, 2 sites of 600, 5% positive": Study(1.5, sites=2, patients=600, prevalence=0.05),
     "Unlike sites, 2": Study(1, sites=2, spread=0.7),
 }
-COMPARED = ("Noise", "Noise, hashed folds", "Gain", "Gain, 4 sites of 100, 30 inputs")
+COMPARED = (
+    "Noise",
+    "Noise, hashed folds",
+    "Noise, hashed folds, heavy penalty",
+    "Gain",
+    "Gain, 4 sites of 100, 30 inputs",
+    "Gain, 2 sites of 600, 5% positive",
+)
 
 
 class Rates(NamedTuple):
@@ -179,7 +188,7 @@ def cross_validate(study, rng):
         gram, moments = centred.mT @ centred, centred.mT @ y[:, None]
         if pooled:
             gram, moments = gram.sum(0, keepdims=True), moments.sum(0, keepdims=True)
-        slopes = np.linalg.solve(gram + (10 + study.inputs) * np.eye(study.inputs), moments)
+        slopes = np.linalg.solve(gram + (study.penalty + study.inputs) * np.eye(study.inputs), moments)
         share = mean_y[..., 0].clip(0.005, 0.995)
         slopes = slopes / np.stack([share * (1 - share), np.ones_like(share)], -1)[:, :, None]
         offsets = np.stack([logit(share), mean_y[..., 1]], -1)[:, :, None] - mean_x[:, :, None] @ slopes
@@ -307,10 +316,10 @@ def under_folds(trials, seed):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("design", choices=("split", "folds"), nargs="?", default="split")
-    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--trials", type=int, help="1,000 for split, and 500 for folds")
     parser.add_argument("--seed", type=int, default=2026, help="for folds")
     options = parser.parse_args()
     if options.design == "split":
-        one_split(options.trials)
+        one_split(options.trials or 1000)
     else:
-        under_folds(options.trials, options.seed)
+        under_folds(options.trials or 500, options.seed)

@@ -82,13 +82,27 @@ def test_folds_double_the_variance_of_a_loss_and_allow_for_one_more_parameter(ki
     assert (folded.delta, folded.reach) == (once.delta, once.reach / 2)
 
 
+def test_folds_double_the_variance_of_auroc_apart_from_that_of_single_pairs():
+    """In each of two folds, the alone arm ranks one of 4 × 4 pairs wrongly."""
+    labels = Labels("classification", np.tile(np.repeat([0, 1], 4), 2), folds=np.repeat([0, 1], 8))
+    joined, alone = (logits(np.tile(order, 2)) for order in ([0, 1, 2, 3, 4, 5, 6, 7], [0, 1, 2, 4, 3, 5, 6, 7]))
+    delong = 4 * ((3 / 16) ** 2 + 3 * (1 / 16) ** 2) / 8**2
+    assert compare(AUROC, labels, joined, alone).standard_error ** 2 == pytest.approx(delong)  # never under it
+    labels = Labels("classification", np.tile(np.repeat([0, 1], 10), 2), folds=np.repeat([0, 1], 20))
+    joined = np.tile(np.arange(20.0), 2)
+    alone = np.where(joined == 0, 99, joined)  # and now all ten pairs of one negative sample, among 10 × 10
+    delong, pairs = 2 * (0.9**2 + 9 * 0.1**2) / 20**2, 2 * 10 / 200**2
+    found = compare(AUROC, labels, logits(joined), logits(alone))
+    assert found.standard_error**2 == pytest.approx(2 * delong - 3 * pairs)
+
+
 def calls(wins, losses, count):
     """Both arms are right, apart from the joined arm's wins and its losses."""
     row = np.arange(count)
     return logits(np.where((wins <= row) & (row < wins + losses), 1, -1)), logits(np.where(row < wins, 1, -1))
 
 
-@pytest.mark.parametrize(("wins", "inflation"), [(0, 1), (20, 1.2), (50, 1.5), (150, 2)])
+@pytest.mark.parametrize(("wins", "inflation"), [(0, 1), (20, 1.3), (50, 1.75), (150, 2)])
 def test_folds_widen_accuracy_only_as_far_as_the_arms_disagree(wins, inflation):
     labels = Labels("classification", np.zeros(200, int))
     once, folded = (compare(METRICS["accuracy"], own, *calls(wins, 0, 200)) for own in (labels, in_folds(labels)))

@@ -75,23 +75,29 @@ def compare(metric: Metric, labels: Labels, joined: np.ndarray, alone: np.ndarra
     error, reach = float(np.linalg.norm(influence)), leverage * swing + abs(delta) / patients
     if labels.folds is None:
         return Difference(delta, error, reach, patients)
-    inflation = _fold_inflation(ours, theirs, labels.folds) if metric.step else 2.0
-    # Where the arms differ in few parameters, a loss's standard error is itself noise. So it allows for one more.
-    one_parameter = (metric.sign < 0) * (theirs.value if labels.kind == "regression" else 1) / patients
-    # A wider interval already allows in part for the patient who goes against the finding.
-    return Difference(delta, math.hypot(inflation**0.5 * error, one_parameter), reach / inflation, patients)
+
+    # Each patient trains the models that test the others, so two patients' errors covary. That adds at most the part
+    # of the variance that is linear in the fit, and so at most doubles it. docs/verdicts.md has the derivation.
+    inflation = 1 + min(1.0, 3 * _disagreement(ours, theirs, labels.folds)) if metric.step else 2.0
+    variance = inflation * error**2
+    if metric.name == "auroc":  # DeLong's variance holds this part twice and doubling four times, where once is right
+        curves = 1 if labels.kind == "classification" and joined.shape[1] == 2 else joined.shape[1]
+        variance = max(variance - 3 * _pair_variance(ours, theirs, labels.folds) / curves, error**2)
+    elif metric.sign < 0:  # where the arms differ in few parameters, `error` is itself noise: allow for one more
+        variance += ((theirs.value if labels.kind == "regression" else 1) / patients) ** 2
+    return Difference(delta, math.sqrt(variance), reach / inflation, patients)
 
 
-def _fold_inflation(ours: Measured, theirs: Measured, folds: np.ndarray) -> float:
-    """By how much cross-validation may multiply the variance of a Δ that counts right calls.
+def _disagreement(ours: Measured, theirs: Measured, folds: np.ndarray) -> float:
+    """The share of a fold's samples that the arms call differently. Folds count as they add to Δ's variance."""
+    differing = np.bincount(folds, ours.leverage * (ours.marks != theirs.marks))
+    shares = differing / np.maximum(np.bincount(folds, ours.leverage), 1e-12)
+    return float(np.average(shares, weights=differing)) if differing.any() else 0.0
 
-    Each patient trains the models that test the others, so two patients' errors covary. That adds at most the part of
-    the variance that is linear in the fit. For a loss or AUROC that can be all of it, which doubles it. For calls it is
-    under twice the share of samples on which the arms disagree. docs/verdicts.md has the derivation.
-    """
-    disagreed = np.bincount(folds, ours.leverage * (ours.marks != theirs.marks))
-    by_fold = disagreed / np.maximum(np.bincount(folds, ours.leverage), 1e-12)
-    return 1 + min(1.0, 2 * float(np.average(by_fold, weights=disagreed))) if disagreed.any() else 1.0
+
+def _pair_variance(ours: Measured, theirs: Measured, folds: np.ndarray) -> float:
+    """The variance of a Δ in AUROC that comes from single pairs of samples. Placements give a low estimate of it."""
+    return float(np.sum(ours.leverage**2 * np.abs(ours.marks - theirs.marks) / np.bincount(folds)[folds]))
 
 
 def mean_difference(sites: Sequence[Difference], *, independent: bool = True) -> Difference:

@@ -160,8 +160,8 @@ of the training rows that folds share. Δ's interval should be up to about 1.4 t
 ends near zero may be false. A new run allows for that.</p>{% endif %}
 {% if "alone" in baselines %}
 <p class="note"><b>Alone</b> is the same method, models and choices, run as if this were the only site.
-{% if folds and folds > 1 %}In {{ folds }}-fold cross-validation, every patient was tested once, by models that had not
-seen them. The exported model was then fitted on all patients.
+{% if folds and folds > 1 %}In {{ folds }}-fold cross-validation, every patient who was not set aside was tested once,
+by models that had not seen them. The exported model was then fitted on all of them.
 {% else %}Both arms were scored once, after the last round, on test samples that neither had seen.{% endif %}
 <b>Helped</b> and <b>harmed</b> mean that the whole interval lies on one side of zero, and <b>no difference that
 matters</b> that all of it is nearer to zero than {{ show.smallest_that_matters }}. <b>Can't tell</b> does not
