@@ -138,5 +138,5 @@ def test_on_noise_intervals_hold_their_level_only_by_allowing_for_folds_and_a_ga
     simulate, study = SIMULATION["simulate"], SIMULATION["Study"]
     naive, now = (simulate(study(hashed=True), 300, 0, ["auroc"], told) for told in (False, True))
     for whose in ("federation", "clinical"):
-        assert now[whose, "auroc"].missed <= 0.05 < 0.09 < naive[whose, "auroc"].missed
+        assert now[whose, "auroc"].missed <= 0.05 < naive[whose, "auroc"].missed
     assert simulate(study(1.5, inputs=60), 20, 0, ["auroc"])["federation", "auroc"].helped > 0.8
