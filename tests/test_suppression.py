@@ -157,5 +157,8 @@ def test_a_real_card_leads_with_auroc_and_calibration_and_gives_no_small_cell_aw
     assert card == model_card(model) and "| metric | value |\n|---|--:|\n| AUROC |" in card
     assert card.index("mean probability") < card.index("## Calls") and "accuracy" not in card
 
+    rare = model_card(model | {"scores": {"final": of_two(4, 1, 50, 10)}})
+    assert "A class has fewer than 10 test samples" in rare and "| ill |" not in rare and "A class has" not in card
+
     old = model | {"format_version": 2, "scores": {"final": {"accuracy": 0.9375, "auroc": 0.98765}}}
     assert "| AUROC | 0.99 |" in model_card(old) and "93.75" not in model_card(old)

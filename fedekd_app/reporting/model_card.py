@@ -62,7 +62,12 @@ def _performance(model: Mapping[str, Any], task: Task) -> Iterator[str]:
         return
     yield "## On the site's test samples"
     yield _metrics(scores, [*UNCOUNTED, *["kappa"] * task.regression])
-    if classes := scores.get("per_class"):
+    if len(classes := _described(scores)) < len(scores.get("per_class", {})):
+        yield (
+            f"A class has fewer than {FEWEST_SHOWN} test samples, which is too few to judge by or to show. The site's "
+            "own report has every figure."
+        )
+    if classes:
         rows = (
             [name, with_interval(own, "auroc"), _share(own["mean_probability"]), _share(own["prevalence"])]
             for name, own in classes.items()
@@ -75,9 +80,13 @@ def _performance(model: Mapping[str, Any], task: Task) -> Iterator[str]:
     )
 
 
+def _described(scores: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: own for name, own in scores.get("per_class", {}).items() if own["support"] is not None}
+
+
 def _rates(model: Mapping[str, Any]) -> Iterator[str]:
     scores, rates = model["scores"].get("final", {}), {key: own for key, own in DIAGNOSTICS.items() if key != "auroc"}
-    if classes := scores.get("per_class"):
+    if classes := _described(scores):
         rows = (
             [name, *(own["roughly"].get(key) or with_interval(own, key) for key in rates)]
             for name, own in classes.items()
