@@ -62,9 +62,9 @@ def test_a_dash_among_numbers_is_never_dropped_in_silence(tmp_path):
     found = as_numbers(tmp_path, ["120.5", "-", "-"])
     assert "line 3, column 'x': 2 cell(s) with '-' are read as no value" in found.warnings and not found.questions
     assert not as_numbers(tmp_path, ["120.5", "-"], missing="-").warnings
-    counts = ["1", "2", "None", "3", "1"]
+    counts = ["5", "20", "None", "30", "10"]
     assert [question.key for question in as_numbers(tmp_path, counts).questions] == ["x: None"]
-    assert as_numbers(tmp_path, counts, **guesses(column(tmp_path, counts))).numbers == [1, 2, 0, 3, 1]
+    assert as_numbers(tmp_path, counts, **guesses(column(tmp_path, counts))).numbers == [5, 20, 0, 30, 10]
 
 
 @pytest.mark.parametrize(
@@ -76,6 +76,7 @@ def test_a_dash_among_numbers_is_never_dropped_in_silence(tmp_path):
         (["x", "-", "x"], {"x", "-"}),
         (["None", "Mask", "Nasal", "NA"], {"None", "Mask", "Nasal"}),
         (["EU", "NA", "AS", "AF"], {"EU", "NA", "AS", "AF"}),
+        (["CR", "PR", "SD", "NA"], {"CR", "PR", "SD"}),
         (["present", "null"], {"present", "null"}),
         (["M", "F", "NA", "-", "NULL"], {"M", "F"}),
     ],
@@ -103,6 +104,11 @@ def test_a_result_that_the_task_lacks_is_a_question(tmp_path):
         (["<0.01"] * 20 + MEASURED, "number"),
         ([*MEASURED, "unknown", "haemolysed"], "number"),
         ([f"{text} kg" for text in MEASURED], "number"),
+        (["<0.01"] * 50 + ["0.02", "0.4"], "number"),
+        ([f"{pressure:03}" for pressure in range(85, 160, 2)], "number"),
+        (["1", "1,3", "2,3,5", "2"], "list"),
+        (["0,5", "1", "1,5", "2,5"], "number"),
+        ([f"{step};{step + 1};{step + 2}" for step in range(100, 160)], "category"),
         (["<40", "40-60", ">60"], "category"),
         (["1", "2", "3a", "3b", "4"], "category"),
         (["0", "1", "2", ">2"], "category"),
@@ -126,7 +132,7 @@ def test_codes_that_are_the_same_number_are_kept_apart_or_asked_about(tmp_path):
 
 
 def test_words_and_units_among_numbers_get_keys_that_read_them(tmp_path):
-    cells = [*(f"{text} kg" for text in MEASURED), "unknown", "N"]
+    cells = [*(f"{text} kg" for text in MEASURED), "unknown", "*"]
     with pytest.raises(DataError, match="'unknown' is not a number"):
         as_numbers(tmp_path, cells)
     with pytest.raises(DataError, match=r"""'0.5 kg' is not a number.* units."x" = { unit = "kg", """):
@@ -137,6 +143,25 @@ def test_words_and_units_among_numbers_get_keys_that_read_them(tmp_path):
         as_numbers(tmp_path, cells, **guesses(found)).numbers, [*map(float, MEASURED), NAN, NAN]
     )
     assert column(tmp_path, [*cells[:-2], "154 lb"]).proposals[0].open
+
+
+def test_a_heading_can_say_that_numbers_are_codes(tmp_path):
+    found = described(saved(tmp_path, ["ICD9,zip_code,sbp", "410,90210,120", "428,10001,135"]))
+    assert [own.kind for own in found.values()] == ["code", "code", "number"]
+
+
+def test_a_mark_among_categories_is_told(tmp_path):
+    found = column(tmp_path, ["M", "F", "NA", "-", ""])
+    assert found.remarks == ["2 cell(s) with 'NA', '-' are read as no value"]
+    assert as_categories(tmp_path, ["M", "-"], ("F", "M")).warnings
+    assert not as_categories(tmp_path, ["M", "-"], ("F", "M"), **guesses(found)).warnings
+
+
+def test_a_packages_inner_code_for_no_value_gets_its_key(tmp_path):
+    cells = [*MEASURED, "-1.79769313486232E+308", "8.98846567431158e+307"]
+    found = column(tmp_path, cells)
+    assert found.missing == 2
+    np.testing.assert_array_equal(as_numbers(tmp_path, cells, **guesses(found)).numbers[-3:], [8, NAN, NAN])
 
 
 def test_negatives_as_accountants_write_them_are_a_question(tmp_path):

@@ -20,6 +20,7 @@ AGES = list(range(40, 52))
         ([HEADER, "Patient,Age in years,Sex at birth,Dead at 30 days", *ROWS], [2]),
         ([HEADER, ",years,,", *ROWS], [2]),
         ([HEADER, ",-,,", *ROWS], [2]),
+        ([HEADER, "1,2,3,4", *ROWS], [2]),
         ([HEADER, "--,---,---,----", *ROWS], [2]),
         ([HEADER, "-,(years),F/M,yes/no", *ROWS], [2]),
         (

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from fedekd_app.data.sheets import Sheet
 
 _POSITIVE = re.compile(r"\(?[1-4]?\++\)?|\+[1-4]|\+/?-|±|pos(itive)?")
-_TWO_LETTERS = re.compile(r"[A-Z][A-Za-z]?")
+#: Beside these, NA is North America, Namibia or sodium.
+_LIKE_NA = frozenset({"eu", "as", "af", "sa", "oc", "us", "za", "de", "fr", "gb", "k", "cl", "ca", "mg"})
 _ROUNDED = re.compile(r"-?\d?([.,]0*)?(e[+-]?0+)?")  # a small whole number, as any program may write it
 
 log = logging.getLogger("fedekd.site")
@@ -32,8 +33,8 @@ def signs_that_are_values(texts: Collection[str]) -> set[str]:
     signs = {"none"}
     if len(values) == 1:  # as x and -, or a gene that is present or null
         signs |= DASHES | ({"null"} if "null" in texts or "Null" in texts else set())
-    if len(words) > 2 and all(map(_TWO_LETTERS.fullmatch, words)) and sum(len(word) == 2 for word in words) > 1:
-        signs.add("na")  # among the codes of continents, countries or elements
+    if len(_LIKE_NA.intersection(map(folded, words))) > 1:
+        signs.add("na")
     return {text for text in texts if folded(text) in signs}
 
 

@@ -1,12 +1,10 @@
 """Each column of a sheet as its cells suggest that it be read, with no task to say so."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,32 +12,12 @@ import pandas as pd
 from fedekd_app.data import measures
 from fedekd_app.data.categories import signs_that_are_values
 from fedekd_app.data.cells import recoded
-from fedekd_app.data.compounds import MAX_ITEMS, PARTS
 from fedekd_app.data.headers import ID_HEADING
+from fedekd_app.data.kinds import ABOVE, MOST_JUDGED, Kind, kind_of, sort_of
 from fedekd_app.data.measures import Measured, listed
-from fedekd_app.data.quantities import LIMIT, measurement, quantity
+from fedekd_app.data.quantities import measurement
 from fedekd_app.data.sheets import Sheet
-from fedekd_app.data.spelling import MISSING, UNKNOWN, Vocabulary, folded, split_list, words
-
-Kind = Literal["number", "code", "category", "list", "pair", "date", "empty"]
-
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DATE = re.compile(
-    rf"(\d{{4}}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){{1,2}}"
-    rf"|\d\d?[- ]?{_MONTH}[- ]?\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"
-    r"([ t:]\d\d?:\d\d.*)?"
-)
-_PADDED = re.compile(r"0\d+([.,]\d+)?")
-_LETTERED = re.compile(r"[a-z]\d{2,3}(\.\d{1,2})?|\d{2,3}(\.\d?)?[a-z]|\d{3}\.xx")
-_BELOW = re.compile(r"blq|bql|bdl|lod|lloq|n\.?d\.?|not detect(ed|able)|undetect(ed|able)|neg(ative)?|trace")
-_ABOVE = re.compile(r"[>≥⩾]|(greater|more) than|over|above|alq|uloq")
-#: SAS writes its special missing values as bare letters.
-_NO_VALUE = re.compile(rf"[a-z_]|[^\w+<>]+|{UNKNOWN.pattern}")
-_ACCOUNTED = re.compile(r"\((\d+[.,]?\d*)\)|(\d+[.,]\d+|\d{2,})-")  # 5- is a grade of muscle strength
-_MOST_WORDS = 5  # that differ, in a column of numbers
-_FEWEST_NUMBERS = 6  # that differ, beside many limits or words; fewer could be grades
-_MOST_JUDGED = 200  # of a column's distinct texts
-_MOSTLY = 0.9
+from fedekd_app.data.spelling import MISSING, SIGNS, Vocabulary, folded, split_list, words
 
 
 @dataclass(frozen=True)
@@ -90,14 +68,14 @@ def describe(sheet: Sheet, columns: Iterable[int] | None = None) -> dict[int, Co
     """No cell is refused here. What would be refused later comes with the keys that are likeliest to settle it."""
     places = list(sheet.sample if columns is None else columns)
     first = {place: _values(sheet, place, Counter(sheet.sample.get(place, ()))) for place in places}
-    likely = [place for place in places if _kind(sheet, place, first[place]) == "number"]
+    likely = [place for place in places if kind_of(sheet, place, first[place]) == "number"]
     sheet.preload(set(places) - set(likely), likely)
     plain = {place for place in likely if sheet.plain(place) is not None}
     sheet.preload(set(likely) - plain)
     found = {place: Column(sheet, place, "number") for place in places}
     for column in (found[place] for place in places if place not in plain):
         counts = _values(sheet, column.place, _counted(sheet.text(column.place)))
-        column.kind = _kind(sheet, column.place, counts)
+        column.kind = kind_of(sheet, column.place, counts)
         if column.kind != "number":
             column.counts = counts
     numeric = [place for place in places if found[place].kind == "number"]
@@ -119,65 +97,8 @@ def _values(sheet: Sheet, place: int, counts: Counter[str]) -> Counter[str]:
     declared = Vocabulary(sheet.declared_missing(place))
     texts = [text for text in counts if not (declared.names and declared.matches(text))]
     marks = {text for text in texts if not text[-1:].isdigit() and folded(text) in MISSING}
-    marks -= signs_that_are_values([*texts[:_MOST_JUDGED], *marks]) if marks - {""} else set()
+    marks -= signs_that_are_values([*texts[:MOST_JUDGED], *marks]) if marks - {""} else set()
     return Counter({text: counts[text] for text in texts if text not in marks})
-
-
-def _kind(sheet: Sheet, place: int, counts: Counter[str]) -> Kind:
-    if not counts:
-        return "empty"
-    if sheet.value_labels(place):
-        # A measurement may have labels for its ends, and a category may have a code that lacks one.
-        return "number" if 2 * sum(map(bool, map(quantity, counts))) >= max(len(counts), 3) else "category"
-    if len(counts) > 2 * _MOST_JUDGED:  # a sample tells as much, and words among numbers are found with the numbers
-        counts = Counter(dict([*counts.most_common(_MOST_JUDGED), *islice(counts.items(), _MOST_JUDGED)]))
-    cells = {folded(text): measurement(text) for text in counts}
-
-    def share(texts: Iterable[str]) -> float:
-        keys = set(texts)
-        return sum(count for text, count in counts.items() if folded(text) in keys) / counts.total()
-
-    if share(filter(_DATE.fullmatch, cells)) >= _MOSTLY:
-        return "date"
-    exact = [text for text, cell in cells.items() if cell and not cell.limit and not cell.unit]
-    if exact and not sheet.conversions(place) and _are_codes(exact, [text for text in cells if text not in exact]):
-        return "code"
-    numbers = {text: cell for text, cell in cells.items() if cell}
-    units, others = {cell.unit for cell in numbers.values()} - {""}, cells.keys() - numbers.keys()
-    if len(exact) == len(cells) or (sheet.conversions(place) and numbers):
-        return "number"
-    if not any(folded(text) in MISSING for text in others) and len(units) <= _MOST_WORDS:
-        known = {text for text in others if _sort_of(text) != "word"}
-        distinct = len({cell.under(None) for cell in numbers.values() if not cell.limit})
-        few = len(others - known) <= _MOST_WORDS and sum(_sort_of(text) != "negative" for text in others) < distinct
-        if (distinct >= _FEWEST_NUMBERS and few) or (share(exact) >= _MOSTLY and len(others) < len(cells) / 2):
-            return "number"
-    if share(text for text in cells if len(own := PARTS.split(text)) == 2 and all(map(quantity, own))) >= _MOSTLY:
-        return "pair" if len(cells) >= _FEWEST_NUMBERS else "category"
-    return "list" if _are_lists(list(counts)) else "category"
-
-
-def _are_codes(numbers: Sequence[str], others: Sequence[str]) -> bool:
-    """007; 250.0 beside 250.00; or 428.0 beside V45 and E880."""
-    if any(map(_PADDED.fullmatch, numbers)):
-        return True
-    lettered = [text for text in others if _LETTERED.fullmatch(text) and not text[-1].isalpha()]
-    if len(lettered) > 1 or (lettered and all(re.fullmatch(r"\d{2,3}(\.\d\d?)?", text) for text in numbers)):
-        return True
-    decimals = Counter(text.rstrip("0") for text in numbers if re.fullmatch(r"\d{3}\.\d\d?", text))
-    return decimals.total() > len(decimals) and all(re.fullmatch(r"\d{3}(\.\d\d?)?", text) for text in numbers)
-
-
-def _are_lists(texts: Sequence[str]) -> bool:
-    """A comma may belong to one name, so it parts a list only of items that occur in other company too."""
-    lists = [list(map(folded, split_list(text))) for text in texts]
-    seen = Counter(item for items in lists for item in set(items))
-    several = [items for items in lists if len(items) > 1]
-    alone = {items[0] for items in lists if len(items) == 1}
-    marked = any(re.search(r"[|;]|^[\[{]", text) for text in texts)
-    shared = sum(all(seen[item] > 1 for item in items) for items in several)
-    fits = marked or any(alone.issuperset(items) for items in several)
-    return bool(several) and fits and 2 * shared >= len(several) and len(seen) <= MAX_ITEMS
 
 
 def _explain_numbers(column: Column, measured: Measured) -> None:
@@ -191,6 +112,12 @@ def _explain_numbers(column: Column, measured: Measured) -> None:
         mean = "could mean zero or" if measured.signs_could_be_zero else "mean"
         told = f"{name} has {listed(measured.signs)}, which {mean} no value"
         column.propose(next(iter(measured.signs)), told, guess, open=measured.signs_could_be_zero)
+    if (huge := np.abs(measured.numbers) > measures.LARGEST).any():  # as SPSS and Stata hold no value inside
+        texts = column.sheet.number_texts(column.place)[huge].unique().tolist()
+        column.propose(
+            texts[0], f"{name} has {texts[0]}, which is no measurement", {"missing": {name: texts}}, open=False
+        )
+        measured.numbers[huge] = np.nan
     if codes := list(measured.unknown):
         column.propose(
             codes[0], measured.on_unknown(column.sheet, column.place), {"missing": {name: codes}}, open=False
@@ -200,24 +127,17 @@ def _explain_numbers(column: Column, measured: Measured) -> None:
         column.propose(key, told, guess, open=doubtful)
 
 
-def _sort_of(word: str) -> str:
-    """What a cell that is no number may be, among numbers."""
-    if LIMIT.match(word) or _BELOW.fullmatch(word) or _ABOVE.fullmatch(word):
-        return "limit"
-    return "negative" if _ACCOUNTED.fullmatch(word) else "mark" if _NO_VALUE.fullmatch(word) else "word"
-
-
 def _on_words(name: str, measured: Measured) -> Iterator[tuple[str, str, dict[str, Any], bool]]:
     known = measured.numbers[~np.isnan(measured.numbers)]
     groups: dict[str, dict[str, np.ndarray]] = {}
     for text, rows in measured.words.items():
-        groups.setdefault(_sort_of(folded(text)) if len(known) else "word", {})[text] = rows
+        groups.setdefault(sort_of(folded(text)) if len(known) else "word", {})[text] = rows
     if negatives := groups.get("negative"):
         signed = {text: f"-{text.strip('()-').replace(',', '.')}" for text in negatives}
         told = f"{name} has {listed(negatives)}, which may be negative numbers as accountants write them"
         yield next(iter(negatives)), told, {"values": {name: signed}}, True
     if limits := groups.get("limit"):
-        ends = {text: f"{known.max() if _ABOVE.match(folded(text)) else known.min():.15g}" for text in limits}
+        ends = {text: f"{known.max() if ABOVE.match(folded(text)) else known.min():.15g}" for text in limits}
         told = f"{name} has {listed(limits)}, which may lie beyond a limit that is not given, or have no value"
         yield (
             next(iter(limits)),
@@ -266,6 +186,8 @@ def _explain(column: Column) -> None:
         column.remarks.append("its value labels are read in place of its codes")
     if column.kind == "category" and (signs := [text for text in column.counts if folded(text) in MISSING]):
         column.remarks.append(f"{' and '.join(map(repr, signs))} is read as a value here")
+    if column.kind in ("category", "code") and column.missing:
+        _explain_marks(column)
     if column.kind == "list" and not any(place in sheet.places(own) for own in sheet.site.lists):
         example = next(text for text in column.counts if len(split_list(text)) > 1)
         told = f"{name} holds lists such as {example[:60]!r}, so each item becomes a column"
@@ -273,6 +195,17 @@ def _explain(column: Column) -> None:
     if column.kind == "pair" and not any(place in sheet.places(own) for own in sheet.site.parts):
         told = f"{name} holds pairs such as {next(iter(column.counts))!r}, so each number becomes a column"
         column.propose("parts", told, {"parts": {name: [f"{name} 1", f"{name} 2"]}}, open=False)
+
+
+def _explain_marks(column: Column) -> None:
+    """Among categories, a mark could be one of them."""
+    declared = Vocabulary(column.sheet.declared_missing(column.place))
+    dropped = _counted(column.sheet.text(column.place)) - column.counts
+    if marks := [text for text in dropped if text and not declared.matches(text)]:
+        told = f"{sum(map(dropped.__getitem__, marks))} cell(s) with {', '.join(map(repr, marks))} are read as no value"
+        column.remarks.append(told)
+        if signs := [text for text in marks if folded(text) in SIGNS]:
+            column.propose(signs[0], f"in {column.name}, {told}", {"missing": {column.name: signs}}, open=False)
 
 
 def _propose_filling(sheet: Sheet, found: Mapping[int, Column]) -> None:

@@ -103,6 +103,8 @@ class Body:
         """Whether this row holds descriptions or units: none of its cells could be a value, and some plainly not."""
         if len(row) > 1 and not "".join(row).strip("-–—=+:"):  # no column has a unit, or a rule is drawn
             return any(len(cell) > 1 or self.mostly(column, quantity) for column, cell in enumerate(row) if cell)
+        if len(row) > _FEWEST_ROWS and row == [str(column + 1) for column in range(len(row))]:  # as on a paper form
+            return not all(self.mostly(column, lambda cell: len(cell) == 1) for column in range(len(row)))
         cells = {column: key for column, cell in enumerate(row) if (key := folded(cell)) not in MISSING}
         if not cells or len(self._rows) < _FEWEST_ROWS or any(map(readings, cells.values())):
             return False

@@ -17,7 +17,7 @@ from fedekd_app.errors import DataError
 if TYPE_CHECKING:
     from fedekd_app.data.sheets import Sheet
 
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 _SHOWN = 3
 
 log = logging.getLogger("fedekd.site")
@@ -50,9 +50,11 @@ class Measured:
 
     @property
     def signs_could_be_zero(self) -> bool:
-        """Counts that start at 1, as of pregnancies, leave a dash or None to say 0."""
+        """Counts that start just above 0, as of pregnancies or cigarettes, leave a dash or None to say 0."""
         known = self.numbers[~np.isnan(self.numbers)]
-        return bool(self.signs and len(known) and known.min() == 1 and (known == known.round()).all())
+        if not (self.signs and len(known) and (known == known.round()).all()):
+            return False
+        return bool(0 < known.min() <= np.clip(np.median(known) / 2, 1, 10))
 
 
 def listed(rows: dict[str, np.ndarray]) -> str:
@@ -191,7 +193,7 @@ def _vouch_for(sheet: "Sheet", column: int, measured: Measured) -> None:
         unit = cell.unit if (cell := measurement(text)) else ""
         remedy = f'if {unit!r} is its unit, set the site\'s units."{name}" = {{ unit = "{unit}", multiply = 1 }}'
         raise sheet.error(column, int(rows[0]), f"is not a number: {remedy}, with the factor to the task's unit")
-    if (huge := np.abs(measured.numbers) > _LARGEST).any():
+    if (huge := np.abs(measured.numbers) > LARGEST).any():
         problem = "is not a number that a model can take; if it means no value, add it to the site's missing"
         raise sheet.error(column, int(huge.argmax()), problem)
     if codes := list(measured.unknown):
