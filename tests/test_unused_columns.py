@@ -1,6 +1,8 @@
 """A column that a site never had is not used by its model, once it is filled."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -80,6 +82,15 @@ def test_the_module_ignores_them_at_that_site_only(finished):
     assert torch.equal((model := load_model(folder))(FILLED), model(BLANK))
     south = load_model(finished / "out/sites/south/model")
     assert not torch.equal(south(FILLED), south(BLANK))
+
+
+def test_a_model_from_before_still_reads_such_a_column(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("stored") / "version-2.zip", tmp_path)
+    card = json.loads((file := tmp_path / "finished/sites/north/model/model.json").read_text())
+    file.write_text(json.dumps(card | {"scaling": card["scaling"] | {"dose": [0, 1e300]}}))  # as if it had been blank
+    pd.read_csv(tmp_path / "north.csv").assign(dose=None).to_csv(tmp_path / "blank.csv", index=False)
+    filled, blank = (predict(file.parent, tmp_path / name).probabilities for name in ("north.csv", "blank.csv"))
+    assert not np.allclose(filled, blank)
 
 
 @pytest.mark.slow

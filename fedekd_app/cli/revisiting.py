@@ -15,7 +15,7 @@ from fedekd_app.errors import FedeKDError, SettingsError
 from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.files import VERDICT_VERSION, read_versioned, replacing
 from fedekd_app.reporting import ownership
-from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_point, headline, with_interval
+from fedekd_app.reporting.display import DIAGNOSTICS, Display, answer, describe_point, headline, with_interval
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.results import Json, aligned
 
@@ -122,7 +122,7 @@ def adopt(
     record, show = read_versioned(out / VERDICT, VERDICT_VERSION), Display.of(settings.task.metric)
     result = SiteResult.of(show.metric, {"num-examples": record["sizes"]["train"]} | record["metrics"])
     change = f"{show.change(result.local_score, result.score)} (Δ's interval: {show.interval(result.delta_interval)})"
-    typer.echo(f"{headline(result.verdict, name)}: {show.label} {change}\nopen {out / 'report.html'}")
+    typer.echo(f"{headline(answer(result), name)}: {show.label} {change}\nopen {out / 'report.html'}")
 
 
 def _site_keys(assignments: list[str] | None) -> dict[str, Any]:
