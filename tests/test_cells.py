@@ -188,7 +188,7 @@ def test_each_item_of_a_list_is_a_column_even_where_no_patient_has_it(tmp_path):
 
 def test_a_pair_is_two_columns(tmp_path):
     task, site = Task(classes=("0", "1"), target="y", numeric=("SBP", "DBP")), Site(parts={"x": ("SBP", "DBP")})
-    inputs = read_table(one_column(tmp_path, ["120/80", "N/A", "95 / "]), task, site, {})[1]
+    inputs = read_table(one_column(tmp_path, ["120/80", "N/A", "95 / "]), task, site)[1]
     np.testing.assert_array_equal(inputs, [[120, 80], [NAN, NAN], [95, NAN]])
     with pytest.raises(DataError, match="line 3, column 'x': '130' is not SBP/DBP"):
-        read_table(one_column(tmp_path, ["120/80", "130"]), task, site, {})
+        read_table(one_column(tmp_path, ["120/80", "130"]), task, site)

@@ -391,3 +391,16 @@ def test_an_erased_experiments_name_buys_no_free_round(tmp_path):
         for name in NAMES:
             shutil.rmtree(tmp_path / "sites" / name / "state/again")
     assert "ε = 2.95 at" in cli("ledger", sites.north)
+
+
+def test_a_sites_own_names_spellings_and_paths_are_in_no_message(tmp_path):
+    sites, plans = Consortium(tmp_path), []
+
+    def handler(message, context):
+        plans.append(repr([dict(record) for record in message.content.config_records.values()]))
+        return app(message, context)
+
+    with pytest.raises(FederationError, match="north"):
+        sites.run({"sites.north.rename": {"Alter": "age"}, "sites.north.units": {"dose": 0.0555}}, handler)
+    assert '"withheld":["rename","units"]' in plans[0]
+    assert not any(secret in plan for plan in plans for secret in ("Alter", "0.0555", "north.csv"))

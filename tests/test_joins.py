@@ -93,7 +93,7 @@ def test_a_join_that_cannot_be_made_gets_its_cause(outcomes, keys, cause, tmp_pa
 
 def test_inputs_never_need_the_second_file(tmp_path):
     site = Site(join=tmp_path / "gone.csv", join_on="id")
-    assert len(read_table(saved(tmp_path, VISITS), TASK, site, {})[0]) == 4
+    assert len(read_table(saved(tmp_path, VISITS), TASK, site)[0]) == 4
     with pytest.raises(DataError, match=r"the input 'age' is only in .*o.csv"):
         joined(tmp_path, ["id,age,dead", "1,61,no"], ["id,sex", "1,M"])
 

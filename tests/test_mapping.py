@@ -35,7 +35,7 @@ def test_a_site_maps_its_names_spellings_and_units(tmp_path):
 def test_stored_keys_read_a_new_file_that_has_no_outcome(tmp_path):
     stored = validate(Site, validate(Site, KEYS).model_dump(mode="json"))
     path = saved(tmp_path, [line.rpartition(";")[0] for line in ITALIAN])
-    np.testing.assert_allclose(read_table(path, GLUCOSE, stored, {})[1], INPUTS)
+    np.testing.assert_allclose(read_table(path, GLUCOSE, stored)[1], INPUTS)
 
 
 def test_keys_may_go_by_the_sites_own_name_for_a_column(tmp_path):

@@ -27,7 +27,7 @@ Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_more)]
 _IF_SET = Field(exclude_if=lambda value: not value)
 _NOT_READING = {
     "data", "join", "unlabelled", "model", "code_dir", "encoder_weights", "image_dir", "share_class_counts",
-    "confirmed",
+    "confirmed", "withheld",
 }  # fmt: skip
 
 
@@ -104,6 +104,8 @@ class Site(Section):
     skip_unreadable: bool = False
     share_class_counts: bool = False
     confirmed: Annotated[Texts, _IF_SET] = ()
+    #: Only in a plan that is sent: see `as_sent`.
+    withheld: Annotated[tuple[str, ...], _IF_SET] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -123,15 +125,15 @@ class Site(Section):
             raise ValueError("patient-pattern finds patients, and patient = false says that there are none")
         return self
 
-    @property
-    def columns(self) -> dict[str, str]:
-        return self.rename
+    def as_sent(self) -> "Site":
+        """For other machines: which keys it sets, so that none is forgotten in site.toml, but not what they hold."""
+        return Site(model=self.model, withheld=tuple(Site().lacks(self)))
 
     def lacks(self, other: "Site") -> list[str]:
         """The keys for reading data that only `other` sets. Paths are not among them, since they differ by machine."""
         own = self.model_dump(exclude_defaults=True).keys() | {key.replace("_", "-") for key in self.model_fields_set}
         theirs = other.model_dump(exclude_defaults=True, exclude=_NOT_READING)
-        return [key for key in theirs if key not in own]
+        return [key for key in (*theirs, *other.withheld) if key not in own]
 
     def admit_targets(self, columns: Sequence[str]) -> None:
         """Told which columns the labels are about to be read from. Only a deployed site may refuse them."""

@@ -15,7 +15,7 @@ from fedekd_app.data.partition import divided_patients
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import ask
 from fedekd_app.data.sheets import Sheet
-from fedekd_app.data.spelling import MISSING, column_key, folded, id_key, words
+from fedekd_app.data.spelling import MISSING, folded, id_key, words
 from fedekd_app.errors import DataError
 
 _ID = r"(id|ids|uid|no|nr|nbr|num|number|nummer|code|key|identifier)"
@@ -65,8 +65,7 @@ def patient_column(sheet: Sheet, taken: Collection[int]) -> int | None:
         return column
     if site.patient is False or site.patient_pattern:
         return None
-    renamed = {column_key(own): shared for own, shared in site.columns.items()}
-    names = {column: words(renamed.get(column_key(name), name)) for column, name in enumerate(sheet.header)}
+    names = {column: words(sheet.name(column)) for column in range(len(sheet.header))}
     for pattern in _PATIENT_COLUMNS:
         found = [column for column, name in names.items() if pattern.fullmatch(name.replace(" ", ""))]
         if found := [column for column in found if column not in taken]:

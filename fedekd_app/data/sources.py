@@ -17,7 +17,6 @@ from fedekd_app.data.labels import LabelColumns, folder_target, target_names, ta
 from fedekd_app.data.npz import channels_last, read_npz
 from fedekd_app.data.pictures import Shape, blank
 from fedekd_app.data.pool import SPLITS, Pool, mapped
-from fedekd_app.data.scaling import Scaling
 from fedekd_app.data.sheets import Sheet, read_sheet
 from fedekd_app.data.spelling import Vocabulary, folded
 from fedekd_app.data.splitcolumn import numbered_folds, read_splits, split_column, split_named
@@ -28,7 +27,7 @@ _COLUMN_KEYS = ("patient", "split_column", "image_column", "groups", "join", "un
 
 
 def read_labelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
-    _check_kind(path, task)
+    check_kind(path, task)
     if not task.image or not (path.is_dir() or path.suffix.lower() == ".npz"):
         return _labelled_sheet(path, task, site, cache)
     for key in (*_COLUMN_KEYS, *([] if path.is_dir() else ["patient_pattern"])):
@@ -42,10 +41,10 @@ def read_labelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
 
 def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     """A table, an .npy of images, or any source that `list_images` takes."""
-    _check_kind(path, task)
+    check_kind(path, task)
     ids = None
     if not task.image:
-        ids, inputs = read_table(path, task, site, task.scale)
+        ids, inputs = read_table(path, task, site)
     elif path.suffix.lower() == ".npy":
         shape = task.image
         entry = cached(
@@ -63,10 +62,10 @@ def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     return Pool(inputs, np.zeros((len(inputs), *each), target_type(task)), ids)
 
 
-def read_table(path: Path, task: Task, site: Site, scaling: Scaling) -> tuple[list[str], np.ndarray]:
-    """A table's row numbers and inputs. Values far from `scaling` get a warning."""
-    _check_kind(path, task)
-    sheet, inputs = read_rows(read_sheet(path, _alone(site), [[name] for name in task.columns]), task, scaling)
+def read_table(path: Path, task: Task, site: Site) -> tuple[list[str], np.ndarray]:
+    """A table's row numbers and inputs."""
+    check_kind(path, task)
+    sheet, inputs = read_rows(read_sheet(path, _alone(site), [[name] for name in task.columns]), task)
     return sheet.ids, inputs
 
 
@@ -91,7 +90,7 @@ def open_npy(path: Path) -> np.ndarray:
     return channels_last(images, str(path))
 
 
-def _check_kind(path: Path, task: Task) -> None:
+def check_kind(path: Path, task: Task) -> None:
     if not path.exists():
         raise DataError(f"{path} does not exist")
     if not task.image and (path.is_dir() or path.suffix.lower() in (".npz", ".npy", ".png", ".jpg", ".jpeg")):
@@ -136,7 +135,7 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     if not task.image:
         if site.patient_pattern and patient is None:
             raise DataError(f"{path} lists no images, so patient-pattern needs the site's patient to name a column")
-        sheet, rows = read_rows(sheet, task, task.scale, labels.single if task.regression else None)
+        sheet, rows = read_rows(sheet, task, labels.single if task.regression else None)
         targets = rows[:, -1].copy() if task.regression else labels.read(sheet).astype(target_type(task))
         return finished(Pool(rows[:, : len(task.columns)], targets, sheet.ids), sheet)
 

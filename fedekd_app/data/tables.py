@@ -1,11 +1,10 @@
-"""A table's rows as a task's inputs, and the values in them that look like no measurement."""
+"""A table's rows as a task's inputs."""
 
 import logging
 
 import numpy as np
 
 from fedekd_app.config.sections import Task
-from fedekd_app.data.scaling import Scaling
 from fedekd_app.data.sheets import Sheet
 
 #: What registries and statistics packages write for "not known", "not asked" and "refused".
@@ -28,7 +27,7 @@ def input_columns(sheet: Sheet, task: Task) -> list[int]:
     return [sheet.require(name, remedy.format(name)) for name in task.columns]
 
 
-def read_rows(sheet: Sheet, task: Task, scaling: Scaling, target: int | None = None) -> tuple[Sheet, np.ndarray]:
+def read_rows(sheet: Sheet, task: Task, target: int | None = None) -> tuple[Sheet, np.ndarray]:
     """The rows that are samples, and their numbers, then category indices, then any regression `target`."""
     columns = input_columns(sheet, task)
     numeric, categorical = columns[: len(task.numeric)], columns[len(task.numeric) :]

@@ -214,9 +214,9 @@ def _read(exported: Exported, reading: Site, source: Path | np.ndarray) -> tuple
     if not task.image:
         if isinstance(source, np.ndarray):
             raise DataError("this model takes a table: pass the path of a CSV file")
-        sources._check_kind(source, task)
+        sources.check_kind(source, task)
         sheet, present = open_table(exported, reading, source)
-        sheet, rows = read_rows(sheet, present, exported.scaling)
+        sheet, rows = read_rows(sheet, present)
         batches = stored_batches(exported, sheet.ids, unused.widened(task, present, rows))
         return batches, dict(zip(sheet.ids, _patients_in(sheet, present), strict=False))
     if isinstance(source, np.ndarray) or source.suffix.lower() == ".npy":

@@ -56,7 +56,10 @@ class RoundLoop:
             "cache": str(self.cache),
             "twins": self.twins and str(self.twins),
         }
-        given = (self.settings, Quorum(names, least or len(names), fewest, fewest), progress, json.dumps(places))
+        plan = self.settings
+        if self.workers is None:  # across machines, one site's paths, names and spellings are not the others' to see
+            plan = plan.model_copy(update={"sites": {name: site.as_sent() for name, site in plan.sites.items()}})
+        given = (plan, Quorum(names, least or len(names), fewest, fewest), progress, json.dumps(places))
         return ProtectedStrategy(grid, *given) if protects_updates(self.settings) else RoundStrategy(*given)
 
     def run(
