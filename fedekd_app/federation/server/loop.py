@@ -59,6 +59,7 @@ class RoundLoop:
         plan = self.settings
         if self.workers is None:  # across machines, one site's paths, names and spellings are not the others' to see
             plan = plan.model_copy(update={"sites": {name: site.as_sent() for name, site in plan.sites.items()}})
+            places = {}
         given = (plan, Quorum(names, least or len(names), fewest, fewest), progress, json.dumps(places))
         return ProtectedStrategy(grid, *given) if protects_updates(self.settings) else RoundStrategy(*given)
 
