@@ -20,7 +20,7 @@ from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.loading import cache_dir, expand, load_settings
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.doubts import collected_warnings
+from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.distill import CLASSIFICATION, MULTI_LABEL, energies
 from fedekd_app.federation.direct import DirectGrid

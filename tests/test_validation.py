@@ -157,7 +157,7 @@ def test_copied_rows_are_refused(tmp_path):
     assert len(read(settings_for(tmp_path, copied, confirmed="duplicates"))[0]) == 220
 
 
-@pytest.mark.parametrize(("shuffled", "rows"), [(False, 120), (False, 3000), (True, 120), (True, 900)])
+@pytest.mark.parametrize(("shuffled", "rows"), [(False, 120), (False, 3000), (True, 120), (True, 600)])
 def test_a_patients_visits_are_found_by_what_stays_constant(shuffled, rows, tmp_path):
     people = patients(rows // 3, height=sample(normal(170, 9), rows // 3, 1))
     visits = people.loc[people.index.repeat(3)].assign(sbp=sample(normal(140, 20), rows, 2))

@@ -1,28 +1,28 @@
-"""`fedekd init`: from the sites' files to a commented settings file."""
+"""`fedekd init`: from the sites' files to a commented settings file, with its open questions."""
 
-import json
 import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedekd_app.cli.deployment.templates import POLICY, SITE
+from fedekd_app.cli.deployment.templates import POLICY, SITE, WITHOUT_APPROVAL
 from fedekd_app.cli.outputs import own_file
-from fedekd_app.config.loading import normalise, parse_overrides, read_toml
-from fedekd_app.errors import SettingsError
+from fedekd_app.config.loading import cache_dir, load_task, normalise, parse_overrides, read_toml
+from fedekd_app.config.notation import printable, toml_key
+from fedekd_app.errors import DataError, SettingsError
 from fedekd_app.files import write_text
 
 if TYPE_CHECKING:
-    from fedekd_app.data.guessing.draft import Draft
-    from fedekd_app.data.guessing.layout import Source
+    from fedekd_app.cli.settingsfile import SettingsFile
+    from fedekd_app.data.infer.trial import Trial
 
-_HEAD = "# Written by `fedekd init`. Check each line that is marked as a guess. Paths are relative to this file."
 _SITE_FILE = "site.toml"
+_POLICIES = (POLICY, WITHOUT_APPROVAL)
 _PLAIN_NAMES = re.compile(r"(train|training|labels?|data|images?|metadata|table|export)[\W_]*(labels?)?", re.IGNORECASE)
 _SMALL_SITE = 1000  # samples
 _FOLDS, _FEWEST_FOR_FOLDS = 5, 25
@@ -32,43 +32,88 @@ _ENCODER, _ENCODERS_LIBRARY = "hf/facebook/dinov2-small", "transformers"
 
 def init(
     data: Annotated[list[Path], typer.Argument(help="Each site's folder, label file, table or npz.")],
-    out: Annotated[Path, typer.Option(help="The file to write. One called site.toml is a deployed site's.")] = Path(
-        "experiment.toml"
-    ),
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The file to write: experiment.toml, or with --task a deployed site's site.toml."),
+    ] = None,
     target: Annotated[str | None, typer.Option(help="The column to predict, if the guess is wrong.")] = None,
+    task: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Map one site's data onto the [task] in the coordinator's file.")
+    ] = None,
+    accept_guesses: Annotated[
+        bool, typer.Option("--accept-guesses", help="Answer each open question with the likelier reading.")
+    ] = False,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key for every site, such as encoding.")
     ] = None,
 ) -> None:
     """Look at one or several sites' data, and write the settings for an experiment on it."""
-    from fedekd_app.data.doubts import collected_warnings
-    from fedekd_app.data.guessing.layout import survey
-    from fedekd_app.data.guessing.task import guess_task
+    from fedekd_app.cli.settingsfile import HEAD, SettingsFile
+    from fedekd_app.data.infer.pairing import with_joins
+    from fedekd_app.data.infer.schema import add_dictionary, infer_task, map_onto
+    from fedekd_app.data.infer.survey import survey
+    from fedekd_app.data.questions import collected_warnings
 
+    file = SettingsFile(out := out or Path(_SITE_FILE if task else "experiment.toml"))
     if out.suffix.lower() != ".toml":
         raise SettingsError(f"--out: {out} should end in .toml")
-    if out.name == _SITE_FILE and len(data) > 1:
-        raise SettingsError(f"{_SITE_FILE} is one site's file, and {len(data)} sites' data is given")
+    if task and (target or task.resolve() == out.resolve()):
+        raise SettingsError("--task names the coordinator's file, which decides the target and is not written to")
+    agreed, one_site = load_task(task) if task else None, bool(task) or out.name == _SITE_FILE
     given = normalise({"sites": {"": parse_overrides(assignments or [])}}, Path.cwd())["sites"][""]
     with own_file(out, "a file that `fedekd init` wrote", _as_provisioned), collected_warnings():
-        sources = dict(zip(_site_names(data), (survey(path.absolute(), given) for path in data), strict=True))
-        task = guess_task(list(sources.values()), target, encoded=bool(find_spec(_ENCODERS_LIBRARY)))
-        lines = list((_site_file if out.name == _SITE_FILE else _experiment)(sources, task, out))
-        write_text(out, "\n".join([_HEAD, *lines]) + "\n")
-    for name, source in sources.items():
-        typer.echo(f"site {name}: {len(source):,} {'images' if source.images else 'rows'}")
-    for draft in (task, *(source.draft for source in sources.values())):
+        sources = [survey(name, path.absolute(), given) for name, path in zip(_site_names(data), data, strict=True)]
+        sources = with_joins(sources, agreed.target if agreed else target)
+        if one_site and len(sources) > 1:
+            raise SettingsError(f"{out} is one site's file, and {len(sources)} sites' data is given")
+        if agreed:
+            trial = map_onto(agreed, sources[0], cache_dir())
+        else:
+            trial = infer_task(sources, target, cache_dir(), encoded=bool(find_spec(_ENCODERS_LIBRARY)))
+        failure = None
+        try:
+            trial.settle()
+            if not agreed:
+                add_dictionary(trial)
+        except DataError as error:  # the file is still worth having, since a key in it is the remedy
+            failure = error
+        questions = _questions(trial, one_site)
+        asked = list(file.questions(questions, accepted=accept_guesses))
+        write_text(out, "\n".join([HEAD, *(_site_file if one_site else _experiment)(trial, file, asked)]) + "\n")
+    if failure:
+        raise DataError(f"{failure}\nThe settings so far are in {out}")
+    for line in _report(trial, file, questions, accept_guesses):
+        typer.echo(printable(line))
+    then = f"check {task or 'EXPERIMENT.toml'} --site {out}" if one_site else f"run {out}"
+    first = f"Answer the {len(questions)} open question(s)" if questions and not accept_guesses else "Read the guesses"
+    typer.echo(f"{first} in {out}, then: fedekd {then}")
+
+
+def _questions(trial: "Trial", one_site: bool) -> dict[str, str]:
+    found = dict(trial.task.questions)
+    for source in trial.sources:
+        found |= {f"{source.name}, " * (not one_site) + key: text for key, text in source.draft.questions.items()}
+    return found
+
+
+def _report(trial: "Trial", file: "SettingsFile", questions: Mapping[str, str], accepted: bool) -> Iterator[str]:
+    from fedekd_app.data.infer.summary import summary
+
+    for source in trial.sources:
+        yield f"site {source.name}: {len(trial.readings[source.name].pool):,} {'images' if source.images else 'rows'}"
+    yield from summary(trial)
+    for where, draft in {"": trial.task, **{f"{own.name}: ": own.draft for own in trial.sources}}.items():
         for key in draft.guesses:
-            typer.echo("guess: " + textwrap.shorten(f"{key} = {_value(draft.values[key], out)}", _WIDTH))
-        for remark in draft.remarks:
-            typer.echo(f"note: {_printable(remark)}")
-    then = f"check EXPERIMENT.toml --site {out}" if out.name == _SITE_FILE else f"run {out}"
-    typer.echo(f"Read the guesses in {out}, then: fedekd {then}")
+            if key not in ("numeric", "categorical"):
+                yield "guess: " + textwrap.shorten(f"{where}{key} = {file.value(draft.values[key])}", _WIDTH)
+        yield from (f"note: {where}{remark}" for remark in draft.remarks)
+    yield from (f"note: {name}: {text}" for name, reading in trial.readings.items() for text in reading.warnings)
+    yield from (f"{'accepted' if accepted else 'question'}: {key}: {text}" for key, text in questions.items())
 
 
 def _as_provisioned(path: Path) -> bool:
     """Whether this is a site.toml just as `provision` left it."""
-    pattern = re.sub(r"\\\{\w+\\\}", '[^"\n]*', re.escape(SITE)) + f"({re.escape(POLICY)})?"
+    pattern = re.sub(r"\\\{\w+\\\}", '[^"\n]*', re.escape(SITE)) + f"({'|'.join(map(re.escape, _POLICIES))})?"
     return path.name == _SITE_FILE and bool(re.fullmatch(pattern, path.read_text("utf-8", "replace")))
 
 
@@ -84,17 +129,13 @@ def _site_names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def _experiment(sources: Mapping[str, "Source"], task: "Draft", out: Path) -> Iterator[str]:
-    from fedekd_app.data.guessing.draft import Draft
-    from fedekd_app.data.guessing.layout import LARGEST_SIDE
+def _experiment(trial: "Trial", file: "SettingsFile", questions: Sequence[str]) -> Iterator[str]:
+    from fedekd_app.data.infer.draft import Draft
+    from fedekd_app.data.infer.survey import LARGEST_SIDE
 
-    top, model = Draft({"method": "fedekd-plus"}), Draft()
-    small = min(map(len, sources.values())) < _SMALL_SITE
-    if (
-        small
-        and min(source.patients for source in sources.values()) >= _FEWEST_FOR_FOLDS
-        and not any(source.has_splits for source in sources.values())
-    ):
+    top, model, task, sources = Draft({"method": "fedekd-plus"}), Draft(), trial.task, trial.sources
+    small = min(map(len, sources)) < _SMALL_SITE
+    if small and all(source.patients >= _FEWEST_FOR_FOLDS and not source.has_splits for source in sources):
         top.guess("folds", _FOLDS, "a small site needs every patient tested, at about six times the training")
     if "image" in task.values and task.values["image"][1] > LARGEST_SIDE:
         model.guess("encoder", _ENCODER, "pretrained and frozen; it is downloaded, unless encoder-weights names a copy")
@@ -104,58 +145,20 @@ def _experiment(sources: Mapping[str, "Source"], task: "Draft", out: Path) -> It
             model.remarks.append("For photographs and scans, install fedekd[encoders] and run init again.")
     else:
         model.guess("private", "mlp-small" if small else "mlp", "each site's own model")
-    yield from _table("", top, out)
-    yield from _table("task", task, out)
-    yield from _table("model", model, out)
-    for name, source in sources.items():
-        yield from _table(f"sites.{_key(name)}", source.draft, out)
+    yield from (*file.table("", top), *questions, *file.table("task", task), *file.table("model", model))
+    for source in sources:
+        yield from file.table(f"sites.{toml_key(source.name)}", source.draft)
 
 
-def _site_file(sources: Mapping[str, "Source"], task: "Draft", out: Path) -> Iterator[str]:
-    ((name, source),) = sources.items()
-    earlier = read_toml(out) if out.exists() else {}
-    own = {"format-version": 1, "name": name, "state": "state"}
+def _site_file(trial: "Trial", file: "SettingsFile", questions: Sequence[str]) -> Iterator[str]:
+    (source,) = trial.sources
+    earlier, text = (read_toml(file.path), file.path.read_text("utf-8")) if file.path.exists() else ({}, "")
+    own = {"format-version": 1, "name": source.name, "state": "state"}
     own |= {key: earlier[key] for key in ("name", "coordinator", "state") if key in earlier}
     source.draft.values = own | source.draft.values
-    yield from _table("", source.draft, out)
-    if "policy" in earlier:
-        yield from POLICY.splitlines()  # as provisioned, since an edited file is never replaced
-    yield from ("", "# The task is the coordinator's to set, in the experiment's file. This data suits:")
-    yield from (f"# {part}" for line in _table("task", task, out) for part in line.splitlines())
-
-
-def _table(name: str, draft: "Draft", out: Path) -> Iterator[str]:
-    yield from ("", f"[{name}]") if name else ()
-    long = {key: draft.values.get(key) for key in ("categorical", "scale")}
-    for key, value in draft.values.items():
-        if key not in long:
-            yield f"{key} = {_value(value, out)}{_mark(draft, key)}"
-    for remark in draft.remarks:
-        yield from textwrap.wrap(_printable(remark), _WIDTH, initial_indent="# ", subsequent_indent="# ")
-    for key, entries in long.items():
-        if entries:
-            yield from ("", f"[{name}.{key}]{_mark(draft, key) or '  # centre and scale, which all sites must share'}")
-            yield from (f"{_key(column)} = {_value(value, out)}" for column, value in entries.items())
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
-def _mark(draft: "Draft", key: str) -> str:
-    return f"  # guess: {_printable(draft.guesses[key])}" if key in draft.guesses else ""
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _value(name, Path())
-
-
-def _value(value: Any, out: Path) -> str:
-    """One line of TOML, whose strings, numbers and lists are JSON's."""
-    if isinstance(value, Path):
-        path, here = value.parent.resolve() / value.name, out.parent.resolve()
-        related = path.parts[:2] == here.parts[:2]
-        value = (Path(os.path.relpath(path, here)) if related else path).as_posix()
-    if isinstance(value, Mapping):
-        return "{ " + ", ".join(f"{_key(key)} = {_value(entry, out)}" for key, entry in value.items()) + " }"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+    yield from (*file.table("", source.draft), *questions)
+    for policy in _POLICIES:  # as provisioned, since an edited file is never replaced
+        yield from policy.splitlines() if policy in text else ()
+    if not trial.fixed:
+        yield from ("", "# The task is the coordinator's to set, in the experiment's file. This data suits:")
+        yield from (f"# {line}".rstrip() for line in file.table("task", trial.task))

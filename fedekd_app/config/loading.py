@@ -14,7 +14,7 @@ from fedekd_app.config.defaults import Tree, merge
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.notation import printable
-from fedekd_app.config.sections import suggest
+from fedekd_app.config.sections import Task, suggest
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import OutsiderError, SettingsError
 
@@ -165,6 +165,13 @@ def written(source: str | Path | None, overrides: Tree | None) -> Tree:
 
 def load_settings(source: str | Path | None = None, overrides: Tree | None = None) -> Settings:
     return validate(Settings, written(source, overrides)).check_consensus()
+
+
+def load_task(path: Path) -> Task:
+    """From an experiment's file, or from one that holds nothing else."""
+    if not isinstance(task := normalise(read_settled(path), path.parent).get("task"), dict):
+        raise SettingsError(f"{path} has no [task] table")
+    return validate(Task, task)
 
 
 def load_site(path: Path) -> DeployedSite:

@@ -14,10 +14,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fedekd_app.config.notation import toml_value
 from fedekd_app.config.site import Site
 from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.pictures import NoImageError, Picture, Shape, UnreadableError, blank, examine, fit
 from fedekd_app.data.pool import READER_VERSION, mapped
+from fedekd_app.data.questions import ask
 from fedekd_app.errors import DataError
 
 MAX_IMAGES = 2_000_000
@@ -195,7 +197,11 @@ def warn_of_blanks(names: Sequence[str], total: int) -> None:
     if names:
         share = "every image is" if len(names) == total else f"{len(names)} of {total} images are"
         shown = ", ".join(names[:3])
-        log.warning("%s nearly black or all white, such as %s; for 12-bit data, set window = [0, 4095]", share, shown)
+        text = f"{share} nearly black or all white, such as {shown}; for 12-bit data, set window = [0, 4095]"
+        if 2 * len(names) > total:
+            ask("blank images", text)
+        else:  # as the first and last slices of a scan are
+            log.warning("%s", text)
 
 
 def mask_patterns(files: Sequence[Path]) -> dict[Path, str]:
@@ -214,10 +220,10 @@ def _warn_of_masks(files: Sequence[Path], two_valued: Sequence[bool]) -> None:
     masks = [file for file, flagged in zip(files, two_valued, strict=True) if flagged or file in named]
     if named or 0 < len(masks) < len(files):
         patterns = sorted(set(named.values()))[:3] or [masks[0].name]
-        log.warning(
-            "%d of %d images look like masks by their names or their two colours, such as %s. "
-            "To leave them out, set the site's ignore = %s",
-            *(len(masks), len(files), masks[0], json.dumps(patterns, ensure_ascii=False)),
+        ask(
+            "masks",
+            f"{len(masks)} of {len(files)} images look like masks by their names or their two colours, such as "
+            f"{masks[0]}. To leave them out, set the site's ignore = {toml_value(patterns)}",
         )
 
 

@@ -126,6 +126,8 @@ def with_column(pool: Pool, sheet: Sheet, column: int | None, others: Collection
     if isinstance(site.patient, tuple):
         columns = [sheet.require(name, "correct the site's patient") for name in site.patient]
         sheet.preload(columns)
+        written = identifiers.written(None, *(sheet.text(column).tolist() for column in columns))
+        pool = replace(pool, patient_names=np.array(written, object))
         keys = np.array(list(map("|".join, zip(*(ids_in(sheet, column) for column in columns), strict=True))), object)
         return _with_patients(pool, keys, f"columns {', '.join(site.patient)}")
     if site.patient is not False:

@@ -29,6 +29,10 @@ class Question:
     drop: str = ""
 
     @property
+    def sentences(self) -> str:
+        return self.text if self.text.endswith((".", "?")) else f"{self.text}."
+
+    @property
     def change(self) -> str:
         keys = " and ".join(f"{key} = {toml_value(value)}" for key, value in self.guess.items())
         return textwrap.shorten(keys, _LONGEST_SETTING, placeholder=" …")
@@ -40,13 +44,12 @@ class Question:
     def __str__(self) -> str:
         remedy = f" If so, set the site's {self.change}." if self.guess else ""
         remedy += " If so, take it out of the task." if self.drop else ""
-        return printable(f"{self.text}{remedy} If the data is right as it is, {self.confirmation}.")
+        return printable(f"{self.sentences}{remedy} If the data is right as it is, {self.confirmation}.")
 
 
 def ask(key: str, text: str, guess: Mapping[str, Any] | None = None) -> None:
     """It stops `check` and `run` until it is answered. Where nothing is trained, as in `predict`, it is a warning."""
-    question = Question(key, text if text.endswith((".", "?")) else f"{text}.", guess or {})
-    log.warning("%s", printable(text), extra={"question": question})
+    log.warning("%s", printable(text), extra={"question": Question(key, text, guess or {})})
 
 
 @contextmanager
@@ -58,7 +61,7 @@ def collected_questions() -> Iterator[list[Question]]:
             found.append(question)
         return question is None
 
-    log.filters.insert(0, collect)  # ahead of `collected_warnings`
+    log.filters.insert(0, collect)  # the innermost collector comes first
     try:
         yield found
     finally:
@@ -75,7 +78,7 @@ def collected_warnings() -> Iterator[list[str]]:
             found.append(record.getMessage())
         return record.levelno != logging.WARNING
 
-    log.addFilter(collect)
+    log.filters.insert(0, collect)
     try:
         yield found
     finally:

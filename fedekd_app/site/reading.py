@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fedekd_app.config.notation import printable
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.data import prepare
 from fedekd_app.data.pool import SPLITS, Selection
 from fedekd_app.data.questions import collected_questions, refuse, unanswered
+from fedekd_app.data.splitting import folded_rows
 from fedekd_app.evaluation.intervals import FEWEST_FOR_INTERVAL
 
 _LEAST_SHARE = 0.08  # of the samples, in a split that should have a fifth
@@ -33,12 +35,12 @@ def read_samples(
         if strict:
             refuse(unanswered(questions, own))
         for question in unanswered(questions, own):
-            log.warning("%s", question)
+            log.warning("%s", printable(question.text))
     for gap in _gaps(settings, selections):
         log.warning("%s", gap)
-    tested = (selections[split] for split in (SPLITS if settings.cross_validation else ["test"]))
-    count = sum(len(rows) if pool.patients is None else len(set(pool.patients[rows])) for pool, rows, _ in tested)
-    if count < FEWEST_FOR_INTERVAL:
+    pool, tested, _ = selections["test"]
+    tested = folded_rows(selections) if settings.cross_validation else tested
+    if len(tested if pool.patients is None else set(pool.patients[tested])) < FEWEST_FOR_INTERVAL:
         log.warning("with fewer than %d test samples or patients, this site's Δ gets no interval", FEWEST_FOR_INTERVAL)
     return selections, moved
 

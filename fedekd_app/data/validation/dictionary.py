@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from fedekd_app.config.sections import Task
 from fedekd_app.data.questions import Question
+from fedekd_app.data.validation.analytes import Conversion, measured_in, nearest_factor, quantity_named
 from fedekd_app.data.validation.outliers import Distribution
-from fedekd_app.data.validation.quantities import Conversion, measured_in, nearest_factor, quantity_named
 
 _FEWEST_TO_JUDGE = 8
 _FAR = 10  # scales from the centre

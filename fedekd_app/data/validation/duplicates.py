@@ -33,7 +33,8 @@ def repeated_ids(pool: Pool) -> Iterator[Question]:
         known = keys != ""
         if divided := divided_patients(keys[known], kept_apart[known]):
             seen = f"{len(divided)} possible patient(s), such as {divided[0]!r}, have several samples. {_FLATTERS}"
-            yield Question("patients", f"{seen} {advice[0].upper()}{advice[1:]}; if there are none, patient = false.")
+            remedy = f"{advice[0].upper()}{advice[1:]}; if there are none, set patient = false."
+            yield Question("patients", f"{seen} {remedy}")
 
 
 def repeated_rows(task: Task, site: Site, pool: Pool) -> Iterator[Question]:
@@ -110,22 +111,30 @@ def _constant_within_patients(inputs: np.ndarray) -> list[int]:
     fine = [place for place, column in enumerate(top.T) if 0 < _agreement(column) < 1]
     neighbours = {place: float((top[1:, place] == top[:-1, place]).mean()) for place in fine}
     searched = sorted(fine, key=lambda place: _agreement(top[:, place]) - neighbours[place])[:_MOST_SEARCHED]
-    codes = {place: pd.factorize(inputs[:, place], use_na_sentinel=False)[0] for place in searched}
+    # A test that was not done leaves several columns blank at once, so no two blanks count as agreeing.
+    codes = {place: pd.factorize(inputs[:, place])[0] for place in searched}
+    codes = {place: np.where(own < 0, count + np.arange(count), own) for place, own in codes.items()}
     chance = {place: _agreement(own) for place, own in codes.items()}
     related = pd.DataFrame(top[:, searched], columns=searched).rank().corr().abs() > 0.8  # as age and year of birth
+    for first, second in itertools.permutations(searched, 2):  # as a drug and its class
+        if chance[first] * count > _MOST_ROWS_OF_A_PATIENT / 4:
+            own, both = codes[first][:2000], (codes[first] * 2 * count + codes[second])[:2000]
+            related.at[first, second] |= _pairs(both) > 0.99 * _pairs(own)
 
     def agreeing(places: Sequence[int]) -> tuple[float, float]:
         """The pairs beyond chance, and those by chance."""
         keys = np.zeros(count, np.int64)
         for place in places:
-            keys = keys * (count + 1) + codes[place]
-        expected = everyone * float(np.prod([chance[place] for place in places]))
+            keys = keys * (2 * count + 1) + codes[place]
+        finest = sorted(places, key=chance.__getitem__)
+        free = [place for at, place in enumerate(finest) if not any(related.at[own, place] for own in finest[:at])]
+        expected = everyone * float(np.prod([chance[place] for place in free]))
         return _pairs(keys, _MOST_ROWS_OF_A_PATIENT) - expected, expected
 
     seeds = [
         list(pair)
         for pair in itertools.combinations((place for place in searched if chance[place] < 0.2), 2)
-        if not related.loc[pair]
+        if not related.at[pair] and not related.at[pair[::-1]]
     ]
     adjacent = [place for place in searched if neighbours[place] - chance[place] > 0.25 * (1 - chance[place])]
     if any(set(pair) <= set(adjacent) for pair in seeds):
@@ -139,9 +148,9 @@ def _constant_within_patients(inputs: np.ndarray) -> list[int]:
             if agreeing([*chosen, place])[0] >= max(0.9, (1 + chance[place]) / 2) * least:
                 chosen = [*chosen, place]
         beyond, expected = agreeing(chosen)
-        repeats = count - len(pd.unique(_keys(inputs[:, chosen])))
+        sets = (np.bincount(pd.factorize(_keys(inputs[:, chosen]))[0]) > 1).sum()
         times = 1 if set(chosen) <= set(adjacent) else 2 * _DEPENDENCE  # a patient's rows mostly follow one another
-        if beyond > max(times * expected, count / 8, 10) and repeats > count / 8:
+        if beyond > max(times * expected, count / 8, 10) and sets >= max(8, count / _MOST_ROWS_OF_A_PATIENT):
             return sorted(chosen)
     return []
 

@@ -9,11 +9,13 @@ import pandas as pd
 from fedekd_app.config.sections import Task
 from fedekd_app.data.questions import Question
 from fedekd_app.data.spelling import words
-from fedekd_app.data.validation.quantities import quantity_named
+from fedekd_app.data.validation.analytes import quantity_named
 
 _MOST_ROWS = 5000
 _BY_CHANCE = 1e-6
-_MOST_ERRORS = 0.08  # of those that calling the commonest class would make
+#: Of those that calling the commonest class would make: by a category, and by thresholds that are fitted to a number.
+_MOST_ERRORS, _MOST_ERRORS_OF_A_NUMBER = 0.08, 0.03
+_STATUS = re.compile(r".*\b(status|event|death|died|dead|censor\w*|relapse|recurrence|os|pfs|dfs)\b.*")
 _FOLLOW_UP = re.compile(
     r"(t|time|times|tempo|tiempo|temps|zeit|days|months|years|weeks|duration|tte|stop|last contact.*)( in)?"
     r"( days| months| years| weeks)?"
@@ -53,9 +55,11 @@ def consequences_of_the_outcome(task: Task, inputs: np.ndarray, targets: np.ndar
             if numeric and _correlation(column[known], outcome[known]) > 0.98:
                 yield _question(name, "rises and falls almost exactly with the outcome")
             continue
-        span = numeric and not _EARLIER.fullmatch(said)
-        linked = _correlation(column[known], outcome[known])
-        if span and task.outputs <= 3 and (_FOLLOW_UP.fullmatch(said) or (_SPAN.fullmatch(said) and linked > 0.4)):
+        if (
+            numeric
+            and task.outputs <= 3
+            and _is_follow_up(said, words(task.target_name), column[known], outcome[known])
+        ):
             yield _question(name, "looks like the time of follow-up, which an early event cuts short")
         elif _AFTERWARDS.fullmatch(said) and not _EARLIER.fullmatch(said) and "family" not in said:
             yield _question(name, "is named like an outcome, or like something recorded with one")
@@ -66,6 +70,14 @@ def consequences_of_the_outcome(task: Task, inputs: np.ndarray, targets: np.ndar
         elif (value := _telling_value(column, outcome)) is not None:
             shown = f"{value:g}" if numeric else repr(task.categorical[name][int(value)])
             yield _question(name, f"is {shown} for most patients with one outcome, and for no others")
+
+
+def _is_follow_up(said: str, target: str, column: np.ndarray, outcome: np.ndarray) -> bool:
+    if _FOLLOW_UP.fullmatch(said) and "age" not in said.split():
+        return bool(_STATUS.fullmatch(target)) or _correlation(column, outcome) * len(column) ** 0.5 > 2
+    if _SPAN.fullmatch(said) and not _EARLIER.fullmatch(said):
+        return _correlation(column, outcome) > max(0.25 if _STATUS.fullmatch(target) else 0.4, 3 / len(column) ** 0.5)
+    return False
 
 
 def _columns(task: Task, inputs: np.ndarray, targets: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
@@ -101,9 +113,9 @@ def _only_class(chosen: np.ndarray, outcome: np.ndarray) -> int | None:
     return int(classes[0]) if chance < _BY_CHANCE else None
 
 
-def _few_errors(errors: int, outcome: np.ndarray, groups: int) -> bool:
+def _few_errors(errors: int, outcome: np.ndarray, groups: int, most: float = _MOST_ERRORS) -> bool:
     blind = len(outcome) - np.bincount(outcome).max()
-    return bool(blind >= max(8, 2 * groups) and errors <= _MOST_ERRORS * blind)
+    return bool(blind >= max(8, 2 * groups) and errors <= most * blind)
 
 
 def _tells(column: np.ndarray, outcome: np.ndarray) -> bool:
@@ -122,7 +134,8 @@ def _separates(column: np.ndarray, outcome: np.ndarray) -> bool:
     for label in medians.index:
         found = np.append(0, np.cumsum(outcome[order] == label)[edges])
         right = found + np.maximum.accumulate(right - found)
-    return len(medians) > 1 and _few_errors(len(outcome) - int(right[-1]), outcome, len(medians))
+    errors = len(outcome) - int(right[-1])
+    return len(medians) > 1 and _few_errors(errors, outcome, len(medians), _MOST_ERRORS_OF_A_NUMBER)
 
 
 def _telling_value(column: np.ndarray, outcome: np.ndarray) -> float | None:

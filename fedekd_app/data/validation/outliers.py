@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fedekd_app.data.questions import Question
-from fedekd_app.data.validation.quantities import Conversion, Quantity, measured_in, nearest_factor
+from fedekd_app.data.validation.analytes import Conversion, Quantity, measured_in, nearest_factor
 
 #: What registries and statistics packages write for "not known", "not asked" and "refused".
 CODES = np.array(

@@ -1,25 +1,26 @@
 """How one site's files are laid out, and the site keys that say so."""
 
+import copy
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedekd_app.config.loading import validate
-from fedekd_app.config.site import Site
 from fedekd_app.data import patients
 from fedekd_app.data.delimited import SHEETS
-from fedekd_app.data.guessing.draft import Draft
 from fedekd_app.data.imagefiles import files_under, mask_patterns
 from fedekd_app.data.imagelists import IMAGE_COLUMNS, IMAGE_NAME, ImageFolder, image_column, listed_images
+from fedekd_app.data.infer.draft import Draft
+from fedekd_app.data.infer.source import Source
 from fedekd_app.data.npz import read_npz
 from fedekd_app.data.pictures import UnreadableError, blank, open_picture
 from fedekd_app.data.sheets import Sheet, read_sheet
+from fedekd_app.data.spelling import column_key
 from fedekd_app.data.splitcolumn import read_splits, split_like, split_named
 from fedekd_app.errors import DataError
 
@@ -32,42 +33,11 @@ _TWELVE_BITS = (0, 4095)
 _GREY = 2  # how far a grey image's channels differ on average, after lossy compression
 
 
-@dataclass
-class Source:
-    #: The site's keys.
-    draft: Draft
-    sheet: Sheet | None = None
-    #: The sheet's columns that name images, patients or splits.
-    taken: list[int] = field(default_factory=list)
-    #: Each row's or sample's image file.
-    files: list[Path] = field(default_factory=list)
-    #: Each sample's label, where there is no sheet.
-    labels: np.ndarray | None = None
-    #: Some of the images, as H×W×C bytes.
-    images: list[np.ndarray] = field(default_factory=list)
-    has_splits: bool = False
-    #: How many there are, where a column or the paths say.
-    named_patients: int = 0
-    #: Whether the images name their own patients, as DICOM does.
-    tagged: bool = False
-
-    def __len__(self) -> int:
-        return len(set(self.files)) or len(self.sheet or (() if self.labels is None else self.labels))
-
-    @property
-    def patients(self) -> int:
-        return self.named_patients or len(self)
-
-    @property
-    def site(self) -> Site:
-        return validate(Site, self.draft.values)
-
-
-def survey(path: Path, given: Mapping[str, Any]) -> Source:
+def survey(name: str, path: Path, given: Mapping[str, Any]) -> Source:
     """`given` are the site keys that the user has set."""
     if not path.exists():
         raise DataError(f"{path} does not exist")
-    source = Source(Draft({"data": path, **given}))
+    source = Source(name, Draft({"data": path, **copy.deepcopy(dict(given))}))
     if path.suffix.lower() == ".npz":
         parts = list(read_npz(path))
         source.images = [image.reshape(*image.shape[:2], -1) for image in parts[0][1][:_SAMPLED_IMAGES]]
@@ -76,7 +46,7 @@ def survey(path: Path, given: Mapping[str, Any]) -> Source:
     if path.is_dir():
         _survey_folder(source, path)
     else:
-        source.sheet = read_sheet(path, source.site)
+        source.sheet = source.read(path)
     if source.sheet:
         _survey_sheet(source, source.sheet)
     if source.files:
@@ -96,7 +66,7 @@ def _survey_folder(source: Source, root: Path) -> None:
     lists, unread, idle, whole = [], [], [], ImageFolder(site.image_dir or root, site)
     for path in (path for path in tables if path.suffix.lower() in SHEETS and path.is_file()):
         try:
-            sheet = read_sheet(path, site)
+            sheet = read_sheet(path, site.model_copy(update={"join": None}))
             if len(sheet.sample) < 2 or "submission" in path.name.lower():
                 continue
             if image_column(sheet, whole) is None:
@@ -107,12 +77,13 @@ def _survey_folder(source: Source, root: Path) -> None:
             unread += [] if path.suffix.lower() == ".txt" else [error]
     if lists:
         sheet = max(lists, key=lambda sheet: (bool(_LABEL_FILE.search(sheet.path.name)), len(sheet)))
-        draft.remarks += [_unused(other, sheet) for other in lists if other is not sheet]
+        for other in (other for other in lists if other is not sheet):
+            _join_patients(draft, sheet, other, whole)
         del draft.values["data"]
         draft.guess("data", sheet.path, "it lists the images")
         if sheet.path.parent != root and not _finds_images(sheet):
             draft.guess("image-dir", root, "the images are not beside the label file")
-        source.sheet = read_sheet(sheet.path, source.site)
+        source.sheet = source.read(sheet.path)
         return
     if (inner := Path(os.path.commonpath([file.parent for file in files]))) != root and any(
         file.parent != inner for file in files
@@ -132,12 +103,17 @@ def _survey_folder(source: Source, root: Path) -> None:
     source.files, source.labels = files, np.array(names, object)
 
 
-def _unused(other: Sheet, chosen: Sheet) -> str:
+def _join_patients(draft: Draft, chosen: Sheet, other: Sheet, folder: ImageFolder) -> None:
     """A release may keep its test split, or its patients, in a second file."""
-    remark = f"{other.path.name} lists images too, and is not read"
-    if (column := patients.patient_column(other, ())) is None or patients.patient_column(chosen, ()) is not None:
-        return f"{remark}. If it is a split, join its rows to {chosen.path.name}, with a split column."
-    return f"{remark}. Copy its column {other.header[column]!r} into {chosen.path.name}, or patients may span splits."
+    ours, theirs = image_column(chosen, folder), image_column(other, folder)
+    named = [patients.patient_column(sheet, ()) is not None for sheet in (chosen, other)]
+    if named != [False, True] or ours is None or theirs is None or len(other) < len(chosen) or "join" in draft.values:
+        remedy = f"If it is a split, add its rows to {chosen.path.name}, with a split column."
+        draft.remarks.append(f"{other.path.name} lists images too, and is not read. {remedy}")
+        return
+    key, own = chosen.header[ours], other.header[theirs]
+    keys = {"join": other.path, "join-on": key} | ({"rename": {own: key}} if column_key(own) != column_key(key) else {})
+    draft.extend(keys, "this second file names the patients")
 
 
 def _finds_images(sheet: Sheet) -> bool:
@@ -165,15 +141,17 @@ def _survey_sheet(source: Source, sheet: Sheet) -> None:
             if source.has_splits:
                 draft.guess("split-column", sheet.header[column], "it looks like the source's own splits")
                 break
-    repeated = patients.repeated_ids(sheet, patients.id_like(sheet, source.taken))
-    patient = patients.patient_column(sheet, source.taken)
-    if patient is None and repeated:
-        patient = sheet.header.index(min(repeated, key=lambda name: len(set(repeated[name]))))
-    if patient is not None:
-        source.taken.append(patient)
-        if "" not in (ids := set(patients.ids_in(sheet, patient))) and len(ids) >= patients.FEWEST:
-            source.named_patients = len(ids)
-            draft.guess("patient", sheet.header[patient], "rows that share this id stay in one split")
+    source.reread()
+    for proposal in (proposal for column in source.columns.values() for proposal in column.proposals):
+        if not proposal.guess.keys().isdisjoint({"fill-down", "parts"}):
+            source.propose(proposal.key, proposal.text, proposal.guess, open=proposal.open)
+    source.reread()
+    names = Counter(column_key(column.name) for column in source.columns.values())
+    if doubled := {place: own.name for place, own in source.columns.items() if names[column_key(own.name)] > 1}:
+        source.taken += doubled
+        draft.remarks.append(
+            f"Left out, since several columns have the name: {', '.join(dict.fromkeys(doubled.values()))}"
+        )
 
 
 def _with_missing_images(source: Source, sheet: Sheet) -> Sheet:

@@ -24,14 +24,24 @@ class Conversion(NamedTuple):
     def then(self, other: "Conversion") -> "Conversion":
         return Conversion(self.times * other.times, other(self.plus))
 
-    def setting(self, **rows: float) -> float | dict[str, float]:
-        """As a site's `units` has it. `rows` is `below` or `above`."""
-        if self.times >= 1:
+    @classmethod
+    def of(cls, steps: Mapping[str, float]) -> "Conversion":
+        times = steps.get("multiply", 1) / steps.get("divide", 1)
+        return cls(times, steps.get("add", 0) - steps.get("subtract", 0) * times)
+
+    @property
+    def steps(self) -> dict[str, float]:
+        """As an entry of a site's `units` has them."""
+        if self.times > 1 - 1e-6:
             steps = {"multiply": self.times, "add": self.plus}
         else:
             steps = {"subtract": -self.plus / self.times, "divide": 1 / self.times}
-        table = {key: float(f"{number:.9g}") for key, number in steps.items() if number} | rows
-        return table["multiply"] if len(table) == 1 and "multiply" in table else table
+        return {key: rounded for key, number in steps.items() if (rounded := float(f"{round(number, 6):.7g}"))}
+
+    def setting(self, **rows: float) -> float | dict[str, float]:
+        """`rows` is `below` or `above`."""
+        table = self.steps | rows
+        return table["multiply"] if table.keys() == {"multiply"} else table
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""What `fedekd init` makes of files that nobody has described yet."""

@@ -1,0 +1,1 @@
+"""Schema inference: what `fedekd init` makes of files that nobody has described yet."""

@@ -1,0 +1,106 @@
+"""Which of a site's columns is which of the task's, where their headers differ."""
+
+import re
+from collections.abc import Collection, Sequence
+from difflib import SequenceMatcher
+
+import numpy as np
+
+from fedekd_app.config.notation import toml_value
+from fedekd_app.data.infer.lexicon import TARGETS, plain, same_header
+from fedekd_app.data.infer.profiles import Profile
+from fedekd_app.data.infer.source import Source
+from fedekd_app.data.infer.spellings import translated, variants
+from fedekd_app.data.spelling import column_key, readings, words
+from fedekd_app.data.validation.analytes import bare_name, quantity_named
+from fedekd_app.data.validation.dictionary import Usual, conversion_between
+
+_SAME_NAME = 3.0
+_LIKELY, _POSSIBLE = 1.5, -1.0
+_NEVER = -100.0
+
+
+def align(source: Source, own: Sequence[Profile], wanted: Sequence[Profile], needed: Collection[str]) -> None:
+    """Give the site its `rename`. A column that is `needed` takes the best match that is possible at all."""
+    ours, theirs = ({column_key(profile.name) for profile in side} for side in (own, wanted))
+    spare = [profile for profile in own if column_key(profile.name) not in theirs]
+    lacking = [profile for profile in wanted if column_key(profile.name) not in ours]
+    if not spare or not lacking:
+        return
+    from scipy.optimize import linear_sum_assignment
+
+    names = np.array([[_alike_names(first, second) for second in lacking] for first in spare])
+    values = np.array([[_alike_values(first, second) for second in lacking] for first in spare])
+    # Files that were made from one form keep its order.
+    places = np.abs(np.linspace(0, 1, len(spare))[:, None] - np.linspace(0, 1, len(lacking)))
+    scores = names + values + (0.6 * (places < 1e-9) + 0.3 * (1 - places)) * (len(lacking) > 1)
+    least = np.array([_POSSIBLE if profile.name in needed else _LIKELY for profile in lacking])
+    renamed, doubtful = {}, {}
+    for row, column in zip(*linear_sum_assignment(np.maximum(scores - least, 0), maximize=True), strict=True):
+        if scores[row, column] > least[column]:
+            renamed[spare[row].name] = lacking[column].name
+            rivals = (names[row] >= _SAME_NAME).sum() + (names[:, column] >= _SAME_NAME).sum() - 2
+            if names[row, column] < _SAME_NAME or rivals:
+                doubtful[spare[row].name] = lacking[column].name
+    if renamed:
+        source.extend({"rename": renamed}, "this site's headers, as the task's")
+    if doubtful:
+        source.draft.ask(
+            "rename",
+            f"These columns were matched by their values, names and order. Is each the same thing as the task's: "
+            f"{toml_value(doubtful)}? If not, correct the site's rename.",
+        )
+
+
+def _alike_names(own: Profile, other: Profile) -> float:
+    first, second = (plain(bare_name(profile.name)) for profile in (own, other))
+    quantities = quantity_named(own.name) or quantity_named(own.description), quantity_named(other.name)
+    if words(own.name).replace(" ", "") == words(other.name).replace(" ", "") or same_header(own.name, other.name):
+        return _SAME_NAME
+    if all(quantities):
+        return _SAME_NAME if quantities[0] is quantities[1] else _NEVER
+    if first == second or words(other.name) == words(own.description):
+        return _SAME_NAME - 0.5
+    numbers = [re.findall(r"\d+", name) for name in (first, second)]
+    numbered = (1.0 if numbers[0] == numbers[1] else -1.0) if all(numbers) else 0.0
+    short, long = sorted((first, second), key=len)
+    initials = "".join(word[0] for word in long.split())
+    part = len(short) > 2 and (short in long or short == initials)
+    ratio = max(SequenceMatcher(None, first, second).ratio(), 0.8 * part)
+    outcomes = all(words(profile.name) in TARGETS for profile in (own, other))
+    return min(numbered + max(2 * ratio * (ratio >= 0.6), 1.5 * outcomes), _SAME_NAME - 0.5)
+
+
+def _alike_values(own: Profile, other: Profile) -> float:
+    """From -1 to 2, where they are of one kind."""
+    if own.counts and other.counts:
+        return _alike_categories(own, other)
+    if own.numeric and other.numeric:
+        return _alike_numbers(other.name, own.usual, other.usual) if own.usual and other.usual else 0.0
+    empty = any(not profile.numeric and not profile.counts for profile in (own, other))
+    return 0.0 if empty else _NEVER
+
+
+def _alike_numbers(name: str, own: Usual, other: Usual) -> float:
+    def likeness(values: Sequence[float]) -> float:
+        spread = max(other.high - other.low, abs(other.median) / 100, 1e-9)
+        return max(2 - 4 * float(np.abs(np.subtract(values, other)).mean()) / spread, -1)
+
+    found = conversion_between(name, own, other)
+    return max(likeness(own), likeness(list(map(found[0], own))) - 1 if found else -1)
+
+
+def _alike_categories(own: Profile, other: Profile) -> float:
+    counts = variants(own.counts).applied(own.counts)
+    if len(counts) > 50 or len(counts) > 2 * len(other.counts) + 1:
+        return _NEVER if not own.numeric else -1.0
+    found = translated(other.name, counts, other.counts, closed=False)
+    # That two columns both say yes or no, or 1 and 2, tells little.
+    telling = 0.4 if len(other.counts) <= 2 or all(map(readings, counts)) else 0.8
+    known = telling * sum(counts[text] for text in found.sure) / counts.total()
+    unmatched = sum(count for text, count in counts.items() if text not in found.entries) / counts.total()
+    if not other.counts.total():
+        return known + 0.6 - 2 * unmatched - 0.3 * abs(len(counts) - len(other.counts))
+    meant = found.applied(counts)
+    apart = sum(abs(meant[text] / counts.total() - other.counts[text] / other.counts.total()) for text in other.counts)
+    return max(known + 1.2 - 1.5 * apart - 2 * unmatched, -1 + 1e-3)

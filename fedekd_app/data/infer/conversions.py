@@ -1,0 +1,87 @@
+"""A site's `units`: the factors for units that its cells state, and one conversion on top of another."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedekd_app.data.infer.source import Source
+from fedekd_app.data.spelling import folded, words
+from fedekd_app.data.validation.analytes import Conversion, nearest_factor, quantity_named
+
+_SIZES = (
+    {
+        "y|yrs?|years?": 365.25,
+        "m|mos?|mths?|months?": 30.4375,
+        "w|wks?|weeks?": 7,
+        "d|days?": 1,
+        "h|hrs?|hours?": 1 / 24,
+    },
+    {"kgs?": 1, "g": 1e-3, "mg": 1e-6, "mcg|[uμ]g": 1e-9, "lbs?": 0.45359237},
+    {"m": 100, "cm": 1, "mm": 0.1, "in|inch(es)?": 2.54},
+    {"l": 1, "ml": 1e-3},
+)
+_UNIT_COLUMN = re.compile(r"(.*?) ?\b(units?|uom|einheit|unita|unidad)")
+
+
+def between(name: str, unit: str, to: str) -> Conversion | None:
+    """For units as people write them."""
+
+    def bare(text: str) -> str:
+        return folded(text).replace("μ", "u").strip("° ")
+
+    if quantity := quantity_named(name):
+        known = {bare(own): own for own in quantity.units}
+        if bare(unit) in known and bare(to) in known:
+            return quantity.conversion(known[bare(unit)], known[bare(to)])
+    for family in _SIZES:
+        sizes = [size for text in (unit, to) for pattern, size in family.items() if re.fullmatch(pattern, folded(text))]
+        if len(sizes) == 2:
+            return Conversion(sizes[0] / sizes[1])
+    return None
+
+
+def with_factors(name: str, entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Each unit that follows a column's numbers, brought to the commonest, which is the first."""
+    found = [between(name, entry["unit"], entries[0]["unit"]) or Conversion(1) for entry in entries]
+    return [{"unit": entry["unit"], **own.steps} for entry, own in zip(entries, found, strict=True)]
+
+
+def infer_unit_columns(source: Source) -> None:
+    """A column such as `glucose_unit`, which says what each of its neighbour's numbers is in."""
+    assert source.sheet
+    by_name = {words(source.columns[place].name): place for place in source.free}
+    for said, place in by_name.items():
+        if not (found := _UNIT_COLUMN.fullmatch(said)) or (measured := by_name.get(found[1])) is None:
+            continue
+        name, numbers = source.columns[measured].name, source.columns[measured].numbers
+        if numbers is None or source.columns[place].kind != "category" or name in source.site.units:
+            continue
+        source.taken.append(place)
+        cells, known = source.sheet.convert(place, folded, object), ~np.isnan(numbers)
+        units = sorted(set(cells[known]), key=lambda unit: (-np.count_nonzero(cells == unit), unit))
+        medians = np.abs([np.median(numbers[known & (cells == unit)]) for unit in units]) + 1e-12
+        entries, column = [], source.columns[place].name
+        for unit, median in zip(units, medians, strict=True):
+            if not (conversion := Conversion(1) if unit == units[0] else between(name, unit, units[0])):
+                ratio = medians[0] / median
+                conversion = Conversion(1 if 2 / 3 < ratio < 1.5 else nearest_factor(ratio)[0])
+                seen = f"Column {column!r} says that some of {name!r} is in {unit!r}, and most in {units[0]!r}."
+                source.draft.ask(f"{name}: {unit}", f"{seen} Is {conversion.times:.6g} the factor, as in units?")
+            entries.append({"unit": unit, "unit-column": column, **conversion.steps})
+        if len(entries) > 1:
+            source.extend({"units": {name: entries}}, "each brings this site's numbers to the task's unit")
+
+
+def composed(source: Source, name: str, later: float | Mapping[str, float]) -> Any:
+    """The site's `units` for a column, with a conversion that was found in the numbers as they convert them."""
+    if not (earlier := source.site.units.get(name)):
+        return later
+    step = {"multiply": later} if isinstance(later, int | float) else dict(later)
+    entries = [own.model_dump(exclude_defaults=True) for own in earlier]
+    if "above" in step or "below" in step:
+        return [step, *entries]
+    conditions = [{key: own[key] for key in ("unit", "unit-column", "above", "below") if key in own} for own in entries]
+    both = [Conversion.of(own).then(Conversion.of(step)).steps for own in entries]
+    return [*map(dict.__or__, conditions, both), *([step] if all(conditions) else [])]

@@ -1,0 +1,132 @@
+"""Which of a table's columns are inputs, and whether each is a number or a category."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedekd_app.config.sections import Task
+from fedekd_app.data.infer.draft import Draft
+from fedekd_app.data.infer.lexicon import in_order, plain
+from fedekd_app.data.infer.profiles import Profile
+from fedekd_app.data.infer.source import Source
+from fedekd_app.data.infer.spellings import agree
+from fedekd_app.data.spelling import column_key, readings, words
+from fedekd_app.data.validation.analytes import quantity_named, stated_unit
+from fedekd_app.data.validation.outliers import CODES, Distribution
+from fedekd_app.errors import DataError
+
+MOST_CATEGORIES = 50
+_MOST_NUMBERED_CATEGORIES = 5
+_CODE = re.compile(r"(.* )?(icd ?\d*( cm)?|drg|cpt|opcs|snomed|zip|zipcode|postcode|plz|fips|code|codice|kode)( \d+)?")
+_NOMINAL = re.compile(
+    r"(.* )?(ward|department|dept|clinic|hospital|site|cent(er|re)|region|county|district|country|race|ethnicity"
+    r"|religion|occupation|marital|insurance|payer|specialty|type|category|diag|diagnosis|dx|procedure|surgeon|source)"
+    r"( \d+)?"
+)
+_COUNT = re.compile(r"(n|no|num|number|count|days?|hours|time|years|age) .*")
+
+
+def infer_inputs(task: Draft, sources: Sequence[Source]) -> None:
+    by_name: dict[str, dict[int, int]] = {}
+    for at, source in enumerate(sources):
+        for place in source.free:
+            by_name.setdefault(column_key(source.columns[place].name), {})[at] = place
+    numeric, categorical, left_out = [], {}, dict[str, list[str]]()
+    lists = {column_key(name) for name in sources[0].site.lists if all(name in own.site.lists for own in sources)}
+    for places in by_name.values():
+        first, place = next(iter(places.items()))
+        name, owners = sources[first].columns[place].name, [sources[at] for at in places]
+        profiles = [sources[at].profile(place) for at, place in places.items()]
+        kinds = {sources[at].columns[place].kind for at, place in places.items()}
+        if column_key(name.partition(":")[0]) in lists and ":" in name:
+            categorical[name] = ["0", "1"]
+        elif column_key(name) in lists or "pair" in kinds:
+            continue
+        elif len(places) < len(sources):
+            left_out.setdefault("some sites lack them (a site's rename gives its own names)", []).append(name)
+        elif why := _unfit(name, profiles, kinds, sources[first].is_id(place)):
+            left_out.setdefault(why, []).append(name)
+        elif _is_number(task, name, profiles):
+            numeric.append(name)
+        else:
+            counts = [sources[at].texts(place) for at, place in places.items()]
+            if _too_many(counts):
+                left_out.setdefault(f"they have too many categories (over {MOST_CATEGORIES})", []).append(name)
+            else:
+                categorical[name] = in_order(agree(name, owners, counts, outcome=False))
+    if not numeric and not categorical:
+        table = sources[0].draft.values["data"]
+        raise DataError(f"{table} names no images, and has no column that all sites could use as an input")
+    caution = "take out any that is not known at the time of prediction"
+    task.guess("numeric", numeric, caution)
+    task.guess("categorical", categorical, caution)
+    task.remarks += [f"Left out, since {why}: {', '.join(names)}" for why, names in left_out.items()]
+
+
+def map_inputs(task: Task, source: Source) -> None:
+    """The site's spellings of a given task's categories."""
+    for name, categories in task.categorical.items():
+        if (place := source.place_of(name)) is not None:
+            agree(name, [source], [source.texts(place)], categories, outcome=False)
+
+
+def _too_many(counts: Sequence[Counter[str]]) -> bool:
+    distinct = {plain(text) for own in counts for text in list(own)[: 10 * MOST_CATEGORIES]}
+    return len(distinct) > MOST_CATEGORIES or all(len(own) > max(own.total() / 2, 2) for own in counts if own)
+
+
+def _unfit(name: str, profiles: Sequence[Profile], kinds: set[str], is_id: bool) -> str:
+    sizes = [len(own.numbers.values) if own.numbers and not own.counts else len(own.counts) for own in profiles]
+    if max(sizes) < 2:
+        return "they never vary" + " within a site" * (len(profiles) > 1)
+    worded = [own.counts for own in profiles if own.counts and not own.numeric]
+    numbered = [own.numbers for own in profiles if own.numbers and not own.counts]
+    if (
+        worded
+        and numbered
+        and not all(readings(text) for own in worded for text in own)
+        and kinds != {"code", "number"}
+    ):
+        return "they are numbers at some sites and words at others (a site's values can give the numbers)"
+    serial = any(len(own.values) > min(MOST_CATEGORIES, len(own) / 2) for own in numbered) and is_id
+    if "date" in kinds or "date" in words(name).split() or serial or (worded and _too_many(worded)):
+        return "they look like ids, dates or free text"
+    return ""
+
+
+def _is_number(task: Draft, name: str, profiles: Sequence[Profile]) -> bool:
+    parts = [own.numbers for own in profiles if own.numbers]
+    if any(own.counts and not own.numeric for own in profiles):
+        return False
+    numbers = (
+        Distribution.of(np.concatenate([np.repeat(own.values, own.counts) for own in parts])) if parts[1:] else parts[0]
+    )
+    values, said = numbers.values, words(name)
+    whole = bool((values == values.round()).all())
+    digits = values[~np.isin(values, CODES[np.abs(CODES) > 9])]
+    if whole and len(digits) <= _MOST_NUMBERED_CATEGORIES and (np.abs(digits) < 10).all():
+        return False
+    if quantity_named(name) or stated_unit(name) or _COUNT.fullmatch(said) or values[0] < 0:
+        return True
+    if _CODE.fullmatch(said):
+        return False
+    if (_NOMINAL.fullmatch(said) and (whole or 2 * len(values) < len(numbers))) or _are_scattered(numbers):
+        task.ask(
+            f"{name}: kind",
+            f"Column {name!r} has {len(values)} distinct numbers, {numbers}. Are they codes, with no order or size? "
+            "The guess is yes, so it is among the categorical columns, or left out if they are too many. If they are "
+            "measurements, put it in numeric instead.",
+        )
+        return False
+    return True
+
+
+def _are_scattered(numbers: Distribution) -> bool:
+    """A few large numbers, each many times, that are neither neighbours nor round, as doses are."""
+    values = numbers.values
+    if not 4 <= len(values) <= min(MOST_CATEGORIES, len(numbers) / 5) or values[0] < 100 or not (values % 5).any():
+        return False
+    common = values[numbers.counts > 2]
+    return len(common) > 3 and bool(np.ptp(common) > 5 * len(common) * min(np.diff(common).min(), 1))

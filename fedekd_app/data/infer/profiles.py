@@ -1,0 +1,42 @@
+"""What is known of a column without its rows, at a site or in a task."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from fedekd_app.config.sections import Task
+from fedekd_app.data.columns import Column
+from fedekd_app.data.validation.dictionary import Usual
+from fedekd_app.data.validation.outliers import Distribution
+
+_MOST_COUNTED = 12
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    #: How often each category, or each of a few numbers, occurs. A task does not say, and has 0 for each.
+    counts: Counter[str] = field(default_factory=Counter)
+    numbers: Distribution | None = None
+    usual: Usual | None = None
+    numeric: bool = False
+    description: str = ""
+
+    @classmethod
+    def of(cls, column: Column) -> "Profile":
+        if column.numbers is None or not len(numbers := Distribution.of(column.numbers)):
+            return cls(column.name, column.counts, description=column.description)
+        counts = Counter[str]()
+        if len(numbers.values) <= _MOST_COUNTED:
+            plain = not column.remarks and not column.proposals and not column.sheet.value_labels(column.place)
+            counts = Counter(dict(zip(numbers.texts, numbers.counts.tolist(), strict=True))) if plain else column.counts
+        return cls(column.name, counts, numbers, Usual.of(numbers), True, column.description)
+
+    @classmethod
+    def in_task(cls, task: Task, name: str) -> "Profile":
+        if names := task.categorical.get(name, task.classes if name == task.target_name else ()):
+            return cls(name, Counter(dict.fromkeys(names, 0)))
+        usual = Usual.in_task(task, name)
+        if not usual and name in task.range:
+            least, most = task.range[name]
+            usual = Usual(*(least + share * (most - least) for share in (0.2, 0.5, 0.8)))
+        return cls(name, usual=usual, numeric=True)

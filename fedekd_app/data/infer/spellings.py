@@ -1,0 +1,208 @@
+"""One category that is spelt in several ways, at one site or at several."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+
+from fedekd_app.config.notation import toml_value
+from fedekd_app.data.infer.lexicon import concern, in_order, is_unknown, meanings, plain
+from fedekd_app.data.infer.source import Source
+from fedekd_app.data.spelling import Vocabulary, folded, readings, words
+
+_MOST_PAIRED = 12
+_LOPSIDED = 0.62
+#: Each site has its own, so they are not one another's translations.
+_LOCAL = re.compile(r".*\b(ward|unit|site|cent(er|re)|hospital|clinic|doctor|surgeon|scanner|region|city|zip|post).*")
+
+
+@dataclass
+class Recoded:
+    """A site's `values` for one column."""
+
+    sure: dict[str, str] = field(default_factory=dict)
+    doubtful: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def entries(self) -> dict[str, str]:
+        return self.sure | self.doubtful
+
+    def then(self, later: "Recoded") -> "Recoded":
+        def followed(entries: dict[str, str]) -> dict[str, str]:
+            return {own: later.entries.get(shared, shared) for own, shared in entries.items()}
+
+        return Recoded(followed(self.sure) | later.sure, followed(self.doubtful) | later.doubtful)
+
+    def applied(self, counts: Counter[str]) -> Counter[str]:
+        found, entries = Counter[str](), self.entries
+        for text, count in counts.items():
+            found[entries.get(text, text)] += count
+        del found[""]
+        return found
+
+
+def agree(
+    name: str, sources: Sequence[Source], counts: Sequence[Counter[str]], fixed: Sequence[str] = (), *, outcome: bool
+) -> Counter[str]:
+    """The categories that the sites share, once each has its `values`. A task's are `fixed`."""
+    recoded = [variants(own) for own in counts]
+    tidy = [recoding.applied(own) for recoding, own in zip(recoded, counts, strict=True)]
+    spelt = [set(map(plain, own)) for own in tidy]
+
+    def precedence(at: int) -> tuple[int, bool]:
+        alike = sum(bool(other) and (other <= spelt[at] or other >= spelt[at]) for other in spelt) if spelt[at] else 0
+        return -alike, all(map(readings, spelt[at]))  # words say more than codes
+
+    shared = Counter(dict.fromkeys(fixed, 0))
+    for at in sorted(range(len(sources)), key=precedence):
+        found = translated(name, tidy[at], shared, closed=bool(fixed), outcome=outcome)
+        recoded[at] = recoded[at].then(found)
+        shared.update(found.applied(tidy[at]))
+    strays = Recoded(doubtful=dict.fromkeys(_strays(shared) if outcome and not fixed else (), ""))
+    for text in strays.doubtful:
+        del shared[text]
+    for source, recoding, own in zip(sources, recoded, counts, strict=True):
+        _write(source, name, recoding.then(strays), own, shared)
+    return shared
+
+
+def _write(source: Source, name: str, recoding: Recoded, own: Counter[str], shared: Counter[str]) -> None:
+    known = Vocabulary(shared)
+    entries = {
+        text: meant
+        for text, meant in recoding.entries.items()
+        if text in own and (not meant or known.find(text) != known.find(meant))
+    }
+    if entries := {text: entries[text] for text in {folded(text): text for text in entries}.values()}:
+        source.extend({"values": {name: entries}}, "this site's spellings, as the task's")
+    if doubtful := {text: meant for text, meant in entries.items() if text in recoding.doubtful}:
+        here = ", ".join(f"{text!r} in {count} row(s)" for text, count in own.most_common(_MOST_PAIRED))
+        source.draft.ask(
+            f"{name}: values",
+            f"Column {name!r} has {here}, and the task has {', '.join(map(repr, in_order(shared)[:_MOST_PAIRED]))}. "
+            f'Is this what they mean, where "" is no value: {toml_value(doubtful)}? '
+            "If not, correct the site's values.",
+        )
+
+
+def variants(counts: Counter[str]) -> Recoded:
+    """Within one column: `poor.` and `Poor` for `poor`, `Male` for `M`, and slips of the keyboard."""
+    found, kept, meant = Recoded(), dict[object, str](), meanings(counts)
+    codes = any(re.fullmatch(r"0\d.*|\d{3}\.\d*0", text) for text in counts)  # as 007, where zeros count
+    for text, count in sorted(counts.items(), key=lambda entry: (-entry[1], len(entry[0]), entry[0])):
+        key = meant.get(text) or (folded(text) if codes else plain(text))
+        if key in kept:
+            found.sure[text] = kept[key]
+        elif text not in meant and (
+            close := [other for other in kept.values() if 5 * count <= counts[other] and _is_slip(text, other)]
+        ):
+            found.doubtful[text] = close[0]
+        else:
+            kept[key] = text
+    return found
+
+
+def _is_slip(text: str, common: str) -> bool:
+    text, common = plain(text), plain(common)
+    if text.strip("?() ") == common:
+        return True
+    differing = set(text.split()) ^ set(common.split())
+    if not all(word.isalpha() and len(word) > 2 for word in differing) or max(len(text), len(common)) < 4:
+        return False
+    opposite = text.endswith(common) or common.endswith(text) or {text[:4], common[:4]} == {"hypo", "hype"}
+    return not opposite and (SequenceMatcher(None, text, common).ratio() >= 0.8 or sorted(text) == sorted(common))
+
+
+def translated(name: str, own: Counter[str], shared: Counter[str], *, closed: bool, outcome: bool = False) -> Recoded:
+    """From a site's categories to those that are shared so far. Unless these are `closed`, it may have more."""
+    found = Recoded()
+    if not own or not shared:
+        return found
+    ours, theirs = meanings(own), meanings(shared)
+    by_meaning = {meaning: text for text, meaning in theirs.items()}
+    by_spelling = {key(text): text for key in (plain, folded) for text in shared}
+    if _renumbered(own, shared):
+        return Recoded(doubtful=_paired(name, own, shared, list(own), list(shared)))
+    for text in own:
+        same = by_spelling.get(folded(text), by_spelling.get(plain(text)))
+        if same and readings(text) and max(len(text), len(same)) > 4 and folded(text) != folded(same):
+            same = None  # 250.0 and 250.00 are two diagnoses
+        if (meant := by_meaning.get(ours.get(text, ("", 0)), same)) is not None:
+            found.sure[text] = meant
+
+    def left() -> tuple[list[str], list[str]]:
+        entries = found.entries
+        spare = [text for text in shared if text not in entries.values() and not is_unknown(text)]
+        return [text for text in own if text not in entries and not is_unknown(text)], spare
+
+    for text in left()[0]:
+        if len(close := [other for other in left()[1] if _abbreviates(text, other) or _is_slip(text, other)]) == 1:
+            found.doubtful[text] = close[0]
+    new, spare = left()
+    respelt = any(plain(text) != plain(meant) for text, meant in found.entries.items())
+    last_one = len(new) == len(spare) == 1 and (outcome or closed or respelt)
+    foreign = not found.entries and (outcome or closed or not _LOCAL.fullmatch(words(name)))
+    if all(map(readings, [*new, *spare])) and not 1 < len(new) == len(spare):  # more of one scale's numbers
+        new = []
+    if new and len(new) <= len(spare) <= _MOST_PAIRED and (last_one if found.entries else foreign):
+        found.doubtful |= _paired(name, own, shared, new, spare)
+    for text in (text for text in own if closed and text not in found.entries):
+        (found.sure if is_unknown(text) else found.doubtful)[text] = ""
+    return found
+
+
+def _renumbered(own: Counter[str], shared: Counter[str]) -> bool:
+    """One counts from 0 and the other from 1."""
+    found = sorted(sorted(map(plain, texts)) for texts in (own, shared))
+    return len(own) > 1 and found == [[str(number + start) for number in range(len(own))] for start in (0, 1)]
+
+
+def _abbreviates(first: str, second: str) -> bool:
+    short, long = sorted((plain(first), plain(second)), key=len)
+    initials = "".join(word[0] for word in long.split())
+    return short.isalpha() and len(long) > len(short) + 1 and (long.startswith(short) or short == initials)
+
+
+def _paired(name: str, own: Counter[str], shared: Counter[str], new: list[str], spare: list[str]) -> dict[str, str]:
+    """With nothing in the spelling to go by: by what the words mean, or by how common they are, or by custom."""
+    ranked = [_by_meaning(name, texts) for texts in (new, spare)]
+    by_share = [sorted(texts, key=lambda text: -counts[text]) for texts, counts in ((new, own), (spare, shared))]
+    if len(new) == len(spare) == 2:
+        told = all(_has_meaning(texts) for texts in (new, spare))
+        lopsided = all(
+            max(counts[text] for text in texts) > _LOPSIDED * sum(counts[text] for text in texts)
+            for texts, counts in ((new, own), (spare, shared))
+        )
+        sexes = any(family == "sex" for texts in (new, spare) for family, _ in meanings(texts).values())
+        if sexes and not lopsided and {"1", "2"} in (set(map(plain, new)), set(map(plain, spare))):
+            ranked[0].reverse()  # 1 is male, and 2 female
+        return dict(zip(*(by_share if lopsided and not (told and not sexes) else ranked), strict=True))
+    ordered = len(new) == len(spare) and all(all(map(readings, texts)) or meanings(texts) for texts in (new, spare))
+    if not shared.total():  # a task's own order
+        return dict(zip(ranked[0], spare, strict=False))
+    return dict(zip(*(ranked if ordered else by_share), strict=False))
+
+
+def _has_meaning(texts: Sequence[str]) -> bool:
+    return len(meanings(texts)) == len(texts) or len({concern(text) or 0 for text in texts}) > 1
+
+
+def _by_meaning(name: str, texts: Sequence[str]) -> list[str]:
+    meant = meanings(texts)
+    ranked = sorted(in_order(texts), key=lambda text: meant[text][1] if text in meant else concern(text) or 0)
+    answers = {family for family, _ in meant.values()} == {"answer"}
+    return ranked[::-1] if answers and (concern(name) == -1 or "female" in words(name).split()) else ranked
+
+
+def _strays(classes: Counter[str]) -> list[str]:
+    """An outcome's words and codes for "not known", and a third class that is too rare beside two to be one."""
+    codes = [text for text in classes if re.fullmatch(r"-\d+|9{2,}8?|8{2,}|7{2,}", plain(text))]
+    digits = sorted(int(plain(text)) for text in classes if re.fullmatch(r"\d", plain(text)))
+    codes = [text for text in codes if len(digits) > 1 and (plain(text) != "-1" or classes[text] < classes.total() / 5)]
+    codes += [text for text in classes if plain(text) == "9" and len(digits) > 2 and digits[-2] <= 6]
+    found = [*codes, *filter(is_unknown, classes)]
+    rest = [(text, count) for text, count in classes.most_common() if text not in found]
+    if 2 < len(rest) <= 5 and all(count <= max(1, classes.total() / 200) <= rest[1][1] / 8 for _, count in rest[2:]):
+        found += [text for text, _ in rest[2:]]
+    return found if len(classes) - len(found) > 1 else []

@@ -1,0 +1,51 @@
+"""Each column as it was read, for a person to look over."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fedekd_app.config.sections import Task
+from fedekd_app.data.infer.trial import Reading, Trial
+
+_MOST_SHOWN = 8
+
+
+def summary(trial: Trial) -> Iterator[str]:
+    task, width = trial.agreed, max(map(len, trial.readings))
+    for name in (task.target_name, *task.columns):
+        yield f"{name}: {_kind(task, name)}"
+        for source in trial.sources:
+            place = source.place_of(name)
+            own = source.sheet.header[place] if source.sheet and place is not None else name
+            remarks = [f"from {own!r}"] * (own != name) + (source.columns[place].remarks if place is not None else [])
+            yield f"  {source.name:{width}}  " + "; ".join([*_read(task, name, trial.readings[source.name]), *remarks])
+
+
+def _kind(task: Task, name: str) -> str:
+    unit = f", in {task.units[name]}" if task.units.get(name) else ""
+    if name != task.target_name:
+        return "category" if name in task.categorical else f"number{unit}"
+    two = task.kind == "classification" and task.outputs == 2
+    return f"the outcome, for {task.kind}{unit}" + (f"; the class to find is {task.classes[1]!r}" if two else "")
+
+
+def _read(task: Task, name: str, reading: Reading) -> Iterator[str]:
+    pool = reading.pool
+    if name in reading.numbers:
+        column = reading.numbers[name]
+        known = len(column)
+        yield f"{column}, median {column.median:.6g}" if known else "no value"
+    elif name in task.categorical:
+        codes = pool.inputs[:, task.columns.index(name)]
+        known = len(codes := codes[~np.isnan(codes)].astype(int))
+        yield _counted(task.categorical[name], np.bincount(codes)) or "no value"
+    else:
+        yield _counted(task.classes, (pool.targets == 1).sum(0) if task.multi_label else np.bincount(pool.targets))
+        return
+    share = 1 - known / len(pool)
+    yield f"{'under 1%' if 0 < share < 0.01 else format(share, '.0%')} missing"
+
+
+def _counted(names: Sequence[str], counts: np.ndarray) -> str:
+    found = [f"{name} ({count:,})" for name, count in zip(names, counts.tolist(), strict=False) if count]
+    return ", ".join(found[:_MOST_SHOWN]) + f" and {len(found) - _MOST_SHOWN} more" * (len(found) > _MOST_SHOWN)
