@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fedekd_app import FedeKD, FedeKDError, load_model, respond
 from fedekd_app.federation.direct import DirectGrid
+from fedekd_app.models.wrappers import Blend, Member
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 
@@ -177,9 +178,22 @@ def test_a_run_that_no_site_can_close_fails(tmp_path, monkeypatch):
         FedeKD().start(grid(tmp_path), initial(), 1)
 
 
-@pytest.mark.parametrize(("arguments", "settings"), [({"min_train_nodes": 5}, {}), ({}, {"federation.min-sites": 5})])
+@pytest.mark.slow
+def test_a_model_that_the_apps_modules_cannot_load_fails_the_run(tmp_path, monkeypatch):
+    def swapped(app, predictor):
+        return Blend(predictor.members | {"private": Member(nn.Linear(3, 2))})
+
+    monkeypatch.setattr("fedekd_app.federation.plugin.app.App.whole", swapped)
+    with pytest.raises(FedeKDError, match="no site has its final model: site-0 cannot build or run its model"):
+        FedeKD().start(grid(tmp_path), initial(), 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings"),
+    [({"min_train_nodes": 5}, {}), ({"min_evaluate_nodes": 5}, {}), ({}, {"federation.min-sites": 5})],
+)
 def test_every_minimum_is_waited_for(arguments, settings, tmp_path):
-    strategy = FedeKD(**arguments, settings=settings | {"federation.start-timeout": 1})
+    strategy = FedeKD(**arguments, settings=settings | {"federation.start-timeout": 0.3})
     with pytest.raises(FedeKDError, match="of the 5 sites needed"):
         strategy.start(grid(tmp_path), initial(), 1)
 

@@ -1,5 +1,6 @@
 """The client half of the `FedeKD` strategy, for other people's Flower apps."""
 
+import copy
 import json
 import secrets
 from collections.abc import Collection, Mapping, Sequence
@@ -38,7 +39,7 @@ from fedekd_app.privacy.peers import NAME, Keyring
 from fedekd_app.privacy.release import Releases
 from fedekd_app.seeds import derive
 from fedekd_app.site.consent import Consent
-from fedekd_app.site.export import Origin, export
+from fedekd_app.site.export import Exported, Origin, export
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import OWN, FoldData, SiteSetup
@@ -218,11 +219,14 @@ class _Site:
         data = FoldData(app.samples)
         if self.patients is not None:
             data = replace(data, patients=cache(partial(by_patient, app, self.patients)))
+        # Copied before they train, since a module that holds on to its activations cannot be copied afterwards.
+        closes = self.request.round > self.plan.rounds
+        unspent = copy.deepcopy({"private": app.given.private, "proxy": app.given.proxy}) if closes else {}
         setup = SiteSetup(
             new_private=lambda _: app.private_learner(self.home / "state/frozen.safetensors"),
             new_proxy=app.new_proxy,
             folds=[data],
-            publish=partial(self._publish, app),
+            publish=partial(self._publish, app, unspent),
             label_loss=app.label_loss if app.given.loss else None,
             own_metrics=app.own_metrics if app.given.metrics else None,
             discreet=not self.simulated,
@@ -237,7 +241,7 @@ class _Site:
         }
         return Participant(self.own.name, app.plan, setup, Store(self.home / "state", stamp | self.plan.identity()))
 
-    def _publish(self, app: App, outcome: Outcome) -> None:
+    def _publish(self, app: App, unspent: dict[str, nn.Module], outcome: Outcome) -> None:
         if self.plan.privacy.epsilon:
             outcome.metrics["epsilon"] = self._protected.releases.epsilon() if self._protected else 0.0
         for arm, prefix in (("final", OWN), ("alone", f"{OWN}local-")):
@@ -255,6 +259,8 @@ class _Site:
 
             with if_drawable(self.home, log.warning):
                 publish(self.home, self.own.name, app.plan, outcome, len(app.samples["train"]))
+        # The run is complete only if `load_model` can open it with the app's own modules.
+        Exported.open(self.home / "model").heads(unspent)
         log.info("%s's final model is in %s, for `load_model`", self.own.name, self.home / "model")
         if (report := self.home / "report.html").exists():
             log.info("%s's own report is %s", self.own.name, report)
