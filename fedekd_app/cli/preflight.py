@@ -93,7 +93,7 @@ def _encode(settings: Settings, cache: Path) -> None:
 def _read_sites(settings: Settings, cache: Path, *, strict: bool) -> None:
     """Simulated sites are on this machine, so the warnings that go to their logs can be shown."""
     from fedekd_app.data.questions import collected_warnings
-    from fedekd_app.site.reading import read_samples
+    from fedekd_app.site.reading import compare_sites, read_samples
 
     for name in settings.site_names:
         site = settings.sites.get(name, Site())
@@ -106,3 +106,5 @@ def _read_sites(settings: Settings, cache: Path, *, strict: bool) -> None:
             raise DataError(f"site {name}: {error}") from None
         for warning in warnings:
             typer.echo(f"warning: site {name}: {warning}", err=True)
+    if strict:
+        compare_sites(settings, cache)

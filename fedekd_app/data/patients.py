@@ -45,8 +45,12 @@ _HINTS = (
     r"([^/_ -]+)[-_ ][^/]*$",  # its name up to the first separator
     r"(?:^|/)(?![\da-f-]{10,}\.)([^/\d]*\d+)[^/.\d][^/]*$",  # or to the end of its first number, unless it is a hash
     r"([^/]+)[-_ ][^/]*$",  # or to the last separator
+    r"^((?:.*/)?(?![\da-f-]{10,}\.)[^/\d]*\d+)[^/]*$",  # an image, with the altered copies beside it
 )
-_POSTAL = re.compile(r".*\b(zip|zipcode|postcode|postal|post code|plz|cap|fips)\b.*")
+_NOT_PATIENTS = re.compile(
+    r".*\b(zip|zipcode|postcode|postal|post code|plz|cap|fips|icd\w*|diag\w*|dx|drg|cpt|atc|procedure|drug|medication"
+    r"|gene|type|ward|bed|room|department|source|disposition|doctor|physician|surgeon|reader|scanner)\b.*"
+)
 _EXPONENT = re.compile(r"\s*\d([.,]\d+)?E\+\d+\s*", re.IGNORECASE)
 FEWEST = 5  # distinct values; fewer are wards, scanners or readers, and could not fill the splits
 _LARGEST_SHARE = 0.25  # of the samples; a value with more is a visit's number or a diagnosis
@@ -95,6 +99,7 @@ def _repeats(keys: np.ndarray) -> bool:
 
 
 def repeated_ids(sheet: Sheet, columns: Collection[int]) -> dict[str, np.ndarray]:
+    columns = [column for column in columns if not _NOT_PATIENTS.fullmatch(words(sheet.header[column]))]
     distinct = {column: len(sheet.text(column).unique()) for column in columns}
     keys = {sheet.header[column]: ids_in(sheet, column) for column in columns if distinct[column] < len(sheet)}
     return {name: ids for name, ids in keys.items() if _repeats(ids)}
@@ -106,7 +111,7 @@ def repeated_numbers(sheet: Sheet, columns: Collection[int]) -> dict[str, np.nda
     for column in columns:
         cells = [cell for cell in sheet.sample[column] if cell]
         long = cells and all(re.fullmatch(r"\d{5,18}", cell, re.ASCII) for cell in cells)
-        if not long or _POSTAL.fullmatch(words(sheet.header[column])):
+        if not long or _NOT_PATIENTS.fullmatch(words(sheet.header[column])):
             continue
         if all(re.fullmatch(r"(19|20)\d\d[01]\d([0-3]\d)?|\d+0", cell) for cell in cells):  # dates, or rounded
             continue

@@ -90,7 +90,7 @@ def unanswered(questions: Iterable[Question], site: Site) -> list[Question]:
     return [question for question in questions if folded(question.key) not in confirmed]
 
 
-def refuse(questions: list[Question]) -> None:
+def refuse(questions: list[Question], where: str = "") -> None:
     if questions:
         listed = "".join(f"\n- {question}" for question in questions)
-        raise DataError(f"{len(questions)} question(s) about the data must be answered first:{listed}")
+        raise DataError(f"{where}{len(questions)} question(s) about the data must be answered first:{listed}")

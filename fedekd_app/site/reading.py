@@ -11,7 +11,7 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.data import prepare
 from fedekd_app.data.pool import SPLITS, Selection
-from fedekd_app.data.questions import collected_questions, refuse, unanswered
+from fedekd_app.data.questions import Question, collected_questions, collected_warnings, refuse, unanswered
 from fedekd_app.data.splitting import folded_rows
 from fedekd_app.evaluation.intervals import FEWEST_FOR_INTERVAL
 
@@ -43,6 +43,28 @@ def read_samples(
     if len(tested if pool.patients is None else set(pool.patients[tested])) < FEWEST_FOR_INTERVAL:
         log.warning("with fewer than %d test samples or patients, this site's Δ gets no interval", FEWEST_FOR_INTERVAL)
     return selections, moved
+
+
+def compare_sites(settings: Settings, cache: Path) -> None:
+    """Only a simulation sees every site's file. Across machines, the task's units and ranges stand in for this."""
+    from fedekd_app.data.sources import read_labelled
+    from fedekd_app.data.validation import distributions
+    from fedekd_app.data.validation.dictionary import between_sites
+
+    task, files = settings.task, {name: site.data for name, site in settings.sites.items() if site.data}
+    if len(files) < 2 or not (task.numeric or task.regression):
+        return
+    with collected_warnings():  # they have been shown
+        numbers = {
+            name: distributions(task, read_labelled(file, task, settings.sites[name], cache))
+            for name, file in files.items()
+        }
+    found: dict[str, list[Question]] = {}
+    for column in next(iter(numbers.values())):
+        for name, question in between_sites(column, {name: own[column] for name, own in numbers.items()}):
+            found.setdefault(name, []).append(question)
+    for name, questions in found.items():
+        refuse(unanswered(questions, settings.sites[name]), f"site {name}: ")
 
 
 def _gaps(settings: Settings, selections: Mapping[str, Selection]) -> Iterator[str]:

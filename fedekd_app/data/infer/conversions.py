@@ -1,12 +1,15 @@
 """A site's `units`: the factors for units that its cells state, and one conversion on top of another."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from fedekd_app.data.columns import Column
 from fedekd_app.data.infer.source import Source
+from fedekd_app.data.quantities import measurement
 from fedekd_app.data.spelling import folded, words
 from fedekd_app.data.validation.analytes import Conversion, nearest_factor, quantity_named
 
@@ -42,10 +45,14 @@ def between(name: str, unit: str, to: str) -> Conversion | None:
     return None
 
 
-def with_factors(name: str, entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Each unit that follows a column's numbers, brought to the commonest, which is the first."""
-    found = [between(name, entry["unit"], entries[0]["unit"]) or Conversion(1) for entry in entries]
-    return [{"unit": entry["unit"], **own.steps} for entry, own in zip(entries, found, strict=True)]
+def with_factors(column: Column) -> list[dict[str, Any]]:
+    """Each unit that follows a column's numbers, brought to the commonest."""
+    units = Counter[str]()
+    for text, count in column.counts.items():
+        if (cell := measurement(text)) and cell.unit:
+            units[cell.unit] += count
+    commonest = max(units, key=units.__getitem__)
+    return [{"unit": unit, **(between(column.name, unit, commonest) or Conversion(1)).steps} for unit in units]
 
 
 def infer_unit_columns(source: Source) -> None:

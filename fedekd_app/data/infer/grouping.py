@@ -1,6 +1,7 @@
 """Which column, or which part of the images' paths, says whose samples they are."""
 
 import os
+import re
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from fedekd_app.data.infer.source import Source
 from fedekd_app.data.sheets import Sheet
 from fedekd_app.data.validation.analytes import quantity_named, stated_unit
 
+_USUAL_VISITS = 8
 _OTHERWISE = "If not, set the site's patient to the right column, or to false."
 
 
@@ -18,7 +20,9 @@ def infer_patient(source: Source, sheet: Sheet) -> None:
     patient = named = patients.patient_column(sheet, source.taken)
     if patient is None and source.site.patient is None:
         repeated = patients.repeated_ids(sheet, patients.id_like(sheet, source.taken))
-        repeated = repeated or patients.repeated_numbers(sheet, source.free) or _repeated_keys(source, sheet)
+        repeated = repeated or patients.repeated_numbers(sheet, source.free)
+        repeated = {name: keys for name, keys in repeated.items() if source.files or _are_people(source, name, keys)}
+        repeated = repeated or _repeated_keys(source, sheet)
         patient = sheet.header.index(min(repeated, key=lambda name: len(set(repeated[name])))) if repeated else None
     if patient is None:
         return
@@ -33,11 +37,21 @@ def infer_patient(source: Source, sheet: Sheet) -> None:
         source.draft.ask("patient", f"{seen} Does it mark a patient? {guess} {_OTHERWISE}")
 
 
+def _are_people(source: Source, name: str, keys: np.ndarray) -> bool:
+    """Wards and diagnoses repeat too, but more often, and with no measurement that stays the same within each."""
+    diagnoses = {key[0] for key in set(keys) if re.fullmatch(r"[a-z]\d{2,3}", key)}
+    if len(keys) <= _USUAL_VISITS * len(set(keys)) and len(diagnoses) < 4:
+        return True
+    return any(_constant_within(keys, numbers) for numbers in _measurements(source, name))
+
+
+def _measurements(source: Source, apart_from: str = "") -> list[np.ndarray]:
+    columns = (source.columns[place] for place in source.free)
+    return [own.numbers for own in columns if own.numbers is not None and own.name != apart_from][:20]
+
+
 def _repeated_keys(source: Source, sheet: Sheet) -> dict[str, np.ndarray]:
     """Under any name: running numbers, or texts such as names, within each of which some measurement stays the same."""
-    numbers = [
-        column.numbers for column in map(source.columns.get, source.free) if column and column.numbers is not None
-    ]
     found = []
     for place in source.free:
         column, profile = source.columns[place], source.profile(place)
@@ -48,7 +62,7 @@ def _repeated_keys(source: Source, sheet: Sheet) -> dict[str, np.ndarray]:
                 found.append(place)
         elif column.kind in ("category", "code") and len(sheet) / 20 < len(profile.counts) < 0.8 * len(sheet):
             keys = np.asarray(sheet.text(place).codes)
-            if any(_constant_within(keys, own) for own in numbers[:20]):
+            if any(_constant_within(keys, own) for own in _measurements(source)):
                 found.append(place)
     return patients.repeated_ids(sheet, found)
 

@@ -25,6 +25,7 @@ _NOMINAL = re.compile(
     r"|religion|occupation|marital|insurance|payer|specialty|type|category|diag|diagnosis|dx|procedure|surgeon|source)"
     r"( \d+)?"
 )
+_DATE = re.compile(r"(.* )?(date|datetime|timestamp|dob|dod|datum|fecha)( .*)?|.*(?<!up)datum")
 _COUNT = re.compile(r"(n|no|num|number|count|days?|hours|time|years|age) .*")
 
 
@@ -91,9 +92,15 @@ def _unfit(name: str, profiles: Sequence[Profile], kinds: set[str], is_id: bool)
     ):
         return "they are numbers at some sites and words at others (a site's values can give the numbers)"
     serial = any(len(own.values) > min(MOST_CATEGORIES, len(own) / 2) for own in numbered) and is_id
-    if "date" in kinds or "date" in words(name).split() or serial or (worded and _too_many(worded)):
+    dated = "date" in kinds or _DATE.fullmatch(words(name)) or any(map(_are_days, numbered))
+    if dated or serial or (worded and _too_many(worded)):
         return "they look like ids, dates or free text"
     return ""
+
+
+def _are_days(numbers: Distribution) -> bool:
+    """As 20240131."""
+    return all(re.fullmatch(r"(19|20)\d\d[01]\d[0-3]\d", text) for text in numbers[:50].texts)
 
 
 def _is_number(task: Draft, name: str, profiles: Sequence[Profile]) -> bool:

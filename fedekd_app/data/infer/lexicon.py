@@ -50,6 +50,10 @@ _WELL, _ILL, _EITHER = _listed(
     "responder responders response responded success successful remission",
 )
 _NEGATION = re.compile(r"(?:no|not|non|without|never) (.+)|(?:non|un)(.{5,})|(.+) (?:free|negative|absent)")
+_GOOD_NEWS = re.compile(
+    r"(?<!not )(?<!non )\b(surviv(ed|e|or|es)|alive|living|recover(ed|y)|cured"
+    r"|benign|healthy|normal|good|favou?rable|free)\b"
+)
 _UNKNOWN = re.compile(
     r"unk(nown)?|missing|refused|pending|uncertain|indeterminate|n/?[kd]|dk|ltfu|lost( to follow.?up)?|withdrawn"
     r"|not (known|done|available|applicable|recorded|assessed|tested)|unbekannt|sconosciuto|desconocido|inconnu"
@@ -112,6 +116,11 @@ def concern(text: str) -> int | None:
         if not found.isdisjoint(said.split()):
             return 1 if found is _ILL else -1
     return (said in _YES) - (said in _NO) if len(said) > 2 else 0
+
+
+def asks_if_well(header: str) -> bool:
+    """Whether a yes in this column is the good news."""
+    return bool(_GOOD_NEWS.search(words(header)))
 
 
 def in_order(texts: Iterable[str]) -> list[str]:

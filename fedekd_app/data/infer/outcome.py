@@ -10,7 +10,7 @@ from fedekd_app.config.notation import toml_value
 from fedekd_app.config.sections import Task
 from fedekd_app.data.infer.draft import Draft
 from fedekd_app.data.infer.inputs import MOST_CATEGORIES
-from fedekd_app.data.infer.lexicon import TARGETS, concern, in_order, meanings, plain
+from fedekd_app.data.infer.lexicon import TARGETS, asks_if_well, concern, in_order, meanings, plain
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.spellings import agree
 from fedekd_app.data.labels import MARKS, NO_FINDING, outcome_recoding
@@ -21,6 +21,7 @@ from fedekd_app.errors import DataError
 _DESCRIPTIVE = ("sex", "gender", "male", "female", "is male", "is female")
 _MOST_NUMBERED_CLASSES = 10
 _FEW_DISPUTED = 0.1
+_EITHER_WAY = re.compile(r"survival|censor|respon|success|remission")
 
 
 def named_target(source: Source, target: str | None) -> int | None:
@@ -113,12 +114,16 @@ def _sought_last(name: str, classes: list[str], counts: Counter[str]) -> tuple[l
     meant = meanings(classes)
     family = meant[classes[0]][0] if len(meant) == 2 else ""
     if family == "answer" or list(map(plain, classes)) == ["-1", "1"]:
-        asked = concern(name)
-        return (classes[::-1] if asked == -1 else classes), asked in (0, 1)
+        if asks_if_well(name):
+            return classes[::-1], False
+        if not _EITHER_WAY.search(words(name)):
+            return classes, True
+    if list(map(plain, classes)) == ["1", "2"] and words(name) in ("status", "event", "vital status"):
+        return classes, False  # as R's survival tables have it
     if family in ("life", "tumour", "course", "degree"):
         return sorted(classes, key=meant.__getitem__), True
     concerns = [concern(text) for text in classes]
-    if None not in concerns and concerns[0] != concerns[1]:
+    if family != "answer" and None not in concerns and concerns[0] != concerns[1]:
         return sorted(classes, key=lambda text: concern(text) or 0), True
     return sorted(classes, key=lambda text: -counts[text]), False
 

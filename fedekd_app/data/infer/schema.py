@@ -130,7 +130,7 @@ def _take_proposals(source: Source, names: set[str]) -> None:
         for proposal in column.proposals:
             guess = dict(proposal.guess)
             if "units" in guess:
-                guess["units"] = {column.name: with_factors(column.name, guess["units"][column.name])}
+                guess["units"] = {column.name: with_factors(column)}
             source.propose(proposal.key, proposal.text, guess, open=proposal.open)
     source.reread()
 

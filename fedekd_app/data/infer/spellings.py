@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
 from fedekd_app.config.notation import toml_value
-from fedekd_app.data.infer.lexicon import concern, in_order, is_unknown, meanings, plain
+from fedekd_app.data.infer.lexicon import asks_if_well, concern, in_order, is_unknown, meanings, plain
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.spelling import Vocabulary, folded, readings, words
 
@@ -167,6 +167,8 @@ def _abbreviates(first: str, second: str) -> bool:
 def _paired(name: str, own: Counter[str], shared: Counter[str], new: list[str], spare: list[str]) -> dict[str, str]:
     """With nothing in the spelling to go by: by what the words mean, or by how common they are, or by custom."""
     ranked = [_by_meaning(name, texts) for texts in (new, spare)]
+    if not shared.total() and not _has_meaning(spare):  # a task gives no counts, but has its own order
+        ranked[1] = spare
     by_share = [sorted(texts, key=lambda text: -counts[text]) for texts, counts in ((new, own), (spare, shared))]
     if len(new) == len(spare) == 2:
         told = all(_has_meaning(texts) for texts in (new, spare))
@@ -179,9 +181,7 @@ def _paired(name: str, own: Counter[str], shared: Counter[str], new: list[str], 
             ranked[0].reverse()  # 1 is male, and 2 female
         return dict(zip(*(by_share if lopsided and not (told and not sexes) else ranked), strict=True))
     ordered = len(new) == len(spare) and all(all(map(readings, texts)) or meanings(texts) for texts in (new, spare))
-    if not shared.total():  # a task's own order
-        return dict(zip(ranked[0], spare, strict=False))
-    return dict(zip(*(ranked if ordered else by_share), strict=False))
+    return dict(zip(*(ranked if ordered or not shared.total() else by_share), strict=False))
 
 
 def _has_meaning(texts: Sequence[str]) -> bool:
@@ -192,7 +192,7 @@ def _by_meaning(name: str, texts: Sequence[str]) -> list[str]:
     meant = meanings(texts)
     ranked = sorted(in_order(texts), key=lambda text: meant[text][1] if text in meant else concern(text) or 0)
     answers = {family for family, _ in meant.values()} == {"answer"}
-    return ranked[::-1] if answers and (concern(name) == -1 or "female" in words(name).split()) else ranked
+    return ranked[::-1] if answers and (asks_if_well(name) or "female" in words(name).split()) else ranked
 
 
 def _strays(classes: Counter[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Holding a site's numbers to the task's units and ranges, or to the other sites' numbers."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -48,17 +49,18 @@ def conversion_between(name: str, own: Usual, other: Usual, unit: str = "") -> t
         left = other.median / conversion(own.median)
         if max(left, 1 / left) < max(ratio, 1 / ratio):
             return conversion, f"{ours[1]}, not {wanted}"
+    times = max(ratio, 1 / ratio)
+    if own.low <= other.median <= own.high or other.low <= own.median <= other.high or times < 1.4:
+        return None
+    steady = min(own.low, other.low) > 0 and max(own.high / own.low, other.high / other.low) < 1.15
+    if quantity := quantity_named(name) or (quantity_named("temperature") if steady else None):
+        for first, second in itertools.permutations(quantity.units, 2):
+            conversion = quantity.conversion(first, second)
+            plausible = quantity.usual[0] <= quantity.conversion(second)(other.median) <= quantity.usual[1]
+            if plausible and abs(conversion(own.median) / other.median - 1) < 0.2:
+                return conversion, f"{first}, not {second}"
     factor, miss = nearest_factor(ratio)
-    off_centre = not (own.low <= other.median <= own.high or other.low <= own.median <= other.high)
-    if (apart and max(ratio, 1 / ratio) > 1.4) or (off_centre and max(ratio, 1 / ratio) > 6 and miss < 1.3):
-        fahrenheit = quantity_named("temperature")
-        assert fahrenheit
-        if (
-            (first := fahrenheit.unit_of(own.median))
-            and (second := fahrenheit.unit_of(other.median))
-            and max(own.high / own.low, other.high / other.low) < 1.15
-        ):
-            return fahrenheit.conversion(first, second), f"{first}, not {second}"
+    if apart or (times > 6 and miss < 1.3):
         return Conversion(factor if miss < 1.3 else 1), "another unit"
     return None
 

@@ -137,8 +137,9 @@ def _constant_within_patients(inputs: np.ndarray) -> list[int]:
         if not related.at[pair] and not related.at[pair[::-1]]
     ]
     adjacent = [place for place in searched if neighbours[place] - chance[place] > 0.25 * (1 - chance[place])]
-    if any(set(pair) <= set(adjacent) for pair in seeds):
-        seeds.append(adjacent)
+    in_runs = any(chance[place] < 0.1 and _in_short_runs(top[:, place]) for place in adjacent)
+    if in_runs and not related.loc[adjacent, adjacent].all(axis=None):
+        return sorted(adjacent)
     scored = [(beyond / (expected + count) ** 0.5, seed) for seed in seeds for beyond, expected in [agreeing(seed)]]
     for _, chosen in sorted(scored, reverse=True)[:3]:
         for place in sorted(set(searched) - set(chosen), key=chance.__getitem__):
@@ -149,10 +150,17 @@ def _constant_within_patients(inputs: np.ndarray) -> list[int]:
                 chosen = [*chosen, place]
         beyond, expected = agreeing(chosen)
         sets = (np.bincount(pd.factorize(_keys(inputs[:, chosen]))[0]) > 1).sum()
-        times = 1 if set(chosen) <= set(adjacent) else 2 * _DEPENDENCE  # a patient's rows mostly follow one another
-        if beyond > max(times * expected, count / 8, 10) and sets >= max(8, count / _MOST_ROWS_OF_A_PATIENT):
+        if beyond > max(2 * _DEPENDENCE * expected, count / 8, 10) and sets >= max(8, count / _MOST_ROWS_OF_A_PATIENT):
             return sorted(chosen)
     return []
+
+
+def _in_short_runs(column: np.ndarray) -> bool:
+    """As a patient's age is over their rows, and not as in a file that is sorted by it."""
+    steps = np.diff(column[~np.isnan(column)])
+    changes = steps[steps != 0]
+    enough = len(changes) >= max(12, len(steps) / _MOST_ROWS_OF_A_PATIENT) and len(changes) < 0.75 * len(steps)
+    return bool(enough and 0.3 < (changes > 0).mean() < 0.7)
 
 
 def _share_with_a_twin(numbers: np.ndarray) -> float:

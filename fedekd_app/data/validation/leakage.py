@@ -69,7 +69,12 @@ def consequences_of_the_outcome(task: Task, inputs: np.ndarray, targets: np.ndar
             yield Question(question.key, question.text) if at_baseline else question
         elif (value := _telling_value(column, outcome)) is not None:
             shown = f"{value:g}" if numeric else repr(task.categorical[name][int(value)])
-            yield _question(name, f"is {shown} for most patients with one outcome, and for no others")
+            yield _question(name, f"is {shown} for many patients with one outcome, and for no others")
+        elif numeric and _marks_the_rarer(np.nan_to_num(column) != 0, outcome):
+            yield _question(name, "is 0 for all patients but those with one outcome")
+    if task.regression and (names := _formula(task, inputs, targets)):
+        seen = f"The outcome can be worked out exactly from {', '.join(names)}, which then give it away."
+        yield Question("formula", f"{seen} Take out of the task any of them that is known only afterwards.")
 
 
 def _is_follow_up(said: str, target: str, column: np.ndarray, outcome: np.ndarray) -> bool:
@@ -138,11 +143,31 @@ def _separates(column: np.ndarray, outcome: np.ndarray) -> bool:
     return len(medians) > 1 and _few_errors(errors, outcome, len(medians), _MOST_ERRORS_OF_A_NUMBER)
 
 
+def _marks_the_rarer(chosen: np.ndarray, outcome: np.ndarray) -> bool:
+    """Whether these rows are a good part of the rarer of two classes, and nothing else."""
+    sizes = np.bincount(outcome)
+    only = _only_class(chosen, outcome) if np.count_nonzero(sizes) == 2 else None
+    return only is not None and chosen.sum() > sizes[only] / 4 and sizes[only] < sizes.max()
+
+
 def _telling_value(column: np.ndarray, outcome: np.ndarray) -> float | None:
     """As "Expired" is among places of discharge, for the deaths that come in hospital."""
-    sizes = np.bincount(outcome)
-    for value in pd.Series(column).value_counts().index[:10] if len(np.flatnonzero(sizes)) == 2 else ():
-        only = _only_class(chosen := column == value, outcome)
-        if only is not None and chosen.sum() > sizes[only] / 2 and sizes[only] < sizes.max():
-            return float(value)
-    return None
+    common = pd.Series(column).value_counts()
+    tried = common[common >= 5].index[:10]
+    return next((float(value) for value in tried if _marks_the_rarer(column == value, outcome)), None)
+
+
+def _formula(task: Task, inputs: np.ndarray, targets: np.ndarray) -> list[str]:
+    """The inputs of which the target is a sum, or a product, as a score's items or a body mass index."""
+    table = np.column_stack([inputs[:_MOST_ROWS, : len(task.numeric)], targets[:_MOST_ROWS]])
+    for form in (table, np.log(np.where(table > 0, table, np.nan))):
+        places = np.flatnonzero((np.isnan(form).mean(0) < 0.2)[:-1])
+        known = form[:, [*places, -1]]
+        known = known[~np.isnan(known).any(1)]
+        if len(known) < 20 + 2 * len(places) or not known[:, -1].std():
+            continue
+        known = (known - known.mean(0)) / np.maximum(known.std(0), 1e-12)
+        weights = np.linalg.lstsq(known[:, :-1], known[:, -1], rcond=None)[0]
+        if (known[:, :-1] @ weights - known[:, -1]).var() < 1e-4 and (np.abs(weights) > 0.02).sum() > 1:
+            return [task.numeric[place] for place in places[np.abs(weights) > 0.02]]
+    return []
