@@ -22,7 +22,7 @@ from fedekd_app.training import patients
 from fedekd_app.training.patients import Patients
 
 REGRESSION = '[task]\nkind = "regression"\ntarget = "days"\nnumeric = ["age", "dose"]\n'
-HEAD = 'method = "fedekd-plus"\nrounds = 8\nprivacy = { epsilon = 8, secure-sum = true }'
+HEAD = 'method = "fedekd-plus"\nrounds = 10\nprivacy = { epsilon = 8, secure-sum = true }'
 
 
 @pytest.fixture

@@ -73,8 +73,23 @@ def test_a_constant_column_gets_a_scale_no_finer_than_the_noise():
 
 
 def test_a_run_that_release_0_2_began_goes_on_with_its_stages_and_scales():
-    proxy, stages = agreed_on(drawn(0), 0, 8, lambda agreed: agreed | {"histograms": agreed["histograms"] * 0})
-    assert stages == ["scale", "centre", *["weights"] * 6] and proxy["scale"][0] == pytest.approx(0.8)
+    proxy, stages = agreed_on(drawn(0), 0, 10, lambda agreed: agreed | {"histograms": agreed["histograms"] * 0})
+    assert stages == ["scale", "centre", *["weights"] * 8] and proxy["scale"][0] == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize(
+    ("begun_now", "uphill", "kept"), [(True, 4.0, 0.8), (True, 5.0, 0.0), (True, -5.0, 0.8), (False, 5.0, 0.8)]
+)
+def test_momentum_is_dropped_once_it_runs_uphill_beyond_the_noise(begun_now, uphill, kept):
+    method, first, _ = federation(drawn(0, 5))
+    total = {key: torch.zeros_like(value) for key, value in first.items()}
+    total["histograms"] += 0.6745  # which shows noise of deviation 1
+    state = method.aggregate({}, Payloads(first, [total], [1], 1, False))[0] if begun_now else {}
+    velocity = torch.zeros_like(first["weights"]).index_fill(1, torch.tensor(0), 2**0.5)
+    agreed = first | {"sums": torch.tensor(5.0), "patients": torch.tensor(1e9)}
+    total["weights"] = uphill * velocity / 2
+    _, moved = method.aggregate(state | {"velocity": velocity}, Payloads(agreed, [total], [1], 1, False))
+    assert torch.allclose(moved["weights"], kept * velocity, atol=1e-6)
 
 
 def test_one_wild_patient_moves_the_closer_look_by_at_most_one():

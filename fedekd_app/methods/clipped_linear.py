@@ -32,7 +32,7 @@ _BINS = torch.cat([-_POWERS.flip(0), torch.zeros(1), _POWERS])
 _BELIEVED = 4.5  # a count, in deviations of the noise
 #: A column is narrow if its deviation is under this share of its size, as it is when it fills only one or two bins.
 _NARROW = 0.21
-_NARROW_ROUNDS, _FEWEST_ROUNDS_FOR_NARROW = 2, 8
+_NARROW_ROUNDS, _FEWEST_ROUNDS_FOR_NARROW = 2, 10
 _REACH = 2.0  # in the first deviations: about half a bin
 _MEDIAN_OF_NOISE = 0.6745
 _DEVIATION_A_DISTANCE = math.sqrt(math.pi / 2)  # of a normal distribution, to its mean distance from the centre
@@ -108,6 +108,8 @@ class ClippedLinearMethod(ClippedMethod[ClippedLinearConfig]):
         agreed, total, stage = payloads.sent, summed(payloads), self.config.stage(payloads.sent)
         # Most bins are empty, and once the scales are settled all are. So they show the noise, whoever added it.
         noise = float(total["histograms"].abs().median()) / _MEDIAN_OF_NOISE
+        if not agreed["sums"]:  # a run that release 0.2 began keeps its plain momentum
+            state = {"restarts": torch.ones(())}
         if stage == "narrow":
             return state, agreed | self._narrowed(agreed, total["histograms"], noise)
         if stage == "scale":
@@ -118,7 +120,11 @@ class ClippedLinearMethod(ClippedMethod[ClippedLinearConfig]):
             # The noisier the sums, the shorter the steps: stopping early is what keeps the noise out.
             most = _OUTPUT_NOISE * (1 - _MOMENTUM) / max(noise * self.config.rounds**0.5, 1e-9)
             rate = min(_RATE / OBJECTIVES[self.config.task.kind].curvature / float(agreed["patients"]), most)
-            state = {"velocity": _MOMENTUM * state.get("velocity", 0) - rate * total["weights"]}
+            velocity = state.get("velocity", torch.zeros(()))
+            # Momentum that runs uphill beyond doubt is dropped (O'Donoghue and Candès, 2015).
+            if state.get("restarts") and (velocity * total["weights"]).sum() > _BELIEVED * noise * velocity.norm():
+                velocity = torch.zeros(())
+            state = state | {"velocity": _MOMENTUM * velocity - rate * total["weights"]}
             changed = {"weights": agreed["weights"] + state["velocity"]}
         return state, agreed | changed | {"sums": agreed["sums"] + 1}
 
