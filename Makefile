@@ -12,9 +12,10 @@ test: install
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # Changes the maths one token at a time, and lists each change that no test notices.
+# A stopped run goes on where it was. ONLY='fedekd_app.privacy.*' takes one part.
 mutants: install
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt mutmut==3.10.0
-	$(BIN)/mutmut run
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/mutmut run $(if $(ONLY),'$(ONLY)')
 	$(BIN)/mutmut results
 
 lint: install
