@@ -82,7 +82,7 @@ def recoded(cells: pd.Categorical, change: Callable[[str], str]) -> pd.Categoric
 def as_text(value: object) -> str:
     """A typed cell, written so that it has one reading."""
     if isinstance(value, float | Decimal):
-        text = str(int(value)) if abs(value) < 2**63 and value == int(value) else str(value)
+        text = str(int(value)) if abs(float(value)) < 2**63 and value == int(value) else str(value)
         return f"{text}0" if _LIKE_THOUSANDS.fullmatch(text) else text
     if isinstance(value, datetime):
         return str(value.date() if value.time() == time() else value)

@@ -107,7 +107,7 @@ def _explain_numbers(column: Column, measured: Measured) -> None:
         column.remarks.append(measured.on_limits)
     nones = [text for text in measured.signs if folded(text) == "none"] if measured.signs_could_be_zero else []
     if measured.signs:
-        guess = {"values": {name: dict.fromkeys(nones, "0")}} if nones else {}
+        guess: dict[str, Any] = {"values": {name: dict.fromkeys(nones, "0")}} if nones else {}
         guess |= {"missing": {name: rest}} if (rest := [text for text in measured.signs if text not in nones]) else {}
         mean = "could mean zero or" if measured.signs_could_be_zero else "mean"
         told = f"{name} has {listed(measured.signs)}, which {mean} no value"

@@ -4,7 +4,7 @@ import itertools
 import re
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from fedekd_app.data.cells import Sought
 from fedekd_app.data.quantities import quantity
@@ -128,7 +128,7 @@ def has_groups(upper: Row, lower: Row) -> bool:
 
 def two_tiers(upper: Row, lower: Row) -> Row:
     """The lower names, with the upper in place of a blank one and before one that repeats, as in Left IOP."""
-    groups = itertools.accumulate(upper + [""] * len(lower), lambda group, name: name or group)
+    groups: Iterable[str] = itertools.accumulate(upper + [""] * len(lower), lambda group, name: name or group)
     repeated = {name for name, count in Counter(lower).items() if count > 1}
     return [
         own if not name else f"{group} {name}".strip() if name in repeated else name

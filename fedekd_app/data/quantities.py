@@ -98,7 +98,7 @@ class Parsed:
         numbers = self.plain.copy()
         for at, cell in self.others.items():
             numbers[at] = cell.under(mark) if cell else np.nan
-        return numbers[self.codes]
+        return np.asarray(numbers[self.codes])
 
     def row(self, at: int) -> int:
         return int(np.argmax(self.codes == at))
