@@ -61,6 +61,20 @@ def test_a_patients_row_is_never_taken_for_layout(rows, tmp_path):
     assert len(read_sheet(saved(tmp_path, [HEADER, *rows]), Site())) == len(rows)
 
 
+@pytest.mark.parametrize(
+    ("lines", "header"),
+    [
+        (["Dose, mg;Weight, kg;dead", "1,5;70,5;no", "2,5;81,0;yes"], ["Dose, mg", "Weight, kg", "dead"]),
+        (["Stroke unit, 2025", "name\tdose", "Lee, Ann\t1,5", "Roe, Jo\t2,5"], ["name", "dose"]),
+        (["Stroke unit, 2025", "", "dose,age,note", "1.5,40,", "2.5,50,"], ["dose", "age", "note"]),
+        (["id,history", "1,DM;HTN", "2,CKD;HTN"], ["id", "history"]),
+        (["dose", "1.5", "2.5"], ["dose"]),
+    ],
+)
+def test_the_separator_is_found_with_no_task_to_go_by(lines, header, tmp_path):
+    assert read_sheet(saved(tmp_path, lines), Site()).header == header
+
+
 def test_a_second_header_describes_its_column(tmp_path):
     assert described(saved(tmp_path, [HEADER, ",years,,", *ROWS]))["age"].description == "years"
 

@@ -4,7 +4,7 @@ import itertools
 import re
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from fedekd_app.data.cells import Sought
 from fedekd_app.data.quantities import quantity
@@ -44,17 +44,37 @@ def find_header(
         return most[0], start, separator
     filled = {number: line for number, line in enumerate(top) if line.strip()}
     tables = {delimiter: [split(line, delimiter) for line in filled.values()] for delimiter in delimiters}
-    # A decimal comma is in the rows but not in the header, so the most lines must agree first.
-    separator = max(tables, key=lambda d: (sum(len(row) > 1 for row in tables[d]), sum(map(len, tables[d]))))
+    agree = {mark: _lines_that_agree(table) for mark, table in tables.items()}
+    # Cells and titles seldom hold tabs, and often commas.
+    separator = max(agree, key=lambda mark: (mark == "\t" and 2 * agree[mark] > len(filled), agree[mark], mark != ","))
+    separator = separator if agree[separator] else delimiters[0]
     rows = dict(zip(filled, tables[separator], strict=True))
     counts = {number: sum(map(bool, row)) for number, row in rows.items()}
     usual = statistics.median_high([count for count in counts.values() if count] or [0])
-    start = next((number for number, count in counts.items() if count >= max(usual - 1, min(usual, 3))), 0)
+    full = [number for number, count in counts.items() if count >= max(usual - 1, min(usual, 3))]
+    width = _usual_width(tables[separator])
+    start = next((number for number in full if len(rows[number]) >= width or not _is_a_title(number, rows)), 0)
     below = [row for number, row in rows.items() if number >= start]
     # A header with many gaps, or none over R's row names, is not full.
     if counts.get(start - 1, 0) > 1 and len(below[0]) - len(above := rows[start - 1]) in (0, 1):
         start -= starts_with_data(below) and Body(below).is_described_by([""] * (len(below[0]) - len(above)) + above)
     return 0, start, separator
+
+
+def _is_a_title(number: int, rows: Mapping[int, Row]) -> bool:
+    """Of a line that is narrower than the table: whether a gap or a header follows it, rather than the data."""
+    below = [row for other, row in rows.items() if other > number + 1]
+    following = rows.get(number + 1)
+    return following is None or len(following) <= len(rows[number]) or Body(below).is_described_by(following)
+
+
+def _usual_width(rows: list[Row]) -> int:
+    """Going by the later half, where the table is."""
+    return statistics.mode(map(len, reversed(rows[len(rows) // 2 :])))
+
+
+def _lines_that_agree(rows: list[Row]) -> int:
+    return list(map(len, rows)).count(width) if (width := _usual_width(rows)) > 1 else 0
 
 
 def starts_with_data(rows: list[Row]) -> bool:

@@ -35,9 +35,6 @@ def outcome_recoding(site: Site, target: str = TARGET_NAMES[0]) -> Recoding:
     return Recoding({own: shared for table in tables for own, shared in table.items()})
 
 
-Spellings, split_findings = outcome_recoding, split_list
-
-
 def folder_target(name: str, classes: Vocabulary, task: Task, site: Site) -> float | None:
     name = outcome_recoding(site, task.target_name)(name)
     if not task.regression:

@@ -7,16 +7,6 @@ import numpy as np
 from fedekd_app.config.sections import Task
 from fedekd_app.data.sheets import Sheet
 
-#: What registries and statistics packages write for "not known", "not asked" and "refused".
-_CODES = np.array(
-    [-1, -7, -8, -9, 99.9, 999.9, 99.99, 999.99, -99.9, -999.9]
-    + [
-        sign * code
-        for digits in range(2, 10)
-        for code in (10**digits - 1, 10**digits - 2, 10**digits - 3, int("8" * digits), int("7" * digits))
-        for sign in (1, -1)
-    ]
-)
 _FEWEST_TO_JUDGE = 4
 
 log = logging.getLogger("fedekd.site")
@@ -56,21 +46,3 @@ def _ends_in_sums(numbers: np.ndarray) -> bool:
     above = np.nan_to_num(numbers[:-1, known])
     summed = np.count_nonzero(above, axis=0).max() >= _FEWEST_TO_JUDGE and (last > 2 * above.max(0)).any()
     return bool(summed and np.allclose(above.sum(0), last, rtol=1e-4))
-
-
-def missing_codes(values: np.ndarray) -> list[float]:
-    """The usual codes for no value that lie well apart from all of a column's other values."""
-    extremes = np.array([np.fmin.reduce(values), np.fmax.reduce(values)])
-    if not np.isin(extremes, _CODES).any():
-        return []
-    coded = np.isin(values, _CODES)
-    others = values[~coded & ~np.isnan(values)]
-    if len(others) < _FEWEST_TO_JUDGE:
-        return []
-    low, high = others.min(), others.max()
-    reach = max(high - low, 10)
-    return [
-        code
-        for code in np.unique(values[coded]).tolist()
-        if code > high + reach or code < low - reach or (code < 0 <= low and high >= 10)
-    ]
