@@ -128,6 +128,8 @@ def test_codes_that_are_the_same_number_are_kept_apart_or_asked_about(tmp_path):
     assert as_categories(tmp_path, ["038", "38", "1E5"], ("38", "038", "1E5")).names == ["038", "38", "1E5"]
     found = as_categories(tmp_path, ["250.0", "250.00"], ("250.0", "428"))
     assert "'250.00' and '250.0' are both read as '250.0'" in found.questions[0].text
+    found = as_categories(tmp_path, ["250.0", "250.00"], ("DM",), values={"x": {"250.0": "DM"}})
+    assert "are both made 'DM'" in found.questions[0].text
     assert not as_categories(tmp_path, ["1", "1.0", "2"], ("01", "02")).questions
 
 

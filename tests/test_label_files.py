@@ -1,6 +1,7 @@
 """Label files as they are published, and the patients in them."""
 
 import re
+import shutil
 import tomllib
 
 import numpy as np
@@ -126,6 +127,19 @@ def test_a_pattern_may_fit_the_id_or_the_path(pattern, tmp_path):
     images(tmp_path, [f"batch1/ward/{n // 2}/{n // 2}_{n}.png" for n in range(4)])
     pool = read(tmp_path, ["id,label", *(f"{n // 2}_{n},a" for n in range(4))], patient_pattern=pattern)
     assert pool.patients.tolist() == ["0", "0", "1", "1"]
+
+
+def test_a_leak_in_the_sources_own_splits_is_named(tmp_path):
+    paired(tmp_path / "train", "patient{}_{}.png")
+    shutil.copytree(tmp_path / "train/a", tmp_path / "test/b", ignore=shutil.ignore_patterns("*[1-9]*"))
+    again = np.array(Image.open(tmp_path / "train/a/patient2_0.png"))
+    Image.fromarray(again ^ 1).save(tmp_path / "test/b/again.png")
+    (tmp_path / "val/a").mkdir(parents=True)
+    Image.fromarray(again.T).save(tmp_path / "val/a/other.png")
+    found = split(tmp_path)[1]
+    assert "1 possible patient(s), such as 'patient0'" in found
+    assert "have a duplicate with another label: test/b/patient0_0.png = train/a/patient0_0.png" in found
+    assert "test/b/again.png ≈ train/a/patient2_0.png" in found and "other.png" not in found
 
 
 @pytest.mark.parametrize("mask", ["a/0_mask.png", "a/Segmentations/0.png", "a/outline.png"])

@@ -1,5 +1,7 @@
 """Rows and cells that are layout, and no patient's."""
 
+import datetime
+
 import openpyxl
 import pytest
 from tabular import described, read, saved
@@ -143,6 +145,15 @@ def test_a_merged_cell_holds_for_all_its_rows_and_a_title_for_none(tmp_path):
     assert list(found) == ["MRN", "age", "left", "right"] and set(found["MRN"].counts.values()) == {2}
     assert found["age"].numbers.tolist() == [40, 40, 41, 41, 42, 42, 43, 43]
     assert found["right"].numbers[:3].tolist() == [1.125, 21, 15]
+
+
+def test_a_workbooks_errors_are_no_value_and_its_dates_no_numbers(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["dose", "seen"], [1.5, datetime.datetime(2024, 1, 31)], ["#DIV/0!", datetime.date(2024, 2, 1)]):
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    found = described(tmp_path / "t.xlsx")
+    assert (found["dose"].missing, found["seen"].kind) == (1, "date")
 
 
 def test_merged_cells_that_were_saved_as_text_are_a_question(tmp_path):

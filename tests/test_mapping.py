@@ -61,6 +61,8 @@ def test_values_name_class_folders_too(tmp_path):
         Image.new("L", (8, 8), 100 + shade).save(tmp_path / name / "a.png")
     task = Task(classes=("well", "ill"), image=(1, 8, 8))
     assert read(tmp_path, task, values={"label": {"sano": "well", "malato": "ill"}}).targets == [1, 0]
+    with pytest.raises(DataError, match=r"values\.outcome cannot apply: class folders' names go in values\.label"):
+        read(tmp_path, task, values={"outcome": {"sano": "well"}})
 
 
 def test_a_regression_target_has_units_and_values(tmp_path):
@@ -106,6 +108,7 @@ def test_a_rows_unit_may_stand_in_another_column(tmp_path):
             "line 2, column 'sex': 'M', which the site's values make 'man', is not one",
         ),
         ({"rename": {"age": "age", "born": "age"}}, "columns 1 and 4 could both be 'age'"),
+        ({"values": {"sex": {"m": "M", "M": "F"}}}, "values.sex gives 'M' two meanings"),
         ({"units": {"age": 0}}, "units.age.0.multiply: should be greater than 0"),
         ({"units": {"age": {"above": 5, "below": 2}}}, "no number is above 5 and below 2"),
         ({"units": {"age": {"times": 2}}}, "units.age.0: 'times' is no key of a conversion; .*multiply"),
@@ -126,6 +129,5 @@ def test_an_entry_that_matches_nothing_is_named_where_it_could_hide_a_mistake(tm
 
 
 def test_an_unknown_spelling_gets_the_entry_that_would_settle_it(tmp_path):
-    task = TASK.model_copy(update={"categorical": {"sex": ("F", "M")}})
     with pytest.raises(DataError, match=r"""'Male' is not one of F, M; .* values."sex" = { "Male" = "M" }"""):
-        read(saved(tmp_path, ["age,sex,dead", "61,Male,yes"]), task)
+        read(saved(tmp_path, ["age,sex,dead", "61,Male,yes"]))

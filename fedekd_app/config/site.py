@@ -121,6 +121,11 @@ class Site(Section):
     def _consistent(self) -> Self:
         if self.window and self.window[0] >= self.window[1]:
             raise ValueError("window is [black, white], and black must be the smaller")
+        for name, entries in self.values.items():
+            meanings: dict[str, str] = {}
+            for own, shared in entries.items():
+                if meanings.setdefault(own.strip().casefold(), shared) != shared:
+                    raise ValueError(f"values.{name} gives {own!r} two meanings (letter case does not count)")
         if self.patient_pattern and self.patient is False:
             raise ValueError("patient-pattern finds patients, and patient = false says that there are none")
         return self

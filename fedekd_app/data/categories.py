@@ -71,15 +71,22 @@ def codes_of(
             else:
                 log.warning("%s", told)
     for index, texts in found.items():
-        spellings = {folded(text).replace(",", "."): text for text in texts}
-        if len(spellings) > 1 and not all(map(_ROUNDED.fullmatch, spellings)) and not sheet.source(column).typed:
-            first, second = list(spellings.values())[:2]
-            ask(
-                f"{name}: {second.strip()}",
-                f"{sheet.cell(column, _row(cells, second))}: {second.strip()!r} and {first.strip()!r} are both read as "
-                f"{known.names[index or 0]!r}, being the same number. If these codes differ, list both in the task",
-            )
+        ask_of_merged_codes(sheet, column, cells, texts, f"read as {known.names[index or 0]!r}", "the task")
     return codes
+
+
+def ask_of_merged_codes(
+    sheet: "Sheet", column: int, cells: pd.Categorical, texts: Collection[str], how: str, where: str
+) -> None:
+    """`texts` all matched one name. Those that did so by value, as 250.00 matches 250.0, may be other codes."""
+    spellings = {folded(text).replace(",", "."): text for text in texts}
+    if len(spellings) > 1 and not all(map(_ROUNDED.fullmatch, spellings)):
+        first, second = list(spellings.values())[:2]
+        ask(
+            f"{sheet.name(column)}: {second.strip()}",
+            f"{sheet.cell(column, _row(cells, second))}: {second.strip()!r} and {first.strip()!r} are both {how}, "
+            f"being the same number. If these codes differ, list both in {where}",
+        )
 
 
 def _row(cells: pd.Categorical, text: str) -> int:

@@ -33,6 +33,9 @@ def taken_apart(sheet: "Sheet", sought: Iterable[str]) -> "Sheet":
     """With a column for each item of the site's `lists` and each of its `parts`, where this file has them."""
     site, wanted, added = sheet.site, list(sought), list[Added]()
     whole = replace(sheet, rows=np.arange(len(sheet.layout.lines)))
+    for name in (*site.lists, *site.parts):
+        if any(map(whole.joined, whole.places(name))):
+            raise DataError(f"{name!r} is in the second file, and the site's lists and parts are for inputs")
     for name in site.lists:
         for column in whole.places(name):
             added += _items(whole, column, wanted)

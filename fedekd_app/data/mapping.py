@@ -2,8 +2,11 @@
 
 import logging
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from fedekd_app.config.sections import Task
+from fedekd_app.config.site import Site
+from fedekd_app.data.categories import ask_of_merged_codes
 from fedekd_app.data.sheets import Sheet
 from fedekd_app.data.spelling import column_key, split_list
 from fedekd_app.errors import DataError
@@ -33,6 +36,14 @@ def check_names(sheet: Sheet, task: Task) -> None:
             log.warning("%s has no column %r, which the site's rename gives%s", sheet.path, own, instead)
 
 
+def check_columnless(path: Path, task: Task, site: Site) -> None:
+    """Class folders have only their names to map, and an npz has nothing."""
+    for name in site.values:
+        if not path.is_dir() or column_key(name) != column_key(task.target_name):
+            folders = f": class folders' names go in values.{task.target_name}" if path.is_dir() else ""
+            raise DataError(f"{path} has no columns, so the site's values.{name} cannot apply{folders}")
+
+
 def check_entries(sheet: Sheet, numeric: Collection[int], others: Collection[int]) -> None:
     """`others` are the columns in use that are not read as numbers."""
     for column in others:
@@ -42,7 +53,11 @@ def check_entries(sheet: Sheet, numeric: Collection[int], others: Collection[int
         if not (recoding := sheet.recoding(column)) or (column in sheet.outcome and len(sheet.outcome) > 1):
             continue
         entry, missing = sheet.entry_for(column), sheet.missing(column)
-        entries = {text: entry(text) for text in sheet.stored(column).unique().tolist()}
+        cells = sheet.stored(column)
+        entries = {text: entry(text) for text in cells.unique().tolist()}
+        for key in recoding.entries if column in others and not sheet.value_labels(column) else ():
+            texts = [text for text, own in entries.items() if own == key]
+            ask_of_merged_codes(sheet, column, cells, texts, f"made {recoding.entries[key]!r}", "the site's values")
         used = {*entries.values(), *(recoding.key(item) for text in entries for item in split_list(text))}
         # Where every cell has an entry, one more can do no harm.
         passed = [text for text, key in entries.items() if key is None and not missing.matches(text)]

@@ -36,6 +36,7 @@ def read_labelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
                 f"{path} has no columns, so the site's {key.replace('_', '-')} setting cannot apply: "
                 "list the images in a CSV"
             )
+    mapping.check_columnless(path, task, site)
     return _class_folders(path, task, task.image, site, cache) if path.is_dir() else _npz(path, task, task.image, cache)
 
 
