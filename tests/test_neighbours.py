@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 import torch
 from flwr.app import Array
-from support import TABLE_TASK, round_of, run, table, table_experiment
+from support import TABLE_TASK, class_folders, round_of, run, table, table_experiment
 from test_consent import Consortium
 
-from fedekd_app.config.loading import load_settings
+from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.errors import DataError, FederationError, SettingsError
 from fedekd_app.federation.client import app
 from fedekd_app.site.by_patient import by_patient
@@ -19,6 +19,7 @@ from fedekd_app.site.configured import ConfiguredSite
 from fedekd_app.site.earlier import EarlierSite
 
 pytestmark = pytest.mark.usefixtures("no_pages")
+IMAGES = {"task.image": [1, 12, 12], "task.classes": "a,b,c", "privacy.epsilon": 1}
 MARKS = {"no column": None, "train": ["train"], "no test": ["train", "val"], "all": ["train", "train", "val", "test"]}
 
 
@@ -99,6 +100,18 @@ def test_one_more_patient_moves_only_their_own_part_of_the_sums(marks, ids, sett
     squares = (torch.stack(others) - without).square().sum(-1)  # by neighbour, month and fit
     assert 0.99 < squares.max() < 1 + 1e-6
     assert squares.sum(-1).max() == pytest.approx(settings.folds)
+
+
+@pytest.mark.parametrize("split", ["train", "val", "test"])
+def test_the_only_image_of_a_split_folder_moves_no_other(split, tmp_path):
+    settings = load_settings(None, expand(IMAGES | {"sites.north.data": str(tmp_path / "images")}))
+    own, summed = settings.sites["north"].model_copy(update={"patient": False}), []
+    for folder, classes, count, seed in (("train", "ab", 25, 0), (split, "c", 1, 1)):
+        class_folders(tmp_path / "images" / folder, classes, count, seed)
+        (fit,) = ConfiguredSite("north", "x", settings, own, tmp_path / "home", tmp_path, deployed=True).split()
+        rows = by_patient(fit, lambda name, fit=fit: torch.from_numpy(fit.splits[name].targets))
+        summed.append({image.numpy().tobytes() for image in rows.inputs(torch.arange(len(rows.of_row)))})
+    assert len(summed[0]) > 30 and summed[0] <= summed[1] and len(summed[1] - summed[0]) <= (split != "test")
 
 
 @pytest.mark.parametrize(("marks", "ids"), [("no column", False), ("no test", True), ("all", False)])
