@@ -76,7 +76,7 @@ def write_site_report(home: Path) -> None:
 
 def _kept_here(record: Json) -> Json:
     """The figures that the page leads with. Where a class is small, they were not among those sent."""
-    figures = {}
+    figures: Json = {}
     for arm, prefix in (("final", ""), ("local", "local_")):
         own = {"auroc": record["scores"].get(arm, {}).get("auroc"), **record.get("calibration", {}).get(arm, {})}
         figures |= {prefix + key: value for key, value in own.items()}

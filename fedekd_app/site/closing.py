@@ -140,7 +140,8 @@ def _aggregates(task: Task, labels: Labels, outputs: Outputs, discreet: bool) ->
     metric = METRICS[task.metric]
     values: dict[str, float | None] = {"num-test": len(labels.targets)}
     small = discreet and not task.regression and has_small_class(labels, outputs["final"].shape[1])
-    sent = [name for name in TASK_METRICS[task.kind] if name == task.metric or not (small and name in TELL_CLASS_SIZES)]
+    telling = (*TELL_CLASS_SIZES, "accuracy")  # a model that never calls a class errs once for each of its samples
+    sent = [name for name in TASK_METRICS[task.kind] if name == task.metric or not (small and name in telling)]
     for prefix, predictor in (("", "final"), ("local-", "alone")):
         for name in sent if predictor in outputs else ():
             scored = as_scored(task, METRICS[name], outputs, predictor)
