@@ -85,7 +85,8 @@ def test_statas_tagged_missing_values_and_encoded_numbers(tmp_path):
     found = read(tmp_path / "t.dta", TASK.model_copy(update={"classes": ("0", "1"), "numeric": ("age", "dose")}))
     np.testing.assert_array_equal(found.inputs, [[61.5, 10, 1], [NAN, 2.5, 0], [40, 40, NAN]])
     assert found.targets == [1, 0, 0]
-    assert read(tmp_path / "t.dta", values={"dead": {"0": "no", "1": "yes"}}).targets == [1, 0, 0]
+    task = TASK.model_copy(update={"classes": ("0", "yes")})  # 1 is a label here, and the code of another
+    assert read(tmp_path / "t.dta", task, values={"dead": {"1": "yes"}}).targets == [1, 0, 0]
 
 
 @pytest.mark.parametrize(("name", "write"), [("t.dta", pd.DataFrame.to_stata), ("t.parquet", pd.DataFrame.to_parquet)])
