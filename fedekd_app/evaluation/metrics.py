@@ -171,7 +171,7 @@ def binary_auroc(positive: np.ndarray, scores: np.ndarray, labels: Labels) -> Me
     fold, shares = np.zeros(len(scores), np.int64) if labels.folds is None else labels.folds, labels.shares
     cell = 2 * fold + positive
     totals = np.bincount(cell, shares, 2 * fold.max() + 2)
-    mixed = totals.reshape(-1, 2).all(1)
+    mixed = (totals[::2] > 0) & (totals[1::2] > 0)
     if not mixed.any():
         raise UndefinedError(_NO_MIXED_FOLD)
     weights = mixed[fold] * shares / np.maximum(totals[cell], _TINY)
