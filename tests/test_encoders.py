@@ -128,7 +128,7 @@ def test_a_deployed_site_takes_its_own_copy_and_no_path_from_the_run(experiment,
 def test_init_gives_large_images_an_encoder(tmp_path):
     for path in class_folders(tmp_path / "scans", "ab", 3).glob("*/*"):
         Image.open(path).resize((300, 260)).save(path)
-    cli("init", tmp_path / "scans", "--out", tmp_path / "experiment.toml")
+    cli("init", tmp_path / "scans", "--accept-guesses", "--out", tmp_path / "experiment.toml")
     settings = load_settings(tmp_path / "experiment.toml")
     assert (settings.model.encoder, settings.task.image, settings.plus.consensus) == (DINO, (1, 224, 224), True)
 

@@ -49,7 +49,13 @@ def with_benchmark(given: Tree) -> Tree:
         return given
     consensus = _table(given, "plus").get("consensus", given.get("method", catalogue.BEST_METHOD) == "fedekd-plus")
     linear = _CONSENSUS if consensus is True else _LINEAR if _table(given, "privacy").get("epsilon") else {}
-    return merge(_VECTORS, linear, given)
+    return merge(_VECTORS, linear, _encoder_version(given, 2), given)
+
+
+def _encoder_version(given: Tree, version: int) -> Tree:
+    """Only a Hugging Face encoder has one."""
+    from_hub = str(_table(given, "model").get("encoder")).startswith("hf/")
+    return {"model": {"encoder-version": version}} if from_hub else {}
 
 
 def _could_be_digits(task: Tree) -> bool:
@@ -67,7 +73,7 @@ def with_method(given: Tree) -> Tree:
 
 def migrated(stored: Tree) -> Tree:
     """Stored settings, with each key that their release lacked set to what that release did."""
-    return merge({"plus": {"consensus": False}, "privacy": {"secure-sum": False}}, stored)
+    return merge({"plus": {"consensus": False}, "privacy": {"secure-sum": False}}, _encoder_version(stored, 1), stored)
 
 
 def inherited(stored: Tree) -> Tree:
@@ -75,7 +81,7 @@ def inherited(stored: Tree) -> Tree:
     return {
         "method": stored["method"],
         "plus": {"consensus": stored["plus"]["consensus"]},
-        "model": {"proxy": stored["model"]["proxy"]},
+        "model": {key: value for key, value in stored["model"].items() if key in ("proxy", "encoder-version")},
     }
 
 

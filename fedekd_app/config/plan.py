@@ -125,9 +125,8 @@ class Plan(Section):
     def identity(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted key."""
         flat = flatten(self.model_dump(mode="json"))
-        unprotected = [*flatten(Privacy().model_dump(), "privacy."), ("privacy.secure-sum", False)]
-        decisive = {
-            key: value for key, value in flat if not key.startswith(_OPERATIONAL) and (key, value) not in unprotected
-        }
+        unset = [*flatten(Privacy().model_dump(), "privacy."), ("privacy.secure-sum", False)]
+        unset.append(("model.encoder-version", 1))  # release 0.2 had no such key
+        decisive = {key: value for key, value in flat if not key.startswith(_OPERATIONAL) and (key, value) not in unset}
         columns = {"task.categorical": list(self.task.categorical), "task.scale": sorted(self.task.scale)}
         return without_implied(decisive | columns)

@@ -1,10 +1,10 @@
 """Frozen pretrained encoders: from timm, from Hugging Face, or a user's own."""
 
 import hashlib
-import inspect
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedekd_app.errors import ModelError
-from fedekd_app.models import hub
+from fedekd_app.models import hub, huggingface
 from fedekd_app.models.build import seeded, timm_sizing
 from fedekd_app.references import resolve
 from fedekd_app.tensorfile import Tensors
@@ -37,7 +37,11 @@ class Card:
     deviation: tuple[float, ...] = (0.25,)
     #: A Hugging Face model's config.json.
     config: dict[str, Any] | None = None
-    #: A hash of the weights and of all that decides the network's inputs.
+    #: Which of its outputs are the features. A card of release 0.2 does not say, and keeps that release's choice.
+    pooling: huggingface.Pooling | None = None
+    #: Whether it takes blue first.
+    bgr: bool = False
+    #: A hash of the weights and of all that decides the network's inputs and its features.
     fingerprint: str = ""
     #: The features of a fixed made-up image.
     probe: tuple[float, ...] = ()
@@ -55,7 +59,7 @@ class Frozen(nn.Module):
 
     def __init__(self, network: nn.Module, card: Card) -> None:
         super().__init__()
-        self.network, self.size = network, tuple(card.size)
+        self.network, self.size, self.bgr = network, tuple(card.size), card.bgr
         self.layout = torch.contiguous_format if is_own(card.name) else torch.channels_last
         self.register_buffer("mean", torch.tensor(card.mean).reshape(-1, 1, 1))
         self.register_buffer("deviation", torch.tensor(card.deviation).reshape(-1, 1, 1))
@@ -66,7 +70,8 @@ class Frozen(nn.Module):
         if tuple(pixels.shape[2:]) != self.size:
             pixels = functional.interpolate(pixels, self.size, mode="bilinear")
         # Three means make a grey image three channels.
-        maps = self.network(((pixels - self.mean) / self.deviation).clone(memory_format=self.layout)).float()
+        pixels = (pixels - self.mean) / self.deviation
+        maps = self.network((pixels.flip(1) if self.bgr else pixels).clone(memory_format=self.layout)).float()
         features = maps.mean((2, 3)) if maps.dim() == 4 else maps.flatten(1)
         return functional.normalize(features) * math.sqrt(features.shape[1])
 
@@ -91,19 +96,29 @@ def own_image(name: str, weights: Path | None) -> Shape:
     """The images that an encoder was trained on."""
     if is_own(name):
         raise ModelError(f"task.image: give the [channels, height, width] that {name!r} takes")
-    return (3, *_published(name, (), weights).size)
+    if name.startswith("timm/"):
+        return (3, *_timm_config(name).input_size[1:])
+    preprocessing = _preprocessing(name, weights)
+    return (len(preprocessing.mean), *preprocessing.size)
 
 
-def fetch(name: str, image: Shape, weights: Path | None, folder: Path | None) -> tuple[Card, Tensors]:
-    """An encoder that is known to work on these images, from its hub or from local `weights`."""
+def fetch(
+    name: str, image: Shape, weights: Path | None, folder: Path | None, version: int | None = None
+) -> tuple[Card, Tensors]:
+    """An encoder that is known to work on these images, from its hub or from local `weights`.
+
+    `version` is model.encoder-version.
+    """
     if is_own(name):
         card = Card(name, image, image[1:])
         tensors = hub.read_weights(name, weights) if weights else _own(card, folder).state_dict()
     else:
-        card = _published(name, image, weights)
-        card = replace(card, size=image[1:]) if min(image[1:]) >= _SMALLEST_SIDE else card
-        tensors = hub.read_weights(_repository(name), weights)
-    hasher = hashlib.sha256(json.dumps([name, card.image, card.size, card.mean, card.deviation]).encode())
+        describe = _timm_card if name.startswith("timm/") else _card_of_version_1 if version == 1 else _hf_card
+        card, tensors = describe(name, image, weights), hub.read_weights(_repository(name), weights)
+        if describe is _hf_card:
+            card = replace(card, pooling=_pooling(card, tensors, weights))
+    decisive = [name, card.image, card.size, card.mean, card.deviation]
+    hasher = hashlib.sha256(json.dumps([*decisive, card.pooling, card.bgr] if card.pooling else decisive).encode())
     for key in sorted(tensors):
         hasher.update(key.encode())
         hasher.update(tensors[key].contiguous().flatten().view(torch.uint8).numpy().data)
@@ -114,22 +129,30 @@ def fetch(name: str, image: Shape, weights: Path | None, folder: Path | None) ->
 
 
 def build(card: Card, tensors: Mapping[str, Tensor], folder: Path | None, *, source: Path | None = None) -> Frozen:
+    with _building(card, source):
+        if is_own(card.name):
+            network = _own(card, folder)
+            network.load_state_dict(tensors)
+        elif card.config is None:
+            network = _timm(card, dict(tensors))
+        else:
+            network = huggingface.Network(card.name, card.config, dict(tensors), card.pooling)
+    encoder = Frozen(network, card)
+    if card.probe and not torch.allclose(_probe(encoder, card), torch.tensor(card.probe), atol=_PROBE_TOLERANCE):
+        raise ModelError(f"the encoder {card.name!r} no longer gives the features that it gave: its code has changed")
+    return encoder
+
+
+@contextmanager
+def _building(card: Card, source: Path | None) -> Iterator[None]:
     try:
         with seeded(0):
-            if is_own(card.name):
-                network = _own(card, folder)
-                network.load_state_dict(tensors)
-            else:
-                network = (_timm if card.name.startswith("timm/") else _HuggingFace)(card, dict(tensors))
+            yield
     except ModelError:
         raise
     except Exception as error:  # each library has its own kinds
         cause = " ".join(str(error).split())[:300]
         raise ModelError(f"cannot build the encoder {card.name!r} from {source or 'its weights'}: {cause}") from error
-    encoder = Frozen(network, card)
-    if card.probe and not torch.allclose(_probe(encoder, card), torch.tensor(card.probe), atol=_PROBE_TOLERANCE):
-        raise ModelError(f"the encoder {card.name!r} no longer gives the features that it gave: its code has changed")
-    return encoder
 
 
 def _probe(encoder: Frozen, card: Card) -> Tensor:
@@ -137,8 +160,12 @@ def _probe(encoder: Frozen, card: Card) -> Tensor:
     try:
         features: Tensor = encoder(inputs)[0]
     except Exception as error:
-        raise ModelError(f"the encoder {card.name!r} fails on images of {list(card.image)}: {error}") from error
+        raise _failure(card, error) from error
     return features
+
+
+def _failure(card: Card, error: Exception) -> ModelError:
+    return ModelError(f"the encoder {card.name!r} fails on images of {list(card.image)}: {error}")
 
 
 def _own(card: Card, folder: Path | None) -> nn.Module:
@@ -168,10 +195,40 @@ def _timm_config(name: str) -> Any:
     return config
 
 
-def _published(name: str, image: Shape, weights: Path | None) -> Card:
-    if name.startswith("timm/"):
-        config = _timm_config(name)
-        return Card(name, image, config.input_size[1:], config.mean, config.std)
+def _size(image: Shape, own: Shape) -> Shape:
+    return image[1:] if min(image[1:]) >= _SMALLEST_SIDE else own
+
+
+def _timm_card(name: str, image: Shape, _: Path | None) -> Card:
+    config = _timm_config(name)
+    return Card(name, image, _size(image, config.input_size[1:]), config.mean, config.std)
+
+
+def _preprocessing(name: str, weights: Path | None) -> huggingface.Preprocessing:
+    config = hub.read_json(_repository(name), "config.json", weights)
+    folder = hub.locate(_repository(name), "preprocessor_config.json", weights).parent
+    return huggingface.Preprocessing.of(name, config, folder)
+
+
+def _hf_card(name: str, image: Shape, weights: Path | None) -> Card:
+    config, own = hub.read_json(_repository(name), "config.json", weights), _preprocessing(name, weights)
+    size = _size(image, own.size) if own.resizes else image[1:]
+    return Card(name, image, size, own.mean, own.deviation, config, bgr=own.bgr)
+
+
+def _pooling(card: Card, tensors: Tensors, source: Path | None) -> huggingface.Pooling:
+    with _building(card, source):
+        network = huggingface.Network(card.name, card.config or {}, dict(tensors), "pooled output")
+    try:
+        return network.find_pooling(card.name, torch.zeros(1, len(card.mean), *card.size))
+    except ModelError:
+        raise
+    except Exception as error:
+        raise _failure(card, error) from error
+
+
+def _card_of_version_1(name: str, image: Shape, weights: Path | None) -> Card:
+    """For a run that release 0.2 began, which heeded none of a processor's switches."""
     config, processor = (
         hub.read_json(_repository(name), file, weights) for file in ("config.json", "preprocessor_config.json")
     )
@@ -180,7 +237,8 @@ def _published(name: str, image: Shape, weights: Path | None) -> Card:
         raise ModelError(f"{name}'s preprocessor_config.json gives no image size, mean and deviation")
     sides = size if isinstance(size, dict) else {"shortest_edge": size}
     height, width = (sides.get(side) or sides["shortest_edge"] for side in ("height", "width"))
-    return Card(name, image, (height, width), tuple(processor["image_mean"]), tuple(processor["image_std"]), config)
+    mean, deviation = tuple(processor["image_mean"]), tuple(processor["image_std"])
+    return Card(name, image, _size(image, (height, width)), mean, deviation, config)
 
 
 def _timm(card: Card, tensors: Tensors) -> nn.Module:
@@ -195,29 +253,3 @@ def _timm(card: Card, tensors: Tensors) -> nn.Module:
         name, pretrained=True, pretrained_cfg_overlay=headless | {"label_offset": 0}, num_classes=0, **sizing
     )
     return network
-
-
-class _HuggingFace(nn.Module):
-    """The pooled output, or the class token where the weights have no pooler."""
-
-    def __init__(self, card: Card, tensors: Tensors) -> None:
-        super().__init__()
-        transformers = hub.library("transformers", card.name)
-        transformers.logging.set_verbosity_error()  # it would list the classifier's weights, which go unused
-        transformers.logging.disable_progress_bar()
-        config = transformers.AutoConfig.for_model(**card.config or {})
-        model, loading = transformers.MODEL_MAPPING[type(config)].from_pretrained(
-            None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
-        )
-        missing = sorted(loading["missing_keys"])
-        if lacking := [key for key in missing if "pooler" not in key]:
-            raise ValueError(f"{len(lacking)} weights are missing, such as {lacking[0]}")
-        self.model, self.pooled = getattr(model, "vision_model", model), not missing
-        resizable = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
-        self.options = {"interpolate_pos_encoding": True} if resizable else {}
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        outputs = self.model(pixel_values=pixels, **self.options)
-        pooled = outputs.get("pooler_output") if self.pooled else None
-        features: Tensor = outputs.last_hidden_state[:, 0] if pooled is None else pooled
-        return features

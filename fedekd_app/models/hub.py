@@ -29,7 +29,7 @@ def local_files(local: Path) -> list[Path]:
     return [weights, *(weights.with_name(name) for name in ("config.json", "preprocessor_config.json"))]
 
 
-def _locate(repository: str, file: str, local: Path | None) -> Path:
+def locate(repository: str, file: str, local: Path | None) -> Path:
     if local:
         weights = local_files(local)[0]
         if not (path := weights if file == WEIGHTS else weights.with_name(file)).is_file():
@@ -47,7 +47,7 @@ def _locate(repository: str, file: str, local: Path | None) -> Path:
 
 
 def read_weights(repository: str, local: Path | None) -> Tensors:
-    path = _locate(repository, WEIGHTS, local)
+    path = locate(repository, WEIGHTS, local)
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:
@@ -55,7 +55,7 @@ def read_weights(repository: str, local: Path | None) -> Tensors:
 
 
 def read_json(repository: str, file: str, local: Path | None) -> dict[str, Any]:
-    path = _locate(repository, file, local)
+    path = locate(repository, file, local)
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError, OSError) as error:

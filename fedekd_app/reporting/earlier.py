@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fedekd_app.config.defaults import Tree, as_begun, inherited, merge
+from fedekd_app.config.defaults import Tree, as_begun, inherited, merge, migrated
 from fedekd_app.config.identity import DICTIONARY, first_difference
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
@@ -21,7 +21,7 @@ def settings_to_run(given: Tree, begun: Tree | None = None) -> Settings:
         return validate(Settings, merge(as_begun(begun), earlier, given))
     source = given.get("earlier")
     if isinstance(source, dict) and (folder := RunFolder(Path(str(source.get("dir"))))).completed:
-        given = merge(inherited(folder.result()["config"]), given)
+        given = merge(inherited(migrated(folder.result()["config"])), given)
     return validate(Settings, given).check_consensus()
 
 
@@ -38,7 +38,7 @@ def going_on_from_earlier(settings: Settings, out: Path | None) -> Settings:
         way_on = "finish it with --resume" if folder.has_checkpoint else "it has no result.json of a completed run"
         raise SettingsError(f"--from: {folder.path} is not a finished run: {way_on}")
     result = folder.result()
-    before = validate(Settings, result["config"])
+    before = validate(Settings, migrated(result["config"]))
     if difference := first_difference(_lasting(before, settings), _lasting(settings, before)):
         raise SettingsError(f"cannot go on from {folder.path}: {difference}")
     if settings.folds not in (1, before.folds):

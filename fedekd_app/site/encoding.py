@@ -44,7 +44,8 @@ class LocalEncoder:
         if not (name and image):
             return None
         weights = weights or settings.model.encoder_weights
-        fetch = cache(partial(encoders.fetch, name, image, weights, code_dir))
+        version = settings.model.encoder_version
+        fetch = cache(partial(encoders.fetch, name, image, weights, code_dir, version))
         content: list[Any] = stamps(hub.local_files(weights)) if weights else []
         if encoders.is_own(name):  # its weights may come from anywhere, and its code may change while they stay
             code = getattr(inspect.getmodule(resolve(name, code_dir)), "__file__", None)
@@ -57,6 +58,7 @@ class LocalEncoder:
             write_json(entry / _CARD, {"format_version": _FORMAT_VERSION, "card": asdict(card), "code": code})
 
         source = ["encoder", name, image, weights and str(weights.resolve()), encoders.is_own(name) and str(code_dir)]
+        source += [version] if version == 2 else []  # release 0.2's entries are version 1's
         return cls(cached(cache_dir, source, content, fill), cache_dir, code_dir)
 
     @cached_property
