@@ -2,7 +2,9 @@
 #     docker build -f docker/Dockerfile -t fedekd:0.2.0 .
 # The default PyTorch wheel runs on a CPU and on CUDA. For a smaller, CPU-only image, pass the address of
 # PyTorch's CPU index as --build-arg TORCH_INDEX.
-FROM python:3.11-slim-bookworm
+# BASE may be any Debian image with Python 3.11.4 or later and pip.
+ARG BASE=python:3.11-slim-bookworm
+FROM $BASE
 
 # nginx is the gateway, and runtime.compile needs g++.
 # Debian keeps only the newest build of a package, so a pinned one would soon stop installing.
@@ -17,7 +19,7 @@ RUN pip install --no-cache-dir -c constraints.txt ${TORCH_INDEX:+--index-url "$T
 COPY pyproject.toml README.md LICENSE ./
 COPY conf conf
 COPY fedekd_app fedekd_app
-RUN pip install --no-cache-dir -c constraints.txt ".[dicom,encoders]" \
+RUN pip install --no-cache-dir -c constraints.txt ".[dicom,encoders,formats]" \
     && useradd --uid 10001 --create-home fedekd \
     && install -d -m 1777 /state /federation
 

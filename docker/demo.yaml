@@ -11,7 +11,8 @@ services:
   provision:
     extends: { file: common.yaml, service: built }
     restart: "no"
-    command: [provision, "coordinator:8443", site-0, site-1, --out, /federation]
+    # These sites are all yours. A real one joins only the plans that `fedekd approve` has allowed there.
+    command: [provision, "coordinator:8443", site-0, site-1, --no-require-approval, --out, /federation]
     volumes: ["federation:/federation"]
   coordinator:
     <<: *provisioned
