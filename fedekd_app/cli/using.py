@@ -42,6 +42,7 @@ def check(
     with quick_imports():
         from fedekd_app.site.check import check_site
         from fedekd_app.site.configured import ConfiguredSite
+        from fedekd_app.site.reading import compare_sites
 
     policy = Policy()
     if deployed:
@@ -64,6 +65,8 @@ def check(
         typer.echo("\n".join([aligned(findings.counts), *lines, ""]))
     if failed:
         raise FedeKDError(f"not ready: {', '.join(failed)}")
+    if not site:
+        compare_sites(settings, cache)
     typer.echo(f"{len(sites)} site(s) ready")
 
 
