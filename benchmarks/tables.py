@@ -6,11 +6,14 @@ The table is read clean, and as a laboratory would export it, with limits such a
 Each command runs in its own process, imports included. Fails if one takes over 5 times the CPU of `read_csv`.
 """
 
+import compileall
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import fedekd_app
 
 MOST_CPU = 5
 REPEATS = 3
@@ -48,6 +51,7 @@ def cost(folder, code, *arguments):
 
 
 def main(rows="50000", columns="100"):
+    compileall.compile_dir(Path(fedekd_app.__file__).parent, quiet=1)  # as installing it does
     ratios = []
     for table in ("clean", "with limits"):
         with tempfile.TemporaryDirectory() as folder:

@@ -104,6 +104,7 @@ def test_a_result_that_the_task_lacks_is_a_question(tmp_path):
         (["<0.01"] * 20 + MEASURED, "number"),
         ([*MEASURED, "unknown", "haemolysed"], "number"),
         ([f"{text} kg" for text in MEASURED], "number"),
+        ([*map(str, range(300, 550)), "V45", "E880"], "code"),
         (["<0.01"] * 50 + ["0.02", "0.4"], "number"),
         ([f"{pressure:03}" for pressure in range(85, 160, 2)], "number"),
         (["1", "1,3", "2,3,5", "2"], "list"),

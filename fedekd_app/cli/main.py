@@ -1,5 +1,7 @@
 """The `fedekd` command."""
 
+import atexit
+import gc
 import sys
 from inspect import unwrap
 from typing import Annotated, Any, get_type_hints
@@ -45,6 +47,9 @@ def _with_argument_help() -> Any:
 
 
 def main() -> None:
+    # pandas and torch bring a million objects, which the collector would search again and again, and once more at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     exit_on_signals()
     try:
         _with_argument_help()()

@@ -70,9 +70,11 @@ class Cells(ABC):
 
 
 def categorical(codes: np.ndarray, texts: Sequence[str] | np.ndarray) -> pd.Categorical:
-    """Each row's text is `texts[code]`. The texts may repeat."""
-    merged, distinct = pd.factorize(np.asarray(texts, object))
-    return pd.Categorical.from_codes(merged[codes], pd.Index(distinct, dtype=object), validate=False)
+    """Each row's text is `texts[code]`. The texts may repeat, and a code of -1 is the last."""
+    if not (distinct := pd.Index(texts, dtype=object)).is_unique:
+        merged, distinct = distinct.factorize()
+        codes = merged[codes]
+    return pd.Categorical.from_codes(codes % len(distinct), distinct, validate=False)
 
 
 def recoded(cells: pd.Categorical, change: Callable[[str], str]) -> pd.Categorical:

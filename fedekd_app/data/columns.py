@@ -70,17 +70,23 @@ def describe(sheet: Sheet, columns: Iterable[int] | None = None) -> dict[int, Co
     first = {place: _values(sheet, place, Counter(sheet.sample.get(place, ()))) for place in places}
     likely = [place for place in places if kind_of(sheet, place, first[place]) == "number"]
     sheet.preload(set(places) - set(likely), likely)
-    plain = {place for place in likely if sheet.plain(place) is not None}
-    sheet.preload(set(likely) - plain)
     found = {place: Column(sheet, place, "number") for place in places}
-    for column in (found[place] for place in places if place not in plain):
+
+    def judge(column: Column) -> bool:
+        """By all its cells, whether it holds numbers."""
         counts = _values(sheet, column.place, _counted(sheet.text(column.place)))
         column.kind = kind_of(sheet, column.place, counts)
         if column.kind != "number":
             column.counts = counts
-    numeric = [place for place in places if found[place].kind == "number"]
+        return column.kind == "number"
+
+    # Where the first rows hold many different numbers, the rest are judged only if a word turns up among them.
+    sure = {place for place in likely if len(first[place]) > MOST_JUDGED // 2 or sheet.plain(place) is not None}
+    sheet.preload(set(likely) - sure)
+    numeric = [place for place in places if place in sure or judge(found[place])]
     for place, measured in measures.measure(sheet, numeric).items():
-        _explain_numbers(found[place], measured)
+        if not (place in sure and (measured.words or measured.with_units)) or judge(found[place]):
+            _explain_numbers(found[place], measured)
     for column in found.values():
         _explain(column)
     _propose_filling(sheet, found)
@@ -88,7 +94,8 @@ def describe(sheet: Sheet, columns: Iterable[int] | None = None) -> dict[int, Co
 
 
 def _counted(cells: pd.Categorical) -> Counter[str]:
-    stripped = recoded(cells, str.strip)
+    texts = cells.categories.tolist()
+    stripped = cells if texts == list(map(str.strip, texts)) else recoded(cells, str.strip)
     counts = zip(stripped.categories.tolist(), np.bincount(stripped.codes).tolist(), strict=False)
     return Counter({text: count for text, count in counts if count})
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Literal
 
 from fedekd_app.data.compounds import MAX_ITEMS, PARTS
@@ -29,7 +29,7 @@ _NO_VALUE = re.compile(rf"_|[^\w+<>]+|{UNKNOWN.pattern}")
 _ACCOUNTED = re.compile(r"\((\d+[.,]?\d*)\)|(\d+[.,]\d+|\d{2,})-")  # 5- is a grade of muscle strength
 _MOST_WORDS = 5  # that differ, in a column of numbers
 _FEWEST_NUMBERS = 6  # that differ, beside many limits or words; fewer could be grades
-MOST_JUDGED = 200  # of a column's distinct texts
+MOST_JUDGED = 100  # of a column's distinct texts
 _MOST_CHOICES = 30
 _MOSTLY = 0.9
 
@@ -39,7 +39,9 @@ def kind_of(sheet: Sheet, column: int, counts: Counter[str]) -> Kind:
     if not counts:
         return "empty"
     if len(counts) > 2 * MOST_JUDGED:  # a sample tells as much, and words among numbers are found with the numbers
-        counts = Counter(dict([*counts.most_common(MOST_JUDGED), *islice(counts.items(), MOST_JUDGED)]))
+        lettered = (item for item in counts.items() if _LETTERED.fullmatch(item[0].lower()))
+        some = (counts.most_common(MOST_JUDGED), islice(counts.items(), MOST_JUDGED), islice(lettered, 2))
+        counts = Counter(dict(chain(*some)))
     cells = {folded(text): measurement(text) for text in counts}
 
     def mostly(test: Callable[[str], object]) -> bool:

@@ -1,5 +1,6 @@
 """From a column's texts to measurements: decimal marks, limits such as <0.01, marks for no value, and units."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -73,9 +74,16 @@ def agreed_mark(seen: set[str], cells: Iterable[Quantity | None], delimiter: str
     return "." if delimiter == "," and not has_commas else None
 
 
+def _finite(text: str) -> float:
+    try:
+        return number if math.isfinite(number := float(text)) and "_" not in text else math.nan
+    except ValueError:
+        return math.nan
+
+
 @dataclass(frozen=True)
 class Parsed:
-    """A column's distinct texts. pandas reads the plain numbers at once, and only the others are looked at singly."""
+    """A column's distinct texts. Only those that are no plain number are taken apart, which is slow."""
 
     #: Each row's index into `texts`.
     codes: np.ndarray
@@ -88,10 +96,10 @@ class Parsed:
         codes, used = pd.factorize(cells.codes)
         texts, plain = cells.categories.to_numpy()[used], np.full(len(used), np.nan)
         if mark:
-            swapped = texts if mark == "." else [text.replace(".", "x").replace(",", ".") for text in texts.tolist()]
-            pointed = np.asarray(swapped, object)
-            known = np.isfinite(pd.to_numeric(pointed, errors="coerce").astype(float))
-            plain[known] = pointed[known].astype(float)  # which is exact to the last bit, as pandas is not
+            swapped = (
+                texts.tolist() if mark == "." else [text.replace(".", "x").replace(",", ".") for text in texts.tolist()]
+            )
+            plain = np.array(list(map(_finite, swapped)), float)
         return cls(codes, texts, plain, {at: measurement(texts[at]) for at in np.flatnonzero(np.isnan(plain)).tolist()})
 
     def numbers(self, mark: str | None) -> np.ndarray:
