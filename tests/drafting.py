@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import pytest
 from support import cli
 
 from fedekd_app.config.loading import cache_dir, load_settings
@@ -42,6 +43,14 @@ def some(column, change, every=12):
         return values
 
     return changed
+
+
+def variations(names, cases, **options):
+    """As `parametrize`, but only the first and the last are among the quick tests."""
+    slow = [
+        pytest.param(*(case if isinstance(names, tuple) else [case]), marks=pytest.mark.slow) for case in cases[1:-1]
+    ]
+    return pytest.mark.parametrize(names, [cases[0], *slow, cases[-1]], **options)
 
 
 def answer(file):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from drafting import answer, cohort, drafted, drawn, pools_of, some, spelt
+from drafting import answer, cohort, drafted, drawn, pools_of, some, spelt, variations
 from support import cli, needs_real_data, run, scores
 
 from fedekd_app import FedeKDError
@@ -17,7 +17,7 @@ from fedekd_app.config.loading import cache_dir, load_settings, load_site
 from fedekd_app.site.reading import read_samples
 
 
-@pytest.mark.parametrize(
+@variations(
     ("column", "north", "south", "asked"),
     [
         ("outcome", ("No", "Yes"), ("0", "1"), False),
@@ -41,6 +41,41 @@ def test_a_category_that_two_sites_spell_differently(column, north, south, asked
     assert bool(found.questions) == asked
 
 
+def answers(*values, p):
+    return drawn(lambda rng, n: rng.choice(values, n, p=p))
+
+
+@variations(
+    ("north", "south"),
+    [
+        (("No", "Yes", "Unknown"), ("0", "1", "9")),
+        (("0", "1", "9"), ("2", "1", "9")),
+        (("N", "Y", "DK"), ("2", "1", "99")),
+    ],
+)
+def test_answers_with_a_code_for_not_known(north, south, tmp_path):
+    ours, theirs = (cohort(seed, dm=answers(*own, p=[0.7, 0.2, 0.1])) for seed, own in enumerate((north, south)))
+    found = drafted(tmp_path, ours, theirs)
+    assert found.column("dm", "south") == [north[south.index(cell)] for cell in theirs["dm"]]
+    assert list(found.questions) == ["south, dm: values"]
+
+
+def test_the_same_codes_the_other_way_round_show_in_what_they_go_with(tmp_path):
+    north, south = (
+        cohort(seed, sex=spelt("sex", 0, 1), height=lambda own: lognormal(163, 0.04)(own) + 14 * own["sex"])
+        for seed in (0, 1)
+    )
+    assert not drafted(tmp_path, north, south).questions
+    found = drafted(tmp_path, north, south.assign(sex=1 - south["sex"]))
+    assert list(found.questions) == ["south, sex: reversed"]
+    assert found.column("sex", "south") == list(map(str, south["sex"]))
+
+
+def test_an_outcome_that_one_site_grades_is_questioned(tmp_path):
+    graded = cohort(1, outcome=lambda own: own["outcome"] * (1 + np.arange(len(own)) % 4))
+    assert "'0', '1', '2', '3', '4' here" in drafted(tmp_path, cohort(), graded).questions["south, outcome: values"]
+
+
 def test_a_site_may_simply_have_other_categories(tmp_path):
     def site(seed, wards, kinds):
         ward, kind = (drawn(lambda rng, n, own=own: rng.choice(own, n), len(own)) for own in (wards, kinds))
@@ -56,7 +91,7 @@ def lognormal(median, spread):
     return drawn(lambda rng, n: rng.lognormal(np.log(median), spread, n).round(3))
 
 
-@pytest.mark.parametrize(
+@variations(
     ("name", "median", "spread", "convert"),
     [
         ("creatinine", 1, 0.4, lambda x: x * 88.42),

@@ -5,7 +5,7 @@ import tomllib
 import numpy as np
 import pandas as pd
 import pytest
-from drafting import ROWS, answer, cohort, drafted, drawn, some, spelt
+from drafting import ROWS, answer, cohort, drafted, drawn, some, spelt, variations
 from PIL import Image
 from support import cli
 
@@ -34,7 +34,7 @@ def test_an_open_question_stops_check_and_run_until_it_is_deleted_or_accepted(tm
     assert "1 site(s) ready" in cli("check", file, "--out", tmp_path / "out")
 
 
-@pytest.mark.parametrize(
+@variations(
     ("header", "other", "sought", "asked"),
     [
         ("outcome", "Survived", "Died", False),
@@ -62,7 +62,7 @@ def test_the_class_to_find(header, other, sought, asked, tmp_path):
     assert (found.task.classes, list(found.questions)) == ((other, sought), ["classes"] * asked)
 
 
-@pytest.mark.parametrize(
+@variations(
     ("stray", "meant", "asked"),
     [("poor.", "poor", False), (" POOR", "poor", False), ("por", "poor", True), ("poor?", "poor", True)]
     + [(stray, None, True) for stray in ("unknown", "see notes", "lost to follow-up")],
@@ -75,10 +75,21 @@ def test_a_stray_label_is_no_third_class(stray, meant, asked, tmp_path):
     assert found.labels() == [meant] * bool(meant) + frame["outcome"][1:].tolist()
 
 
-@pytest.mark.parametrize("code", [9, 99, -1, "unknown"])
+@variations("code", [9, 99, -1, "unknown"])
 def test_a_code_in_the_outcome_is_no_class(code, tmp_path):
     found = drafted(tmp_path, cohort(outcome=some("outcome", code, 20)))
     assert (found.task.classes, len(found.labels())) == (("0", "1"), ROWS - 10)
+
+
+def test_a_box_that_is_ticked_or_blank_is_an_input_or_an_outcome(tmp_path):
+    frame = cohort(dm=choice("x", ""))
+    found = drafted(tmp_path, frame.assign(outcome=spelt("outcome", "", "1")))
+    assert found.column("dm") == [cell or None for cell in frame["dm"]]
+    assert (found.labels(), list(found.questions)) == (list(map(str, frame["outcome"])), ["north, outcome: blank"])
+
+
+def test_a_few_ages_in_months_are_brought_to_years(tmp_path):
+    assert drafted(tmp_path, cohort(age=some("age", "6 months", 40))).column("age")[::40].tolist() == [0.5] * 5
 
 
 def test_one_column_may_spell_a_category_in_several_ways(tmp_path):
@@ -99,7 +110,7 @@ def choice(*values, p=None):
     return drawn(lambda rng, n: rng.choice(values, n, p=p))
 
 
-@pytest.mark.parametrize(
+@variations(
     ("name", "values"),
     [
         ("pain", ["typical", "atypical", "none"]),
@@ -115,7 +126,7 @@ def test_categories_that_are_only_spelt_alike_stay_apart(name, values, tmp_path)
     assert found.column(name) == frame[name].tolist() and not found.questions
 
 
-@pytest.mark.parametrize(
+@variations(
     ("name", "values", "asked"),
     [
         ("icd9", ["428.0", "250.01", "414.01", "401.9", "486", "584.9"], False),
@@ -195,7 +206,7 @@ def follow_up(frame):
     return by_outcome(lambda rng, n: rng.integers(200, 1500, n), lambda rng, n: rng.integers(5, 900, n))(frame)
 
 
-@pytest.mark.parametrize(
+@variations(
     ("name", "make"),
     [
         ("flag", lambda frame: frame["outcome"]),
@@ -258,7 +269,7 @@ def visits(**changes):
     return frame.assign(sbp=drawn(lambda rng, n: rng.normal(145, 22, n).round(), 2)), frame.index
 
 
-@pytest.mark.parametrize(
+@variations(
     "key",
     [
         {"chart": lambda frame: 4_100_000 + 7919 * frame.index},
@@ -278,7 +289,7 @@ def test_a_patients_rows_are_kept_together_with_a_question(key, tmp_path):
     assert patients.groupby(people).nunique().max() == 1 and patients.nunique() > 70
 
 
-@pytest.mark.parametrize(
+@variations(
     "name",
     [
         "{0}{side}",
@@ -306,7 +317,7 @@ def test_a_patients_images_are_kept_together(name, tmp_path):
     assert pd.Series(found.pools["d"].patients).value_counts().tolist() == [2] * 12
 
 
-@pytest.mark.parametrize(("given", "key"), [(False, "patient_id"), (True, "patient_id"), (False, "MRN")])
+@variations(("given", "key"), [(False, "patient_id"), (True, "patient_id"), (False, "MRN")])
 def test_an_outcome_in_a_second_file_is_joined(given, key, tmp_path):
     frame = cohort(patient_id=np.arange(ROWS) + 500)
     outcomes = frame[["patient_id", "outcome"]].sample(frac=1, random_state=0).rename(columns={"patient_id": key})

@@ -167,6 +167,13 @@ def test_a_patients_visits_are_found_by_what_stays_constant(shuffled, rows, tmp_
     read(settings_for(tmp_path, clean.assign(born=2020 - clean["age"])))
 
 
+def test_a_test_that_was_not_done_joins_no_patients(tmp_path):
+    frame = patients(pulse=sample(normal(130, 20), ROWS, 1) // 5, slope=sample(normal(2, 0.6), ROWS, 2))
+    frame.loc[:35, ["sbp", "pulse", "slope"]] = np.nan
+    frame.loc[36:60, ["sbp", "pulse", "slope"]] = [140, 26, 2]  # as where blanks were given the median
+    assert read(settings_for(tmp_path, frame))[0].patients is None
+
+
 def test_nearly_identical_rows_are_refused(tmp_path):
     rng = np.random.default_rng(0)
     numbers = np.repeat(rng.normal(size=(100, 6)), 2, 0) + rng.normal(0, 0.05, (200, 6))

@@ -15,6 +15,7 @@ from fedekd_app.cli.outputs import own_file
 from fedekd_app.config.loading import cache_dir, load_task, normalise, parse_overrides, read_toml
 from fedekd_app.config.notation import printable, toml_key
 from fedekd_app.errors import DataError, SettingsError
+from fedekd_app.federation.startup import quick_imports
 from fedekd_app.files import write_text
 
 if TYPE_CHECKING:
@@ -48,11 +49,12 @@ def init(
     ] = None,
 ) -> None:
     """Look at one or several sites' data, and write the settings for an experiment on it."""
-    from fedekd_app.cli.settingsfile import HEAD, SettingsFile
-    from fedekd_app.data.infer.pairing import with_joins
-    from fedekd_app.data.infer.schema import add_dictionary, infer_task, map_onto
-    from fedekd_app.data.infer.survey import survey
-    from fedekd_app.data.questions import collected_warnings
+    with quick_imports():
+        from fedekd_app.cli.settingsfile import HEAD, SettingsFile
+        from fedekd_app.data.infer.pairing import with_joins
+        from fedekd_app.data.infer.schema import add_dictionary, infer_task, map_onto
+        from fedekd_app.data.infer.survey import survey
+        from fedekd_app.data.questions import collected_warnings
 
     file = SettingsFile(out := out or Path(_SITE_FILE if task else "experiment.toml"))
     if out.suffix.lower() != ".toml":

@@ -32,7 +32,7 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
     """Raises what a run would raise."""
     task = site.settings.task
     with collected_warnings() as warnings:
-        if site.settings.privacy.epsilon:  # a site's own reading then refuses nothing, since that would be a reply
+        if site.deployed and site.settings.privacy.epsilon:  # its own reading refuses nothing, which would be a reply
             read_samples(site.settings, site.name, site.own, site.cache)
         data = site.read()
     findings = Findings(list(_counts(task, data)), warnings=warnings)

@@ -87,7 +87,7 @@ def _alike_numbers(name: str, own: Usual, other: Usual) -> float:
         return max(2 - 4 * float(np.abs(np.subtract(values, other)).mean()) / spread, -1)
 
     found = conversion_between(name, own, other)
-    return max(likeness(own), likeness(list(map(found[0], own))) - 1 if found else -1)
+    return max(likeness(own), likeness([found[0](value) for value in own]) - 1 if found else -1)
 
 
 def _alike_categories(own: Profile, other: Profile) -> float:

@@ -11,7 +11,7 @@ from fedekd_app.data.columns import Column
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.quantities import measurement
 from fedekd_app.data.spelling import folded, words
-from fedekd_app.data.validation.analytes import Conversion, nearest_factor, quantity_named
+from fedekd_app.data.validation.analytes import Conversion, measured_in, nearest_factor, quantity_named
 
 _SIZES = (
     {
@@ -52,6 +52,8 @@ def with_factors(column: Column) -> list[dict[str, Any]]:
         if (cell := measurement(text)) and cell.unit:
             units[cell.unit] += count
     commonest = max(units, key=units.__getitem__)
+    if 2 * units.total() < column.counts.total() and column.numbers is not None:  # most have none
+        commonest = known[1] if (known := measured_in(column.name, np.nanmedian(column.numbers))) else commonest
     return [{"unit": unit, **(between(column.name, unit, commonest) or Conversion(1)).steps} for unit in units]
 
 

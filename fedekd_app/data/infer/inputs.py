@@ -12,6 +12,7 @@ from fedekd_app.data.infer.lexicon import in_order, plain
 from fedekd_app.data.infer.profiles import Profile
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.spellings import agree
+from fedekd_app.data.kinds import Kind
 from fedekd_app.data.spelling import column_key, readings, words
 from fedekd_app.data.validation.analytes import quantity_named, stated_unit
 from fedekd_app.data.validation.outliers import CODES, Distribution
@@ -19,11 +20,13 @@ from fedekd_app.errors import DataError
 
 MOST_CATEGORIES = 50
 _MOST_NUMBERED_CATEGORIES = 5
-_CODE = re.compile(r"(.* )?(icd ?\d*( cm)?|drg|cpt|opcs|snomed|zip|zipcode|postcode|plz|fips|code|codice|kode)( \d+)?")
+_CODE = re.compile(
+    r"(.* )?(icd ?\d*( cm)?|drg|cpt|opcs|snomed|zip|zipcode|postcode|plz|fips|code|codice|kode|id)( \d+)?"
+)
 _NOMINAL = re.compile(
     r"(.* )?(ward|department|dept|clinic|hospital|site|cent(er|re)|region|county|district|country|race|ethnicity"
     r"|religion|occupation|marital|insurance|payer|specialty|type|category|diag|diagnosis|dx|procedure|surgeon|source)"
-    r"( \d+)?"
+    r"( \d+| no| nr| number)?"
 )
 _DATE = re.compile(r"(.* )?(date|datetime|timestamp|dob|dod|datum|fecha)( .*)?|.*(?<!up)datum")
 _COUNT = re.compile(r"(n|no|num|number|count|days?|hours|time|years|age) .*")
@@ -41,13 +44,14 @@ def infer_inputs(task: Draft, sources: Sequence[Source]) -> None:
         name, owners = sources[first].columns[place].name, [sources[at] for at in places]
         profiles = [sources[at].profile(place) for at, place in places.items()]
         kinds = {sources[at].columns[place].kind for at, place in places.items()}
+        ticked = any(sources[at].is_ticked(place) for at, place in places.items())
         if column_key(name.partition(":")[0]) in lists and ":" in name:
             categorical[name] = ["0", "1"]
         elif column_key(name) in lists or "pair" in kinds:
             continue
         elif len(places) < len(sources):
             left_out.setdefault("some sites lack them (a site's rename gives its own names)", []).append(name)
-        elif why := _unfit(name, profiles, kinds, sources[first].is_id(place)):
+        elif why := _unfit(name, profiles, kinds, is_id=sources[first].is_id(place), ticked=ticked):
             left_out.setdefault(why, []).append(name)
         elif _is_number(task, name, profiles):
             numeric.append(name)
@@ -78,9 +82,9 @@ def _too_many(counts: Sequence[Counter[str]]) -> bool:
     return len(distinct) > MOST_CATEGORIES or all(len(own) > max(own.total() / 2, 2) for own in counts if own)
 
 
-def _unfit(name: str, profiles: Sequence[Profile], kinds: set[str], is_id: bool) -> str:
+def _unfit(name: str, profiles: Sequence[Profile], kinds: set[Kind], *, is_id: bool, ticked: bool) -> str:
     sizes = [len(own.numbers.values) if own.numbers and not own.counts else len(own.counts) for own in profiles]
-    if max(sizes) < 2:
+    if max(sizes) < 2 and not ticked:
         return "they never vary" + " within a site" * (len(profiles) > 1)
     worded = [own.counts for own in profiles if own.counts and not own.numeric]
     numbered = [own.numbers for own in profiles if own.numbers and not own.counts]
@@ -91,7 +95,8 @@ def _unfit(name: str, profiles: Sequence[Profile], kinds: set[str], is_id: bool)
         and kinds != {"code", "number"}
     ):
         return "they are numbers at some sites and words at others (a site's values can give the numbers)"
-    serial = any(len(own.values) > min(MOST_CATEGORIES, len(own) / 2) for own in numbered) and is_id
+    many = any(len(own.values) > min(MOST_CATEGORIES, len(own) / 2) for own in numbered)
+    serial = many and (is_id or all(re.fullmatch(r"\d{7,}", text) for own in numbered for text in own[:50].texts))
     dated = "date" in kinds or _DATE.fullmatch(words(name)) or any(map(_are_days, numbered))
     if dated or serial or (worded and _too_many(worded)):
         return "they look like ids, dates or free text"
@@ -107,12 +112,10 @@ def _is_number(task: Draft, name: str, profiles: Sequence[Profile]) -> bool:
     parts = [own.numbers for own in profiles if own.numbers]
     if any(own.counts and not own.numeric for own in profiles):
         return False
-    numbers = (
-        Distribution.of(np.concatenate([np.repeat(own.values, own.counts) for own in parts])) if parts[1:] else parts[0]
-    )
+    numbers = Distribution.pooled(parts)
     values, said = numbers.values, words(name)
     whole = bool((values == values.round()).all())
-    digits = values[~np.isin(values, CODES[np.abs(CODES) > 9])]
+    digits = [value for value in values[:MOST_CATEGORIES] if abs(value) < 10 or value not in CODES]
     if whole and len(digits) <= _MOST_NUMBERED_CATEGORIES and (np.abs(digits) < 10).all():
         return False
     if quantity_named(name) or stated_unit(name) or _COUNT.fullmatch(said) or values[0] < 0:

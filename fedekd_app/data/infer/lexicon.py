@@ -83,8 +83,12 @@ def plain(text: str) -> str:
     return "0" if number == 0 else bare or folded(text)
 
 
-def is_unknown(text: str) -> bool:
-    return bool(_UNKNOWN.fullmatch(plain(text)))
+def unknowns(texts: Collection[str]) -> list[str]:
+    """The words for "not known", and the codes for it beside a few small numbers."""
+    said = {text: plain(text) for text in texts}
+    digits = [own for own in said.values() if re.fullmatch(r"[0-8]", own)]
+    coded = r"-\d+|9{2,}8?|8{2,}|7{2,}" + "|9" * (max(digits, default="") <= "6")
+    return [text for text, own in said.items() if _UNKNOWN.fullmatch(own) or (digits[1:] and re.fullmatch(coded, own))]
 
 
 def meanings(texts: Collection[str]) -> dict[str, tuple[str, int]]:
@@ -94,7 +98,7 @@ def meanings(texts: Collection[str]) -> dict[str, tuple[str, int]]:
         for name, groups in _FAMILIES
     ]
     best = max(options, key=lambda found: (len(set(found.values())) > 1, len(found)))
-    others = [text for text in texts if text not in best and not is_unknown(text)]
+    others = list(set(texts) - {*best, *unknowns(texts)})
     if len(set(best.values())) > 1:
         fits = not others or (len(others) == 1 and not readings(others[0]))
         return best if fits else {}

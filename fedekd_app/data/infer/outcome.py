@@ -52,7 +52,8 @@ def label_columns(task: Draft, source: Source, target: str | None) -> list[int]:
         return flags
     near = [place for place in plain if not set(TARGETS[:-1]).isdisjoint(names[place].split())]
     near = [place for place in near if 1 < len(source.profile(place).counts) <= MOST_CATEGORIES]
-    if not (likely := near[-1:] or flags or plain[-1:] or filled[-1:]):
+    ends = [place for place in (*plain[-1:], *plain[:1]) if len(source.profile(place).counts) == 2]
+    if not (likely := near[-1:] or flags or ends[:1] or plain[-1:] or filled[-1:]):
         raise DataError(f"{source.sheet.path} has no column that could be a label")
     last = likely == plain[-1:] and (len(source.profile(likely[0]).counts) == 2 or len(plain) == 1)
     if not (last or flags or (len(near) == 1 and likely == plain[-1:])):
@@ -152,6 +153,12 @@ def _labels(source: Source, name: str) -> tuple[Counter[str], str]:
     if len(source.targets) > 1:
         return _marked(source, sheet)
     counts = source.profile(place := source.targets[0]).counts
+    if source.is_ticked(place) and not recoding(""):
+        (mark,) = counts
+        other = "0" if readings(mark) else "no"
+        seen = f"Column {name!r} has only {mark!r} and blanks, so a blank may mean that the outcome did not come"
+        source.propose(f"{name}: blank", seen, {"values": {name: {"": other}}}, open=True)
+        return counts + Counter({other: source.columns[place].missing}), ""
     if _are_lists(list(counts)):
         return counts, several
     if source.files:

@@ -145,13 +145,13 @@ def add_dictionary(trial: Trial) -> None:
     """Each number's scale, unit and range. They travel to every site, so they are round figures and no patient's."""
     task, readings = trial.task, list(trial.readings.values())
     for name in readings[0].numbers:
-        values = np.concatenate([np.repeat(own.numbers[name].values, own.numbers[name].counts) for own in readings])
-        if not len(values):
+        if not len(column := Distribution.pooled([own.numbers[name] for own in readings])):
             continue
-        column, deviation = Distribution.of(values), float(f"{values.std():.2g}") or 1.0
+        mean = float(np.average(column.values, weights=column.counts))
+        deviation = float(f"{np.average(np.square(column.values - mean), weights=column.counts) ** 0.5:.2g}") or 1.0
         known = measured_in(name, column.median)
         entries = {
-            "scale": (round(float(values.mean()), 1 - int(np.floor(np.log10(deviation)))), deviation),
+            "scale": (round(mean, 1 - int(np.floor(np.log10(deviation)))), deviation),
             "units": known[1] if known else stated_unit(name),
             "range": _plausible(column, known[0].limits(known[1]) if known else None),
         }

@@ -82,6 +82,10 @@ class Source:
     def is_id(self, place: int) -> bool:
         return place in self._ids
 
+    def is_ticked(self, place: int) -> bool:
+        """A box that has one mark for yes, and is left blank for no."""
+        return len(self.profile(place).counts) == 1 and self.columns[place].missing > len(self) / 20
+
     def profile(self, place: int) -> Profile:
         if place not in self._profiles:
             self._profiles[place] = Profile.of(self.columns[place])
@@ -146,7 +150,8 @@ class Source:
         if len(self.targets) == 1 and not task.multi_label:
             recoded = "" in outcome_recoding(self.site, task.target_name).entries.values()
             coded = isinstance(missing := self.site.missing, dict) and task.target_name in missing
-            if (blank := self.columns[self.targets[0]].missing) or recoded or coded:
+            blank = 0 if outcome_recoding(self.site, task.target_name)("") else self.columns[self.targets[0]].missing
+            if blank or recoded or coded:
                 count = f"{blank} of {len(self.sheet or ())}" if blank else "some"
                 self.draft.guess("skip-unlabelled", True, f"{count} rows have no label")
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
 from fedekd_app.config.notation import toml_value
-from fedekd_app.data.infer.lexicon import asks_if_well, concern, in_order, is_unknown, meanings, plain
+from fedekd_app.data.infer.lexicon import asks_if_well, concern, in_order, meanings, plain, same_header, unknowns
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.spelling import Vocabulary, folded, readings, words
 
 _MOST_PAIRED = 12
+_FEWEST_TO_LACK = 50  # rows, among which a class that is absent is not just rare
 _LOPSIDED = 0.62
 #: Each site has its own, so they are not one another's translations.
 _LOCAL = re.compile(r".*\b(ward|unit|site|cent(er|re)|hospital|clinic|doctor|surgeon|scanner|region|city|zip|post).*")
@@ -64,7 +65,27 @@ def agree(
         del shared[text]
     for source, recoding, own in zip(sources, recoded, counts, strict=True):
         _write(source, name, recoding.then(strays), own, shared)
+    if not fixed and (outcome or not _LOCAL.fullmatch(words(name))):
+        final = [recoding.then(strays).applied(own) for recoding, own in zip(recoded, counts, strict=True)]
+        _ask_of_strangers(name, sources, final, outcome=outcome)
     return shared
+
+
+def _ask_of_strangers(name: str, sources: Sequence[Source], counts: Sequence[Counter[str]], *, outcome: bool) -> None:
+    """A site whose values are none of another's, or that grades an outcome which is yes or no elsewhere."""
+    filled = [(source, own) for source, own in zip(sources, counts, strict=True) if len(own) > 1]
+    if len(filled) < 2:
+        return
+    first, usual = min(filled, key=lambda site: len(site[1]))
+    for source, own in filled:
+        graded = outcome and not source.images and len(usual) == 2 < len(own) and usual.total() >= _FEWEST_TO_LACK
+        if graded or set(map(plain, own)).isdisjoint(map(plain, usual)):
+            ours, theirs = (", ".join(map(repr, in_order(texts)[:_MOST_PAIRED])) for texts in (own, usual))
+            source.draft.ask(
+                f"{name}: values",
+                f"Column {name!r} has {ours} here, and {theirs} at {first.name}. Are these all different things? The "
+                "guess is yes. If not, give this site values for them, and take its own spellings out of the task.",
+            )
 
 
 def _write(source: Source, name: str, recoding: Recoded, own: Counter[str], shared: Counter[str]) -> None:
@@ -119,12 +140,13 @@ def translated(name: str, own: Counter[str], shared: Counter[str], *, closed: bo
     found = Recoded()
     if not own or not shared:
         return found
-    ours, theirs = meanings(own), meanings(shared)
+    ours, theirs, unknown, unsaid = meanings(own), meanings(shared), unknowns(own), unknowns(shared)
     by_meaning = {meaning: text for text, meaning in theirs.items()}
     by_spelling = {key(text): text for key in (plain, folded) for text in shared}
     if _renumbered(own, shared):
-        return Recoded(doubtful=_paired(name, own, shared, list(own), list(shared)))
-    for text in own:
+        known = ([text for text in texts if text not in other] for texts, other in ((own, unknown), (shared, unsaid)))
+        found.doubtful = _paired(name, own, shared, *known)
+    for text in (text for text in own if text not in found.doubtful):
         same = by_spelling.get(folded(text), by_spelling.get(plain(text)))
         if same and readings(text) and max(len(text), len(same)) > 4 and folded(text) != folded(same):
             same = None  # 250.0 and 250.00 are two diagnoses
@@ -133,8 +155,8 @@ def translated(name: str, own: Counter[str], shared: Counter[str], *, closed: bo
 
     def left() -> tuple[list[str], list[str]]:
         entries = found.entries
-        spare = [text for text in shared if text not in entries.values() and not is_unknown(text)]
-        return [text for text in own if text not in entries and not is_unknown(text)], spare
+        spare = [text for text in shared if text not in entries.values() and text not in unsaid]
+        return [text for text in own if text not in entries and text not in unknown], spare
 
     for text in left()[0]:
         if len(close := [other for other in left()[1] if _abbreviates(text, other) or _is_slip(text, other)]) == 1:
@@ -147,15 +169,19 @@ def translated(name: str, own: Counter[str], shared: Counter[str], *, closed: bo
         new = []
     if new and len(new) <= len(spare) <= _MOST_PAIRED and (last_one if found.entries else foreign):
         found.doubtful |= _paired(name, own, shared, new, spare)
-    for text in (text for text in own if closed and text not in found.entries):
-        (found.sure if is_unknown(text) else found.doubtful)[text] = ""
+    for text in (text for text in own if text not in found.entries):
+        if text in unknown and (closed or len(unsaid) == 1):
+            (found.doubtful if readings(text) else found.sure)[text] = unsaid[0] if len(unsaid) == 1 else ""
+        elif closed:
+            found.doubtful[text] = ""
     return found
 
 
 def _renumbered(own: Counter[str], shared: Counter[str]) -> bool:
     """One counts from 0 and the other from 1."""
-    found = sorted(sorted(map(plain, texts)) for texts in (own, shared))
-    return len(own) > 1 and found == [[str(number + start) for number in range(len(own))] for start in (0, 1)]
+    found = sorted(sorted(map(plain, texts.keys() - set(unknowns(texts)))) for texts in (own, shared))
+    count = len(found[0])
+    return count > 1 and found == [[str(number + start) for number in range(count)] for start in (0, 1)]
 
 
 def _abbreviates(first: str, second: str) -> bool:
@@ -176,15 +202,19 @@ def _paired(name: str, own: Counter[str], shared: Counter[str], new: list[str], 
             max(counts[text] for text in texts) > _LOPSIDED * sum(counts[text] for text in texts)
             for texts, counts in ((new, own), (spare, shared))
         )
-        sexes = any(family == "sex" for texts in (new, spare) for family, _ in meanings(texts).values())
-        if sexes and not lopsided and {"1", "2"} in (set(map(plain, new)), set(map(plain, spare))):
-            ranked[0].reverse()  # 1 is male, and 2 female
+        worded = [texts for texts in (new, spare) if not all(map(readings, texts))]
+        families = {family for texts in worded for family, _ in meanings(texts).values()}
+        sexes = "sex" in families or same_header(name, "sex")
+        if (sexes or "answer" in families) and {"1", "2"} in (set(map(plain, new)), set(map(plain, spare))):
+            ranked[0] = ranked[0][::-1]  # by custom 1 is male or yes, and 2 female or no
         return dict(zip(*(by_share if lopsided and not (told and not sexes) else ranked), strict=True))
     ordered = len(new) == len(spare) and all(all(map(readings, texts)) or meanings(texts) for texts in (new, spare))
     return dict(zip(*(ranked if ordered or not shared.total() else by_share), strict=False))
 
 
 def _has_meaning(texts: Sequence[str]) -> bool:
+    if all(map(readings, texts)):
+        return set(map(plain, texts)) == {"0", "1"}
     return len(meanings(texts)) == len(texts) or len({concern(text) or 0 for text in texts}) > 1
 
 
@@ -197,11 +227,7 @@ def _by_meaning(name: str, texts: Sequence[str]) -> list[str]:
 
 def _strays(classes: Counter[str]) -> list[str]:
     """An outcome's words and codes for "not known", and a third class that is too rare beside two to be one."""
-    codes = [text for text in classes if re.fullmatch(r"-\d+|9{2,}8?|8{2,}|7{2,}", plain(text))]
-    digits = sorted(int(plain(text)) for text in classes if re.fullmatch(r"\d", plain(text)))
-    codes = [text for text in codes if len(digits) > 1 and (plain(text) != "-1" or classes[text] < classes.total() / 5)]
-    codes += [text for text in classes if plain(text) == "9" and len(digits) > 2 and digits[-2] <= 6]
-    found = [*codes, *filter(is_unknown, classes)]
+    found = [text for text in unknowns(classes) if plain(text) != "-1" or classes[text] < classes.total() / 5]
     rest = [(text, count) for text, count in classes.most_common() if text not in found]
     if 2 < len(rest) <= 5 and all(count <= max(1, classes.total() / 200) <= rest[1][1] / 8 for _, count in rest[2:]):
         found += [text for text, _ in rest[2:]]

@@ -11,12 +11,11 @@ from fedekd_app.config.notation import toml_key, toml_value
 from fedekd_app.config.sections import Task
 from fedekd_app.data.infer.conversions import composed
 from fedekd_app.data.infer.draft import Draft
+from fedekd_app.data.infer.reversal import reversed_codes
 from fedekd_app.data.infer.source import Source
-from fedekd_app.data.labels import outcome_recoding
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import Question, collected_questions, collected_warnings, unanswered
 from fedekd_app.data.sources import read_labelled
-from fedekd_app.data.spelling import Vocabulary
 from fedekd_app.data.validation import distributions, validate_samples
 from fedekd_app.data.validation.dictionary import between_sites, outside_the_task
 from fedekd_app.data.validation.leakage import consequences_of_the_outcome
@@ -57,8 +56,8 @@ class Trial:
         for _ in range(_MOST_PASSES):
             for source in self.sources:
                 self._read(source)
-            stages = (self._within_sites, self._leaks, self._between_sites, self._reversed_outcomes)
-            if not (found := next(filter(None, (self._open(stage()) for stage in stages)), None)):
+            stages = (self._within_sites, self._leaks, self._between_sites, self._reversed)
+            if not (found := next((own for stage in stages if (own := self._open(stage()))), [])):
                 return
             for source, question in found:
                 self._take_up(source, question)
@@ -141,42 +140,6 @@ class Trial:
             for site, question in between_sites(name, {site: self.readings[site].numbers[name] for site in by_name}):
                 yield by_name[site], question
 
-    def _reversed_outcomes(self) -> Iterator[tuple[Source, Question]]:
-        """A site where the inputs point to the other class, as when 1 is alive there and dead elsewhere."""
-        task = self.agreed
-        if not task.columns or task.kind != "classification" or task.outputs != 2 or len(self.sources) < 2:
-            return
-        scores = np.array([_associations(task, self.readings[source.name].pool) for source in self.sources])
-        against = []
-        for at, own in enumerate(scores):
-            others = np.delete(scores, at, 0).sum(0) / (len(scores) - 1) ** 0.5
-            others *= np.abs(others) > 2.5
-            against.append(-own @ others / np.linalg.norm(others) if others.any() else 0.0)
-        # Of two sites, each is against the other.
-        asked = [at for at, own in enumerate(self.sources) if f"{task.target}: values" in own.draft.questions]
-        worst = int(np.argmax(against)) if len(scores) > 2 else [1, *asked][-1]
-        if against[worst] > (2 if worst in asked else 4):
-            source, name = self.sources[worst], task.target_name
-            classes, recoding = Vocabulary(task.classes), outcome_recoding(source.site, name)
-            spelt = {*recoding.entries, *source.texts(source.targets[0])}
-            flipped = {
-                text: task.classes[1 - at] for text in sorted(spelt) if (at := classes.find(recoding(text))) is not None
-            }
-            source.draft.questions.pop(f"{name}: values", None)
-            seen = f"What goes with {task.classes[1]!r} at the other sites goes with {task.classes[0]!r} here."
-            text = f"{seen} Does column {name!r} code the outcome the other way round?"
-            yield source, Question(f"{name}: reversed", text, {"values": {name: flipped}})
-
-
-def _associations(task: Task, pool: Pool) -> np.ndarray:
-    """A z-score for how each number, and each category, goes with the second class."""
-    count, inputs = len(task.numeric), pool.inputs[:: len(pool) // 5000 + 1]
-    targets = pool.targets[:: len(pool) // 5000 + 1]
-    columns = [*inputs.T[:count]]
-    for codes, names in zip(inputs.T[count:], task.categorical.values(), strict=True):
-        columns += [np.where(np.isnan(codes), np.nan, codes == at) for at in range(1, len(names))]
-    scores = np.zeros(len(columns))
-    for at, column in enumerate(columns):
-        if (known := ~np.isnan(column)).any() and np.ptp(column[known]) and np.ptp(targets[known]):
-            scores[at] = np.corrcoef(column[known], targets[known])[0, 1] * known.sum() ** 0.5
-    return scores
+    def _reversed(self) -> Iterator[tuple[Source, Question]]:
+        pools = [self.readings[source.name].pool for source in self.sources]
+        yield from reversed_codes(self.agreed, self.sources, pools) if pools[1:] else ()

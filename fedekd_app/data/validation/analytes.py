@@ -1,7 +1,7 @@
 """Common clinical measurements: their names, their units, and the values that a living patient can have."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -67,7 +67,7 @@ class Quantity:
 
 
 _FROM_FAHRENHEIT = Conversion(5 / 9, -160 / 9)
-_DAYS, _WEEKS = 365.25, 365.25 / 7
+_DAYS = 365.25
 _PRESSURE = {"mmHg": 1, "kPa": 7.50062}
 _LIPID = {"mg/dL": 1, "mmol/L": 38.67}
 _COUNT = {"10^9/L": 1, "/µL": 0.001}
@@ -113,7 +113,7 @@ QUANTITIES = (
     Quantity("plt|platelets?", (20, 800), (0, 5000), _COUNT),
 )  # fmt: skip
 #: Between the units of any quantity: the metric ones, then those of time, weight and length, then molar masses.
-FACTORS = (10, 100, 1000, 1e6, 7, 12, 24, 60, 30.4375, _WEEKS, _DAYS, 2.20462, 2.54, 18.016, 38.67, 88.42)
+FACTORS = (10, 100, 1000, 1e6, 7, 12, 24, 60, 30.4375, _DAYS, 2.20462, 2.54, 18.016, 38.67, 88.42)
 _QUALIFIERS = (
     "serum|plasma|blood(?! pressure| cells?)|total|fasting|baseline|admission|initial|first|mean|avg|resting|patient"
     "|level|count|value|at|on|in|of|diagnosis|entry|enrol+ment"
@@ -155,8 +155,16 @@ def measured_in(name: str, median: float) -> tuple[Quantity, str] | None:
     return (quantity, unit) if (unit := quantity.unit_of(median)) else None
 
 
-def nearest_factor(ratio: float) -> tuple[float, float]:
-    """The usual factor, or its inverse, that is nearest to this ratio, and by how many times they differ."""
+def nearest_factor(ratio: float, values: Sequence[float] = ()) -> tuple[float, float]:
+    """The usual factor, or its inverse, that is nearest to this ratio, and by how many times they differ.
+
+    Populations differ too, so one that makes these `values` whole, as 60 does minutes that were hours, comes first.
+    """
     factors = np.array([*FACTORS, *(1 / factor for factor in FACTORS)])
-    misses = np.abs(np.log(factors / ratio))
-    return float(factors[misses.argmin()]), float(np.exp(misses.min()))
+    misses = np.exp(np.abs(np.log(factors / ratio)))
+    if len(set(values)) > 2:
+        converted = np.outer(factors, values)
+        whole = (np.abs(converted - converted.round()) < 0.01).all(1) & (converted.round() != 0).all(1)
+        telling = ((factors < 1) | np.mod(values, 1).any()) & (np.log10(factors).round(9) % 1 != 0)
+        misses = np.where(whole & telling & (misses < 2), misses**0.01, misses)
+    return float(factors[misses.argmin()]), float(misses.min())

@@ -59,13 +59,14 @@ def conversion_between(name: str, own: Usual, other: Usual, unit: str = "") -> t
             plausible = quantity.usual[0] <= quantity.conversion(second)(other.median) <= quantity.usual[1]
             if plausible and abs(conversion(own.median) / other.median - 1) < 0.2:
                 return conversion, f"{first}, not {second}"
-    factor, miss = nearest_factor(ratio)
+    factor, miss = nearest_factor(ratio, own)
     if apart or (times > 6 and miss < 1.3):
         return Conversion(factor if miss < 1.3 else 1), "another unit"
     return None
 
 
-def _unit_question(name: str, own: Usual, where: str, found: tuple[Conversion, str]) -> Question:
+def _unit_question(name: str, own: Usual, where: str, found: tuple[Conversion, str] | None) -> Question:
+    found = found or (Conversion(1), "another unit")
     seen = f"Column {name!r} is mostly {own} here, and {where}. Is it in {found[1]}?"
     if found[0].times == 1:
         return Question(f"{name}: units", f"{seen} No usual factor fits: if so, give one in the site's units.")
@@ -78,8 +79,8 @@ def outside_the_task(task: Task, name: str, column: Distribution) -> Iterator[Qu
     own, usual, unit = Usual.of(column), Usual.in_task(task, name), task.units.get(name, "")
     if name not in task.range:
         if usual and abs(own.median - usual.median) > _FAR * task.scale[name][1]:
-            found = conversion_between(name, own, usual) or (Conversion(1), "another unit")
-            yield _unit_question(name, own, f"the task's scale has it near {usual.median:g}", found)
+            where = f"the task's scale has it near {usual.median:g}"
+            yield _unit_question(name, own, where, conversion_between(name, own, usual))
         return
     low, high = task.range[name]
     expected = f"the task has it from {low:g} to {high:g} {unit}".strip()
@@ -90,7 +91,7 @@ def outside_the_task(task: Task, name: str, column: Distribution) -> Iterator[Qu
     elif (known := measured_in(name, own.median)) and unit in known[0].units and unit != known[1]:
         found = known[0].conversion(known[1], unit), f"{known[1]}, not {unit}"
     if found or (len(outside) > len(column) / 2 and len(outside.values) > 1):
-        yield _unit_question(name, own, expected, found or (Conversion(1), "another unit"))
+        yield _unit_question(name, own, expected, found)
     elif len(outside):
         seen = f"Column {name!r} has {outside} in {len(outside)} of {len(column)} rows, and {expected}."
         yield Question(f"{name}: range", f"{seen} Are those no measurements?", {"missing": {name: outside.texts}})

@@ -21,6 +21,7 @@ _ALIKE = 0.05  # of an image's own contrast: saving it again or resizing it chan
 _SHARE_THAT_MATTERS = 0.01  # of a table's rows
 _DEPENDENCE = 3  # how much more often than independent columns would, real ones let two patients agree
 _MOST_SEARCHED, _MOST_ROWS_OF_A_PATIENT, _FEWEST_ROWS = 12, 40, 30
+_SAMPLE = 2000  # rows
 _FLATTERS = "In different splits they would flatter the scores."
 
 log = logging.getLogger("fedekd.site")
@@ -104,52 +105,64 @@ def _name(pool: Pool, row: int) -> str:
     return pool.ids[row] if pool.ids else str(row)
 
 
-def _constant_within_patients(inputs: np.ndarray) -> list[int]:
-    """Columns such as age, sex and height, in all of which the same few rows agree."""
-    count, top = len(inputs), inputs[:2000]
-    everyone = count * (count - 1) / 2
-    fine = [place for place, column in enumerate(top.T) if 0 < _agreement(column) < 1]
-    neighbours = {place: float((top[1:, place] == top[:-1, place]).mean()) for place in fine}
-    searched = sorted(fine, key=lambda place: _agreement(top[:, place]) - neighbours[place])[:_MOST_SEARCHED]
-    # A test that was not done leaves several columns blank at once, so no two blanks count as agreeing.
-    codes = {place: pd.factorize(inputs[:, place])[0] for place in searched}
-    codes = {place: np.where(own < 0, count + np.arange(count), own) for place, own in codes.items()}
-    chance = {place: _agreement(own) for place, own in codes.items()}
-    related = pd.DataFrame(top[:, searched], columns=searched).rank().corr().abs() > 0.8  # as age and year of birth
-    for first, second in itertools.permutations(searched, 2):  # as a drug and its class
-        if chance[first] * count > _MOST_ROWS_OF_A_PATIENT / 4:
-            own, both = codes[first][:2000], (codes[first] * 2 * count + codes[second])[:2000]
-            related.at[first, second] |= _pairs(both) > 0.99 * _pairs(own)
+class _Agreements:
+    """How often rows agree in some of a table's columns, beside how often chance would have them agree."""
 
-    def agreeing(places: Sequence[int]) -> tuple[float, float]:
-        """The pairs beyond chance, and those by chance."""
-        keys = np.zeros(count, np.int64)
+    def __init__(self, inputs: np.ndarray, places: Sequence[int]) -> None:
+        self.count = len(inputs)
+        self.codes = {place: pd.factorize(inputs[:, place])[0] for place in places}
+        self.chance = {place: _agreement(own[own >= 0]) for place, own in self.codes.items()}
+        ranks = pd.DataFrame(inputs[:_SAMPLE, places], columns=places).rank().corr().abs()
+        #: Where the second says little that the first does not: a year of birth beside an age, or a drug's class.
+        self.related = {(one, two) for one in places for two in places if ranks.at[one, two] > 0.8}
+        for one, two in itertools.permutations(places, 2):
+            if self.chance[one] * self.count > _MOST_ROWS_OF_A_PATIENT / 4:
+                own, both = self.codes[one][:_SAMPLE], (self.codes[one] * self.count + self.codes[two])[:_SAMPLE]
+                self.related |= {(one, two)} if _pairs(both) > 0.99 * _pairs(own) else set()
+
+    def unrelated(self, places: Sequence[int]) -> list[int]:
+        finest = sorted(places, key=self.chance.__getitem__)
+        return [own for at, own in enumerate(finest) if all((other, own) not in self.related for other in finest[:at])]
+
+    def keys(self, places: Sequence[int]) -> np.ndarray:
+        """Of the rows that have them all, since a test that was not done leaves several columns blank at once."""
+        keys, complete = np.zeros(self.count, np.int64), np.ones(self.count, bool)
         for place in places:
-            keys = keys * (2 * count + 1) + codes[place]
-        finest = sorted(places, key=chance.__getitem__)
-        free = [place for at, place in enumerate(finest) if not any(related.at[own, place] for own in finest[:at])]
-        expected = everyone * float(np.prod([chance[place] for place in free]))
+            keys, complete = keys * (self.count + 1) + self.codes[place], complete & (self.codes[place] >= 0)
+        return np.asarray(keys[complete])
+
+    def pairs(self, places: Sequence[int]) -> tuple[float, float]:
+        """Those beyond chance, and those by chance."""
+        keys = self.keys(places)
+        chance = float(np.prod([self.chance[place] for place in self.unrelated(places)]))
+        expected = len(keys) * (len(keys) - 1) / 2 * chance
         return _pairs(keys, _MOST_ROWS_OF_A_PATIENT) - expected, expected
 
-    seeds = [
-        list(pair)
-        for pair in itertools.combinations((place for place in searched if chance[place] < 0.2), 2)
-        if not related.at[pair] and not related.at[pair[::-1]]
-    ]
-    adjacent = [place for place in searched if neighbours[place] - chance[place] > 0.25 * (1 - chance[place])]
-    in_runs = any(chance[place] < 0.1 and _in_short_runs(top[:, place]) for place in adjacent)
-    if in_runs and not related.loc[adjacent, adjacent].all(axis=None):
+
+def _constant_within_patients(inputs: np.ndarray) -> list[int]:
+    """Columns such as age, sex and height, in all of which the same few rows agree."""
+    count, top = len(inputs), inputs[:_SAMPLE]
+    chances = {place: _agreement(column) for place, column in enumerate(top.T)}
+    neighbours = {place: float((top[1:, place] == top[:-1, place]).mean()) for place in chances}
+    varied = (place for place in chances if 0 < chances[place] < 1)
+    if len(searched := sorted(varied, key=lambda place: chances[place] - neighbours[place])[:_MOST_SEARCHED]) < 2:
+        return []
+    table = _Agreements(inputs, searched)
+    fine = [place for place in searched if table.chance[place] < 0.1]
+    adjacent = [place for place in searched if neighbours[place] - table.chance[place] > (1 - table.chance[place]) / 4]
+    if len(table.unrelated(adjacent)) > 1 and any(_in_short_runs(top[:, place]) for place in {*adjacent} & {*fine}):
         return sorted(adjacent)
-    scored = [(beyond / (expected + count) ** 0.5, seed) for seed in seeds for beyond, expected in [agreeing(seed)]]
-    for _, chosen in sorted(scored, reverse=True)[:3]:
-        for place in sorted(set(searched) - set(chosen), key=chance.__getitem__):
-            beyond, expected = agreeing(chosen)
+    seeds = [list(pair) for pair in itertools.combinations(fine, 2) if len(table.unrelated(pair)) == 2]
+    scored = [(beyond / (expected + count) ** 0.5, seed) for seed in seeds for beyond, expected in [table.pairs(seed)]]
+    for chosen in [seed for score, seed in sorted(scored, reverse=True)[:3] if score > 3]:
+        for place in sorted(set(searched) - set(chosen), key=table.chance.__getitem__):
+            beyond, expected = table.pairs(chosen)
             # The pairs that chance gives come in whole sets, so their number varies more than a Poisson count.
             least = beyond - min(3 * expected**0.5 + expected / 10, beyond / 4)
-            if agreeing([*chosen, place])[0] >= max(0.9, (1 + chance[place]) / 2) * least:
+            if table.pairs([*chosen, place])[0] >= max(0.9, (1 + table.chance[place]) / 2) * least:
                 chosen = [*chosen, place]
-        beyond, expected = agreeing(chosen)
-        sets = (np.bincount(pd.factorize(_keys(inputs[:, chosen]))[0]) > 1).sum()
+        beyond, expected = table.pairs(chosen)
+        sets = (np.unique(table.keys(chosen), return_counts=True)[1] > 1).sum()
         if beyond > max(2 * _DEPENDENCE * expected, count / 8, 10) and sets >= max(8, count / _MOST_ROWS_OF_A_PATIENT):
             return sorted(chosen)
     return []
@@ -169,9 +182,9 @@ def _share_with_a_twin(numbers: np.ndarray) -> float:
     if len(fine) < 4:
         return 0.0
     numbers = numbers[:, fine]
-    low, middle, high = np.nanquantile(numbers[:2000], [0.1, 0.5, 0.9], axis=0)
+    low, middle, high = np.nanquantile(numbers[:_SAMPLE], [0.1, 0.5, 0.9], axis=0)
     points = np.nan_to_num((numbers - middle) / np.maximum(high - low, 1e-12)).clip(-1.5, 1.5).astype(np.float32)
-    variances = np.linalg.eigvalsh(np.cov(points[:2000].T))
+    variances = np.linalg.eigvalsh(np.cov(points[:_SAMPLE].T))
     if variances.sum() ** 2 < 3 * np.square(variances).sum():  # in few dimensions, chance gives close neighbours
         return 0.0
     tried, squares = points[:: len(points) // 100 + 1], np.square(points).sum(1)

@@ -11,7 +11,7 @@ from fedekd_app.data.questions import Question
 from fedekd_app.data.spelling import words
 from fedekd_app.data.validation.analytes import quantity_named
 
-_MOST_ROWS = 5000
+_MOST_ROWS = 2000
 _BY_CHANCE = 1e-6
 #: Of those that calling the commonest class would make: by a category, and by thresholds that are fitted to a number.
 _MOST_ERRORS, _MOST_ERRORS_OF_A_NUMBER = 0.08, 0.03
@@ -132,15 +132,15 @@ def _tells(column: np.ndarray, outcome: np.ndarray) -> bool:
 
 def _separates(column: np.ndarray, outcome: np.ndarray) -> bool:
     """Whether thresholds on one number give the class, as where the outcome is a score cut in parts."""
-    medians = pd.Series(column).groupby(outcome).median().sort_values()
+    labels = sorted(np.flatnonzero(np.bincount(outcome)), key=lambda label: float(np.median(column[outcome == label])))
     order = np.argsort(column)
     edges = np.flatnonzero(np.diff(column[order], append=np.inf))
     right = np.zeros(len(edges) + 1)  # the most rows called rightly, up to each edge
-    for label in medians.index:
+    for label in labels:
         found = np.append(0, np.cumsum(outcome[order] == label)[edges])
         right = found + np.maximum.accumulate(right - found)
     errors = len(outcome) - int(right[-1])
-    return len(medians) > 1 and _few_errors(errors, outcome, len(medians), _MOST_ERRORS_OF_A_NUMBER)
+    return len(labels) > 1 and _few_errors(errors, outcome, len(labels), _MOST_ERRORS_OF_A_NUMBER)
 
 
 def _marks_the_rarer(chosen: np.ndarray, outcome: np.ndarray) -> bool:
@@ -152,8 +152,8 @@ def _marks_the_rarer(chosen: np.ndarray, outcome: np.ndarray) -> bool:
 
 def _telling_value(column: np.ndarray, outcome: np.ndarray) -> float | None:
     """As "Expired" is among places of discharge, for the deaths that come in hospital."""
-    common = pd.Series(column).value_counts()
-    tried = common[common >= 5].index[:10]
+    values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    tried = values[counts > max(np.unique(outcome, return_counts=True)[1].min() / 4, 4)][:20]
     return next((float(value) for value in tried if _marks_the_rarer(column == value, outcome)), None)
 
 

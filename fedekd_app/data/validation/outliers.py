@@ -1,6 +1,6 @@
 """Values in a numeric column that are no measurement, or are in another unit than the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -36,7 +36,14 @@ class Distribution:
 
     @classmethod
     def of(cls, numbers: np.ndarray) -> "Distribution":
-        return cls(*np.unique(numbers[~np.isnan(numbers)], return_counts=True))
+        ordered = np.sort(numbers)
+        ordered = ordered[: np.searchsorted(ordered, np.nan)]
+        starts = np.flatnonzero(np.append(len(ordered) > 0, ordered[1:] != ordered[:-1]))
+        return cls(ordered[starts], np.diff(starts, append=len(ordered)))
+
+    @classmethod
+    def pooled(cls, parts: Sequence["Distribution"]) -> "Distribution":
+        return cls.of(np.concatenate([np.repeat(own.values, own.counts) for own in parts])) if parts[1:] else parts[0]
 
     def __getitem__(self, kept: np.ndarray | slice) -> "Distribution":
         return Distribution(self.values[kept], self.counts[kept])
@@ -73,22 +80,26 @@ class Distribution:
 
 def odd_values(name: str, column: Distribution) -> Iterator[Question]:
     coded = missing_codes(column)
-    coded |= _impossible_zero(name, column[~coded]) & (column.values == 0)
+    if 0 in column.values and _impossible_zero(name, column[~coded]):
+        coded |= column.values == 0
     for text, count in zip(column[coded].texts, column.counts[coded], strict=True):
         seen = f"Column {name!r} has {text} in {count} of {len(column)} rows, and otherwise {column[~coded]}."
         yield Question(f"{name}: {text}", f"{seen} Is {text} a code for no value?", {"missing": {name: [text]}})
-    if len((rest := column[~coded]).values) >= _MANY_VALUES and (question := _second_cluster(name, rest)):
+    rest = column[~coded] if coded.any() else column
+    if len(rest.values) >= _MANY_VALUES and (question := _second_cluster(name, rest)):
         yield question
 
 
 def missing_codes(column: Distribution) -> np.ndarray:
     """Which values are usual codes that lie well apart from the others, or are far commoner than their neighbours."""
     values, counts = column.values, column.counts
-    usual = np.isin(values, CODES)
+    usual = np.zeros(len(values), bool)
+    places = np.searchsorted(values, CODES).clip(max=len(values) - 1)
+    usual[places[values[places] == CODES] if len(values) else []] = True
     if len(values) > 1 and values[-1] == 9 and values[-2] <= 5 and counts[-1] >= max(3, len(column) / 50):
         usual[-1] = (values == values.round()).all()
-    found, others = np.zeros(len(values), bool), column[~usual]
-    if len(others) < _FEWEST_TO_JUDGE:
+    found = np.zeros(len(values), bool)
+    if not usual.any() or len(others := column[~usual]) < _FEWEST_TO_JUDGE:
         return found
     low, high, reach = others.values[0], others.values[-1], max(others.width, 10)
     for place in np.flatnonzero(usual):
