@@ -2,8 +2,8 @@
 
     python benchmarks/questions.py
 
-It tries scikit-learn's bundled tables and, where FEDEKD_DATA_DIR holds them, the stroke and heart hospitals: each
-alone, each pair, all together, and each mapped onto a task that the others gave. Every question is printed.
+It tries invented consortia, scikit-learn's bundled tables and, where FEDEKD_DATA_DIR holds them, the stroke and heart
+hospitals: each alone, each pair, all together, and each mapped onto the task that the others gave.
 """
 
 import itertools
@@ -12,12 +12,14 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from sklearn import datasets
 from typer.testing import CliRunner
 
 from fedekd_app.cli.main import app
 
+SEEDS = range(100, 160)
 HEART = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal diagnosis"
 
 
@@ -45,7 +47,44 @@ def hospitals(label, folder, files):
     report(f"{label}, onto the others' task", mapped)
 
 
+def invented(rng, rows):
+    """A hospital with 25 usual inputs, and a mix of patients of its own."""
+    shift = rng.normal(0, 0.4)
+    ill = rng.normal(shift, 1, rows)
+
+    def normal(mean, deviation, digits=0, link=0.3):
+        return (mean + deviation * (link * ill + (1 - link**2) ** 0.5 * rng.normal(size=rows))).round(digits)
+
+    def skewed(median, spread, digits):
+        return np.maximum(np.exp(normal(np.log(median), spread, 9)).round(digits), 10.0**-digits)
+
+    def flag(share):
+        return np.where(rng.random(rows) < share * np.exp(0.3 * ill), "yes", "no")
+
+    weight, height = normal(78, 14, 1, 0).clip(38), normal(169, 9, 0, 0)
+    table = pd.DataFrame({
+        "id": np.arange(rows) + 1, "age": normal(66, 14).clip(18, 100), "sex": rng.choice(["F", "M"], rows),
+        "weight": weight, "height": height, "bmi": (weight / height**2 * 1e4).round(1), "sbp": normal(138, 22) // 5 * 5,
+        "pulse": normal(86, 15), "temp": normal(37.2, 0.7, 1), "spo2": (101 - skewed(4, 0.6, 0)).clip(60, 100),
+        "gcs": (16 - skewed(1, 0.8, 0)).clip(3, 15), "sodium": normal(138, 4), "creatinine": skewed(90, 0.45, 0),
+        "crp": skewed(25, 1.3, 0), "troponin": skewed(0.03, 1.8, 2), "ferritin": skewed(250, 1.1, 0),
+        "platelets": skewed(230, 0.4, 0), "base_excess": normal(-1, 4, 1), "admissions": rng.poisson(1.2, rows),
+        "pack_years": skewed(20, 0.7, 0) * (rng.random(rows) < 0.4), "dose": rng.choice([0, 5, 10, 20, 40, 80], rows),
+        "nyha": rng.choice([1, 2, 3, 4], rows), "diabetes": flag(0.2), "dialysis": flag(0.03), "cancer": flag(0.1),
+        "smoker": rng.choice(["never", "former", "current"], rows), "outcome": (rng.logistic(1.5 * ill) > 1.5) * 1,
+    })  # fmt: skip
+    table.loc[rng.random(rows) < 0.3, ["crp", "troponin", "ferritin", "base_excess"]] = np.nan
+    return table
+
+
 def main(folder):
+    found = []
+    for seed in SEEDS:
+        rng, files = np.random.default_rng(seed), [folder / f"site{number}.csv" for number in range(3)]
+        for file in files:
+            invented(rng, rng.choice([80, 200, 600, 2000])).to_csv(file, index=False)
+        found.append(questions(folder, *files))
+    report("three invented hospitals", found)
     found = []
     for name in ("breast_cancer", "diabetes", "digits", "iris", "wine"):
         load = getattr(datasets, f"load_{name}")

@@ -16,6 +16,7 @@ from fedekd_app.config.loading import cache_dir, expand, load_settings
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.validation.outliers import Distribution, odd_values
 from fedekd_app.errors import FederationError
+from fedekd_app.site.configured import ConfiguredSite
 from fedekd_app.site.reading import read_samples
 
 ROWS = 200
@@ -63,6 +64,7 @@ def test_a_code_is_refused_until_it_is_declared_missing_or_real(tmp_path):
         read(settings_for(tmp_path, coded()))
     assert np.isnan(read(settings_for(tmp_path, coded(), missing={"sbp": [999]}))[0].inputs[:, 1]).sum() == 17
     assert (read(settings_for(tmp_path, coded(), confirmed="sbp: 999"))[0].inputs[:, 1] == 999).sum() == 17
+    read(settings_for(tmp_path, coded(), {"range": {"sbp": [30, 350]}}, confirmed="sbp: 999"))
     with pytest.raises(FedeKDError, match="999"):
         read(settings_for(tmp_path, coded(), confirmed="age: 999"))
 
@@ -76,6 +78,15 @@ def test_a_site_refuses_at_the_handshake_and_keeps_the_cause(tmp_path):
 def test_a_run_that_has_begun_meets_no_new_refusal(tmp_path, capsys):
     find_data([settings_for(tmp_path, coded())], cache_dir(), begun=True)
     assert "warning: site north: Column 'sbp' has 999" in capsys.readouterr().err
+    run(tmp_path / "out", settings_for(tmp_path, coded(), confirmed="sbp: 999"))
+    settings = settings_for(tmp_path, coded())
+    begun, new = (
+        ConfiguredSite("north", "", settings, settings.sites["north"], tmp_path / home, cache_dir())
+        for home in ("out/sites/north", "new")
+    )
+    assert begun.split()
+    with pytest.raises(FedeKDError, match="999"):
+        new.split()
 
 
 def sample(draw, size=300, seed=0):

@@ -167,6 +167,12 @@ def load_settings(source: str | Path | None = None, overrides: Tree | None = Non
     return validate(Settings, written(source, overrides)).check_consensus()
 
 
+def load_at_site(source: str, overrides: Tree, name: str) -> Settings:
+    """A file with only the coordinator's task names no sites, and is tried as if this were the only one."""
+    alone = read_toml(locate(source)).keys() == {"task"} and not overrides.keys() & {"sites", "source", "data"}
+    return load_settings(source, merge({"sites": {name: {}}} if alone else {}, overrides))
+
+
 def load_task(path: Path) -> Task:
     """From an experiment's file, or from one that holds nothing else."""
     if not isinstance(task := normalise(read_settled(path), path.parent).get("task"), dict):

@@ -142,9 +142,11 @@ class Task(Section):
         if self.regression and self.classes:
             raise ValueError("a regression task has no classes")
         scalable = [*self.numeric, *([self.target_name] if self.regression else [])]
-        for key in ("scale", "units", "range"):
-            for column in (column for column in getattr(self, key) if column not in scalable):
-                raise ValueError(f"{key} names {column!r}, which is neither a numeric column nor a regression target")
+        tables = {"scale": self.scale.keys(), "units": self.units.keys(), "range": self.range.keys()}
+        for column in (column for own in tables.values() for column in own if column not in scalable):
+            first, *more = (key for key, own in tables.items() if column in own)
+            problem = f"{first} names {column!r}, which is neither a numeric column nor a regression target"
+            raise ValueError(problem + f": take it out of {' and '.join(more)} too" * bool(more))
         for column in (column for column, (least, most) in self.range.items() if least >= most):
             raise ValueError(f"the range of {column!r} is [least, most], and the least must be the smaller")
         return self

@@ -24,10 +24,18 @@ def distributions(task: Task, pool: Pool) -> dict[str, Distribution]:
 def validate_samples(task: Task, site: Site, pool: Pool, rows: np.ndarray) -> Iterator[Question]:
     """`rows` are the site's share of the pool. A table is judged whole, since that costs little."""
     for name, column in distributions(task, pool).items():
-        yield from unanswered(odd_values(name, column), site) or outside_the_task(task, name, column)
+        odd = list(odd_values(name, column))
+        yield from unanswered(odd, site) or _outside_too(task, name, column, odd)
     yield from repeated_ids(pool)
     if task.image:
         yield from copied_images(site, pool, rows)
     else:
         yield from repeated_rows(task, site, pool)
         yield from copies_of_the_outcome(task, pool.inputs, pool.targets)
+
+
+def _outside_too(task: Task, name: str, column: Distribution, confirmed: list[Question]) -> Iterator[Question]:
+    """Values that the site has said are real are not asked about a second time."""
+    if not any("units" in question.guess for question in confirmed):
+        real = [float(text) for question in confirmed for text in question.guess["missing"][name]]
+        yield from outside_the_task(task, name, column[~np.isin(column.values, real)] if real else column)

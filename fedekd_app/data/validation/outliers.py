@@ -110,7 +110,8 @@ def missing_codes(column: Distribution) -> np.ndarray:
         scale = code < 0 <= low and (high >= 10 or -1 not in values) and (values < 0).sum() <= _FEWEST_TO_JUDGE
         found[place] = (
             code == 9
-            or not low - reach <= code <= high + reach
+            or code > high + reach
+            or code < min(low - reach, 0)
             or scale
             or (times >= 2 and detached and set(f"{code:g}") <= set("9."))
             or (times >= 5 and abs(code) >= 999 and len(others.values) >= _MANY_VALUES)
