@@ -1,7 +1,8 @@
 """Where a table lies in lines of text: its header, its separator and its rows.
 
 pandas would pad a short row, drop a long row's last cell and let a stray quotation mark swallow rows, all in
-silence and with no line number. So each row is checked here before pandas parses any.
+silence and with no line number. So each row is checked here before pandas parses any. The separator is the one that
+finds the task's columns, which a general sniffer cannot know: it takes a decimal comma or a list's bars for one.
 """
 
 import csv
