@@ -184,6 +184,18 @@ def test_a_site_maps_its_file_onto_the_task_in_its_provisioned_settings(coordina
         read_samples(settings, "north", mapped.model_copy(update={"units": {}}), cache_dir())
 
 
+def test_the_task_alone_is_enough_to_check_a_site(tmp_path):
+    (task := tmp_path / "task.toml").write_text(
+        '[task]\nclasses = ["0", "1"]\ntarget = "outcome"\nnumeric = ["age"]\nunits.age = "years"\nrange.age = [0, 120]'
+    )
+    cohort(age=lambda own: own["age"] * 12).to_csv(tmp_path / "south.csv", index=False)
+    cli("init", "--task", task, tmp_path / "south.csv", "--out", site := tmp_path / "site.toml", "--accept-guesses")
+    assert "1 site(s) ready" in cli("check", task, "--site", site)
+    site.write_text(site.read_text().replace("units.age", "# units.age"))
+    with pytest.raises(FedeKDError, match="not ready: south"):
+        cli("check", task, "--site", site)
+
+
 def test_a_site_that_lacks_a_column_of_the_task_is_told_so(coordinators_task, tmp_path):
     cohort(1).to_csv(tmp_path / "south.csv", index=False)
     with pytest.raises(FedeKDError, match="has no column 'creatinine'"):

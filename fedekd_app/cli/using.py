@@ -11,7 +11,7 @@ from fedekd_app.cli.outputs import own_file
 from fedekd_app.cli.revisiting import CodeDir, ModelDir, TrustCode
 from fedekd_app.cli.running import Overrides
 from fedekd_app.cli.terminal import site_messages
-from fedekd_app.config.loading import cache_dir, load_settings, load_site, parse_overrides, settings_at
+from fedekd_app.config.loading import cache_dir, load_at_site, load_settings, load_site, parse_overrides, settings_at
 from fedekd_app.config.policy import Policy
 from fedekd_app.config.sections import suggest
 from fedekd_app.config.site import Site
@@ -27,10 +27,10 @@ def check(
     out: Annotated[Path, typer.Option(help="Where a simulation will keep the sites' state.")] = Path("results"),
 ) -> None:
     """Read all of each site's data, try a training step and test the state folder, before anyone federates."""
-    settings = load_settings(config, parse_overrides(assignments or []))
-    deployed = site is not None and site not in settings.site_names and site.endswith(".toml")
-    if site and deployed:
-        own = load_site(Path(site))
+    overrides = parse_overrides(assignments or [])
+    own = load_site(Path(site)) if site and site.endswith(".toml") else None
+    settings = load_at_site(config, overrides, own.name) if own else load_settings(config, overrides)
+    if own:
         settings, sites = settings_at(own, proposed := settings.across_machines()), {own.name: own}
         state, cache = own.state, own.state / "cache"
     elif site and site not in settings.site_names:
@@ -45,7 +45,7 @@ def check(
         from fedekd_app.site.reading import compare_sites
 
     policy = Policy()
-    if deployed:
+    if own:
         show_plan(proposed, own)
         policy = own.policy
         policy.check(proposed)
@@ -55,7 +55,7 @@ def check(
         try:
             with site_messages():
                 findings = check_site(
-                    ConfiguredSite(name, "check", settings, entry, state, cache, deployed, policy=policy), state
+                    ConfiguredSite(name, "check", settings, entry, state, cache, bool(own), policy=policy), state
                 )
         except FedeKDError as error:
             failed.append(name)
