@@ -1,5 +1,5 @@
 # One image for the coordinator and the sites. Build it from the repository's root:
-#     docker build -f docker/Dockerfile -t fedekd:0.2.0 .
+#     docker build -f docker/Dockerfile -t fedekd:0.3.0 .
 # The default PyTorch wheel runs on a CPU and on CUDA. For a smaller, CPU-only image, pass the address of
 # PyTorch's CPU index as --build-arg TORCH_INDEX.
 # BASE may be any Debian image with Python 3.11.4 or later and pip.

@@ -5,7 +5,7 @@ services:
     build: { context: .., dockerfile: docker/Dockerfile }
     pull_policy: build
   fedekd:
-    image: fedekd:0.2.0
+    image: fedekd:0.3.0
     pull_policy: never
     # The owner of the provisioned folder, whose keys nobody else can read.
     user: ${FEDEKD_USER:-10001}

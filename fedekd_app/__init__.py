@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fedekd_app.site.export import load_model
     from fedekd_app.site.prediction import predict
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["FedeKD", "FedeKDError", "export_onnx", "load_model", "predict", "respond"]
 
 _HOMES = {
