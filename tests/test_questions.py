@@ -168,6 +168,10 @@ def test_a_list_in_one_cell_becomes_a_column_for_each_item(tmp_path):
     found = drafted(tmp_path, frame, cohort(1, history=choice("", "DM", "HTN")))
     assert found.column("history: AF") == ["1" if "AF" in cell else "0" for cell in frame["history"]]
     assert set(found.column("history: AF", "south")) == {"0"} and not found.questions
+    cohort(2, anamnesi=choice("", "DM", "DM|HTN")).to_csv(tmp_path / "west.csv", index=False)
+    cli("init", "--task", tmp_path / "e.toml", tmp_path / "west.csv", "--out", tmp_path / "site.toml")
+    mapped = tomllib.loads((tmp_path / "site.toml").read_text())
+    assert (mapped["rename"], mapped["lists"]) == ({"anamnesi": "history"}, ["history"])
 
 
 def weights(frame):
@@ -325,6 +329,18 @@ def test_an_outcome_in_a_second_file_is_joined(given, key, tmp_path):
     found = drafted(tmp_path, frame.drop(columns="outcome"), arguments=[second] * given)
     assert list(found.pools) == ["north"] and found.pools["north"].targets.tolist() == frame["outcome"].tolist()
     assert found.task.columns == ("age", "sbp", "sex") and not found.questions
+
+
+def test_an_image_and_its_altered_copies_are_kept_together_and_a_plain_copy_is_left_out(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(24):
+        (folder := tmp_path / "d" / ("normal", "ill")[number // 12]).mkdir(parents=True, exist_ok=True)
+        name = f"img{number // 2 % 6}{'_flip' * (number % 2)}.png"
+        Image.fromarray(rng.integers(0, 255, (8, 8), np.uint8)).save(folder / name)
+    (folder / "img[9].png").write_bytes((folder / "img0.png").read_bytes())
+    found = drafted(tmp_path, arguments=[tmp_path / "d"])
+    assert list(found.questions) == ["d, patient", "d, duplicates"]
+    assert pd.Series(found.pools["d"].patients).value_counts().tolist() == [2] * 12
 
 
 def test_a_users_text_stays_text(tmp_path):

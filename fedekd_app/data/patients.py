@@ -199,11 +199,14 @@ def likely_pattern(paths: Sequence[str], targets: np.ndarray, depth: int | None)
 
 def _hint(paths: Sequence[str], targets: np.ndarray) -> tuple[str, np.ndarray] | None:
     labels = pd.factorize(targets)[0] if targets.ndim == 1 else np.arange(len(paths))
+    partial = None
     for pattern in _HINTS:
         keys = _search(re.compile(pattern), paths)
         if _repeats(keys) and not np.array_equal(pd.factorize(keys)[0], labels):  # which would make them classes
-            return pattern, keys
-    return None
+            if "" not in keys:
+                return pattern, keys
+            partial = partial or (pattern, keys)
+    return partial
 
 
 def _found_in_images(

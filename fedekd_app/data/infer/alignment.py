@@ -11,7 +11,7 @@ from fedekd_app.data.infer.lexicon import TARGETS, plain, same_header
 from fedekd_app.data.infer.profiles import Profile
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.spellings import translated, variants
-from fedekd_app.data.spelling import column_key, readings, words
+from fedekd_app.data.spelling import column_key, folded, readings, words
 from fedekd_app.data.validation.analytes import bare_name, quantity_named
 from fedekd_app.data.validation.dictionary import Usual, conversion_between
 
@@ -73,6 +73,9 @@ def _alike_names(own: Profile, other: Profile) -> float:
 
 def _alike_values(own: Profile, other: Profile) -> float:
     """From -1 to 2, where they are of one kind."""
+    if own.items or other.items:
+        ours, theirs = (profile.items or set(map(folded, profile.counts)) for profile in (own, other))
+        return 1 + len(ours & theirs) / len(ours | theirs) if ours & theirs else _NEVER
     if own.counts and other.counts:
         return _alike_categories(own, other)
     if own.numeric and other.numeric:

@@ -43,7 +43,9 @@ def with_joins(sources: Sequence[Source], target: str | None) -> list[Source]:
                 {"rename": {theirs: own}} if column_key(own) != column_key(theirs) else {}
             )
             source.extend(keys, "the outcome is in this second file")
-            if len({id(option[1]) for option in options}) > 1:
+            if any(
+                rival is not other and _kinship(source, rival) == _kinship(source, other) for _, rival, _ in options
+            ):
                 seen = f"Several files could hold the outcomes of {source.sheet.path.name}."
                 source.draft.ask("join", f"{seen} Is it {path.name}? If not, correct the site's join.")
             source.reread()

@@ -13,7 +13,7 @@ from fedekd_app.data.infer.draft import Draft
 from fedekd_app.data.infer.grouping import infer_patient, infer_patient_pattern
 from fedekd_app.data.infer.inputs import infer_inputs, map_inputs
 from fedekd_app.data.infer.outcome import infer_kind, label_columns, map_classes, named_target
-from fedekd_app.data.infer.profiles import Profile
+from fedekd_app.data.infer.profiles import Profile, lists_in
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.survey import image_shape
 from fedekd_app.data.infer.trial import Trial
@@ -21,6 +21,8 @@ from fedekd_app.data.spelling import column_key
 from fedekd_app.data.validation.analytes import measured_in, stated_unit
 from fedekd_app.data.validation.outliers import Distribution
 from fedekd_app.errors import DataError
+
+_LISTS = "each item of these lists becomes a column"
 
 
 def infer_task(sources: Sequence[Source], target: str | None, cache: Path, *, encoded: bool = False) -> Trial:
@@ -47,37 +49,32 @@ def infer_task(sources: Sequence[Source], target: str | None, cache: Path, *, en
 def map_onto(task: Task, source: Source, cache: Path) -> Trial:
     if bool(task.image) != bool(source.images):
         raise DataError(f"the task is for {'images' if task.image else 'a table'}, and {source.site.data} is not")
-    if sheet := source.sheet:
-        by_class = [place for name in task.classes if (place := source.place_of(name)) is not None]
-        single = not by_class or source.place_of(task.target_name) is not None
-        names = [*dict.fromkeys(map(_listed_in, task.columns)), *([task.target_name] if single else [])]
-        wanted = [
-            Profile.in_task(task, name) if name in (*task.columns, task.target_name) else Profile(name)
-            for name in names
-        ]
-        align(source, source.profiles(), wanted, names)
-        source.reread()
-        _take_proposals(
-            source,
-            set(map(column_key, names)) - {column_key(task.target_name)}
-            if task.classes
-            else set(map(column_key, names)),
-        )
-        sheet = source.sheet or sheet
-        remedy = "if this file has another name for it, give that with --set rename.NAME={!r}"
-        source.targets = [sheet.require(task.target_name, remedy.format(task.target_name))] if single else by_class
-        source.taken += [*source.targets]
-        infer_unit_columns(source)
-        map_inputs(task, source)
-        source.taken += [place for name in task.columns if (place := source.place_of(name)) is not None]
+    if source.sheet:
+        _map_columns(task, source)
     map_classes(task, source)
     _find_patients(source)
     return Trial(Draft(task.model_dump()), [source], cache, fixed=True)
 
 
-def _listed_in(name: str) -> str:
-    """`history: DM` is an item of the lists in `history`."""
-    return name.partition(": ")[0]
+def _map_columns(task: Task, source: Source) -> None:
+    by_class = [place for name in task.classes if (place := source.place_of(name)) is not None]
+    single = not by_class or source.place_of(task.target_name) is not None
+    lacking = {name.partition(": ")[0] for name in task.columns if source.place_of(name) is None}
+    lists = [name for name in lists_in(task) if name in lacking]
+    inputs = [name for name in task.columns if name.partition(": ")[0] not in lists]
+    names = [*inputs, *lists, *[task.target_name] * single]
+    align(source, source.profiles(), [Profile.in_task(task, name) for name in names], names)
+    if lists:
+        source.extend({"lists": lists}, _LISTS)
+    source.reread()
+    _take_proposals(source, set(map(column_key, [*inputs, *[task.target_name] * task.regression])))
+    assert source.sheet
+    remedy = f"if this file has another name for it, give that with --set rename.NAME={task.target_name!r}"
+    source.targets = [source.sheet.require(task.target_name, remedy)] if single else by_class
+    source.taken += source.targets
+    infer_unit_columns(source)
+    map_inputs(task, source)
+    source.taken += [place for name in (*task.columns, *lists) if (place := source.place_of(name)) is not None]
 
 
 def _infer_image_labels(task: Draft, sources: Sequence[Source], target: str | None) -> None:
@@ -114,7 +111,7 @@ def _infer_columns(task: Draft, sources: Sequence[Source], target: str | None) -
     for source in sources:
         listed = [own.name for own in wanted if column_key(own.name) in lists & shared and own.name != name]
         if listed:
-            source.extend({"lists": listed}, "each item of these lists becomes a column")
+            source.extend({"lists": listed}, _LISTS)
         _take_proposals(source, shared - lists)
         source.targets = label_columns(task, source, name)
         source.taken += source.targets
