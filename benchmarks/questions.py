@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 
 from fedekd_app.cli.main import app
 
-SEEDS = range(100, 160)
+SEEDS = range(200, 260)
 HEART = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal diagnosis"
 
 

@@ -196,6 +196,14 @@ def test_the_task_alone_is_enough_to_check_a_site(tmp_path):
         cli("check", task, "--site", site)
 
 
+def test_a_skewed_column_is_held_to_the_task_by_its_median(tmp_path):
+    drafted(tmp_path, cohort(rows=2000, troponin=lognormal(0.03, 1.9)))
+    for factor, asked in ((0.6, []), (1000, ["troponin: units"])):
+        cohort(1, troponin=lognormal(0.03 * factor, 1.2)).to_csv(tmp_path / "south.csv", index=False)
+        cli("init", "--task", tmp_path / "e.toml", tmp_path / "south.csv", "--out", site := tmp_path / "site.toml")
+        assert list(tomllib.loads(site.read_text()).get("questions", [])) == asked
+
+
 def test_a_site_that_lacks_a_column_of_the_task_is_told_so(coordinators_task, tmp_path):
     cohort(1).to_csv(tmp_path / "south.csv", index=False)
     with pytest.raises(FedeKDError, match="has no column 'creatinine'"):

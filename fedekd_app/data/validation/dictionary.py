@@ -1,6 +1,7 @@
 """Holding a site's numbers to the task's units and ranges, or to the other sites' numbers."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -30,9 +31,10 @@ class Usual(NamedTuple):
         if name not in task.scale:
             return None
         centre, scale = task.scale[name]
-        low = centre - _TENTH * scale
-        skewed = name in task.range and task.range[name][0] >= 0
-        return cls(max(low, centre / 10) if skewed else low, centre, centre + _TENTH * scale)
+        if name in task.range and task.range[name][0] >= 0 < centre < 2 * scale:  # skewed, as a log-normal is
+            variance = math.log1p((scale / centre) ** 2)
+            return cls(*(centre * math.exp(z * variance**0.5 - variance / 2) for z in (-_TENTH, 0, _TENTH)))
+        return cls(centre - _TENTH * scale, centre, centre + _TENTH * scale)
 
     def __str__(self) -> str:
         return f"{self.low:.3g}" + f" to {self.high:.3g}" * (self.low < self.high)

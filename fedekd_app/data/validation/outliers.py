@@ -163,7 +163,10 @@ def _gulf(column: Distribution) -> int:
         inner = ratios[_FEWEST_IN_A_CLUSTER - 1 : 1 - _FEWEST_IN_A_CLUSTER]
         cut = zeros + _FEWEST_IN_A_CLUSTER + int(inner.argmax())
         spread = max(column[zeros:cut].log_spread, column[cut:].log_spread)
-        if inner.max() > max(2 * spread, np.log(_NEAR), 3 * np.median(ratios[max(cut - zeros - 6, 0) : cut + 4])):
+        stepped = values[cut] - values[cut - 1] < 6 * np.diff(values).min()  # as a score's rare low values are
+        if not stepped and inner.max() > max(
+            2 * spread, np.log(_NEAR), 3 * np.median(ratios[max(cut - zeros - 6, 0) : cut + 4])
+        ):
             return cut
     cut = 1 + int((gaps := np.diff(values)).argmax())
     odd, most = sorted((column[:cut], column[cut:]), key=lambda part: len(part.values))
