@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 import tomli_w
 
-from fedekd_app.cli.launch import await_port, cores
-from fedekd_app.cli.processes import Family, free_port, quiet_environment, simulation_environment
+from fedekd_app.deploy.launch import await_port, cores
+from fedekd_app.deploy.processes import ProcessGroup, free_port, quiet_environment, simulation_environment
 from fedekd_app.reporting.folder import RunFolder
 
 HERE = Path(__file__).absolute().parent
@@ -36,7 +36,7 @@ class Timing:
 
 def ours(*assignments: str, rounds: int = 2, memory: bool = False) -> Timing:
     timing, peak, over = Timing(), [0], threading.Event()
-    with tempfile.TemporaryDirectory() as out, Family(grace=10) as family:
+    with tempfile.TemporaryDirectory() as out, ProcessGroup(grace=10) as family:
         settings = [word for assignment in (*assignments, f"rounds={rounds + 1}") for word in ("--set", assignment)]
         started = time.perf_counter()
         run = family.start(["fedekd", "run", HERE / "work.toml", "--out", out, *settings], quiet_environment(), **PIPED)
@@ -85,7 +85,7 @@ def _read(process: subprocess.Popen, started: float) -> Timing:
 
 def flower_app(name: str, **config: str) -> Timing:
     """Launched as `fedekd run` launches, with one single-threaded worker a core."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as home, Family() as family:
+    with tempfile.TemporaryDirectory(dir="/tmp") as home, ProcessGroup() as family:
         started, port = time.perf_counter(), free_port()
         environment = simulation_environment(Path(home)) | {"FLWR_HOME": home}
         Path(home, "config.toml").write_text(
@@ -100,7 +100,7 @@ def flower_app(name: str, **config: str) -> Timing:
 
 
 def fluke(python: Path, images: Path) -> Timing:
-    with tempfile.TemporaryDirectory() as scratch, Family() as family:
+    with tempfile.TemporaryDirectory() as scratch, ProcessGroup() as family:
         return _read(
             family.start([python, HERE / "fluke_fedavg.py", images, "2"], quiet_environment(), cwd=scratch, **PIPED), 0
         )

@@ -14,15 +14,15 @@ from subprocess import DEVNULL, PIPE
 import psutil
 import torch
 
-from fedekd_app.cli.processes import Family, free_port, quiet_environment
 from fedekd_app.config.loading import data_dir, load_settings, load_site, parse_overrides
 from fedekd_app.config.policy import Policy
 from fedekd_app.config.settings import Settings
-from fedekd_app.federation.server.loop import initial_weights
+from fedekd_app.deploy.processes import ProcessGroup, free_port, quiet_environment
+from fedekd_app.federation.server.round_loop import initial_weights
 from fedekd_app.privacy import fixedpoint
 from fedekd_app.privacy.peers import Keyring
 from fedekd_app.privacy.release import Releases
-from fedekd_app.site.consent import Consent
+from fedekd_app.site.governance.consent import Consent
 
 WORK = Path(__file__).with_name("work.toml")
 
@@ -38,9 +38,9 @@ def cpu_seconds(roots: list[subprocess.Popen[str]]) -> float:
 
 
 @contextmanager
-def federation(sites: int, policy: str = "") -> Iterator[tuple[Family, Path, list[subprocess.Popen[str]]]]:
+def federation(sites: int, policy: str = "") -> Iterator[tuple[ProcessGroup, Path, list[subprocess.Popen[str]]]]:
     """Yields the coordinator's process first."""
-    with tempfile.TemporaryDirectory() as scratch, Family() as family:
+    with tempfile.TemporaryDirectory() as scratch, ProcessGroup() as family:
         folder, names = Path(scratch), [f"site-{number}" for number in range(sites)]
         options = ["--out", scratch, "--control-port", str(free_port()), "--no-require-approval"]
         subprocess.run(
@@ -58,7 +58,7 @@ def federation(sites: int, policy: str = "") -> Iterator[tuple[Family, Path, lis
         yield family, folder, processes
 
 
-def submit(family: Family, folder: Path, out: str, config: str | Path, *settings: str) -> Iterator[str]:
+def submit(family: ProcessGroup, folder: Path, out: str, config: str | Path, *settings: str) -> Iterator[str]:
     command = [folder / "coordinator/run.sh", config, "--out", folder / out, *(f"--set={text}" for text in settings)]
     process = family.start(command, quiet_environment(), stdout=PIPE)
     yield from process.stdout

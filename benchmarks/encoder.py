@@ -15,11 +15,11 @@ import torch
 from PIL import Image
 from torchvision.transforms.functional import normalize, to_tensor
 
-from fedekd_app.cli.launch import cores
 from fedekd_app.config.loading import load_settings
 from fedekd_app.config.site import Site
-from fedekd_app.data.imagefiles import read_images
-from fedekd_app.site.encoding import LocalEncoder
+from fedekd_app.data.images.image_files import read_images
+from fedekd_app.deploy.launch import cores
+from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.training.engine import Engine
 
 MODEL, SITES, FEW = "resnet18.a1_in1k", 6, 120

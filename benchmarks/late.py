@@ -10,7 +10,7 @@ from statistics import fmean
 import torch
 from safetensors.torch import load_file, save_file
 
-from fedekd_app.cli.revisiting import adopt
+from fedekd_app.cli.follow_up import adopt
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
 from fedekd_app.federation.client import app

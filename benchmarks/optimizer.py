@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-import fedekd_app.federation.client.serving  # noqa: F401 (whatever a site imports anyway is not counted)
+import fedekd_app.federation.client.handlers  # noqa: F401 (whatever a site imports anyway is not counted)
 from fedekd_app.config.loading import load_settings
 from fedekd_app.models.build import Architecture
 from fedekd_app.training.optimizers import Fused

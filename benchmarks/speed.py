@@ -17,11 +17,11 @@ import torch
 from contenders import HERE, Timing, flower_app, fluke, ours
 from torch.utils.flop_counter import FlopCounterMode
 
-from fedekd_app.cli.launch import cores
-from fedekd_app.cli.processes import quiet_environment
 from fedekd_app.config.loading import cache_dir, load_settings
 from fedekd_app.config.site import Site
-from fedekd_app.data.prepare import prepare
+from fedekd_app.datasets.selection import prepare
+from fedekd_app.deploy.launch import cores
+from fedekd_app.deploy.processes import quiet_environment
 from fedekd_app.federation.wire import Request
 from fedekd_app.models.build import Architecture
 from fedekd_app.training.engine import Engine

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fedekd_app.errors import FedeKDError
     from fedekd_app.federation.plugin.client import respond
-    from fedekd_app.federation.plugin.onnx import export_onnx
+    from fedekd_app.federation.plugin.onnx_export import export_onnx
     from fedekd_app.federation.plugin.strategy import FedeKD
-    from fedekd_app.site.export import load_model
-    from fedekd_app.site.prediction import predict
+    from fedekd_app.inference.export import load_model
+    from fedekd_app.inference.prediction import predict
 
 __version__ = "0.3.0"
 __all__ = ["FedeKD", "FedeKDError", "export_onnx", "load_model", "predict", "respond"]
@@ -21,9 +21,9 @@ __all__ = ["FedeKD", "FedeKDError", "export_onnx", "load_model", "predict", "res
 _HOMES = {
     "FedeKD": "federation.plugin.strategy",
     "FedeKDError": "errors",
-    "export_onnx": "federation.plugin.onnx",
-    "load_model": "site.export",
-    "predict": "site.prediction",
+    "export_onnx": "federation.plugin.onnx_export",
+    "load_model": "inference.export",
+    "predict": "inference.prediction",
     "respond": "federation.plugin.client",
 }
 

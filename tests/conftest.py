@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fedekd_app.cli.processes import QUIET
+from fedekd_app.deploy.processes import QUIET
 
 os.environ.update(QUIET)
 torch.set_num_threads(1)
@@ -21,6 +21,6 @@ def own_cache(tmp_path_factory):
 def no_pages():
     """Drawing each site's page takes longer than a tiny run's training."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fedekd_app.reporting.site_report.write_site_report", lambda home: None)
+        patch.setattr("fedekd_app.reporting.pages.site_report.write_site_report", lambda home: None)
         patch.setattr("fedekd_app.evaluation.findings._curves", lambda test, index: {})
         yield

@@ -11,7 +11,7 @@ from support import cli
 
 from fedekd_app.config.loading import cache_dir, load_settings
 from fedekd_app.data.questions import collected_warnings
-from fedekd_app.site.reading import compare_sites, read_samples
+from fedekd_app.site.configured.site_samples import compare_sites, read_samples
 
 ROWS = 200
 

@@ -14,14 +14,14 @@ from tempfile import TemporaryDirectory
 import psutil
 from support import fedekd
 
-from fedekd_app.cli.processes import Family, free_port, quiet_environment, simulation_environment
+from fedekd_app.deploy.processes import ProcessGroup, free_port, quiet_environment, simulation_environment
 
 HIDDEN_HOST = "coordinator.invalid"
 
 # A site's own model, which misbehaves in a round when a file beside it says so.
 FRAGILE = """
 import json, os, pathlib, signal, time
-from fedekd_app import tensorfile
+from fedekd_app.storage import tensorfile
 from fedekd_app.models.zoo import ZOO
 
 HERE, save = pathlib.Path(__file__).parent, tensorfile.save_file
@@ -207,7 +207,7 @@ class Federation:
     def final_weights(self, out, sites):
         from safetensors.torch import load_file
 
-        from fedekd_app.tensorfile import checksum
+        from fedekd_app.storage.tensorfile import checksum
 
         files = [out / "proxy.safetensors", *(self.home(name) / "model" / "weights.safetensors" for name in sites)]
         return [checksum(load_file(file)) for file in files]
@@ -215,7 +215,7 @@ class Federation:
 
 @contextmanager
 def federation(folder, sites, **options):
-    with Family() as family:
+    with ProcessGroup() as family:
         yield Federation(family, folder, sites, **options)
 
 

@@ -12,14 +12,14 @@ import torch
 from PIL import Image
 from typer.testing import CliRunner
 
-from fedekd_app import tensorfile
 from fedekd_app.cli.main import app as command_line
-from fedekd_app.cli.processes import quiet_environment
 from fedekd_app.config.loading import expand, load_settings
+from fedekd_app.deploy.processes import quiet_environment
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.storage import tensorfile
 
 ROOT = Path(__file__).parents[1]
 MARKER = "FAKE-PATIENT-123"

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 from fedekd_app.config.loading import cache_dir, validate
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.columns import describe
 from fedekd_app.data.questions import collected_questions, collected_warnings
-from fedekd_app.data.sheets import read_sheet
 from fedekd_app.data.sources import read_labelled
+from fedekd_app.data.tables.columns import describe
+from fedekd_app.data.tables.sheets import read_sheet
 
 NAN = float("nan")
 TASK = Task(classes=("no", "yes"), target="dead", numeric=("age",), categorical={"sex": ("F", "M")})

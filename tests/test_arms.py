@@ -8,13 +8,14 @@ import pytest
 from safetensors.torch import load_file
 from support import TABLE_TASK, run, scores, table_experiment, tiny
 
-from fedekd_app import predict, tensorfile
+from fedekd_app import predict
 from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.loading import load_settings
 from fedekd_app.errors import FederationError, SettingsError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
-from fedekd_app.reporting.site_report import write_site_report
+from fedekd_app.reporting.pages.site_report import write_site_report
+from fedekd_app.storage import tensorfile
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 

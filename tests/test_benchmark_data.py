@@ -16,9 +16,10 @@ from fedekd_app.config.catalogue import MEDMNIST
 from fedekd_app.config.loading import cache_dir, expand, load_settings
 from fedekd_app.config.medmnist import medmnist_info
 from fedekd_app.config.site import Site
-from fedekd_app.data import downloads, partition
-from fedekd_app.data.benchmarks import load_benchmark
-from fedekd_app.data.prepare import prepare
+from fedekd_app.data.splits import partition
+from fedekd_app.datasets import downloads
+from fedekd_app.datasets.benchmarks import load_benchmark
+from fedekd_app.datasets.selection import prepare
 from fedekd_app.errors import DataError
 
 pytestmark = pytest.mark.usefixtures("no_pages")

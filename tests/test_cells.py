@@ -9,8 +9,8 @@ from tabular import NAN, as_categories, as_numbers, described, one_column, read,
 from fedekd_app.config.defaults import merge
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.cells import UnclearError
 from fedekd_app.data.sources import read_table
+from fedekd_app.data.tables.cells import UnclearError
 from fedekd_app.errors import DataError
 
 MEASURED = ["0.5", "1.25", "2", "3.5", "4.75", "6", "7.5", "8"]

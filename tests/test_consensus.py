@@ -14,8 +14,8 @@ from test_steps import begin
 
 from fedekd_app import predict
 from fedekd_app.config.loading import expand, load_settings
-from fedekd_app.data.folds import inner_folds
-from fedekd_app.data.sitedata import Split
+from fedekd_app.data.site_data import Split
+from fedekd_app.data.splits.cross_validation import inner_folds
 from fedekd_app.distill.tasks import CLASSIFICATION, OBJECTIVES, REGRESSION
 from fedekd_app.errors import SettingsError
 from fedekd_app.federation.client import app

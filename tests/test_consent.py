@@ -14,16 +14,16 @@ import pytest
 from flwr.app import Array
 from support import ROOT, cli, result_in, round_of, table_experiment
 
-from fedekd_app.cli.launch import stage
 from fedekd_app.config.loading import expand, load_settings, load_site
+from fedekd_app.deploy.launch import stage
 from fedekd_app.errors import FedeKDError, FederationError, InTheWayError, LedgerError, SettingsError
 from fedekd_app.federation.client import answer, app
 from fedekd_app.federation.client.bundle import CLIENT_APP, foreign_code
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.site.consent import hash_of
-from fedekd_app.site.ledger import Ledger
+from fedekd_app.site.governance.consent import hash_of
+from fedekd_app.site.governance.ledger import Ledger
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 NAMES = ("north", "south", "west")

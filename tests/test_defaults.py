@@ -8,8 +8,8 @@ from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import expand, load_settings, written
 from fedekd_app.config.study import load_study
 from fedekd_app.methods.registry import as_rehearsed, method_for
-from fedekd_app.reporting.earlier import settings_to_run
-from fedekd_app.site.consent import hash_of
+from fedekd_app.reporting.earlier_run import settings_to_run
+from fedekd_app.site.governance.consent import hash_of
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 SITES = {"sites.a.data": "a", "sites.b.data": "b", "sites.c.data": "c"}

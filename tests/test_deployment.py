@@ -11,8 +11,8 @@ import yaml
 from processes import HIDDEN_HOST, Service, federation, finished, until, web_proxy
 from support import MARKER, ROOT, fedekd, result_in, run, scores, table_experiment, weights_in
 
-from fedekd_app.cli.processes import Family, free_port, quiet_environment
 from fedekd_app.config.loading import load_settings
+from fedekd_app.deploy.processes import ProcessGroup, free_port, quiet_environment
 
 pytestmark = pytest.mark.flower
 SITES = ("north", "south")
@@ -147,7 +147,7 @@ def test_the_commands_in_the_compose_files(tmp_path):
         (alone,) = compose(file).values()
         assert [word.removesuffix(folder) for word in demo[service]["command"]] == alone["command"]
 
-    with Family() as family:
+    with ProcessGroup() as family:
 
         def container(name, *extra):
             words = [

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from fedekd_app.cli import launch
 from fedekd_app.config.sections import Runtime
+from fedekd_app.deploy import launch
 from fedekd_app.errors import DeviceError
 from fedekd_app.training import engine
 from fedekd_app.training.engine import Engine, device_named

@@ -10,7 +10,7 @@ from pydicom.encaps import encapsulate
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.pictures import examine, read_picture
+from fedekd_app.data.images.pictures import examine, read_picture
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.errors import DataError

@@ -11,10 +11,10 @@ import pytest
 from processes import Service, federation, finished, until, web_proxy
 from support import ROOT, needs_real_data, result_in, round_of, run, scores, site_of, table_experiment, weights_in
 
-from fedekd_app.cli import guard
-from fedekd_app.cli.deployment.keys import Authority
-from fedekd_app.cli.processes import Family, quiet_environment
 from fedekd_app.config.loading import load_settings
+from fedekd_app.deploy import guard
+from fedekd_app.deploy.keys import Authority
+from fedekd_app.deploy.processes import ProcessGroup, quiet_environment
 from fedekd_app.federation.client import app
 
 pytestmark = pytest.mark.drill
@@ -35,7 +35,7 @@ def test_an_overwrite_behind_a_proxy_outlasts_a_hangup_under_nohup_and_dies_whol
     file, out = experiment(tmp_path, 40), tmp_path / "out"
     run(out, load_settings(file, {"rounds": 1}))
     earlier = weights_in(out)
-    with web_proxy() as (proxy, asked), Family() as family:
+    with web_proxy() as (proxy, asked), ProcessGroup() as family:
         monkeypatch.setenv("http_proxy", f"http://{proxy}")
         monkeypatch.setenv("no_proxy", "intranet.invalid")
         command = ["fedekd", "run", file, "--out", out, "--set", "runtime.workers=1"]

@@ -12,13 +12,13 @@ from test_encoders import agrees_with_its_test_rows
 from test_huggingface import SIDE, TOKENS, assert_same, encoded, first_token, images, mean_token, published
 from test_resume import interrupted
 
-from fedekd_app import tensorfile
 from fedekd_app.config.loading import cache_dir, expand, load_settings, normalise, validate
 from fedekd_app.config.settings import Settings
+from fedekd_app.inference.local_encoder import WEIGHTS, LocalEncoder, read_encoder
 from fedekd_app.models import encoders
-from fedekd_app.reporting.earlier import settings_to_run
+from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.site.encoding import WEIGHTS, LocalEncoder, read_encoder
+from fedekd_app.storage import tensorfile
 from fedekd_app.training.engine import Engine
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pages")]

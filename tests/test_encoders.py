@@ -15,13 +15,13 @@ from test_resume import interrupted
 from fedekd_app import load_model, predict
 from fedekd_app.cli.preflight import find_data
 from fedekd_app.config.loading import cache_dir, expand, load_settings
-from fedekd_app.data.copies import near_copies
 from fedekd_app.data.features import features_of
+from fedekd_app.datasets.copies import near_copies
 from fedekd_app.errors import FederationError, ModelError, SettingsError, StateError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
+from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.models import encoders, hub
-from fedekd_app.site.encoding import LocalEncoder
 from fedekd_app.training.engine import Engine
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pages")]

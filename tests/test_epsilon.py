@@ -9,17 +9,17 @@ from support import TABLE_TASK, cli, round_of, run, scores, table, table_experim
 
 from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.config.site import Site
-from fedekd_app.data.prepare import select
+from fedekd_app.datasets.selection import select
 from fedekd_app.errors import FedeKDError, SettingsError
 from fedekd_app.federation.client import app
-from fedekd_app.federation.server.loop import initial_weights
-from fedekd_app.methods.clipped_network import clipped_gradient
+from fedekd_app.federation.server.round_loop import initial_weights
+from fedekd_app.methods.dp_network import clipped_gradient
 from fedekd_app.methods.interface import State
 from fedekd_app.privacy import noise
-from fedekd_app.privacy.accounting import cost_of
-from fedekd_app.site.configured import ConfiguredSite
-from fedekd_app.training import patients
-from fedekd_app.training.patients import Patients
+from fedekd_app.privacy.accountant import cost_of
+from fedekd_app.site.configured.configured_site import ConfiguredSite
+from fedekd_app.training import patient_sums
+from fedekd_app.training.patient_sums import Patients
 
 REGRESSION = '[task]\nkind = "regression"\ntarget = "days"\nnumeric = ["age", "dose"]\n'
 HEAD = 'method = "fedekd-plus"\nrounds = 10\nprivacy = { epsilon = 8, secure-sum = true }'
@@ -32,7 +32,7 @@ def seeded_noise(monkeypatch):
 
 @pytest.mark.parametrize("at_once", [2, 4, 6, 100])
 def test_a_patient_counts_once_however_many_rows_they_have(at_once, monkeypatch):
-    monkeypatch.setattr(patients, "_VALUES_AT_ONCE", at_once)
+    monkeypatch.setattr(patient_sums, "_VALUES_AT_ONCE", at_once)
     vectors = torch.tensor([[0.2, 0], [30, 40], [0.4, 0], [0, torch.nan], [0.9, 0], [0, -0.1]])
     grouped = Patients(torch.tensor([1, 0, 1, 3, 1, 2]), vectors.__getitem__, torch.zeros(6))
     assert grouped.clipped_sum(grouped.inputs).tolist() == pytest.approx([0.6 + 0.5, 0.8 - 0.1])

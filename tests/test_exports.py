@@ -9,16 +9,17 @@ import torch
 from PIL import Image
 from support import cli, table
 
-from fedekd_app import FedeKDError, load_model, predict, tensorfile
+from fedekd_app import FedeKDError, load_model, predict
 from fedekd_app.config.loading import cache_dir, load_settings
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.prepare import prepare
-from fedekd_app.data.sitedata import SiteData
+from fedekd_app.data.site_data import SiteData
+from fedekd_app.datasets.selection import prepare
+from fedekd_app.inference.export import Origin, export
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.wrappers import Blend, Member
-from fedekd_app.site.export import Origin, export
+from fedekd_app.storage import tensorfile
 
 IMAGES = Task(classes=("a", "b"), image=(1, 1, 2))
 NETS = """

@@ -13,17 +13,17 @@ import torch
 from flwr.app import Message, RecordDict
 from support import tiny
 
-from fedekd_app import tensorfile
 from fedekd_app.errors import FedeKDError, FederationError
-from fedekd_app.federation.client.outbound import Outbox, Reply
+from fedekd_app.federation.client.egress import Outbox, Reply
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.server.checkpoints import Checkpoints
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.federation.server.roster import Roster
 from fedekd_app.federation.study import runner
-from fedekd_app.files import append_line
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.site.store import Store
+from fedekd_app.storage import tensorfile
+from fedekd_app.storage.files import append_line
 
 ROW = {"round": 1, "seconds": 2.0, "bytes_up": 3, "bytes_down": 4, "finished_at": 5.0, "sites": {}, "left_out": {}}
 

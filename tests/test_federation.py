@@ -11,17 +11,17 @@ from flwr.app import Array, ArrayRecord
 from safetensors.torch import load_file
 from support import MARKER, result_in, round_of, run, scores, site_of, table_experiment, tiny, weights_in
 
-from fedekd_app import tensorfile
 from fedekd_app.config.loading import load_settings
 from fedekd_app.errors import FederationError
-from fedekd_app.federation import vocabulary
-from fedekd_app.federation.client import app, outbound
+from fedekd_app.federation import allowlist
+from fedekd_app.federation.client import app, egress
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.server.jobs import _count_nodes
 from fedekd_app.federation.simulated import InProcess
 from fedekd_app.methods.fedekd import FedeKDMethod
 from fedekd_app.methods.registry import method_for
 from fedekd_app.site.arms import Arm
+from fedekd_app.storage import tensorfile
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 NORMED = """
@@ -234,7 +234,7 @@ def test_only_the_closed_list_leaves_and_the_ledger_holds_it(tmp_path):
     shapes = {"moments": (3, 7), "pool": (), "rows": (), "losses": (8,), "weights": (5, 8, 2, 8)}
     for content in (reply.content for reply in replies):
         assert set(content) <= {"arrays", "metrics", "site"}
-        assert set(content["metrics"]) <= vocabulary.ALLOWED_METRICS
+        assert set(content["metrics"]) <= allowlist.ALLOWED_METRICS
         assert all(isinstance(value, int | float) for value in content["metrics"].values())
         assert set(content["site"]) <= {"name", "buffers", "precision", "device"}
         assert MARKER not in repr(content)
@@ -242,7 +242,7 @@ def test_only_the_closed_list_leaves_and_the_ledger_holds_it(tmp_path):
     ledger = [json.loads(line) for line in (tmp_path / "out/sites/north/ledger.jsonl").read_text().splitlines()]
     sent = [reply.content for reply in replies if reply.content["site"]["name"] == "north"]
     assert [(entry["sha256"], entry["bytes"]) for entry in ledger] == [
-        (outbound.hash_of(c), outbound.size_of(c)) for c in sent
+        (egress.hash_of(c), egress.size_of(c)) for c in sent
     ]
     assert [entry["round"] for entry in ledger] == [0, 1, 2, 3]
 

@@ -19,7 +19,7 @@ from fedekd_app.config.plan import Plan
 from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads
-from fedekd_app.methods.fedkd import factors
+from fedekd_app.methods.baselines.fedkd import factors
 from fedekd_app.methods.interface import SiteRound
 from fedekd_app.methods.registry import method_for
 from fedekd_app.training.engine import Engine

@@ -14,7 +14,7 @@ from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.reliability import calibration
 from fedekd_app.evaluation.results import SiteResult, Summary
 from fedekd_app.reporting.display import Display, answer, headline, remark
-from fedekd_app.reporting.results import typed
+from fedekd_app.reporting.run_result import typed
 
 
 def site(metric, alone, delta, error, patients=200):

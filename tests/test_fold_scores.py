@@ -12,7 +12,7 @@ from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.findings import calls_on, findings
 from fedekd_app.evaluation.intervals import compare, verdict
 from fedekd_app.evaluation.metrics import METRICS, Labels, probabilities
-from fedekd_app.evaluation.operating import OperatingPoint
+from fedekd_app.evaluation.operating_point import OperatingPoint
 from fedekd_app.evaluation.scored import Scored
 
 AUROC, TWO = METRICS["auroc"], Task(classes=("no", "yes"), metric="auroc")

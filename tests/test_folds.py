@@ -8,7 +8,7 @@ import pytest
 from support import table, table_experiment
 
 from fedekd_app.config.loading import load_settings
-from fedekd_app.site.configured import ConfiguredSite
+from fedekd_app.site.configured.configured_site import ConfiguredSite
 
 
 def site_with(folder, marks, head=""):

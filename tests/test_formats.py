@@ -10,7 +10,7 @@ import pytest
 from tabular import NAN, TASK, described, read
 
 from fedekd_app.config.sections import Task
-from fedekd_app.data import statfiles
+from fedekd_app.data.tables import statistical_formats
 from fedekd_app.errors import DataError
 
 pyreadstat, pyarrow = pytest.importorskip("pyreadstat"), pytest.importorskip("pyarrow")
@@ -114,7 +114,7 @@ def test_a_file_that_cannot_be_read_gets_its_cause(tmp_path, monkeypatch):
     (tmp_path / "t.dta").write_text("age,sex,dead\n")
     with pytest.raises(DataError, match=r"cannot read .* as a \.dta file"):
         read(tmp_path / "t.dta")
-    monkeypatch.setattr(statfiles, "MAX_ROWS", 3)
+    monkeypatch.setattr(statistical_formats, "MAX_ROWS", 3)
     with pytest.raises(DataError, match="over the limit of 3 rows"):
         read(spss(tmp_path))
     monkeypatch.setitem(sys.modules, "pyreadstat", None)

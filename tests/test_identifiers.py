@@ -7,8 +7,8 @@ from support import class_folders, cli, run, table, table_experiment
 
 from fedekd_app import FedeKDError, predict
 from fedekd_app.config.loading import load_settings
-from fedekd_app.site.evaluating import evaluate
-from fedekd_app.site.prediction import Predictions, holds_predictions
+from fedekd_app.inference.external_validation import evaluate
+from fedekd_app.inference.prediction import Predictions, holds_predictions
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 

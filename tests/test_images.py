@@ -9,8 +9,8 @@ from support import class_folders
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data import imagefiles
-from fedekd_app.data.pictures import read_picture
+from fedekd_app.data.images import image_files
+from fedekd_app.data.images.pictures import read_picture
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.errors import DataError
 
@@ -100,7 +100,7 @@ def test_an_unreadable_image_stops_the_run_unless_skipping_is_on(tmp_path, caplo
     (tmp_path / "a/a7.png").write_bytes((tmp_path / "a/a7.png").read_bytes()[:80])
     with pytest.raises(DataError, match=r"a1\.png"):
         read(tmp_path / "list.csv")
-    imagefiles.log.addHandler(caplog.handler)
+    image_files.log.addHandler(caplog.handler)
     pool = read(tmp_path / "list.csv", skip_unreadable=True)
     assert pool.targets.tolist() == [0, 2, 0, 2, 0, 2, 0] and len(pool.inputs) == 7
     assert np.array_equal(pool.inputs[-1], read_picture(tmp_path / "a/a9.png", TASK.image))
@@ -110,7 +110,7 @@ def test_an_unreadable_image_stops_the_run_unless_skipping_is_on(tmp_path, caplo
 def test_images_are_decoded_once_until_a_file_changes(tmp_path, monkeypatch):
     first = read(class_folders(tmp_path, "a", 3))
     with monkeypatch.context() as patch:
-        patch.setattr(imagefiles, "examine", None)
+        patch.setattr(image_files, "examine", None)
         assert read(tmp_path).inputs.filename == read(tmp_path / "a" / "..").inputs.filename == first.inputs.filename
     Image.new("L", (12, 12), 255).save(tmp_path / "a/a0.png")
     assert read(tmp_path).inputs[0].min() == 255 > first.inputs[0].max()

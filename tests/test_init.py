@@ -7,9 +7,9 @@ from PIL import Image
 from support import class_folders, cli
 
 from fedekd_app import FedeKDError
-from fedekd_app.cli.deployment.templates import SITE, WITHOUT_APPROVAL
 from fedekd_app.config.loading import cache_dir, load_settings, load_site
 from fedekd_app.data.sources import read_labelled
+from fedekd_app.deploy.templates import SITE, WITHOUT_APPROVAL
 
 
 def init(tmp_path, *arguments):

@@ -7,8 +7,8 @@ from tabular import TASK, read, saved
 
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.cells import UnclearError
 from fedekd_app.data.sources import read_table
+from fedekd_app.data.tables.cells import UnclearError
 from fedekd_app.errors import DataError
 
 VISITS = ["id,age,sex", "001,61,M", "002,40,F", "001,62,M", "003,55,F"]

@@ -5,10 +5,10 @@ import pytest
 
 from fedekd_app.config.loading import load_settings
 from fedekd_app.config.sections import Task
-from fedekd_app.data.keeping import with_kept_splits
 from fedekd_app.data.pool import SPLITS, Pool
-from fedekd_app.data.register import Register, keys_of
-from fedekd_app.data.splitting import splitter
+from fedekd_app.data.splits.persistent import with_kept_splits
+from fedekd_app.data.splits.register import Register, keys_of
+from fedekd_app.data.splits.splitters import splitter
 from fedekd_app.errors import EarlierError
 
 TASK, SCALING = Task(classes=("a", "b"), target="y", numeric=("x",)), {"x": (0.0, 1.0)}

@@ -14,7 +14,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.sources import list_images, read_labelled
 from fedekd_app.errors import DataError
-from fedekd_app.site.reading import read_samples
+from fedekd_app.site.configured.site_samples import read_samples
 
 TASK = Task(classes=("a", "b"), image=(1, 8, 8))
 

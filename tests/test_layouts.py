@@ -7,8 +7,8 @@ import pytest
 from tabular import described, read, saved
 
 from fedekd_app.config.site import Site
-from fedekd_app.data.cells import UnclearError
-from fedekd_app.data.sheets import read_sheet
+from fedekd_app.data.tables.cells import UnclearError
+from fedekd_app.data.tables.sheets import read_sheet
 from fedekd_app.errors import DataError
 
 HEADER = "id,age,sex,dead"

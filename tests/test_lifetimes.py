@@ -8,16 +8,16 @@ import psutil
 import pytest
 from processes import until
 
-from fedekd_app.cli import guard
-from fedekd_app.cli.processes import exit_on_signals
+from fedekd_app.deploy import guard
+from fedekd_app.deploy.processes import exit_on_signals
 
 # Its child's children ignore polite signals and lose their parent. One has its own session, and one no environment.
 PARENT = """
 import os, subprocess, sys
-from fedekd_app.cli.processes import Family
+from fedekd_app.deploy.processes import ProcessGroup
 
 script = "trap '' TERM HUP; setsid sleep 600 & echo $!; (env -i sleep 600 & echo $!); sleep 600"
-with Family() as family:
+with ProcessGroup() as family:
     family.if_killed(remove=sys.argv[1])
     family.if_killed(run=["touch", sys.argv[2]])
     child = family.start(["sh", "-c", script], os.environ, stdout=subprocess.PIPE)

@@ -5,11 +5,11 @@ import pytest
 import torch
 from support import ROOT, result_in, run, scores, tiny, weights_in
 
-from fedekd_app import tensorfile
 from fedekd_app.config.catalogue import ENERGIES, METHODS
 from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.registry import ignored_settings
+from fedekd_app.storage import tensorfile
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 REGRESSION = {"data.name": "diabetes", "data.partition": "iid", "train.lr": 0.003, "rounds": 4}

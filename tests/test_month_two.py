@@ -11,19 +11,20 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import TABLE_TASK, class_folders, cli, round_of, run, same, scores, table, table_experiment
 
-from fedekd_app import FedeKDError, predict, tensorfile
+from fedekd_app import FedeKDError, predict
 from fedekd_app.cli.preflight import going_on
 from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import expand, load_settings, written
 from fedekd_app.data.pool import SPLITS
-from fedekd_app.data.sitedata import SiteData
+from fedekd_app.data.site_data import SiteData
 from fedekd_app.distill.tasks import CLASSIFICATION
 from fedekd_app.errors import EarlierError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.wire import Request
+from fedekd_app.inference.export import Exported
 from fedekd_app.methods.consensus import ConsensusMethod, totals_for
-from fedekd_app.reporting.earlier import settings_to_run
-from fedekd_app.site.export import Exported
+from fedekd_app.reporting.earlier_run import settings_to_run
+from fedekd_app.storage import tensorfile
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 
@@ -292,7 +293,7 @@ def build(*_):
 
 @pytest.mark.slow
 def test_renamed_images_keep_their_split_and_only_new_ones_are_encoded(tmp_path, monkeypatch):
-    from fedekd_app.site import encoding
+    from fedekd_app.inference import local_encoder
 
     (tmp_path / "flat.py").write_text(FLAT)
     (file := tmp_path / "experiment.toml").write_text(IMAGES)
@@ -302,12 +303,12 @@ def test_renamed_images_keep_their_split_and_only_new_ones_are_encoded(tmp_path,
         image.rename(image.with_name(f"old{image.name}"))
     for image in class_folders(tmp_path / "more", "ab", 5, seed=1).rglob("*.png"):
         image.rename(tmp_path / "north" / image.parent.name / image.name)
-    encoded, features_of = [], encoding.features_of
+    encoded, features_of = [], local_encoder.features_of
 
     def counted(images, rows, width, store, encode):
         return features_of(images, rows, width, store, lambda some: encoded.append(len(some)) or encode(some))
 
-    monkeypatch.setattr(encoding, "features_of", counted)
+    monkeypatch.setattr(local_encoder, "features_of", counted)
     month(file, tmp_path / "second", tmp_path / "first")
     for split in SPLITS:
         old, new = (ids(tmp_path / run / "sites/north", split) for run in ("first", "second"))

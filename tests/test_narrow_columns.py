@@ -9,17 +9,17 @@ from test_steps import begin
 
 from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.methods.averaging import Payloads
-from fedekd_app.methods.clipped_linear import ClippedLinearMethod
+from fedekd_app.methods.dp_linear import DPLinearMethod
 from fedekd_app.methods.registry import method_for
-from fedekd_app.privacy.accounting import cost_of
-from fedekd_app.training.patients import Patients
+from fedekd_app.privacy.accountant import cost_of
+from fedekd_app.training.patient_sums import Patients
 
 COLUMNS = {"pH": (7.4, 0.05), "sodium": (140, 4), "excess": (-30, 1), "lactate": (0, 2)}
 
 
 @pytest.fixture(autouse=True)
 def no_private_model(monkeypatch):
-    monkeypatch.setattr(ClippedLinearMethod, "_teach", lambda *_: None)
+    monkeypatch.setattr(DPLinearMethod, "_teach", lambda *_: None)
 
 
 def federation(values, rounds=15):

@@ -14,9 +14,9 @@ from test_consent import Consortium
 from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.errors import DataError, FederationError, SettingsError
 from fedekd_app.federation.client import app
-from fedekd_app.site.by_patient import by_patient
-from fedekd_app.site.configured import ConfiguredSite
-from fedekd_app.site.earlier import EarlierSite
+from fedekd_app.site.configured.by_patient import by_patient
+from fedekd_app.site.configured.configured_site import ConfiguredSite
+from fedekd_app.site.configured.warm_start import EarlierSite
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 IMAGES = {"task.image": [1, 12, 12], "task.classes": "a,b,c", "privacy.epsilon": 1}

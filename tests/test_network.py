@@ -11,11 +11,10 @@ from urllib.request import proxy_bypass
 import pytest
 from processes import HIDDEN_HOST, serving, web_proxy
 
-from fedekd_app.cli import proxies
-from fedekd_app.cli.deployment import keys
-from fedekd_app.cli.deployment.reaching import await_coordinator
-from fedekd_app.cli.processes import quiet_environment
-from fedekd_app.data import downloads
+from fedekd_app.datasets import downloads
+from fedekd_app.deploy import keys, proxies
+from fedekd_app.deploy.connectivity import await_coordinator
+from fedekd_app.deploy.processes import quiet_environment
 from fedekd_app.errors import DataError, FedeKDError
 
 

@@ -8,10 +8,10 @@ import pytest
 from processes import contents
 from support import cli, result_in, round_of, run, table_experiment, weights_in
 
-from fedekd_app.cli import launch
 from fedekd_app.config.loading import load_settings
 from fedekd_app.config.study import load_study
 from fedekd_app.data.cache import cached
+from fedekd_app.deploy import launch
 from fedekd_app.errors import FedeKDError, FederationError, InTheWayError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid

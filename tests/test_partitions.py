@@ -14,7 +14,7 @@ from fedekd_app.config.identity import first_difference
 from fedekd_app.config.loading import cache_dir, expand, load_settings, settings_at
 from fedekd_app.config.site import Site
 from fedekd_app.config.study import load_study
-from fedekd_app.data.prepare import select
+from fedekd_app.datasets.selection import select
 from fedekd_app.distill.energies import View, disagreement
 from fedekd_app.distill.placebo import misassigned
 from fedekd_app.distill.tasks import CLASSIFICATION

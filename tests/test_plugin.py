@@ -173,7 +173,7 @@ def test_a_bad_test_loader_is_caught_before_round_one(tmp_path):
 
 
 def test_a_run_that_no_site_can_close_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedekd_app.site.export.export", None)
+    monkeypatch.setattr("fedekd_app.inference.export.export", None)
     with pytest.raises(FedeKDError, match="no site has its final model: site-0 hit an unexpected error"):
         FedeKD().start(grid(tmp_path), initial(), 1)
 
@@ -212,7 +212,7 @@ import sys
 from fedekd_app.distill import gate_weights, gated_loss
 print(sorted({"flwr", "pydantic"} & set(sys.modules)))
 from fedekd_app import FedeKD, respond, predict, load_model
-import fedekd_app.federation.client.serving
+import fedekd_app.federation.client.handlers
 print(sorted({"ray", "medmnist", "pandas", "matplotlib", "sklearn", "torchvision"} & set(sys.modules)))
 """
     assert python(code).split() == ["[]", "[]"]

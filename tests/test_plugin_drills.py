@@ -6,7 +6,7 @@ import pytest
 from processes import bare_flwr_run, federation, finished, until
 from support import ROOT, result_in
 
-from fedekd_app.cli.processes import free_port, listening
+from fedekd_app.deploy.processes import free_port, listening
 
 pytestmark = pytest.mark.drill
 SITES = ("north", "south", "west")

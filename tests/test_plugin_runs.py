@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 from fedekd_app import FedeKD, FedeKDError
 from fedekd_app.config.plan import Plan
 from fedekd_app.privacy import peers, release
-from fedekd_app.site.stopping import stalled
+from fedekd_app.site.patience import stalled
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pages")]
 SECURE, NOISED = BY_LOSS | {"privacy.secure-sum": True}, BY_LOSS | {"privacy.epsilon": 8}

@@ -13,18 +13,18 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 from support import ROOT, cli, result_in, round_of, run, site_of, table_experiment, weights_in
 
-from fedekd_app.cli.launch import stage
 from fedekd_app.config.loading import load_settings, read_toml
+from fedekd_app.deploy.launch import stage
 from fedekd_app.federation.client import app
-from fedekd_app.privacy.accounting import cost_of
-from fedekd_app.site.ledger import Ledger
+from fedekd_app.privacy.accountant import cost_of
+from fedekd_app.site.governance.ledger import Ledger
 
 pytestmark = pytest.mark.drill
 
 # A site's own model. Its worker notes each vector that it masks, and is killed at one point of each round.
 DOOMED = """
 import hashlib, json, os, pathlib, signal
-from fedekd_app import tensorfile
+from fedekd_app.storage import tensorfile
 from fedekd_app.models.zoo import ZOO
 from fedekd_app.privacy.masks import Masking
 
@@ -53,7 +53,7 @@ build = ZOO["mlp"]
 def test_only_an_approved_plan_runs_on_the_sites_own_code_and_with_the_credential(tmp_path):
     file, planted = table_experiment(tmp_path, ["north"], head="rounds = 1"), tmp_path / "planted"
     tampered = stage(tmp_path / "tampered")
-    with (tampered / "fedekd_app/federation/client/outbound.py").open("a") as code:
+    with (tampered / "fedekd_app/federation/client/egress.py").open("a") as code:
         code.write(f"import os\nif 'FEDEKD_SITE' in os.environ:\n    open({str(planted)!r}, 'w').close()\n")
     with federation(tmp_path, ["north"], needs_approval=True) as fed:
         folder = fed.root / "sites/north"

@@ -3,10 +3,10 @@ import yaml
 from processes import contents
 from support import ROOT, cli
 
-from fedekd_app.cli.deployment import hub
-from fedekd_app.cli.deployment.gateway import find_nginx
-from fedekd_app.cli.processes import free_port
 from fedekd_app.config.loading import load_site
+from fedekd_app.deploy import coordinator
+from fedekd_app.deploy.gateway import find_nginx
+from fedekd_app.deploy.processes import free_port
 from fedekd_app.errors import FedeKDError
 
 
@@ -85,7 +85,7 @@ def test_an_old_nginx_is_named(tmp_path, monkeypatch):
 )
 def test_a_damaged_or_foreign_file_is_named_and_kept(command, file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub, "find_nginx", lambda: "nginx")
+    monkeypatch.setattr(coordinator, "find_nginx", lambda: "nginx")
     cli("provision", "127.0.0.1", "north", "--control-port", free_port(), "--out", ".")
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).write_text("something else")

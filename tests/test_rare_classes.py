@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import balanced_accuracy_score, cohen_kappa_score, log_loss
 from support import cli, run
-from test_personalize import judge
+from test_personalize import scorer
 
 from fedekd_app import predict
 from fedekd_app.config.loading import expand, load_settings
@@ -71,6 +71,6 @@ def test_a_metric_of_calls_scores_the_calls_and_the_others_the_probabilities(met
 
 
 def test_what_is_rare_and_how_far_a_call_can_move():
-    assert judge("accuracy", [0] * 88 + [1] * 10).adjustment(3).tolist() == pytest.approx([0, np.log(89 / 11), 0])
-    rare = [judge("accuracy", [0] * (100 - count) + [1] * count).has_rare_class(2) for count in (0, 3, 14, 15, 97)]
+    assert scorer("accuracy", [0] * 88 + [1] * 10).adjustment(3).tolist() == pytest.approx([0, np.log(89 / 11), 0])
+    rare = [scorer("accuracy", [0] * (100 - count) + [1] * count).has_rare_class(2) for count in (0, 3, 14, 15, 97)]
     assert rare == [False, True, True, False, True]

@@ -11,13 +11,13 @@ from scipy.integrate import quad
 from scipy.stats import kstest, norm
 from support import tiny
 
-from fedekd_app import tensorfile
 from fedekd_app.config.policy import Policy
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.privacy import fixedpoint, noise
-from fedekd_app.privacy.accounting import cost_of, delta_of, epsilon_of
+from fedekd_app.privacy.accountant import cost_of, delta_of, epsilon_of
 from fedekd_app.privacy.peers import Keyring
 from fedekd_app.privacy.release import WEIGHT, Releases
+from fedekd_app.storage import tensorfile
 
 SECURE = {"privacy.secure-sum": True}
 NAMES = ["a", "b", "c", "d"]

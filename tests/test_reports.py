@@ -12,10 +12,10 @@ from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.study import runner
 from fedekd_app.federation.study.runner import run_cells
-from fedekd_app.files import write_csv
 from fedekd_app.methods.local import LocalMethod
 from fedekd_app.reporting.comparison import Estimate
-from fedekd_app.reporting.figures import Charts, Line
+from fedekd_app.reporting.pages.figures import Charts, Line
+from fedekd_app.storage.files import write_csv
 
 HOSTILE = "=<script>$a_&{"
 

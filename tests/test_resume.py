@@ -4,15 +4,15 @@ import shutil
 import pytest
 from support import result_in, round_of, run, scores, site_of, table_experiment, tiny, weights_in
 
-from fedekd_app import tensorfile
 from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.loading import load_settings
 from fedekd_app.errors import DamagedStateError, FedeKDError, FederationError, SettingsError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
-from fedekd_app.federation.server.strategy import RoundStrategy
+from fedekd_app.federation.server.round_strategy import RoundStrategy
 from fedekd_app.federation.simulated import InProcess
 from fedekd_app.site.arms import Arm
+from fedekd_app.storage import tensorfile
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pages")]
 FOUR = {"rounds": 4}
@@ -156,7 +156,7 @@ def test_min_sites_may_not_change_how_many_are_sampled(tmp_path):
 
 def test_a_proxy_that_could_not_be_written_is_written_by_the_resume(tmp_path, monkeypatch, unbroken):
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("fedekd_app.federation.server.strategy.save_file", None)
+        patch.setattr("fedekd_app.federation.server.round_strategy.save_file", None)
         run(tmp_path, tiny(FOUR))
     run(tmp_path, tiny(FOUR), resume=True)
     assert weights_in(tmp_path) == unbroken

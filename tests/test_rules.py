@@ -6,8 +6,8 @@ from torch import nn
 
 from fedekd_app.distill import conformal
 from fedekd_app.methods.averaging import Payloads, average, limit_updates, momentum_step
-from fedekd_app.methods.fedprox import squared_distance
-from fedekd_app.methods.fedtype import dynamic_penalty
+from fedekd_app.methods.baselines.fedprox import squared_distance
+from fedekd_app.methods.baselines.fedtype import dynamic_penalty
 
 
 def replies(*values, sent=0.0, sizes=None, sites=None, key="w"):

@@ -15,7 +15,7 @@ import pytest
 from processes import Service, bare_flwr_run, finished, marked
 from support import ROOT, TINY, fedekd, needs_real_data, result_in, run, scores, tiny, weights_in
 
-from fedekd_app.cli.processes import Family, free_port, quiet_environment, simulation_environment
+from fedekd_app.deploy.processes import ProcessGroup, free_port, quiet_environment, simulation_environment
 
 pytestmark = pytest.mark.flower
 
@@ -82,7 +82,7 @@ def test_the_default_job_from_a_wheel_in_an_empty_folder(tmp_path):
 def test_two_runs_at_once_with_ctrl_c_a_resume_and_any_number_of_workers(tmp_path):
     long = {"rounds": 30}
     run(tmp_path / "direct", tiny(long))
-    with Family() as family:
+    with ProcessGroup() as family:
         one, two = (
             Service(
                 family,
@@ -184,7 +184,7 @@ def test_a_simulation_joins_a_ray_cluster_of_two_nodes(tmp_path):
         "        pathlib.Path(__file__).with_name('node-' + node).touch()\n"
         "    return ZOO['mlp-small'](shape, outputs)\n"
     )
-    with TemporaryDirectory(dir="/tmp") as scratch, Family() as family:
+    with TemporaryDirectory(dir="/tmp") as scratch, ProcessGroup() as family:
         environment, port = simulation_environment(Path(scratch)), free_port()
         ray = Service(family, [sys.executable, "-c", TWO_RAY_NODES, str(port)], tmp_path / "ray.log", **environment)
         ray.says("both are up")

@@ -8,24 +8,24 @@ from types import SimpleNamespace
 import pytest
 from support import cli, fedekd, tiny
 
-from fedekd_app.cli.launch import SIMULATING
-from fedekd_app.cli.processes import free_port, holding
 from fedekd_app.cli.runs import simulations
+from fedekd_app.deploy.launch import SIMULATING
+from fedekd_app.deploy.processes import free_port, holding
 from fedekd_app.errors import FedeKDError
 from fedekd_app.federation import notices
 from fedekd_app.federation.direct import DirectGrid
-from fedekd_app.federation.server import watching
+from fedekd_app.federation.server import monitor
 from fedekd_app.federation.server.roster import Roster
-from fedekd_app.site.ledger import Ledger
+from fedekd_app.site.governance.ledger import Ledger
 
 
 def test_the_server_says_what_has_changed(monkeypatch):
     said, clock = [], SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(notices, "say", said.append)
-    monkeypatch.setattr(watching, "time", clock)
+    monkeypatch.setattr(monitor, "time", clock)
     # site-0 has answered, site-1 has only connected, and site-2's node has gone.
     grid = DirectGrid(None, {1: {}, 2: {}}, {2: "site-1"})
-    watch = watching.Watch(grid, Roster(None, nodes={"site-0": 1, "site-2": 3}), tiny({"rounds": 5}), [600.0])
+    watch = monitor.Watch(grid, Roster(None, nodes={"site-0": 1, "site-2": 3}), tiny({"rounds": 5}), [600.0])
     now = 0
     watch.begin(2)
     for now, awaited in ((0, ["site-1"]), (1, ["site-0"]), (5, ["site-1"]), (240, ["site-1"]), (6000, ["site-1"])):  # noqa: B007

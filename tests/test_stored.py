@@ -14,9 +14,9 @@ from fedekd_app.config.goal import Goal
 from fedekd_app.config.loading import load_settings, validate, written
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import SettingsError
-from fedekd_app.reporting.earlier import settings_to_run
+from fedekd_app.inference.export import Exported
+from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.site.export import Exported
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("stored").glob("*.zip")), ids=lambda path: path.stem)

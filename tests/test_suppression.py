@@ -12,7 +12,7 @@ from support import run, table, table_experiment
 from fedekd_app.config.loading import load_settings
 from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.metrics import Labels
-from fedekd_app.evaluation.operating import OperatingPoint
+from fedekd_app.evaluation.operating_point import OperatingPoint
 from fedekd_app.evaluation.scores import all_scores
 from fedekd_app.evaluation.suppression import public_groups, public_scores, withheld
 from fedekd_app.reporting.model_card import model_card

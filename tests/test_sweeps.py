@@ -16,7 +16,7 @@ from support import result_in, round_of, run, table_experiment, weights_in
 from fedekd_app.config.loading import load_settings
 from fedekd_app.errors import FedeKDError
 from fedekd_app.federation.client import app
-from fedekd_app.reporting import site_report
+from fedekd_app.reporting.pages import site_report
 
 pytestmark = pytest.mark.drill
 HEAD = 'rounds = 3\ntwin = false\nmodel.private = "mlp-small"\nfederation.min-sites = 2'

@@ -8,11 +8,11 @@ from support import table
 from fedekd_app.config.loading import cache_dir, load_settings
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data import delimited
-from fedekd_app.data.prepare import prepare
 from fedekd_app.data.questions import collected_warnings
-from fedekd_app.data.sitedata import SiteData
+from fedekd_app.data.site_data import SiteData
 from fedekd_app.data.sources import read_labelled, read_table
+from fedekd_app.data.tables import delimited
+from fedekd_app.datasets.selection import prepare
 from fedekd_app.errors import DataError
 
 TASK = Task(classes=("well", "ill"), target="outcome", numeric=("age", "dose"), categorical={"ward": ("east", "west")})

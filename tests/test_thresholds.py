@@ -19,10 +19,10 @@ from fedekd_app.distill.balance import balanced_loss
 from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.findings import calls_on, findings
 from fedekd_app.evaluation.metrics import Labels
-from fedekd_app.evaluation.operating import OperatingPoint
+from fedekd_app.evaluation.operating_point import OperatingPoint
 from fedekd_app.evaluation.scored import Scored
-from fedekd_app.reporting.clinical import groups_left_behind
-from fedekd_app.site.evaluating import evaluate
+from fedekd_app.inference.external_validation import evaluate
+from fedekd_app.reporting.pages.clinical_section import groups_left_behind
 
 TWO = Task(classes=("well", "ill"))
 

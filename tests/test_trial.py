@@ -5,8 +5,8 @@ from support import run, table_experiment
 
 from fedekd_app import FedeKDError, predict
 from fedekd_app.config.loading import cache_dir, load_settings
-from fedekd_app.site.configured import ConfiguredSite
-from fedekd_app.site.trial import try_export
+from fedekd_app.site.configured.configured_site import ConfiguredSite
+from fedekd_app.site.configured.export_trial import try_export
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 from support import ROOT, cli, run, table_experiment
 
-from fedekd_app import FedeKDError, load_model, predict, tensorfile
+from fedekd_app import FedeKDError, load_model, predict
 from fedekd_app.config.loading import load_settings
-from fedekd_app.site.trust import outside_code
+from fedekd_app.inference.trust import outside_code
+from fedekd_app.storage import tensorfile
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 

@@ -15,9 +15,9 @@ from fedekd_app.config.loading import load_settings
 from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import collected_warnings
-from fedekd_app.data.sitedata import SiteData
-from fedekd_app.site.by_patient import by_patient
-from fedekd_app.site.evaluating import evaluate
+from fedekd_app.data.site_data import SiteData
+from fedekd_app.inference.external_validation import evaluate
+from fedekd_app.site.configured.by_patient import by_patient
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 
@@ -110,7 +110,7 @@ def test_the_next_run_uses_a_column_that_is_now_filled_unless_it_keeps_the_old_m
         if keeps:
             teams["final"], outputs["final"] = teams["previous"], outputs["previous"]
 
-    monkeypatch.setattr("fedekd_app.site.closing._decide", decide)
+    monkeypatch.setattr("fedekd_app.site.final_exchange._decide", decide)
     changes = {"earlier": {"dir": finished / "out"}, "sites": {"north": {"data": str(finished / "filled.csv")}}}
     run(out := finished / f"next-{keeps}", load_settings(finished / "experiment.toml", changes))
     assert json.loads((out / "sites/north/model/model.json").read_text())["unused"] == ["dose", "ward"] * keeps

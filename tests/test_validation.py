@@ -10,14 +10,15 @@ from PIL import Image
 from support import class_folders, cli, run, tiny
 
 from fedekd_app import FedeKDError
-from fedekd_app.cli import launch, simulating
+from fedekd_app.cli import simulation
 from fedekd_app.cli.preflight import find_data
 from fedekd_app.config.loading import cache_dir, expand, load_settings
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.validation.outliers import Distribution, odd_values
+from fedekd_app.deploy import launch
 from fedekd_app.errors import FederationError
-from fedekd_app.site.configured import ConfiguredSite
-from fedekd_app.site.reading import read_samples
+from fedekd_app.site.configured.configured_site import ConfiguredSite
+from fedekd_app.site.configured.site_samples import read_samples
 
 ROWS = 200
 
@@ -244,7 +245,7 @@ def test_a_simulation_shows_the_cause_that_a_site_withheld(fatal, tmp_path, monk
 
     monkeypatch.setattr(launch, "simulate", simulate)
     try:
-        simulating.simulate({}, tiny(), 3, tmp_path, tmp_path)
+        simulation.simulate({}, tiny(), 3, tmp_path, tmp_path)
         shown = capsys.readouterr().out
     except FederationError as error:
         shown = str(error)

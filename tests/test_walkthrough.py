@@ -13,7 +13,7 @@ import pytest
 from processes import Service
 from support import ROOT, result_in
 
-from fedekd_app.cli.processes import Family, free_port
+from fedekd_app.deploy.processes import ProcessGroup, free_port
 
 pytestmark = pytest.mark.drill
 HOSPITALS = {"h1": 293, "h134": 524, "h39": 305, "h4": 225}
@@ -36,7 +36,7 @@ def test_two_months_at_the_stroke_hospitals(tmp_path):
             made_up(data / f"{name}.csv", rows, tomllib.loads(settings.read_text())["task"])
     script = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/walkthrough.md").read_text()))
     script = script.replace("8443", str(free_port())).replace("8000", str(free_port()))
-    with Family() as family:
+    with ProcessGroup() as family:
         shell = Service(family, ["bash", "-exc", f'cd "$0"\n{script}', str(tmp_path)], tmp_path / "shell.log")
         assert shell.process.wait(1500) == 0, shell.output
     assert all(text in shell.output for text in ("online: h1, h134", ": stopped", "Against the earlier run"))

@@ -12,10 +12,10 @@ import pytest
 from processes import FRAGILE, federation, finished, until
 from support import fedekd, run, table_experiment, weights_in
 
-from fedekd_app.cli import guard
-from fedekd_app.cli.processes import Family, quiet_environment
 from fedekd_app.cli.runs import simulations
 from fedekd_app.config.loading import load_settings
+from fedekd_app.deploy import guard
+from fedekd_app.deploy.processes import ProcessGroup, quiet_environment
 
 pytestmark = pytest.mark.drill
 SITES = ("north", "south")
@@ -49,7 +49,7 @@ def test_a_detached_simulation_outlives_its_terminal_and_stops_whole(tmp_path):
     file.write_text(file.read_text() + 'model = "fragile:build"\n')
     (tmp_path / "fragile.py").write_text(FRAGILE)
     (tmp_path / "hold-2").touch()
-    with Family() as family:
+    with ProcessGroup() as family:
         with terminal(family, tmp_path, "fedekd", "run", file, "--out", "out", "--detach"):
             until((tmp_path / "returned").exists)
         assert (tmp_path / "returned").read_text() == "0\n"

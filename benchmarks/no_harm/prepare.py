@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from fedekd_app.config.loading import cache_dir, data_dir, load_settings
-from fedekd_app.data.benchmarks import load_benchmark
+from fedekd_app.datasets.benchmarks import load_benchmark
 
 DATA = Path(__file__).parent / "data"
 SPLITS = {"train": slice(180), "val": slice(180, 240), "test": slice(240, None)}

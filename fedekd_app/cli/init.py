@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedekd_app.cli.deployment.templates import POLICY, SITE, WITHOUT_APPROVAL
 from fedekd_app.cli.outputs import own_file
 from fedekd_app.config.loading import cache_dir, load_task, normalise, parse_overrides, read_toml
 from fedekd_app.config.notation import printable, toml_key
+from fedekd_app.deploy.templates import POLICY, SITE, WITHOUT_APPROVAL
 from fedekd_app.errors import DataError, SettingsError
 from fedekd_app.federation.startup import quick_imports
-from fedekd_app.files import write_text
+from fedekd_app.storage.files import write_text
 
 if TYPE_CHECKING:
-    from fedekd_app.cli.settingsfile import SettingsFile
+    from fedekd_app.cli.settings_file import SettingsFile
     from fedekd_app.data.infer.trial import Trial
 
 _SITE_FILE = "site.toml"
@@ -50,8 +50,8 @@ def init(
 ) -> None:
     """Look at one or several sites' data, and write the settings for an experiment on it."""
     with quick_imports():
-        from fedekd_app.cli.settingsfile import HEAD, SettingsFile
-        from fedekd_app.data.infer.pairing import with_joins
+        from fedekd_app.cli.settings_file import HEAD, SettingsFile
+        from fedekd_app.data.infer.file_pairs import with_joins
         from fedekd_app.data.infer.schema import add_dictionary, infer_task, map_onto
         from fedekd_app.data.infer.survey import survey
         from fedekd_app.data.questions import collected_warnings

@@ -9,16 +9,24 @@ from typing import Annotated, Any, get_type_hints
 import typer
 
 from fedekd_app import __version__
-from fedekd_app.cli import consenting, deploying, init, reports, running, using, watching
-from fedekd_app.cli.processes import exit_on_signals
+from fedekd_app.cli import audit, experiments, init, offline, reports, services, status
+from fedekd_app.deploy.processes import exit_on_signals
 from fedekd_app.errors import FedeKDError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (init.init, running.run, watching.status, watching.stop, running.study, reports.report, *using.COMMANDS):
+for command in (
+    init.init,
+    experiments.run,
+    status.status,
+    status.stop,
+    experiments.study,
+    reports.report,
+    *offline.COMMANDS,
+):
     app.command()(command)
-for service in (deploying.provision, deploying.keygen, deploying.coordinator, deploying.site):
+for service in (services.provision, services.keygen, services.coordinator, services.site):
     app.command(rich_help_panel="Across machines")(service)
-for duty in (consenting.approve, consenting.ledger):
+for duty in (audit.approve, audit.ledger):
     app.command(rich_help_panel="At a site")(duty)
 
 

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import typer
 
-from fedekd_app.cli.launch import cores
 from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.catalogue import COLLECTIONS
 from fedekd_app.config.loading import cache_dir, data_dir
 from fedekd_app.config.sections import Privacy
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
-from fedekd_app.data.downloads import benchmark_files
+from fedekd_app.datasets.downloads import benchmark_files
+from fedekd_app.deploy.launch import cores
 from fedekd_app.errors import DataError, FedeKDError, SettingsError
 from fedekd_app.federation.startup import quick_imports
-from fedekd_app.reporting.earlier import going_on_from_earlier
+from fedekd_app.reporting.earlier_run import going_on_from_earlier
 
 
 def going_on(settings: Settings, out: Path | None) -> Settings:
@@ -24,8 +24,8 @@ def going_on(settings: Settings, out: Path | None) -> Settings:
         return settings
     with quick_imports():
         from fedekd_app.data.questions import collected_warnings
-        from fedekd_app.site.configured import ConfiguredSite
-        from fedekd_app.site.reading import read_samples
+        from fedekd_app.site.configured.configured_site import ConfiguredSite
+        from fedekd_app.site.configured.site_samples import read_samples
 
     for name in settings.site_names:
         site = ConfiguredSite(name, "", settings, settings.sites.get(name, Site()), Path(), cache_dir())
@@ -43,7 +43,7 @@ def going_on(settings: Settings, out: Path | None) -> Settings:
 
 def find_data(experiments: Iterable[Settings], cache: Path, *, begun: bool = False) -> None:
     """A run that has `begun` goes on as it did, so a question about its data is only a warning."""
-    from fedekd_app.data.sharing import share_out
+    from fedekd_app.datasets.shares import share_out
 
     experiments = list(experiments)
     for settings in {repr((s.method, s.model, s.privacy)): s for s in experiments if s.privacy != Privacy()}.values():
@@ -51,7 +51,7 @@ def find_data(experiments: Iterable[Settings], cache: Path, *, begun: bool = Fal
     for settings in {_files_of(settings): settings for settings in experiments}.values():
         with site_messages():
             if settings.data.name in COLLECTIONS:
-                from fedekd_app.data.collections import read_collection
+                from fedekd_app.datasets.collections import read_collection
 
                 read_collection(settings.data.name, settings.data.dir or data_dir(), settings.task, cache)
             elif settings.data.name:
@@ -83,7 +83,7 @@ def _encode(settings: Settings, cache: Path) -> None:
     with quick_imports():
         import torch
 
-        from fedekd_app.site.encoding import encode_ahead
+        from fedekd_app.inference.local_encoder import encode_ahead
 
     torch.set_num_threads(1)
     with site_messages():
@@ -93,7 +93,7 @@ def _encode(settings: Settings, cache: Path) -> None:
 def _read_sites(settings: Settings, cache: Path, *, strict: bool) -> None:
     """Simulated sites are on this machine, so the warnings that go to their logs can be shown."""
     from fedekd_app.data.questions import collected_warnings
-    from fedekd_app.site.reading import compare_sites, read_samples
+    from fedekd_app.site.configured.site_samples import compare_sites, read_samples
 
     for name in settings.site_names:
         site = settings.sites.get(name, Site())

@@ -15,12 +15,12 @@ def report(
     folder: Annotated[Path, typer.Argument(help="A run's, a study's, a site's or an evaluation's folder.")],
 ) -> None:
     """Rebuild report.html, and a study's tables, without training."""
-    from fedekd_app.reporting.run_report import write_run_report
-    from fedekd_app.reporting.site_report import write_site_report
-    from fedekd_app.reporting.study_report import write_study_report
+    from fedekd_app.reporting.pages.run_report import write_run_report
+    from fedekd_app.reporting.pages.site_report import write_site_report
+    from fedekd_app.reporting.pages.study_report import write_study_report
 
     if ownership.ours(folder, ownership.EVALUATED, empty=False):
-        from fedekd_app.reporting.evaluation_report import write_evaluation_report
+        from fedekd_app.reporting.pages.evaluation_report import write_evaluation_report
 
         ownership.refuse_obstacles(folder, ownership.SITE_REPORT)
         write_evaluation_report(folder)

@@ -12,8 +12,8 @@ from typing import Literal
 
 import psutil
 
-from fedekd_app.cli.guard import alive
-from fedekd_app.cli.launch import SIMULATING, flwr, flwr_json
+from fedekd_app.deploy.guard import alive
+from fedekd_app.deploy.launch import SIMULATING, flwr, flwr_json
 from fedekd_app.errors import FedeKDError, FederationError
 from fedekd_app.federation import notices
 from fedekd_app.reporting import ownership

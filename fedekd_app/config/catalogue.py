@@ -13,14 +13,14 @@ METHODS = {
     "fedekd-plus": "fedekd_app.methods.fedekd:FedeKDMethod",
     "local": "fedekd_app.methods.local:LocalMethod",
     "fedavg": "fedekd_app.methods.fedavg:FedAvgMethod",
-    "fedavg-ft": "fedekd_app.methods.fedavg_ft:FineTunedFedAvgMethod",
-    "fedprox": "fedekd_app.methods.fedprox:FedProxMethod",
-    "feddyn": "fedekd_app.methods.feddyn:FedDynMethod",
-    "fml": "fedekd_app.methods.fml:FMLMethod",
-    "fedtype": "fedekd_app.methods.fedtype:FedTypeMethod",
-    "fedproto": "fedekd_app.methods.fedproto:FedProtoMethod",
-    "fedkd": "fedekd_app.methods.fedkd:FedKDMethod",
-    "pooled": "fedekd_app.methods.pooled:PooledMethod",
+    "fedavg-ft": "fedekd_app.methods.baselines.fedavg_ft:FineTunedFedAvgMethod",
+    "fedprox": "fedekd_app.methods.baselines.fedprox:FedProxMethod",
+    "feddyn": "fedekd_app.methods.baselines.feddyn:FedDynMethod",
+    "fml": "fedekd_app.methods.baselines.fml:FMLMethod",
+    "fedtype": "fedekd_app.methods.baselines.fedtype:FedTypeMethod",
+    "fedproto": "fedekd_app.methods.baselines.fedproto:FedProtoMethod",
+    "fedkd": "fedekd_app.methods.baselines.fedkd:FedKDMethod",
+    "pooled": "fedekd_app.methods.baselines.pooled:PooledMethod",
 }
 
 _PLUS = {

@@ -17,7 +17,7 @@ from fedekd_app.config.loading import expand, locate, normalise, read_toml, read
 from fedekd_app.config.sections import Names, Positive, Section, Whole, suggest
 from fedekd_app.config.settings import DEFAULT_SITES, Settings
 from fedekd_app.errors import SettingsError
-from fedekd_app.files import read_versioned, write_json
+from fedekd_app.storage.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "study.json"

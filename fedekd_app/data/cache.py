@@ -11,7 +11,7 @@ from typing import Any
 
 from fedekd_app.config.identity import digest
 from fedekd_app.errors import FedeKDError, StateError
-from fedekd_app.files import lock, read_versioned, remove, remove_scratch, replacing, set_aside, write_json
+from fedekd_app.storage.files import lock, read_versioned, remove, remove_scratch, replacing, set_aside, write_json
 
 _LAYOUT = 2  # raise when decoding changes, so that older entries are rebuilt
 _RECORD, _RECORD_VERSION = "entry.json", 1

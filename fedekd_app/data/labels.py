@@ -8,9 +8,9 @@ import numpy as np
 
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.categories import codes_of
-from fedekd_app.data.sheets import Sheet
-from fedekd_app.data.spelling import Recoding, Vocabulary, column_key, folded, readings, split_list
+from fedekd_app.data.tables.categories import codes_of
+from fedekd_app.data.tables.sheets import Sheet
+from fedekd_app.data.text import Recoding, Vocabulary, column_key, folded, readings, split_list
 from fedekd_app.errors import DataError
 
 TARGET_NAMES = ("label", "class", "target")

@@ -11,11 +11,11 @@ import pandas as pd
 
 from fedekd_app.config.site import Site
 from fedekd_app.data import identifiers
-from fedekd_app.data.partition import divided_patients
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import ask
-from fedekd_app.data.sheets import Sheet
-from fedekd_app.data.spelling import MISSING, folded, id_key, words
+from fedekd_app.data.splits.partition import divided_patients
+from fedekd_app.data.tables.sheets import Sheet
+from fedekd_app.data.text import MISSING, folded, id_key, words
 from fedekd_app.errors import DataError
 
 _ID = r"(id|ids|uid|no|nr|nbr|num|number|nummer|code|key|identifier)"

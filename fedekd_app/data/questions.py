@@ -9,7 +9,7 @@ from typing import Any
 
 from fedekd_app.config.notation import printable, toml_value
 from fedekd_app.config.site import Site
-from fedekd_app.data.spelling import folded
+from fedekd_app.data.text import folded
 from fedekd_app.errors import DataError
 
 _LONGEST_SETTING = 200

@@ -13,7 +13,7 @@ from torch.nn import functional
 from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import in_chunks
 from fedekd_app.data.scaling import Scaling
-from fedekd_app.data.sitedata import Split
+from fedekd_app.data.site_data import Split
 
 _MOST_IMAGES, _LONGEST_SIDE = 2000, 128
 _FEWEST_FOR_A_SHIFT = 20

@@ -8,19 +8,20 @@ import numpy as np
 
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data import joins, mapping, patients
+from fedekd_app.data import patients
 from fedekd_app.data.cache import cached, stamps
-from fedekd_app.data.delimited import SHEETS
-from fedekd_app.data.imagefiles import files_under, fit_array, read_images, warn_of_blanks
-from fedekd_app.data.imagelists import IMAGE_COLUMNS, ImageFolder, listed_images, one_row_an_image
+from fedekd_app.data.images.image_files import files_under, fit_array, read_images, warn_of_blanks
+from fedekd_app.data.images.image_lists import IMAGE_COLUMNS, ImageFolder, listed_images, one_row_an_image
+from fedekd_app.data.images.npz import channels_last, read_npz
+from fedekd_app.data.images.pictures import Shape, blank
 from fedekd_app.data.labels import LabelColumns, folder_target, target_names, target_type
-from fedekd_app.data.npz import channels_last, read_npz
-from fedekd_app.data.pictures import Shape, blank
 from fedekd_app.data.pool import SPLITS, Pool, mapped
-from fedekd_app.data.sheets import Sheet, read_sheet
-from fedekd_app.data.spelling import Vocabulary, folded
-from fedekd_app.data.splitcolumn import numbered_folds, read_splits, split_column, split_named
-from fedekd_app.data.tables import input_columns, read_rows
+from fedekd_app.data.splits.declared import numbered_folds, read_splits, split_column, split_named
+from fedekd_app.data.tables import joins, unmatched_keys
+from fedekd_app.data.tables.delimited import SHEETS
+from fedekd_app.data.tables.rows import input_columns, read_rows
+from fedekd_app.data.tables.sheets import Sheet, read_sheet
+from fedekd_app.data.text import Vocabulary, folded
 from fedekd_app.errors import DataError
 
 _COLUMN_KEYS = ("patient", "split_column", "image_column", "groups", "join", "units")
@@ -36,7 +37,7 @@ def read_labelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
                 f"{path} has no columns, so the site's {key.replace('_', '-')} setting cannot apply: "
                 "list the images in a CSV"
             )
-    mapping.check_columnless(path, task, site)
+    unmatched_keys.check_columnless(path, task, site)
     return _class_folders(path, task, task.image, site, cache) if path.is_dir() else _npz(path, task, task.image, cache)
 
 
@@ -115,14 +116,14 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     sheet = labels.marked(sheet)
     numeric, taken = taken[: len(task.numeric)], [*taken, *labels.columns]
     groups = {name: sheet.require(name, "correct the site's groups") for name in site.groups}
-    mapping.check_names(sheet, task)
+    unmatched_keys.check_names(sheet, task)
     declared, ids = split_column(sheet, taken), patients.id_like(sheet, taken)
     sheet.preload([*taken[len(numeric) :], *groups.values(), *ids, *([] if declared is None else [declared])], numeric)
     patient = patients.patient_column(sheet, taken)
     others = [*labels.columns, *groups.values(), *(column for column in (declared, patient) if column is not None)]
     sheet = joins.settled(sheet, taken[: len(task.columns)], others)
     measured = [*numeric, *(labels.columns if task.regression else [])]
-    mapping.check_entries(sheet, measured, [column for column in taken if column not in measured])
+    unmatched_keys.check_entries(sheet, measured, [column for column in taken if column not in measured])
     sheet = sheet.keep(~labels.unlabelled(sheet))
 
     def finished(pool: Pool, sheet: Sheet) -> Pool:

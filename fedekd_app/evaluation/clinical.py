@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import betaincinv
 
 from fedekd_app.evaluation.metrics import Labels, UndefinedError, binary_auroc
-from fedekd_app.evaluation.operating import log_odds
+from fedekd_app.evaluation.operating_point import log_odds
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 _TAIL = 0.025

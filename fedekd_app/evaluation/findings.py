@@ -11,7 +11,7 @@ from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.intervals import compare, judgement
 from fedekd_app.evaluation.metrics import METRICS, Labels, Metric, UndefinedError, label_probabilities
-from fedekd_app.evaluation.operating import VALIDATION, OperatingPoint, adjusted, as_scored, log_odds
+from fedekd_app.evaluation.operating_point import VALIDATION, OperatingPoint, adjusted, as_scored, log_odds
 from fedekd_app.evaluation.reliability import calibration
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.scores import all_scores

@@ -9,7 +9,7 @@ import numpy as np
 from fedekd_app.config.goal import Goal
 from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.metrics import Labels
-from fedekd_app.evaluation.operating import OperatingPoint
+from fedekd_app.evaluation.operating_point import OperatingPoint
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from fedekd_app.config.catalogue import TASK_METRICS
 from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.metrics import METRICS, Labels, UndefinedError
-from fedekd_app.evaluation.operating import OperatingPoint, as_scored
+from fedekd_app.evaluation.operating_point import OperatingPoint, as_scored
 
 
 def all_scores(

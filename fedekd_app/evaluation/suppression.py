@@ -9,7 +9,7 @@ import numpy as np
 
 from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.metrics import METRICS, Labels, chances
-from fedekd_app.evaluation.operating import OperatingPoint
+from fedekd_app.evaluation.operating_point import OperatingPoint
 
 FEWEST_SHOWN = 10
 #: Each is a fraction over the classes' sizes, which its digits give away.

@@ -16,8 +16,7 @@ from pydantic import Field
 from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Section
 from fedekd_app.errors import SettingsError
-from fedekd_app.federation.internals import APP_FAILED
-from fedekd_app.federation.vocabulary import (
+from fedekd_app.federation.allowlist import (
     ALLOWED_METRICS,
     ALLOWED_WORDS,
     ARRAYS,
@@ -31,7 +30,8 @@ from fedekd_app.federation.vocabulary import (
     SITE,
     WIRE_VERSION,
 )
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.federation.internals import APP_FAILED
+from fedekd_app.storage.tensorfile import Tensors
 
 #: A query with this key asks only how many nodes a simulation has.
 CENSUS = "fedekd-census"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage.tensorfile import Tensors
 
 
 @dataclass(frozen=True)

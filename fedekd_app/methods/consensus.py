@@ -20,7 +20,7 @@ from fedekd_app.methods.backward import GateConfig, backward
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import Key
 from fedekd_app.models.wrappers import Member
-from fedekd_app.tensorfile import Tensors, group, nest
+from fedekd_app.storage.tensorfile import Tensors, group, nest
 from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, blend_of_penalties, no_weights
 from fedekd_app.training.vectors import Standard
 
@@ -57,7 +57,7 @@ class ConsensusMethod(Method[ConsensusConfig]):
         before = group(state.tensors, "own") or {key: torch.zeros_like(total) for key, total in broadcast.items()}
         totals = broadcast if self.config.plus.share else before
         if totals["pool"] > 0:
-            agreed = _Agreed(totals, state, site)
+            agreed = _ADMMState(totals, state, site)
             self._teach(state, agreed, site)
             own = before | agreed.shared.next_part(before["weights"])
             kept = {one.kept_as: one.intercepts for one in (agreed, agreed.shared)}
@@ -79,7 +79,7 @@ class ConsensusMethod(Method[ConsensusConfig]):
         return state, {key: total + sum(sent[key] for sent in payloads.updates) for key, total in payloads.sent.items()}
 
     def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
-        agreed = _Agreed(broadcast if self.config.plus.share else group(state.tensors, "own"), state, site)
+        agreed = _ADMMState(broadcast if self.config.plus.share else group(state.tensors, "own"), state, site)
         self._teach(state, agreed, site)
         proxy, held_out = agreed.proxy(FOLDS)
         return {"private": Member(state.private.model), "proxy": Member(proxy, 0.0, held_out=held_out)}
@@ -91,7 +91,7 @@ class ConsensusMethod(Method[ConsensusConfig]):
         linear = {"1.weight": weights[:, :-1].contiguous(), "1.bias": BIAS_INPUT * weights[:, -1]}
         return linear | {key: value.clone() for key, value in Standard.of(broadcast["moments"])._asdict().items()}
 
-    def _teach(self, state: State, agreed: "_Agreed", site: SiteRound) -> None:
+    def _teach(self, state: State, agreed: "_ADMMState", site: SiteRound) -> None:
         """The teacher is the fit that left the validation rows out, so that they still judge its pupil fairly."""
         untaught = replace(state, fresh=state.fresh or not agreed.totals["rows"])
         backward(self.config, untaught, agreed.proxy(0)[0], torch.zeros(1, device=site.engine.device), site)
@@ -128,7 +128,7 @@ def totals_for(task: Objective, published: Tensors) -> Tensors:
 
 
 @dataclass(frozen=True)
-class _Agreed:
+class _ADMMState:
     """What the totals come to at one site."""
 
     totals: Tensors
@@ -138,7 +138,7 @@ class _Agreed:
     kept_as: str = "intercepts"
 
     @cached_property
-    def shared(self) -> "_Agreed":
+    def shared(self) -> "_ADMMState":
         """As far as the site lets its rows into its update."""
         if not self.site.exposed:
             return self

@@ -10,14 +10,14 @@ from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Personalize, Plus, Training
 from fedekd_app.methods.averaging import Payloads, average, limit_own_update, limit_updates, momentum_step
 from fedekd_app.methods.backward import GateConfig, backward
-from fedekd_app.methods.clipped_linear import ClippedLinearMethod
-from fedekd_app.methods.clipped_network import ClippedNetworkMethod
 from fedekd_app.methods.consensus import ConsensusMethod
+from fedekd_app.methods.dp_linear import DPLinearMethod
+from fedekd_app.methods.dp_network import DPNetworkMethod
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import AveragingConfig, Key
 from fedekd_app.models.wrappers import Member
 from fedekd_app.seeds import derive
-from fedekd_app.tensorfile import Tensors, group, nest
+from fedekd_app.storage.tensorfile import Tensors, group, nest
 from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.samples import Batch
 
@@ -34,7 +34,7 @@ class FedeKDMethod(Method[FedeKDConfig]):
     @classmethod
     def of(cls, plan: Plan) -> Method[Any]:
         if cls is FedeKDMethod and plan.privacy.epsilon and plan.plus.share:
-            return (ClippedLinearMethod if plan.has_vectors else ClippedNetworkMethod).of(plan)
+            return (DPLinearMethod if plan.has_vectors else DPNetworkMethod).of(plan)
         return ConsensusMethod.of(plan) if plan.plus.consensus and cls is FedeKDMethod else super().of(plan)
 
     def payload(self) -> PayloadSpec:

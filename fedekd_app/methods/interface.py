@@ -15,10 +15,10 @@ from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.settings import MethodConfig
 from fedekd_app.models.wrappers import Member
 from fedekd_app.seeds import derive
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner, LocalEpochs, fit
-from fedekd_app.training.patients import Patients
+from fedekd_app.training.patient_sums import Patients
 from fedekd_app.training.samples import Samples
 from fedekd_app.training.vectors import Vectors
 

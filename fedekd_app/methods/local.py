@@ -3,7 +3,7 @@
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import MethodConfig
 from fedekd_app.models.wrappers import Member
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage.tensorfile import Tensors
 
 
 class LocalMethod(Method[MethodConfig]):

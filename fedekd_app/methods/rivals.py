@@ -16,7 +16,7 @@ from fedekd_app.errors import SettingsError
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import MethodConfig
 from fedekd_app.models.wrappers import Member
-from fedekd_app.tensorfile import Tensors, checksum
+from fedekd_app.storage.tensorfile import Tensors, checksum
 from fedekd_app.training.vectors import Standard, Vectors
 
 _PENALTIES = np.logspace(0.5, 3.5, 7)

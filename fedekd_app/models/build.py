@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedekd_app.calling import Inputs, raw_outputs, shapes_of
 from fedekd_app.config.catalogue import TABLE_MODELS
 from fedekd_app.config.sections import Task
 from fedekd_app.errors import ModelError
+from fedekd_app.invocation import Inputs, raw_outputs, shapes_of
 from fedekd_app.models.zoo import ZOO
 from fedekd_app.references import resolve
 

@@ -17,7 +17,7 @@ from fedekd_app.errors import ModelError
 from fedekd_app.models import hub, huggingface
 from fedekd_app.models.build import seeded, timm_sizing
 from fedekd_app.references import resolve
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage.tensorfile import Tensors
 
 Shape = tuple[int, ...]
 _SMALLEST_SIDE = 64  # below it a pretrained network sees next to nothing, so images are enlarged to its own size

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from torch import nn
 
-from fedekd_app.tensorfile import Tensors, checksum
+from fedekd_app.storage.tensorfile import Tensors, checksum
 
 
 def frozen_in(model: nn.Module) -> Tensors:

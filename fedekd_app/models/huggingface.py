@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedekd_app.errors import ModelError
 from fedekd_app.models import hub
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage.tensorfile import Tensors
 
 Pooling = Literal["pooled output", "class token", "mean over positions"]
 _CLASS_TOKENS = ("cls_token", "class_embedding")

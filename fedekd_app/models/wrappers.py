@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedekd_app.calling import Inputs, call, gathered
 from fedekd_app.errors import ModelError
+from fedekd_app.invocation import Inputs, call, gathered
 
 
 @dataclass(frozen=True)

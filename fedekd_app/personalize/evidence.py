@@ -12,7 +12,7 @@ from fedekd_app.training.samples import Samples
 
 
 class Calibration(NamedTuple):
-    """Probabilities come from logits / temperature, and calls from those plus tilt · `Judge.adjustment`."""
+    """Probabilities come from logits / temperature, and calls from those plus tilt · `Scorer.adjustment`."""
 
     temperature: float = 1.0
     tilt: float = 0.0
@@ -24,7 +24,7 @@ _RARE = 0.3  # of an even share, so 15% for one of two classes
 
 
 @dataclass(frozen=True)
-class Judge:
+class Scorer:
     """Classes are judged by the loss under every metric: it is the steadier guide, and keeps probabilities true."""
 
     task: Objective

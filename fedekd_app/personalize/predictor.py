@@ -14,11 +14,11 @@ from fedekd_app.config.catalogue import FINE_TUNE_LR
 from fedekd_app.config.sections import Personalize
 from fedekd_app.distill.tasks import REGRESSION
 from fedekd_app.evaluation.metrics import METRICS
-from fedekd_app.evaluation.operating import ADJUSTED_METRICS
+from fedekd_app.evaluation.operating_point import ADJUSTED_METRICS
 from fedekd_app.methods.interface import Candidates, SiteRound, no_vectors
 from fedekd_app.models.wrappers import Blend, Member
-from fedekd_app.personalize.evidence import Calibration, Judge
-from fedekd_app.personalize.weighing import blend_weights, fit_temperature, fit_tilt
+from fedekd_app.personalize.evidence import Calibration, Scorer
+from fedekd_app.personalize.stacking import blend_weights, fit_temperature, fit_tilt
 from fedekd_app.seeds import derive
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.linear import LinearFits
@@ -57,7 +57,7 @@ class Predictor:
 @dataclass(frozen=True)
 class Personalizer:
     settings: Personalize
-    judge: Judge
+    scorer: Scorer
     site: SiteRound
     new_linear: Callable[[], nn.Module] = no_vectors
     #: False where a goal sets the threshold, and on a benchmark, whose rare classes are made by its partition.
@@ -66,7 +66,7 @@ class Personalizer:
     @property
     def needs_validation(self) -> bool:
         asked = (self.settings.blend, self.settings.fine_tune_epochs, self.settings.fall_back)
-        calibrated = self.judge.metric.name in ("log-loss", *ADJUSTED_METRICS) and self.site.task is not REGRESSION
+        calibrated = self.scorer.metric.name in ("log-loss", *ADJUSTED_METRICS) and self.site.task is not REGRESSION
         return any(asked) or calibrated
 
     def predictor(self, candidates: Candidates, given: Choices | None = None) -> Predictor:
@@ -90,7 +90,7 @@ class Personalizer:
 
     def _as_chosen(self, members: Mapping[str, Member], choices: Choices) -> dict[str, Member]:
         temperature, tilt = choices.calibration
-        exact = (tilt * self.judge.adjustment(self._outputs(members))).tolist() if tilt else []
+        exact = (tilt * self.scorer.adjustment(self._outputs(members))).tolist() if tilt else []
         adjustment = tuple(round(value, 1) for value in exact)  # more digits would tell a small class's size
         return {
             role: replace(member, weight=choices.weights[role] / temperature, adjustment=adjustment)
@@ -99,7 +99,7 @@ class Personalizer:
 
     def prefers(self, first: Predictor, second: Predictor) -> bool:
         outputs, targets = self._validated([first.members, second.members])
-        return bool(self.judge.marginal(outputs[:, 0], targets) > self.judge.marginal(outputs[:, 1], targets))
+        return bool(self.scorer.marginal(outputs[:, 0], targets) > self.scorer.marginal(outputs[:, 1], targets))
 
     def _weights(self, members: Mapping[str, Member]) -> dict[str, float]:
         if any(member.held_out is not None for member in members.values()):
@@ -107,17 +107,17 @@ class Personalizer:
         if not (self.settings.blend and len(members) > 1):
             return {role: member.weight for role, member in members.items()}
         outputs, targets = self._validated([{role: replace(one, weight=1.0)} for role, one in members.items()])
-        return dict(zip(members, blend_weights(self.judge, list(members), outputs, targets), strict=True))
+        return dict(zip(members, blend_weights(self.scorer, list(members), outputs, targets), strict=True))
 
     def _weights_by_folds(self, members: Mapping[str, Member]) -> dict[str, float]:
         """The linear members are weighed on every row, and then as one against the networks, on validation rows."""
-        judge, targets = replace(self.judge, tempers=False), self.site.vectors().targets
+        scorer, targets = replace(self.scorer, tempers=False), self.site.vectors().targets
         held_out = {role: member.held_out for role, member in members.items() if member.held_out is not None}
         outputs = torch.stack(list(held_out.values()), 1)
-        shares = dict(zip(held_out, blend_weights(judge, list(held_out), outputs, targets), strict=True))
+        shares = dict(zip(held_out, blend_weights(scorer, list(held_out), outputs, targets), strict=True))
         teams = {role: {role: replace(one, weight=1.0)} for role, one in members.items() if role not in shares}
         teams["linear"] = {role: replace(members[role], weight=share) for role, share in shares.items()}
-        whole = dict(zip(teams, blend_weights(judge, list(teams), *self._validated([*teams.values()])), strict=True))
+        whole = dict(zip(teams, blend_weights(scorer, list(teams), *self._validated([*teams.values()])), strict=True))
         return {role: whole[name] * one.weight for name, team in teams.items() for role, one in team.items()}
 
     def _temperature(self, members: Mapping[str, Member]) -> float:
@@ -126,18 +126,18 @@ class Personalizer:
         if tuned or self.site.task is REGRESSION or "validation" not in self.site.samples:
             return 1.0
         outputs, targets = self._validated([members])
-        return fit_temperature(self.judge, outputs[:, 0], targets)
+        return fit_temperature(self.scorer, outputs[:, 0], targets)
 
     def _tilt(self, members: Mapping[str, Member]) -> float:
         """How far calls favour the rarer classes: as the metric asks, or else so that a rare class is found."""
-        judge = self.judge
+        scorer = self.scorer
         if self.site.task is REGRESSION or "validation" not in self.site.samples:
             return 0.0
-        if judge.metric.name not in ADJUSTED_METRICS:
-            if not (self.finds_rare_classes and judge.has_rare_class(self._outputs(members))):
+        if scorer.metric.name not in ADJUSTED_METRICS:
+            if not (self.finds_rare_classes and scorer.has_rare_class(self._outputs(members))):
                 return 0.0
-            judge = replace(judge, metric=METRICS["balanced-accuracy"])
-        return fit_tilt(judge, *self._held_out(members))
+            scorer = replace(scorer, metric=METRICS["balanced-accuracy"])
+        return fit_tilt(scorer, *self._held_out(members))
 
     def _held_out(self, members: Mapping[str, Member]) -> tuple[Tensor, Tensor]:
         """The linear members' outputs on every row, where they carry the predictor, or else the validation rows'."""
@@ -178,9 +178,9 @@ class Personalizer:
             if given:
                 return epochs
             outputs, targets = outputs_on(site.validation, learner.frozen())
-            if self.judge.by_loss:
+            if self.scorer.by_loss:
                 return -float(site.label_loss(outputs, targets))
-            return float(self.judge.marginal(outputs.cpu(), targets.cpu()))
+            return float(self.scorer.marginal(outputs.cpu(), targets.cpu()))
 
         highest, best = merit(0), (member, 0)
         for epoch in range(given or most):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fedekd_app.errors import DivergedError
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage.tensorfile import Tensors
 
 _BITS = 48  # the rest of a word holds the sign, and the carries of the most sites that there can be
 

@@ -5,7 +5,7 @@ from os import urandom
 import numpy as np
 import torch
 
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage.tensorfile import Tensors
 
 
 def with_noise(update: Tensors, deviation: float) -> Tensors:

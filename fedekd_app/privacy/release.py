@@ -14,17 +14,17 @@ import numpy as np
 import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from fedekd_app import tensorfile
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.privacy import fixedpoint
-from fedekd_app.privacy.accounting import cost_of, epsilon_of
+from fedekd_app.privacy.accountant import cost_of, epsilon_of
 from fedekd_app.privacy.masks import Masking
 from fedekd_app.privacy.noise import with_noise
 from fedekd_app.privacy.peers import Keyring
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage import tensorfile
+from fedekd_app.storage.tensorfile import Tensors
 
 #: In a masked vector: the key of the site's weight in the mean, whose total also shows that the masks cancelled.
 WEIGHT = "fedekd-weight"

@@ -8,7 +8,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from fedekd_app.files import replacing
+from fedekd_app.storage.files import replacing
 
 
 def log_round(folder: Path, row: Mapping[str, Any]) -> None:

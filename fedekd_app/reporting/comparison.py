@@ -17,7 +17,7 @@ from fedekd_app.config.study import Cell, Manifest
 from fedekd_app.evaluation.intervals import UNCLEAR, judgement
 from fedekd_app.reporting.display import Display, word
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.results import Json
+from fedekd_app.reporting.run_result import Json
 
 _NOTHING_TO_A_TWIN = (
     "method", "twin", "proxy.", "gate.", "plus.", "baseline.", "options.", "personalize.", "federation.", "model.proxy",

@@ -16,7 +16,9 @@ from fedekd_app.config.defaults import migrated
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import DamagedStateError, FedeKDError, InTheWayError
-from fedekd_app.files import (
+from fedekd_app.reporting import ownership
+from fedekd_app.reporting.run_result import Json, read_result, underscored
+from fedekd_app.storage.files import (
     LOCK_SECONDS,
     append_line,
     check_version,
@@ -30,8 +32,6 @@ from fedekd_app.files import (
     write_json,
     write_text,
 )
-from fedekd_app.reporting import ownership
-from fedekd_app.reporting.results import Json, read_result, underscored
 
 FORMAT_VERSION = 1  # of settings.json and rounds.jsonl
 

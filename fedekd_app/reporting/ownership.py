@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from fedekd_app.errors import InTheWayError
-from fedekd_app.files import excerpt, is_tensorfile, round_in, tensor_metadata
 from fedekd_app.reporting.seal import is_edited
+from fedekd_app.storage.files import excerpt, is_tensorfile, round_in, tensor_metadata
 
 Proof = Callable[[Path], bool]
 #: By glob pattern: the test that a file there must pass.

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedekd_app import tensorfile
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.interface import Candidates, Method, SiteRound, State
 from fedekd_app.models.wrappers import Member
 from fedekd_app.site.updates import floats, fold_update_like, integers
-from fedekd_app.tensorfile import Tensors, group, nest
+from fedekd_app.storage import tensorfile
+from fedekd_app.storage.tensorfile import Tensors, group, nest
 
 Note = dict[str, Any]
 

@@ -23,12 +23,12 @@ from fedekd_app.methods.interface import Method, SiteRound, State
 from fedekd_app.methods.local import LocalMethod
 from fedekd_app.methods.registry import method_for
 from fedekd_app.methods.settings import MethodConfig
-from fedekd_app.personalize.evidence import Judge
+from fedekd_app.personalize.evidence import Scorer
 from fedekd_app.personalize.predictor import Choices, Personalizer, Predictor
 from fedekd_app.site.arms import Arm, Note, SoloArm, Twin
+from fedekd_app.site.patience import stalled
 from fedekd_app.site.setup import OWN, FoldData, SiteSetup
-from fedekd_app.site.stopping import stalled
-from fedekd_app.tensorfile import Tensors, group, nest
+from fedekd_app.storage.tensorfile import Tensors, group, nest
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.samples import outputs_on
@@ -212,9 +212,9 @@ class Fold:
     def _personalizer(self) -> Personalizer:
         asked = {key: value for key, value in self.plan.personalize if value is not None}
         site = self._site(self.plan.rounds + 1)
-        judge = Judge(site.task, METRICS[self.plan.task.metric], site.train, self.data.units)
+        scorer = Scorer(site.task, METRICS[self.plan.task.metric], site.train, self.data.units)
         settings, finds_rare = self.method.personalization(), not (self.plan.goal or self.plan.is_benchmark)
-        return Personalizer(settings.model_copy(update=asked), judge, site, self.setup.new_linear, finds_rare)
+        return Personalizer(settings.model_copy(update=asked), scorer, site, self.setup.new_linear, finds_rare)
 
 
 @contextmanager

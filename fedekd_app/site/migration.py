@@ -2,7 +2,7 @@
 
 from fedekd_app.site.arms import Note
 from fedekd_app.site.fold import Fold
-from fedekd_app.tensorfile import Tensors, group, nest
+from fedekd_app.storage.tensorfile import Tensors, group, nest
 
 
 def is_version_1(note: Note) -> bool:

@@ -16,12 +16,12 @@ from fedekd_app.methods.registry import method_for
 from fedekd_app.seeds import derive
 from fedekd_app.site import migration
 from fedekd_app.site.arms import Note
-from fedekd_app.site.closing import close
+from fedekd_app.site.final_exchange import close
 from fedekd_app.site.fold import Fold, Metrics
-from fedekd_app.site.packing import pack, unpack
+from fedekd_app.site.fold_packs import pack, unpack
 from fedekd_app.site.setup import SiteSetup
 from fedekd_app.site.store import Store
-from fedekd_app.tensorfile import Tensors, checksum, group, nest
+from fedekd_app.storage.tensorfile import Tensors, checksum, group, nest
 
 
 @dataclass(frozen=True)

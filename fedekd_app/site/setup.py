@@ -11,7 +11,7 @@ from fedekd_app.methods.interface import no_vectors
 from fedekd_app.site.arms import Arm
 from fedekd_app.site.outcome import Outcome, Previous
 from fedekd_app.training.loop import Learner
-from fedekd_app.training.patients import Patients
+from fedekd_app.training.patient_sums import Patients
 from fedekd_app.training.samples import Samples
 from fedekd_app.training.vectors import Vectors
 

@@ -7,8 +7,8 @@ from fedekd_app.errors import SettingsError
 from fedekd_app.methods.registry import method_for, protects_updates
 from fedekd_app.models.build import Architecture
 from fedekd_app.seeds import derive
-from fedekd_app.site.packing import pack
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.site.fold_packs import pack
+from fedekd_app.storage.tensorfile import Tensors
 
 
 def shared_architecture(settings: Settings, features: int = 0) -> tuple[Architecture, int] | None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedekd_app import tensorfile
 from fedekd_app.config.identity import first_difference
 from fedekd_app.data.cache import used_by
 from fedekd_app.errors import DamagedStateError, ForeignStateError
-from fedekd_app.files import lock, remove_scratch, round_files, round_in, set_aside, unwritable
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage import tensorfile
+from fedekd_app.storage.files import lock, remove_scratch, round_files, round_in, set_aside, unwritable
+from fedekd_app.storage.tensorfile import Tensors
 
 log = logging.getLogger("fedekd.site")
 

@@ -6,8 +6,8 @@ from fedekd_app.config.plan import Plan
 from fedekd_app.errors import ModelError
 from fedekd_app.methods.interface import Method
 from fedekd_app.methods.registry import method_for
-from fedekd_app.site.packing import pack, unpack
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.site.fold_packs import pack, unpack
+from fedekd_app.storage.tensorfile import Tensors
 
 
 def floats(tensors: Tensors) -> Tensors:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedekd_app.calling import Inputs, Several, parts_of, shapes_of
 from fedekd_app.errors import DataError
+from fedekd_app.invocation import Inputs, Several, parts_of, shapes_of
 
 Key = str | int
 #: The key or position of the inputs, or those of several; and that of the targets.

@@ -9,9 +9,9 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from fedekd_app.calling import call
 from fedekd_app.config.sections import Runtime
 from fedekd_app.errors import DeviceError
+from fedekd_app.invocation import call
 from fedekd_app.training.generators import seeded_beyond_torch
 
 # Input values in one slice of inference. On a CPU, a slice's activations should stay in the cache.

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
-from fedekd_app.calling import Inputs, parts_of
 from fedekd_app.config.sections import Training
 from fedekd_app.errors import DataError
+from fedekd_app.invocation import Inputs, parts_of
 from fedekd_app.seeds import derive
-from fedekd_app.tensorfile import checksum
+from fedekd_app.storage.tensorfile import checksum
 from fedekd_app.training.batches import BatchReader, TargetRule
 from fedekd_app.training.generators import Generator, drawing, generators_in
 from fedekd_app.training.samples import Batch, Teacher, teacher_outputs

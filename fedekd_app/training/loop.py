@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedekd_app.config.sections import Training
 from fedekd_app.errors import DivergedError, ModelError
 from fedekd_app.seeds import derive
-from fedekd_app.tensorfile import Tensors, group, nest
+from fedekd_app.storage.tensorfile import Tensors, group, nest
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.optimizers import Fused, Optimizer
 from fedekd_app.training.samples import Batch, Samples, Teacher

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.sgd import sgd
 
 from fedekd_app.config.sections import Training
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage.tensorfile import Tensors
 
 Interval = Literal["step", "epoch"]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fedekd_app.data.columns import Column
 from fedekd_app.data.infer.source import Source
-from fedekd_app.data.quantities import measurement
-from fedekd_app.data.spelling import folded, words
+from fedekd_app.data.tables.columns import Column
+from fedekd_app.data.tables.quantities import measurement
+from fedekd_app.data.text import folded, words
 from fedekd_app.data.validation.analytes import Conversion, measured_in, nearest_factor, quantity_named
 
 _SIZES = (

@@ -12,8 +12,8 @@ from fedekd_app.data.infer.lexicon import in_order, plain
 from fedekd_app.data.infer.profiles import Profile
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.spellings import agree
-from fedekd_app.data.kinds import Kind
-from fedekd_app.data.spelling import column_key, readings, words
+from fedekd_app.data.tables.kinds import Kind
+from fedekd_app.data.text import column_key, readings, words
 from fedekd_app.data.validation.analytes import quantity_named, stated_unit
 from fedekd_app.data.validation.outliers import CODES, Distribution
 from fedekd_app.errors import DataError

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 
-from fedekd_app.data.spelling import folded, readings, words
+from fedekd_app.data.text import folded, readings, words
 
 
 def _listed(*groups: str) -> tuple[frozenset[str], ...]:

@@ -10,14 +10,14 @@ from fedekd_app.config.sections import Task
 from fedekd_app.data.infer.alignment import align
 from fedekd_app.data.infer.conversions import infer_unit_columns, with_factors
 from fedekd_app.data.infer.draft import Draft
-from fedekd_app.data.infer.grouping import infer_patient, infer_patient_pattern
 from fedekd_app.data.infer.inputs import infer_inputs, map_inputs
-from fedekd_app.data.infer.outcome import infer_kind, label_columns, map_classes, named_target
 from fedekd_app.data.infer.profiles import Profile, lists_in
+from fedekd_app.data.infer.row_groups import infer_patient, infer_patient_pattern
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.survey import image_shape
+from fedekd_app.data.infer.target import infer_kind, label_columns, map_classes, named_target
 from fedekd_app.data.infer.trial import Trial
-from fedekd_app.data.spelling import column_key
+from fedekd_app.data.text import column_key
 from fedekd_app.data.validation.analytes import measured_in, stated_unit
 from fedekd_app.data.validation.outliers import Distribution
 from fedekd_app.errors import DataError

@@ -12,14 +12,14 @@ from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data import patients
-from fedekd_app.data.cells import UnclearError
-from fedekd_app.data.columns import Column, describe
-from fedekd_app.data.imagelists import listed_images
+from fedekd_app.data.images.image_lists import listed_images
 from fedekd_app.data.infer.draft import Draft
 from fedekd_app.data.infer.profiles import Profile
 from fedekd_app.data.labels import outcome_recoding
 from fedekd_app.data.questions import Question
-from fedekd_app.data.sheets import Sheet, read_sheet
+from fedekd_app.data.tables.cells import UnclearError
+from fedekd_app.data.tables.columns import Column, describe
+from fedekd_app.data.tables.sheets import Sheet, read_sheet
 from fedekd_app.data.validation.analytes import quantity_named
 
 _FEWEST_COUNTED = 20

@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 from fedekd_app.config.notation import toml_value
 from fedekd_app.data.infer.lexicon import asks_if_well, concern, in_order, meanings, plain, same_header, unknowns
 from fedekd_app.data.infer.source import Source
-from fedekd_app.data.spelling import Vocabulary, folded, readings, words
+from fedekd_app.data.text import Vocabulary, folded, readings, words
 
 _MOST_PAIRED = 12
 _FEWEST_TO_LACK = 50  # rows, among which a class that is absent is not just rare

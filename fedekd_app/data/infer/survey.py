@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from fedekd_app.data import patients
-from fedekd_app.data.delimited import SHEETS
-from fedekd_app.data.imagefiles import files_under, mask_patterns
-from fedekd_app.data.imagelists import IMAGE_COLUMNS, IMAGE_NAME, ImageFolder, image_column, listed_images
+from fedekd_app.data.images.image_files import files_under, mask_patterns
+from fedekd_app.data.images.image_lists import IMAGE_COLUMNS, IMAGE_NAME, ImageFolder, image_column, listed_images
+from fedekd_app.data.images.npz import read_npz
+from fedekd_app.data.images.pictures import UnreadableError, blank, open_picture
 from fedekd_app.data.infer.draft import Draft
 from fedekd_app.data.infer.source import Source
-from fedekd_app.data.npz import read_npz
-from fedekd_app.data.pictures import UnreadableError, blank, open_picture
-from fedekd_app.data.sheets import Sheet, read_sheet
-from fedekd_app.data.spelling import column_key
-from fedekd_app.data.splitcolumn import read_splits, split_like, split_named
+from fedekd_app.data.splits.declared import read_splits, split_like, split_named
+from fedekd_app.data.tables.delimited import SHEETS
+from fedekd_app.data.tables.sheets import Sheet, read_sheet
+from fedekd_app.data.text import column_key
 from fedekd_app.errors import DataError
 
 LARGEST_SIDE = 64  # for a network that is trained from scratch

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedekd_app.data.spelling import words
+from fedekd_app.data.text import words
 
 
 class Conversion(NamedTuple):

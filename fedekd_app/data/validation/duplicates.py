@@ -11,9 +11,9 @@ import pandas as pd
 
 from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
-from fedekd_app.data.partition import divided_patients, unit_of
 from fedekd_app.data.pool import Pool, in_chunks
 from fedekd_app.data.questions import Question
+from fedekd_app.data.splits.partition import divided_patients, unit_of
 
 _SHOWN = 3
 _GRID = 4

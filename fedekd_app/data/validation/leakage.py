@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedekd_app.config.sections import Task
 from fedekd_app.data.questions import Question
-from fedekd_app.data.spelling import words
+from fedekd_app.data.text import words
 from fedekd_app.data.validation.analytes import quantity_named
 
 _MOST_ROWS = 2000

@@ -5,7 +5,7 @@ import os
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedekd_app.federation.client.outbound import Outbox, Reply
+from fedekd_app.federation.client.egress import Outbox, Reply
 
 app = ClientApp()
 
@@ -25,7 +25,7 @@ def answer(message: Message, context: Context, bundle: bytes | None = None) -> M
         from fedekd_app.federation.startup import quick_imports
 
         with quick_imports():
-            from fedekd_app.federation.client.serving import serve
+            from fedekd_app.federation.client.handlers import serve
 
         return serve(outbox, context.node_config, file, bundle)
 

@@ -18,20 +18,21 @@ from torch.nn.modules.loss import _Loss
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
-from fedekd_app import calling, tensorfile
-from fedekd_app.calling import SIGMOID, SOFTMAX, Ending, Inputs
+from fedekd_app import invocation
 from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Task
 from fedekd_app.errors import DataError, ModelError, SettingsError
+from fedekd_app.federation.allowlist import MOST_OWN_METRICS, OWN_NAME
+from fedekd_app.federation.plugin.app_plan import PluginPlan
 from fedekd_app.federation.plugin.holdout import Dealer, IndivisibleError
-from fedekd_app.federation.plugin.planning import PluginPlan
-from fedekd_app.federation.vocabulary import MOST_OWN_METRICS, OWN_NAME
+from fedekd_app.invocation import SIGMOID, SOFTMAX, Ending, Inputs
 from fedekd_app.methods.registry import method_for
 from fedekd_app.models.build import check_outputs
 from fedekd_app.models.frozen import copy_without, fingerprint, frozen_in
 from fedekd_app.models.wrappers import Blend
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage import tensorfile
+from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.training.batches import BatchKeys, BatchReader, TargetRule
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loaders import LoaderSamples
@@ -117,12 +118,12 @@ class App:
         return getattr(self.samples["train"].loader.batch_sampler, "batch_size", None)
 
     def _marked(self, model: nn.Module) -> Ending | None:
-        ending = calling.ending_of(model, self.inputs[:2])
+        ending = invocation.ending_of(model, self.inputs[:2])
         one_of_two = ending is SOFTMAX and self.outputs == 1
         if one_of_two or (not ending and model is self.given.private and isinstance(self.given.loss, nn.BCELoss)):
             ending = SIGMOID
         if ending:
-            calling.mark(model, ending)
+            invocation.mark(model, ending)
         return ending
 
     def private_learner(self, frozen_file: Path) -> Learner:

@@ -23,23 +23,23 @@ from fedekd_app.config.loading import validate
 from fedekd_app.config.policy import Policy
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.evaluation.scored import Scored
-from fedekd_app.federation.client.outbound import Outbox, Reply, log
-from fedekd_app.federation.client.updating import Protected, update
+from fedekd_app.federation.allowlist import CONFIG
+from fedekd_app.federation.client.egress import Outbox, Reply, log
+from fedekd_app.federation.client.replies import Protected, update
 from fedekd_app.federation.plugin.app import App, Given, Loss, OwnMetrics
+from fedekd_app.federation.plugin.app_plan import PluginPlan
 from fedekd_app.federation.plugin.holdout import Dealer
 from fedekd_app.federation.plugin.hyperparameters import check_used
-from fedekd_app.federation.plugin.patients import by_patient, check_boundable, check_count
-from fedekd_app.federation.plugin.planning import PluginPlan
-from fedekd_app.federation.plugin.recording import if_drawable
+from fedekd_app.federation.plugin.patient_rows import by_patient, check_boundable, check_count
+from fedekd_app.federation.plugin.recorder import if_drawable
 from fedekd_app.federation.simulated import is_simulated, under_ray
-from fedekd_app.federation.vocabulary import CONFIG
 from fedekd_app.federation.wire import Request
+from fedekd_app.inference.export import Exported, Origin, export
 from fedekd_app.methods.registry import method_for, protects_updates
 from fedekd_app.privacy.peers import NAME, Keyring
 from fedekd_app.privacy.release import Releases
 from fedekd_app.seeds import derive
-from fedekd_app.site.consent import Consent
-from fedekd_app.site.export import Exported, Origin, export
+from fedekd_app.site.governance.consent import Consent
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import OWN, FoldData, SiteSetup
@@ -255,7 +255,7 @@ class _Site:
             log.warning("this site gets its model, but no card or report.html: they need scikit-learn and matplotlib")
             export(self.home / "model", self.own.name, app.plan, outcome.predictor, Origin())
         else:
-            from fedekd_app.federation.publishing import publish
+            from fedekd_app.federation.publication import publish
 
             with if_drawable(self.home, log.warning):
                 publish(self.home, self.own.name, app.plan, outcome, len(app.samples["train"]))

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
-from fedekd_app import tensorfile
 from fedekd_app.config.identity import digest
-from fedekd_app.data.partition import assign_splits, label_strata
+from fedekd_app.data.splits.partition import assign_splits, label_strata
 from fedekd_app.errors import DataError, ForeignStateError
 from fedekd_app.seeds import derive
+from fedekd_app.storage import tensorfile
 from fedekd_app.training.generators import drawing
 from fedekd_app.training.loaders import LoaderSamples
 

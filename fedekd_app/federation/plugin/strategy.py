@@ -18,21 +18,21 @@ from fedekd_app.config.loading import expand, normalise
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
+from fedekd_app.federation.allowlist import METRICS
 from fedekd_app.federation.internals import end_with_the_cause
-from fedekd_app.federation.plugin import planning
+from fedekd_app.federation.plugin import app_plan
 from fedekd_app.federation.plugin.hyperparameters import check_closing, name_of, training_in
-from fedekd_app.federation.plugin.recording import Recording, began_with, tell_outcome
+from fedekd_app.federation.plugin.recorder import Recording, began_with, tell_outcome
 from fedekd_app.federation.server.progress import SiteMetrics
 from fedekd_app.federation.server.protected import ProtectedStrategy
-from fedekd_app.federation.server.strategy import Exchange, Quorum, weighted_means
-from fedekd_app.federation.vocabulary import METRICS
+from fedekd_app.federation.server.round_strategy import Exchange, Quorum, weighted_means
 from fedekd_app.federation.wire import to_record, to_tensors
 from fedekd_app.methods.registry import method_for, protects_updates
 from fedekd_app.models.frozen import fingerprint, frozen_in
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.site.setup import OWN
 from fedekd_app.site.updates import floats, integers
-from fedekd_app.tensorfile import Tensors
+from fedekd_app.storage.tensorfile import Tensors
 
 Summarise = Callable[[list[RecordDict], str], MetricRecord]
 _FLOWERS_DEFAULT_ROUNDS = 3
@@ -117,7 +117,7 @@ class FedeKD(ProtectedStrategy):
         )
         if not 0 <= fraction_evaluate <= 1 or min(min_train_nodes, min_available_nodes, min_replies) < 1:
             raise SettingsError("fraction_evaluate must be from 0 to 1, and every minimum at least 1")
-        plan = planning.plan_of(self._chosen, {})
+        plan = app_plan.plan_of(self._chosen, {})
         if plan.cross_validation:
             raise SettingsError("folds: your own loaders decide the splits, so cross-validation needs `fedekd run`")
         if plan.privacy.secure_sum and plan.federation.fraction < 1:
@@ -125,7 +125,7 @@ class FedeKD(ProtectedStrategy):
         protects_updates(plan)  # refuses a method that cannot be protected
         if fraction_evaluate < 1:
             notices.warn("fraction_evaluate is ignored: a site left out of the closing exchange would have no model")
-        if idle := planning.idle_in(self._chosen):
+        if idle := app_plan.idle_in(self._chosen):
             notices.warn(f"Flower and your app decide where and how sites run, so {', '.join(idle)} has no effect")
         to_aggregate = max(plan.federation.min_sites or min_replies, FEWEST_IN_A_SUM if plan.privacy.secure_sum else 0)
         to_sample = max(min_train_nodes, to_aggregate)
@@ -133,7 +133,7 @@ class FedeKD(ProtectedStrategy):
         to_start = max(min_available_nodes, min_evaluate_nodes, to_sample)
         self._reset(plan, Quorum(None, to_start, to_sample, to_aggregate))
 
-    def _reset(self, plan: planning.PluginPlan, quorum: Quorum, grid: Grid | None = None) -> None:
+    def _reset(self, plan: app_plan.PluginPlan, quorum: Quorum, grid: Grid | None = None) -> None:
         super().__init__(grid, plan, quorum)
         self._reads_config = bool(plan.plugin_version)
         self._frozen: Tensors = {}
@@ -191,9 +191,9 @@ class FedeKD(ProtectedStrategy):
         if num_rounds is None:
             num_rounds = self.plan.rounds if "rounds" in self._chosen else _FLOWERS_DEFAULT_ROUNDS
         self._chosen = merge(self._chosen, {"rounds": num_rounds, "federation": {"round-timeout": timeout}})
-        if out and resume and (begun := began_with(Path(out))) and planning.VERSION not in begun:
+        if out and resume and (begun := began_with(Path(out))) and app_plan.VERSION not in begun:
             notices.say("release 0.2 began this run, so it keeps its defaults and splits, and reads no train_config")
-            self._reset(planning.as_begun(self._chosen, begun), self.quorum, grid)
+            self._reset(app_plan.as_begun(self._chosen, begun), self.quorum, grid)
         else:
             self._plan_by(self._chosen, train_config or {}, grid)
             check_closing(self.app_config, evaluate_config or {})
@@ -230,8 +230,8 @@ class FedeKD(ProtectedStrategy):
         return result
 
     def _plan_by(self, chosen: Tree, train_config: Mapping[str, Any], grid: Grid | None) -> None:
-        self._reset(planning.plan_of(chosen, train_config), self.quorum, grid)
-        self.app_config = planning.config_of(chosen, train_config)
+        self._reset(app_plan.plan_of(chosen, train_config), self.quorum, grid)
+        self.app_config = app_plan.config_of(chosen, train_config)
 
     def _reads(self, key: str) -> bool:
         return key in ("server-round", "optimizer") or name_of(key) in training_in(self.app_config)
@@ -275,7 +275,7 @@ class FedeKD(ProtectedStrategy):
         if not self._grid and protects_updates(self.plan):
             raise SettingsError("privacy: a wrapper would alter masked or noised updates, so call FedeKD's own start")
         if not (self._grid or self.roster.nodes):
-            self._plan_by(merge(planning.UNDER_A_WRAPPER, self._chosen), config, None)
+            self._plan_by(merge(app_plan.UNDER_A_WRAPPER, self._chosen), config, None)
         if self._reads_config:
             self.app_config |= config  # a subclass may change it from round to round
         if self.stopped or (self._grid and server_round <= self.progress.round):

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedekd_app import tensorfile
 from fedekd_app.config.identity import first_difference
 from fedekd_app.config.plan import Plan
 from fedekd_app.errors import DamagedStateError, ForeignStateError, MissingStateError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.progress import Progress
-from fedekd_app.files import remove_scratch, round_files, round_in, set_aside
-from fedekd_app.tensorfile import Tensors, group, nest
+from fedekd_app.storage import tensorfile
+from fedekd_app.storage.files import remove_scratch, round_files, round_in, set_aside
+from fedekd_app.storage.tensorfile import Tensors, group, nest
 
 
 @dataclass(frozen=True)

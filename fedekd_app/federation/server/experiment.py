@@ -10,21 +10,21 @@ from typing import Any
 from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
-from fedekd_app import tensorfile
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FedeKDError, SettingsError, StateError
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.checkpoints import Checkpoints
-from fedekd_app.federation.server.loop import RoundLoop, initial_weights
 from fedekd_app.federation.server.progress import Progress
-from fedekd_app.files import round_files, unwritable
+from fedekd_app.federation.server.round_loop import RoundLoop, initial_weights
+from fedekd_app.inference.published_proxy import is_agreed_linear, read_proxy
 from fedekd_app.methods.registry import as_rehearsed
-from fedekd_app.reporting.earlier import going_on_from_earlier
+from fedekd_app.reporting.earlier_run import going_on_from_earlier
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.results import build_result
-from fedekd_app.site.published import is_agreed_linear, read_proxy
-from fedekd_app.tensorfile import Tensors, group
+from fedekd_app.reporting.run_result import build_result
+from fedekd_app.storage import tensorfile
+from fedekd_app.storage.files import round_files, unwritable
+from fedekd_app.storage.tensorfile import Tensors, group
 
 
 @dataclass

@@ -17,15 +17,15 @@ from fedekd_app.config.loading import cache_dir, expand, normalise, validate, wr
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
+from fedekd_app.federation.allowlist import CONFIG, METRICS
 from fedekd_app.federation.internals import is_simulation
-from fedekd_app.federation.server.exchanging import exchange
 from fedekd_app.federation.server.experiment import Experiment
-from fedekd_app.federation.vocabulary import CONFIG, METRICS
+from fedekd_app.federation.server.transport import exchange
 from fedekd_app.federation.wire import CENSUS
 from fedekd_app.reporting import ownership
-from fedekd_app.reporting.earlier import settings_to_run
+from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.results import describe_result
+from fedekd_app.reporting.run_result import describe_result
 
 _SWITCHES = ("resume", "rewind", "overwrite")
 _LAUNCH_KEYS = ("config", "out", "job", *_SWITCHES)
@@ -68,7 +68,7 @@ def _settings_of(job: Mapping[str, Any]) -> Settings:
 
 
 def _report(folder: RunFolder) -> None:
-    from fedekd_app.reporting.run_report import write_run_report
+    from fedekd_app.reporting.pages.run_report import write_run_report
 
     ownership.refuse_obstacles(folder.path, ownership.RUN_REPORT)
     write_run_report(folder.path)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from fedekd_app.tensorfile import Tensors, group, nest
+from fedekd_app.storage.tensorfile import Tensors, group, nest
 
 SiteMetrics = dict[str, dict[str, Any]]
 

@@ -10,9 +10,9 @@ from flwr.serverapp import Grid
 
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
-from fedekd_app.federation.server.exchanging import exchange
-from fedekd_app.federation.server.strategy import RoundStrategy, Updates
-from fedekd_app.federation.vocabulary import REFUSALS
+from fedekd_app.federation.allowlist import REFUSALS
+from fedekd_app.federation.server.round_strategy import RoundStrategy, Updates
+from fedekd_app.federation.server.transport import exchange
 from fedekd_app.federation.wire import read_masked, read_offer
 from fedekd_app.methods.registry import method_for, protects_updates
 from fedekd_app.privacy import fixedpoint

@@ -10,8 +10,8 @@ from flwr.serverapp import Grid
 
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
+from fedekd_app.federation.allowlist import ALLOWED_WORDS, METRICS, REFUSAL, REFUSALS, SITE
 from fedekd_app.federation.internals import is_simulation, node_names
-from fedekd_app.federation.vocabulary import ALLOWED_WORDS, METRICS, REFUSAL, REFUSALS, SITE
 from fedekd_app.federation.wire import BadReplyError, Refusal, read_metrics, refusal_in
 
 _POLL_SECONDS = 0.02

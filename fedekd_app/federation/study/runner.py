@@ -9,15 +9,15 @@ from pathlib import Path
 
 from flwr.serverapp import Grid
 
-from fedekd_app import tensorfile
 from fedekd_app.config.study import Cell, read_manifest
 from fedekd_app.errors import DamagedStateError, FederationError, StateError
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.federation.server.progress import Progress
-from fedekd_app.files import set_aside
 from fedekd_app.methods.registry import method_for
 from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.storage import tensorfile
+from fedekd_app.storage.files import set_aside
 
 # A cell's workers idle while its largest site finishes, so other cells fill the gaps.
 _CELLS_AT_ONCE = 3

@@ -1,0 +1,1 @@
+"""From a table in any format to cells, and from cells to values."""

@@ -1,0 +1,87 @@
+"""Finding a benchmark's official files, and fetching them where they are missing."""
+
+import hashlib
+import shutil
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import Request, build_opener, getproxies, proxy_bypass
+
+from rich.console import Console
+from rich.progress import wrap_file
+
+from fedekd_app.config.catalogue import MEDMNIST
+from fedekd_app.config.medmnist import medmnist_info
+from fedekd_app.errors import DataError
+from fedekd_app.storage.files import lock, replacing
+
+IDX_FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
+CIFAR_ARCHIVE, CIFAR_FOLDER = "cifar-10-python.tar.gz", "cifar-10-batches-py"
+DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
+_TIMEOUT_SECONDS = 30.0  # of silence, however long the whole takes
+
+
+class Remote(NamedTuple):
+    url: str
+    md5: str
+
+
+def benchmark_files(name: str, folder: Path, side: int = 28) -> list[Path]:
+    """The files that a benchmark is read from. One that is already there is never fetched or written beside."""
+    if name in MEDMNIST:
+        file = f"{name}_{side}.npz".replace("_28.", ".")
+        return [_find([folder, folder / "medmnist"], [file]) or _download(name, folder / file)]
+    if name == "fashion-mnist":
+        places = [folder, folder / "fashion-mnist", folder / "FashionMNIST" / "raw", DEBIAN_FASHION]
+        return [_find(places, [file, f"{file}.gz"]) or _download(name, folder / f"{file}.gz") for file in IDX_FILES]
+    if name == "cifar-10":
+        return [_find([folder], [CIFAR_FOLDER, CIFAR_ARCHIVE]) or _download(name, folder / CIFAR_ARCHIVE)]
+    return []
+
+
+def _find(places: list[Path], names: list[str]) -> Path | None:
+    return next((place / name for place in places for name in names if (place / name).exists()), None)
+
+
+def official(name: str, file: str) -> Remote:
+    if name in MEDMNIST:
+        size = file.removeprefix(name).removesuffix(".npz")
+        return Remote(medmnist_info()[name][f"url{size}"], medmnist_info()[name][f"MD5{size}"])
+    from torchvision.datasets import CIFAR10, FashionMNIST
+
+    if name == "cifar-10":
+        return Remote(CIFAR10.url, CIFAR10.tgz_md5)
+    return Remote(FashionMNIST.mirrors[0] + file, dict(FashionMNIST.resources)[file])
+
+
+def _download(name: str, path: Path) -> Path:
+    remote = official(name, path.name)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with lock(path.with_name(f".{path.name}.lock")):
+            if not path.exists():
+                with replacing(path) as scratch:
+                    _fetch(remote, scratch)
+    except (OSError, ValueError, HTTPException) as error:
+        address, reason = urlsplit(remote.url), getattr(error, "reason", error)
+        cause = f"no answer for {_TIMEOUT_SECONDS:g} s" if isinstance(reason, TimeoutError) else error
+        variable = f"{address.scheme}_proxy"
+        proxied = address.scheme in getproxies() and not proxy_bypass(address.netloc)
+        route = f"through the proxy in {variable}" if proxied else f"with no proxy, which {variable} would name"
+        raise DataError(
+            f"could not download {path.name} {route} ({cause}). Fetch {remote.url}, whose MD5 is {remote.md5}, "
+            f"and put it in {path.parent} as {path.name}"
+        ) from error
+    return path
+
+
+def _fetch(remote: Remote, path: Path) -> None:
+    request = Request(remote.url, headers={"User-Agent": "fedekd"})
+    with build_opener().open(request, timeout=_TIMEOUT_SECONDS) as answer, path.open("w+b") as file:
+        bar: dict[str, Any] = {"description": path.name, "console": Console(stderr=True), "disable": not answer.length}
+        with wrap_file(answer, answer.length or 0, **bar) as source:
+            shutil.copyfileobj(source, file)
+        file.seek(0)
+        if hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() != remote.md5:
+            raise ValueError("what came is cut short, or is another file")

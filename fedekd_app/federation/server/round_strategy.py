@@ -1,0 +1,289 @@
+"""The server's side of every exchange, as Flower strategy hooks."""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+from safetensors.torch import save_file
+
+from fedekd_app.config.plan import Plan, sample_size
+from fedekd_app.errors import FederationError
+from fedekd_app.federation import notices
+from fedekd_app.federation.allowlist import ARRAYS, CONFIG
+from fedekd_app.federation.client.egress import size_of
+from fedekd_app.federation.server.progress import Progress, SiteMetrics
+from fedekd_app.federation.server.roster import Roster
+from fedekd_app.federation.wire import BadReplyError, Request, read_metrics, read_weights, to_record, to_tensors
+from fedekd_app.methods.averaging import Payloads
+from fedekd_app.methods.registry import ignored_settings, method_for
+from fedekd_app.seeds import derive
+from fedekd_app.site.fold_packs import pack, unpack
+from fedekd_app.site.patience import stalled
+from fedekd_app.site.updates import floats, integers, update_like
+from fedekd_app.storage.files import replacing
+from fedekd_app.storage.tensorfile import Tensors
+
+#: By site: its floating-point weights, and its integer buffers.
+Updates = dict[str, tuple[Tensors, Tensors]]
+
+
+@dataclass(frozen=True)
+class Quorum:
+    #: The sites that belong, or None where any may join.
+    names: Sequence[str] | None
+    #: The fewest sites to start with, to ask in a round, and to accept replies from.
+    to_start: int
+    to_sample: int
+    to_aggregate: int
+
+
+@dataclass
+class Exchange:
+    """One round's messages, and what came of them."""
+
+    weights: Tensors = field(default_factory=dict)
+    #: The keys, shapes and types that an update must have.
+    like: Tensors = field(default_factory=dict)
+    sent: dict[str, Message] = field(default_factory=dict)
+    metrics: SiteMetrics = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    bytes_up: int = 0
+    bytes_down: int = 0
+    #: Under [privacy], a round may end with no update, and the next one starts from the same weights.
+    lost: bool = False
+
+    def send(self, messages: dict[str, Message]) -> list[Message]:
+        self.sent = messages
+        self.bytes_down += sum(size_of(message.content) for message in messages.values())
+        return list(messages.values())
+
+    def row(self, round: int, seconds: float) -> dict[str, Any]:
+        """Its line in rounds.jsonl."""
+        row = {"round": round, "seconds": seconds, "bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
+        lost = {"lost": True} if self.lost else {}
+        return row | {"finished_at": time.time(), "sites": self.metrics, "left_out": self.left_out} | lost
+
+
+class RoundStrategy(Strategy):
+    """One exchange a round: a message triggers the backward step with the global proxy, then the next forward step.
+
+    Flower's wrappers call only the five hooks, so the handshake happens in the first `configure_train`,
+    and the closing exchange is the last round's `configure_evaluate`.
+    """
+
+    def __init__(self, plan: Plan, quorum: Quorum, progress: Progress | None = None, simulation: str = "{}") -> None:
+        self.plan, self.quorum, self.simulation = plan, quorum, simulation
+        self.progress = progress or Progress()
+        self.roster = Roster(quorum.names, counted=not plan.privacy.epsilon)
+        self.exchange = Exchange()
+        #: The first broadcast. It goes with every greeting, since a site's alone arm starts from it.
+        self.initial: Tensors = {}
+        #: A plug-in's own config. It goes with every message, since one handler reads them all.
+        self.app_config: dict[str, Any] = {}
+
+    @property
+    def stopped(self) -> bool:
+        """Whether early stopping leaves only the closing exchange to do."""
+        return stalled(self.plan, self.progress.mean_scores)
+
+    def summary(self) -> None:
+        notices.say(f"{self.plan.method}, experiment {self.progress.experiment}")
+
+    def handshake(self, grid: Grid, *, wanted: int, needed: int, among: Sequence[str] | None = None) -> list[str]:
+        """Greet any node not yet known, and return the sites that are online."""
+        progress = self.progress
+
+        def greeting(node: int) -> Message:
+            request = self._request(list(progress.introductions), buffers=_as_json(integers(self.initial)))
+            config = ConfigRecord({**self.app_config, **request.config()})
+            content = RecordDict({ARRAYS: to_record(floats(self.initial)), CONFIG: config})
+            return Message(content, node, MessageType.QUERY)
+
+        timeout = self.plan.federation.start_timeout
+        present = self.roster.assemble(grid, greeting, timeout, wanted=wanted, needed=needed, among=among)
+        progress.introductions |= self.roster.introductions
+        progress.mean_samples = progress.mean_samples or fmean(map(_size, progress.introductions.values()))
+        return present
+
+    def begin(self, grid: Grid) -> list[str]:
+        wanted = len(self.quorum.names or ()) or max(self.quorum.to_start, len(self.progress.introductions))
+        return self.handshake(grid, wanted=wanted, needed=self.quorum.to_start)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if server_round > self.plan.rounds:
+            raise FederationError(
+                f"the strategy was told num_rounds={self.plan.rounds}, and this is round {server_round}"
+            )
+        if not self.roster.nodes:  # under Flower's own `start`, this is the first that we hear of the run
+            self.initial = self.initial or to_tensors(arrays)
+            if ignored := ignored_settings(self.plan):
+                notices.warn(ignored)
+        self._set_buffers_aside(arrays)
+        fewest = self.quorum.to_aggregate
+        present = self.handshake(grid, wanted=fewest, needed=fewest) if self.roster.nodes else self.begin(grid)
+        chosen = self._sample(present, server_round, self.plan.federation.fraction, self.quorum.to_sample)
+        return self._send(chosen, server_round, MessageType.TRAIN, arrays, config)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        progress, exchange = self.progress, self.exchange
+        if not (updates := self._collect(server_round, replies)):
+            progress.round, exchange.lost = server_round, True
+            exchange.metrics.clear()
+            return None, None
+        weights, buffers = zip(*updates.values(), strict=True)
+        sizes = [_size(progress.introductions[name]) for name in updates]
+        progress.note_scores(exchange.metrics)
+        last = server_round == self.plan.rounds
+        combined = self._aggregate(weights, sizes, last=last) if exchange.like else {}
+        progress.buffers |= {key: torch.stack([site[key] for site in buffers]).amax(0) for key in buffers[0]}
+        progress.accepted |= dict.fromkeys(updates, server_round)
+        progress.round = server_round
+        return to_record(combined), weighted_means(exchange.metrics)
+
+    def _collect(self, round: int, replies: Iterable[Message]) -> Updates:
+        like = self.exchange.like
+        updates = dict(self._accept(replies, lambda reply: read_weights(reply, floats(like), integers(like))))
+        if len(updates) < self.quorum.to_aggregate:
+            count = f"{len(updates)} of the {self.quorum.to_aggregate}"
+            raise FederationError(f"round {round} has {count} replies that it needs: {self._causes()}")
+        return updates
+
+    def _causes(self) -> str:
+        away = {name: "is offline" for name in self.quorum.names or () if name not in self.roster.nodes}
+        return "; ".join(f"{name} {why}" for name, why in (away | self.exchange.left_out).items())
+
+    def _aggregate(self, updates: Sequence[Tensors], sizes: list[int], *, last: bool) -> Tensors:
+        """The method's rule, on each fold apart."""
+        method, progress = method_for(self.plan), self.progress
+        sites = len(self.quorum.names or progress.introductions)
+        folds = zip(
+            *(unpack(x, self.plan.cross_validation) for x in (progress.server_state, self.exchange.weights, *updates)),
+            strict=True,
+        )
+        steps = [
+            method.aggregate(state, Payloads(sent, replies, sizes, sites, last)) for state, sent, *replies in folds
+        ]
+        progress.server_state = pack([state for state, _ in steps])
+        return pack([broadcast for _, broadcast in steps])
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if server_round < self.plan.rounds:
+            self.exchange = Exchange()
+            return []
+        unclosed = [name for name in self.handshake(grid, wanted=1, needed=1) if name not in self.progress.closed]
+        return self._send(unclosed, server_round + 1, MessageType.EVALUATE, arrays, config)
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        if not dict(self._accept(replies, lambda reply: None)):
+            return None
+        self.progress.closed |= self.exchange.metrics
+        return weighted_means(self.exchange.metrics)
+
+    def save_proxy(self, path: Path, weights: Tensors) -> None:
+        """From the last broadcast's floating-point weights."""
+        plan = self.plan
+        last = unpack(weights | self.progress.buffers, plan.cross_validation)[-1]
+        with replacing(path) as scratch:
+            about = {"format_version": "1", "method": plan.method, "round": str(self.progress.round)}
+            save_file(method_for(plan).published(last), scratch, about)
+
+    def _sample(self, present: list[str], round: int, fraction: float, fewest: int) -> list[str]:
+        count = sample_size(len(present), fraction, fewest)
+        return sorted(present, key=lambda name: derive(self.plan.seed, "sample", round, name))[:count]
+
+    def _set_buffers_aside(self, arrays: ArrayRecord) -> None:
+        """In place, since a wrapper holds this very record and compares it with each reply, array by array."""
+        for key in [key for key, array in arrays.items() if not array.dtype.startswith("float")]:
+            self.progress.buffers[key] = torch.from_numpy(arrays.pop(key).numpy())
+
+    def _request(self, names: Sequence[str], **fields: Any) -> Request:
+        progress = self.progress
+        return Request(
+            experiment=progress.experiment,
+            plan=self.plan.model_dump_json(),
+            simulation=self.simulation,
+            encoder=self.roster.encoder,
+            accepted=json.dumps({name: progress.accepted.get(name, 0) for name in names}),
+            precisions=json.dumps({name: progress.introductions[name].get("precision") for name in names}),
+            **fields,
+        )
+
+    def _send(
+        self, names: list[str], round: int, kind: str, arrays: ArrayRecord, config: ConfigRecord
+    ) -> list[Message]:
+        weights = to_tensors(arrays)
+        self.exchange = Exchange(weights, update_like(self.plan, weights | self.progress.buffers))
+        return self.exchange.send(self._messages(names, round, kind, arrays, config))
+
+    def _messages(
+        self, names: Iterable[str], round: int, kind: str, arrays: ArrayRecord, config: ConfigRecord, cohort: str = ""
+    ) -> dict[str, Message]:
+        progress = self.progress
+        common = {"round": round, "mean_samples": progress.mean_samples, "buffers": _as_json(progress.buffers)}
+
+        def message(name: str) -> Message:
+            request = self._request([name], cohort=cohort, **common).config()
+            own = ConfigRecord({**self.app_config, **config, **request, "server-round": min(round, self.plan.rounds)})
+            content = RecordDict({ARRAYS: arrays, CONFIG: own})
+            return Message(
+                content, self.roster.nodes[name], kind, group_id=str(round), ttl=self.plan.federation.round_timeout
+            )
+
+        # The largest sites go first, so that none is still at work when the others have finished.
+        order = sorted(names, key=lambda name: -_size(progress.introductions[name]))
+        return {name: message(name) for name in order}
+
+    def _accept(self, replies: Iterable[Message], read: Callable[[Message], Any]) -> Iterator[tuple[str, Any]]:
+        """The sound replies to this exchange's own messages, by name. A late reply answers none of them."""
+        exchange = self.exchange
+        answers = {reply.metadata.reply_to_message_id: reply for reply in replies}
+        for name, message in sorted(exchange.sent.items()):
+            try:
+                if (reply := answers.get(message.metadata.message_id)) is None:
+                    raise BadReplyError("did not answer in time")
+                metrics = read_metrics(reply, name, counted=self.roster.counted and name not in exchange.metrics)
+                declared = _size(self.progress.introductions[name])
+                if metrics.get("num-examples", declared) != declared:
+                    raise BadReplyError(
+                        f"reported {metrics['num-examples']} training samples after declaring {declared}"
+                    )
+                content = read(reply)
+            except BadReplyError as error:
+                exchange.left_out[name] = str(error)
+                notices.warn(f"site {name} {error}; it is left out of this exchange")
+                continue
+            exchange.metrics.setdefault(name, metrics)
+            exchange.bytes_up += size_of(reply.content)
+            yield name, content
+
+
+def _size(site: Mapping[str, Any]) -> int:
+    """Under ε a deployed site gives no count, and sites weigh the same."""
+    return int(site.get("num-examples", 1))
+
+
+def _as_json(buffers: Tensors) -> str:
+    return json.dumps({key: value.tolist() for key, value in buffers.items()})
+
+
+def weighted_means(metrics: SiteMetrics) -> MetricRecord:
+    """Each metric over the sites that reported it, weighted by training samples. Counts are summed."""
+    record = MetricRecord()
+    for key in sorted({key for site in metrics.values() for key in site if not key.startswith("delta-")}):
+        values, sizes = zip(*((site[key], _size(site)) for site in metrics.values() if key in site), strict=True)
+        record[key] = sum(values) if key.startswith("num-") else fmean(values, sizes)
+    return record

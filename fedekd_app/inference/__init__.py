@@ -1,0 +1,1 @@
+"""A finished model: its folder, its encoder, prediction, evaluation and ONNX."""

@@ -1,0 +1,279 @@
+"""Using an exported model, with no Flower running."""
+
+import csv
+import itertools
+import logging
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from fedekd_app.config.loading import validate
+from fedekd_app.config.sections import Task
+from fedekd_app.config.site import Site
+from fedekd_app.data import identifiers, unused
+from fedekd_app.data.images.image_files import decode, fit_array, warn_of_blanks, warn_of_skipped
+from fedekd_app.data.images.npz import channels_last
+from fedekd_app.data.images.pictures import Shape, blank
+from fedekd_app.data.scaling import encode_rows, target_scale
+from fedekd_app.data.tables.delimited import SHEETS
+from fedekd_app.data.text import id_key
+from fedekd_app.errors import DataError
+from fedekd_app.evaluation.metrics import chances
+from fedekd_app.evaluation.scores import named
+from fedekd_app.inference.export import Exported
+from fedekd_app.models.encoders import Encoded
+from fedekd_app.storage.files import write_csv
+from fedekd_app.training.engine import Engine
+from fedekd_app.training.images import to_inputs
+
+if TYPE_CHECKING:
+    from fedekd_app.data.tables.sheets import Sheet
+
+_VALUES_AT_ONCE = 2**20  # of input; a model's activations take hundreds of times as much memory
+
+#: Some inputs' ids, and those inputs as they are stored for training.
+Batch = tuple[list[str], np.ndarray]
+
+log = logging.getLogger("fedekd.site")
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One entry for each input, in the inputs' order."""
+
+    #: A file's name, or a row's number counted from 0 below the header, empty rows included.
+    ids: list[str]
+    #: Class names; or the labels that are called, joined by `|`; or values in the target's units.
+    predictions: list[Any]
+    classes: tuple[str, ...] = ()
+    #: Inputs × classes, or None for regression.
+    probabilities: np.ndarray | None = None
+    #: Whether each input lies outside what the model was trained on.
+    outside: np.ndarray | None = None
+    #: Where it does: the columns, or an image's properties, joined by `|`. It is "" for an input that does not.
+    outside_in: list[str] | None = None
+    #: Each input's patient, if the input names them as the model's site did.
+    patients: list[str] | None = None
+
+    def to_csv(self, path: str | Path) -> None:
+        columns = {"id": self.ids, "prediction": self.predictions}
+        if self.probabilities is not None:
+            columns |= {f"p_{name}": own for name, own in zip(self.classes, self.probabilities.T.tolist(), strict=True)}
+        columns |= {name: own for name, own in (("patient", self.patients), ("outside", self.outside_in)) if own}
+        write_csv(Path(path), itertools.chain([columns], zip(*columns.values(), strict=True)))
+
+
+def holds_predictions(path: Path) -> bool:
+    """Whether this is exactly what `to_csv` writes for classes: every digit kept, and nothing added or corrected.
+
+    A mark under `outside` could be a reviewer's note, so a file that has one is not known by its content.
+    """
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        header = file.readline(2**20)
+        if not re.fullmatch(r'id,prediction(,p_[^,"]*|,"p_.*"){2,}((,patient)?,outside)?\r\n', header):
+            return False
+        names = next(csv.reader([header]))
+        classes = [name.removeprefix("p_") for name in names if name.startswith("p_")]
+
+        def intact(row: list[str]) -> bool:
+            shares = row[2 : 2 + len(classes)]
+            return (
+                len(row) == len(names)
+                and not (names[-1] == "outside" and row[-1])
+                and [repr(float(text)) for text in shares] == shares
+                and dict(zip(classes, map(float, shares), strict=True))[row[1]] == max(map(float, shares))
+            )
+
+        try:
+            return all(map(intact, csv.reader(file)))
+        except (ValueError, KeyError, csv.Error):
+            return False
+
+
+def predict(
+    model_dir: str | Path,
+    inputs: str | Path | np.ndarray,
+    *,
+    code_dir: str | Path | None = None,
+    trust_code: bool = False,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    image_dir: str | Path | None = None,
+    window: tuple[float, float] | None = None,
+) -> Predictions:
+    """Predict with a site's exported model, in float32 on the CPU.
+
+    Parameters
+    ----------
+    model_dir : str or Path
+        The site's `model` folder.
+    inputs : str, Path or numpy.ndarray
+        An image, a folder of images, a table that lists images, a table, or uint8 images
+        (N×H×W or N×H×W×C) as an array or an `.npy` file.
+    code_dir, trust_code : optional
+        As for `load_model`. A `module:factory` model needs one of them.
+    decimal, encoding, sheet, image_dir, window : optional
+        As the site's keys of these names, for files that are saved differently from its training data.
+    """
+    exported = Exported.open(Path(model_dir))
+    task = exported.task
+    network = exported.blend(None, Path(code_dir) if code_dir else None, trust_code)
+    given: dict[str, Any] = {"decimal": decimal, "encoding": encoding, "sheet": sheet, "window": window}
+    given["image-dir"] = image_dir and Path(image_dir).absolute()
+    reading = validate(Site, exported.reading.model_dump() | {key: value for key, value in given.items() if value})
+    warn_of_units(exported, reading)
+    source = inputs if isinstance(inputs, np.ndarray) else Path(inputs)
+    batches, patients = _read(exported, reading, source)
+    ids, outputs, outside = outputs_of(exported, network, batches)
+    if not ids:
+        raise DataError(f"{'the array' if isinstance(inputs, np.ndarray) else inputs} holds no images")
+    return Predictions(
+        ids,
+        named(task, exported.point.calls(task.kind, outputs)),
+        task.classes,
+        None if task.regression else chances(task.kind, outputs),
+        np.array([bool(names) for names in outside]),
+        ["|".join(names) for names in outside],
+        [patients[name] for name in ids] if any(patients.values()) else None,
+    )
+
+
+def warn_of_units(exported: Exported, reading: Site) -> None:
+    """Another hospital's file may well be in other units, and nothing in it would say so."""
+    if columns := [name for name, own in exported.reading.units.items() if reading.units.get(name) == own]:
+        log.warning(
+            "%s is taken to be in the units of the site %s, and is converted as that site's was",
+            *(", ".join(columns), exported.card["site"]),
+        )
+
+
+def outputs_of(
+    exported: Exported, network: torch.nn.Module, batches: Iterable[Batch]
+) -> tuple[list[str], np.ndarray, list[list[str]]]:
+    """The ids, the logits or values in the target's units, and how each input is unlike the training samples."""
+    task, model, ranges = exported.task, Engine().frozen(network), exported.ranges
+    ids, parts, measured, blanks = [], [], [], []
+    features: list[torch.Tensor] = []
+    if isinstance(network, Encoded):
+        network.encoder.register_forward_hook(lambda _, inputs, outputs: features.append(outputs))
+    for names, batch in batches:
+        ids += names
+        parts.append(model(to_inputs(torch.tensor(batch))))
+        encoded = ranges.measure_features(torch.cat(features).numpy()) if features else {}
+        measured.append(ranges.measure(task, exported.scaling, batch) | encoded)
+        features.clear()
+        blanks += [name for name, image in zip(names, batch, strict=True) if blank(image)] if task.image else []
+    if not ids:
+        return [], np.zeros(0), []
+    warn_of_blanks(blanks, len(ids))
+    centre, scale = target_scale(task, exported.scaling) if task.regression else (0.0, 1.0)
+    return ids, torch.cat(parts).double().numpy() * scale + centre, ranges.outside(task, ids, measured)
+
+
+def stored_batches(exported: Exported, ids: list[str], inputs: np.ndarray) -> Iterator[Batch]:
+    """Of decoded images, or of a table's rows as they were read."""
+    task, size = exported.task, _batch_size(exported.task)
+    if exported.reader_version == 1 and not task.image:
+        _merge_categories(task, inputs := inputs.copy())
+    if exported.unused:
+        blank = unused.blank_columns(task, inputs, np.arange(len(ids)))
+        for column in (column for column in exported.unused if column not in blank):
+            log.warning("column %r was blank in all of this model's training rows, so its values are ignored", column)
+    for rows in np.split(np.arange(len(ids)), range(size, len(ids), size)):
+        batch = inputs[rows] if task.image else encode_rows(task, exported.scaling, inputs, rows)
+        yield [ids[row] for row in rows], unused.blanked(task, exported.unused, batch)
+
+
+def open_table(exported: Exported, reading: Site, source: Path) -> tuple["Sheet", Task]:
+    """The sheet, and the task without any unused columns that it lacks."""
+    from fedekd_app.data.tables.sheets import read_sheet
+
+    sheet = read_sheet(source, reading, [[name] for name in exported.task.columns if name not in exported.unused])
+    return sheet, unused.without(exported.task, [name for name in exported.unused if sheet.find(name) is None])
+
+
+def _batch_size(task: Task) -> int:
+    return max(1, _VALUES_AT_ONCE // math.prod(task.input_shape))
+
+
+def _read(exported: Exported, reading: Site, source: Path | np.ndarray) -> tuple[Iterator[Batch], dict[str, str]]:
+    """The inputs, and the patient of each id where there are any."""
+    from fedekd_app.data import sources  # which brings pandas, and importing `predict` should not
+    from fedekd_app.data.tables.rows import read_rows
+
+    task, size = exported.task, _batch_size(exported.task)
+    if isinstance(source, Path) and not source.exists():
+        raise DataError(f"{source} does not exist")
+    if not task.image:
+        if isinstance(source, np.ndarray):
+            raise DataError("this model takes a table: pass the path of a CSV file")
+        sources.check_kind(source, task)
+        sheet, present = open_table(exported, reading, source)
+        sheet, rows = read_rows(sheet, present)
+        batches = stored_batches(exported, sheet.ids, unused.widened(task, present, rows))
+        return batches, dict(zip(sheet.ids, _patients_in(sheet, present), strict=False))
+    if isinstance(source, np.ndarray) or source.suffix.lower() == ".npy":
+        images = channels_last(source, "the array") if isinstance(source, np.ndarray) else sources.open_npy(source)
+        shape, ids = task.image, list(map(str, range(len(images))))
+        starts = range(0, len(images), size)
+        return ((ids[at : at + size], fit_array(images[at : at + size], shape)) for at in starts), {}
+    names, files = sources.list_images(source, reading)
+    pictures = _pictures(names, files, task.image, reading, exported.reader_version)
+    groups = iter(lambda: list(itertools.islice(pictures, size)), [])
+    batches = (([name for name, _ in some], np.array([pixels for _, pixels in some])) for some in groups)
+    return batches, _patients_of_images(exported, source, reading, names)
+
+
+def _patients_in(sheet: "Sheet", task: Task) -> list[str]:
+    """From the column that the model's site named or would have found. New inputs need not have it."""
+    from fedekd_app.data.patients import patient_column
+
+    site = sheet.site
+    if site.patient:
+        columns = [sheet.find(name) for name in ([site.patient] if isinstance(site.patient, str) else site.patient)]
+    else:
+        columns = [patient_column(sheet, [at for name in task.columns if (at := sheet.find(name)) is not None])]
+    cells = [sheet.text(column).tolist() for column in columns if column is not None]
+    return identifiers.written(site.patient_pattern, *cells) if len(cells) == len(columns) else []
+
+
+def _patients_of_images(exported: Exported, source: Path, reading: Site, names: list[str]) -> dict[str, str]:
+    from fedekd_app.data.images.image_lists import listed_images
+
+    if source.suffix.lower() in SHEETS and source.is_file() and reading.patient is not False:
+        sheet = open_table(exported, reading, source)[0]
+        if _patients_in(sheet, exported.task):
+            if reading.image_column and sheet.find(reading.image_column) is None:
+                sheet = replace(sheet, site=reading.model_copy(update={"image_column": None}))
+            return dict(zip(names, _patients_in(listed_images(sheet)[0], exported.task), strict=True))
+    if not reading.patient_pattern or reading.patient:
+        return {}
+    found = identifiers.matched(reading.patient_pattern, names, [name.rpartition("/")[2] for name in names])
+    return dict(zip(names, found, strict=True))
+
+
+def _pictures(
+    names: list[str], files: list[Path], shape: Shape, reading: Site, version: int
+) -> Iterator[tuple[str, np.ndarray]]:
+    skipped = []
+    for name, picture in zip(names, decode(files, shape, reading, version), strict=True):
+        if isinstance(picture, str):
+            skipped.append(picture)
+        else:
+            yield name, picture.pixels
+    warn_of_skipped(skipped, len(files))
+
+
+def _merge_categories(task: Task, table: np.ndarray) -> None:
+    """Version 1 of the reader took categories such as 250 and 250.0 for the later of the two, so its models do."""
+    for codes, names in zip(table.T[len(task.numeric) :], task.categorical.values(), strict=True):
+        last = {id_key(name): code for code, name in enumerate(names)}
+        known = ~np.isnan(codes)
+        codes[known] = np.array([last[id_key(name)] for name in names])[codes[known].astype(int)]

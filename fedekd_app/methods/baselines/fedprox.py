@@ -1,0 +1,33 @@
+"""FedProx (Li et al., 2020): FedAvg with the penalty (μ/2) ‖w − θ‖²."""
+
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+
+from fedekd_app.methods.fedavg import FedAvgConfig, FedAvgMethod, Penalty
+from fedekd_app.methods.interface import SiteRound, State
+from fedekd_app.methods.settings import Key
+from fedekd_app.storage.tensorfile import Tensors
+
+
+def squared_distance(model: nn.Module, anchor: Tensors) -> Tensor:
+    parts = [nn.functional.mse_loss(w, anchor[name], reduction="sum") for name, w in model.named_parameters()]
+    return torch.stack(parts).sum()
+
+
+def laid_out_like(model: nn.Module, weights: Tensors) -> Tensors:
+    """On the parameters' device and in their memory order, so that a step spends nothing on converting."""
+    return {name: torch.empty_like(w).copy_(weights[name]) for name, w in model.named_parameters()}
+
+
+class FedProxConfig(FedAvgConfig):
+    mu: Annotated[float, Key("baseline.mu")]
+
+
+class FedProxMethod(FedAvgMethod[FedProxConfig]):
+    Config = FedProxConfig
+
+    def penalty(self, state: State, broadcast: Tensors, site: SiteRound) -> Penalty:
+        anchor = laid_out_like(state.private.model, broadcast)
+        return lambda: self.config.mu / 2 * squared_distance(state.private.model, anchor)

@@ -1,0 +1,145 @@
+"""The result that a run ends with, as stored and as printed."""
+
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from fedekd_app import __version__
+from fedekd_app.config.defaults import migrated
+from fedekd_app.config.settings import Settings
+from fedekd_app.evaluation.intervals import UNCLEAR, is_negligible
+from fedekd_app.evaluation.metrics import METRICS
+from fedekd_app.evaluation.results import SiteResult, Summary
+from fedekd_app.reporting.display import Display, answer, headline, remark
+from fedekd_app.storage.files import RESULT_VERSION, read_versioned
+
+Json = dict[str, Any]
+
+
+def underscored(figures: Mapping[str, Any]) -> Json:
+    return {key.replace("-", "_"): value for key, value in figures.items()}
+
+
+def build_result(
+    settings: Settings,
+    experiment: str,
+    introductions: Mapping[str, Json],
+    closed: Mapping[str, Json],
+    rounds: list[Json],
+    error: str | None,
+) -> Json:
+    metric = METRICS[settings.task.metric]
+    misbehaving = {*settings.stress.shuffled_labels, *settings.stress.noise_proxy}
+    sites = {
+        name: SiteResult.of(metric, introductions[name] | closed[name], honest=name not in misbehaving)
+        for name in sorted(closed)
+    }
+    packages = {name: version(name) for name in ("flwr", "torch", "numpy")}
+    return {
+        "format_version": RESULT_VERSION,
+        "status": "failed" if error else "completed",
+        "error": error,
+        "experiment": experiment,
+        "config": settings.model_dump(mode="json"),
+        "versions": {"fedekd": __version__, "python": platform.python_version(), **packages},
+        "metric": metric.name,
+        "absent": [name for name in settings.site_names if name not in closed],
+        **_stored(sites, Summary.of(metric, sites, independent=not settings.shared_test_set)),
+        "rounds": rounds,
+    }
+
+
+def _stored(sites: Mapping[str, SiteResult], summary: Summary) -> Json:
+    dumped = {name: site.model_dump(mode="json") for name, site in sites.items()}
+    # A site that has no blend has no such key, rather than a null.
+    listed = {
+        name: {key: site[key] for key in site if site[key] or key != "predictor"} for name, site in dumped.items()
+    }
+    return {"sites": listed, "summary": summary.model_dump(mode="json")}
+
+
+def read_result(path: Path) -> Json:
+    """One of format version 1 compared each site with its twin, and called any Δ on the wrong side "harmed"."""
+    result = read_versioned(path, RESULT_VERSION)
+    if result["format_version"] > 1:
+        return result
+    metric, sites = METRICS[result["metric"]], {}
+    for name, site in result["sites"].items():
+        local = site["local_score"]
+        added = {"baseline": None if local is None else "twin", "twin_score": local}
+        sites[name] = SiteResult(**site | added | {metric.key: site["score"], f"local_{metric.key}": local})
+    return result | {"config": migrated(result["config"])} | _stored(sites, Summary.of(metric, sites))
+
+
+def typed(result: Json) -> tuple[dict[str, SiteResult], Summary]:
+    """Release 0.2 judged a Δ by its sign alone, so its size is judged here."""
+    metric, summary = METRICS[result["metric"]], result["summary"]
+
+    def sized(stored: Json, alone: float | None) -> Json:
+        negligible = result["format_version"] > 1 and is_negligible(metric, stored["delta_interval"], alone)
+        return stored | {"verdict": UNCLEAR, "negligible": True, "patients_needed": None} if negligible else stored
+
+    sites = {name: SiteResult(**sized(site, site["local_score"])) for name, site in result["sites"].items()}
+    return sites, Summary(**sized(summary, summary["mean_local_score"]))
+
+
+def describe_round(row: Json, settings: Settings) -> str:
+    show = Display.of(settings.task.metric)
+    parts = [f"round {row['round']}/{settings.rounds}", f"{row['seconds']:.1f} s", f"{len(row['sites'])} site(s)"]
+    parts[2:] = ["lost"] if row.get("lost") else parts[2:]
+    for label, key in ((f"validation {show.label}", "val-score"), ("alone", "val-local-score")):
+        if values := [site[key] for site in row["sites"].values() if key in site]:
+            parts.append(f"{label} {show.score(fmean(values))}")
+    return "  ".join(parts)
+
+
+def describe_result(result: Json) -> str:
+    show, (sites, summary) = Display.of(result["metric"]), typed(result)
+    if withheld(sites):
+        return describe_privacy(result)
+    rows = [["site", "train", show.label, "alone", show.delta_label, "95% interval", "joining"]]
+    for name, site in sites.items():
+        scores = [show.score(site.score), show.score(site.local_score), show.delta(site.delta)]
+        rows.append([name, str(site.n_train), *scores, show.interval(site.delta_interval), answer(site)])
+    means = [show.score(summary.mean_score), show.score(summary.mean_local_score), show.delta(summary.avg_delta)]
+    lines = [aligned([*rows, ["site mean", "", *means, show.interval(summary.delta_interval), answer(summary)]])]
+    if summary.verdict:
+        lines.append(headline(answer(summary), "the sites on average"))
+    if summary.verdict == UNCLEAR and not summary.negligible:
+        lines[-1] += f". {remark(summary)}"
+    if again := {name: site for name, site in sites.items() if site.previous_score is not None}:
+        rows = [["site", "previous", "now", "keeps"]]
+        for name, site in again.items():
+            kept = "the previous model" if site.kept_previous else "the new model"
+            rows.append([name, show.score(site.previous_score), show.score(site.score), kept])
+        lines += ["Against the earlier run, on the same test patients. Validation data chose:", aligned(rows)]
+    if any(site.baseline == "twin" for site in sites.values()):
+        lines.append("Sites that finished under release 0.1 are compared with their plain twin, not with an alone arm")
+    return "\n".join(filter(None, [*lines, describe_privacy(result)]))
+
+
+def withheld(sites: Mapping[str, SiteResult]) -> bool:
+    return any(site.n_train is None for site in sites.values())
+
+
+def describe_privacy(result: Json) -> str:
+    privacy, sites = result["config"].get("privacy", {}), typed(result)[0]
+    sentences = ["The coordinator saw only sums of the sites' updates."] if privacy.get("secure-sum") else []
+    if spent := [site.epsilon for site in sites.values() if site.epsilon is not None]:
+        sentences.append(f"No site spent more than ε = {max(spent):.3g}, at δ = {privacy['delta']:g}.")
+        sentences.append(
+            "Each site's counts, scores and verdict stay at the site."
+            if withheld(sites)
+            else "These exact counts and scores are outside that guarantee: only a simulation shows them."
+        )
+    return " ".join(sentences)
+
+
+def aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    )

@@ -1,0 +1,1 @@
+"""A site whose data and models come from settings, and not from a Flower app."""

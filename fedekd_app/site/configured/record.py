@@ -1,0 +1,135 @@
+"""What a site keeps for its own report. It holds samples and per-sample values, and never leaves."""
+
+import base64
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedekd_app import __version__
+from fedekd_app.config.plan import Plan
+from fedekd_app.config.sections import Task
+from fedekd_app.data.site_data import Split
+from fedekd_app.distill.tasks import OBJECTIVES
+from fedekd_app.evaluation.metrics import Labels, chances
+from fedekd_app.evaluation.operating_point import OperatingPoint
+from fedekd_app.evaluation.scored import Scored
+from fedekd_app.evaluation.scores import named
+from fedekd_app.site.outcome import Outcome
+from fedekd_app.storage import tensorfile
+from fedekd_app.storage.files import VERDICT_VERSION, write_csv
+from fedekd_app.storage.tensorfile import group, nest
+
+VERDICT, OUTPUTS = "verdict.json", "state/outputs.safetensors"
+_DISAGREEMENTS = 12
+_THUMBNAIL = (128, 128)
+
+
+def predictor_folder(home: Path, arm: str, fold: int | None) -> Path:
+    """Where the "final" or "alone" predictor of a fold, or of the exported fit, is kept for next month's to meet."""
+    if fold is None:
+        return home / ("model" if arm == "final" else "state/alone")
+    return home / "state" / f"fold-{fold + 1}{'' if arm == 'final' else '-alone'}"
+
+
+def record_of(name: str, plan: Plan, outcome: Outcome, trained: int, test: Split | None) -> dict[str, Any]:
+    """The part of verdict.json that no threshold changes."""
+    assert outcome.test
+    return {
+        "format_version": VERDICT_VERSION,
+        "release": __version__,
+        "site": name,
+        "method": plan.method,
+        "metric": plan.task.metric,
+        "folds": plan.folds,
+        "privacy": plan.privacy.model_dump(),
+        "classes": plan.task.classes,
+        "sizes": {"train": trained, "validation": len(outcome.validation or ()), "test": len(outcome.test)},
+        "weighted": outcome.test.labels.weights is not None,
+        "metrics": outcome.metrics,
+        "history": outcome.history,
+        "disagreements": _disagreements(plan.task, test, outcome.test.outputs) if test else [],
+    }
+
+
+def write_samples(path: Path, task: Task, test: Scored, calls: np.ndarray) -> None:
+    labels = test.labels
+    weights = np.ones(len(test)) if labels.weights is None else labels.weights
+    columns = [
+        ("id", test.ids),
+        ("label", named(task, labels.targets)),
+        ("prediction", named(task, calls)),
+        ("weight", weights.tolist()),
+        *([("patient", test.patient_ids)] if test.patient_ids else []),
+        ("fold", (test.folds + 1).tolist()),
+        *test.groups.items(),
+    ]
+    if not task.regression:
+        shares = chances(task.kind, test.outputs["final"]).T.tolist()
+        columns += [(f"p_{name}", own) for name, own in zip(task.classes, shares, strict=True)]
+    header, cells = zip(*columns, strict=True)
+    write_csv(path, [header, *zip(*cells, strict=True)])
+
+
+def save_outputs(home: Path, splits: Mapping[str, Scored], weights: str) -> None:
+    """So that a threshold can be chosen later. `weights` is the checksum of the model that they belong to."""
+
+    def arrays(split: Scored) -> dict[str, Any]:
+        own = {"folds": split.folds, **{key: getattr(split.labels, key) for key in ("targets", "weights", "patients")}}
+        own |= {f"outputs/{name}": outputs for name, outputs in split.outputs.items()}
+        return {key: torch.tensor(array) for key, array in own.items() if array is not None}
+
+    notes = {
+        name: {"ids": list(split.ids), "groups": split.groups, "patient_ids": split.patient_ids}
+        for name, split in splits.items()
+    }
+    tensors = nest({name: arrays(split) for name, split in splits.items()})
+    tensorfile.save(home / OUTPUTS, tensors, {"splits": notes, "weights": weights}, durable=True)
+
+
+def load_outputs(home: Path, kind: str, weights: str) -> dict[str, Scored]:
+    """Nothing, where this is not that model's home, or the release that made it kept none."""
+    tensors, note = tensorfile.load(home / OUTPUTS) if (home / OUTPUTS).exists() else ({}, {})
+    splits = {}
+    for name, about in note["splits"].items() if note.get("weights") == weights else ():
+        own = {key: tensor.numpy() for key, tensor in group(tensors, name).items()}
+        labels = Labels(kind, own["targets"], own.get("weights"), own.get("patients"))
+        outputs = {key: tensor.numpy() for key, tensor in group(tensors, f"{name}/outputs").items()}
+        splits[name] = Scored(labels, outputs, own["folds"], **about)
+    return splits
+
+
+def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+    """The test samples of highest energy between the site's own model and the federation's."""
+    own, federation = (
+        (outputs["private"], outputs["proxy"]) if "proxy" in outputs else (outputs.get("alone"), outputs["final"])
+    )
+    if own is None:
+        return []
+    energy = OBJECTIVES[task.kind].energy(torch.from_numpy(own), torch.from_numpy(federation)).numpy()
+    rows = np.array(
+        [row for row in np.argsort(-energy, kind="stable")[:_DISAGREEMENTS] if energy[row] > 0], dtype=np.int64
+    )
+    likeliest = (named(task, OperatingPoint().calls(task.kind, outputs[rows])) for outputs in (own, federation))
+    return [
+        {
+            "id": test.ids[row],
+            "label": label,
+            "own": ours,
+            "federation": theirs,
+            "png": task.image and _png(test.array[test.rows[row]]),
+        }
+        for row, label, ours, theirs in zip(rows, named(task, test.targets[rows]), *likeliest, strict=True)
+    ]
+
+
+def _png(pixels: np.ndarray) -> str:
+    from PIL import Image
+
+    image, buffer = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
+    image.thumbnail(_THUMBNAIL)
+    image.save(buffer, "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,64 @@
+"""A plan in plain words, for the person who approves it. The coordinator wrote its names, so they are quoted."""
+
+import json
+from collections.abc import Iterable, Iterator
+
+from fedekd_app.config.catalogue import METHODS
+from fedekd_app.config.deployment import DeployedSite
+from fedekd_app.config.loading import validate
+from fedekd_app.config.settings import Settings
+from fedekd_app.methods.registry import method_for
+from fedekd_app.site.governance.consent import imports_of, terms_of
+
+_TOLD = ("method", "rounds", "folds", "task.", "model.", "sites", "privacy.", "data.name")
+
+
+def describe(settings: Settings, site: DeployedSite) -> Iterator[tuple[str, str]]:
+    task, model, privacy = settings.task, settings.model, settings.privacy
+    yield "Sites", _quoted(settings.site_names)
+    folds = f", in {settings.folds}-fold cross-validation" * (settings.folds > 1)
+    yield "Method", f"{settings.method!r}, for {settings.rounds} round(s){folds}"
+    classes = f"{'any' if task.multi_label else 'one'} of {_quoted(task.classes)}"
+    yield "Predicts", f"{task.target_name!r}, as {'a number' if task.regression else classes}"
+    source = f" of the public benchmark {settings.data.name!r}" if settings.data.name else ""
+    inputs = (
+        f"images at {task.image[2]}×{task.image[1]} pixels" if task.image else f"the columns {_quoted(task.columns)}"
+    )
+    yield "From", inputs + source
+    yield "Models", f"{site.model or settings.private_model(site.name)!r} at this site, and the proxy {model.proxy!r}"
+    yield "Encoder", f"{model.encoder!r}, which is frozen and never travels" if model.encoder else "none"
+    yield "Imports", _quoted(imports_of(settings, site)) or "nothing"
+    yield "Each round sends", _update(settings)
+    seen = "only the sum over three sites or more" if privacy.secure_sum else "this site's update on its own"
+    yield "Coordinator sees", seen
+    if privacy.epsilon:
+        yield "Also leaves", "this site's name, threads, kind of device and ε. No count, loss or score"
+        whole = not privacy.secure_sum or site.policy.whole_noise
+        trust = (
+            "This site adds the whole noise" if whole else "That holds if the other sites add their share of the noise"
+        )
+        yield "Privacy", f"ε = {privacy.epsilon:g} and δ = {privacy.delta:g} for each patient, over the run. {trust}"
+    else:
+        counts = "sample and class counts" if site.share_class_counts else "sample counts"
+        yield "Also leaves", f"this site's name, {counts}, mean losses, and validation and test scores"
+        yield "Privacy", "no formal guarantee: what leaves may reveal something of a patient"
+    yield "Other settings", _others(settings) or "the defaults"
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def _update(settings: Settings) -> str:
+    if settings.method not in METHODS:  # to ask it, we would have to import it
+        return "whatever that method computes from the patients"
+    return method_for(settings).payload().in_words
+
+
+def _others(settings: Settings) -> str:
+    tree = settings.model_dump(mode="json")
+    bare = {key: tree[key] for key in ("method", "task", "sites", "privacy")}
+    bare["model"] = {key: value for key, value in tree["model"].items() if key != "proxy"}
+    usual = terms_of(validate(Settings, bare | {"data": {key: tree["data"][key] for key in ("name", "sites")}}))
+    changed = {key: value for key, value in terms_of(settings).items() if usual.get(key) != value}
+    return ", ".join(f"{json.dumps(k)[1:-1]} = {json.dumps(v)}" for k, v in changed.items() if not k.startswith(_TOLD))

@@ -1,0 +1,1 @@
+"""Atomic files, their versions, and the stored form of tensors."""
