@@ -121,7 +121,8 @@ def test_folds_test_every_patient_once_and_export_a_fit_on_all_rows_wherever_the
     assert "3-fold cross-validation" in (home / "report.html").read_text()
 
     for name in settings.site_names:
-        (tmp_path / f"{name}.toml").write_text(f'name = "{name}"\ndata = "{name}.csv"\nstate = "{name}"')
+        keys = f'name = "{name}"\ndata = "{name}.csv"\nstate = "{name}"\npolicy.require-approval = false'
+        (tmp_path / f"{name}.toml").write_text(keys)
     nodes = {node: {"site": str(tmp_path / f"{name}.toml")} for node, name in enumerate(settings.site_names)}
     assert run(tmp_path / "deployed", settings, grid=DirectGrid(app, nodes))["summary"] == result["summary"]
 

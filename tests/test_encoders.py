@@ -116,7 +116,8 @@ def test_a_deployed_site_takes_its_own_copy_and_no_path_from_the_run(experiment,
     save_file(weights | {"0.bias": weights["0.bias"] + 1}, tmp_path / "tuned.safetensors")
     settings, nodes = experiment({"model.encoder-weights": str(tmp_path / "tuned.safetensors")}), {}
     for node, name in enumerate(settings.site_names):
-        (tmp_path / f"{name}.toml").write_text(f'name = "{name}"\ndata = "{name}"\nstate = "{name}-state"\n')
+        policy = 'policy = { require-approval = false, imports = ["nets:encoder"] }\n'
+        (tmp_path / f"{name}.toml").write_text(f'name = "{name}"\ndata = "{name}"\nstate = "{name}-state"\n{policy}')
         nodes[node] = {"site": str(tmp_path / f"{name}.toml")}
     with pytest.raises(FederationError, match="holds another encoder"):
         run(tmp_path / "refused", settings, grid=DirectGrid(app, nodes))

@@ -82,7 +82,7 @@ def test_what_is_declared_is_what_is_imported(imported):
     }
     tops, homes = {module.partition(".")[0] for _, module in imported}, packages_distributions()
     used = {canonicalize_name(homes.get(top, [top])[0]) for top in tops - {"fedekd_app", *sys.stdlib_module_names}}
-    assert plain - used == {"python-calamine"}, "pandas reads workbooks with it"
+    assert plain <= used
     assert used - plain - extras <= {"huggingface-hub"}, "timm and transformers bring it"
 
 
@@ -94,7 +94,7 @@ def test_our_table_of_medmnist_is_the_official_one():
 
 LEAN_APP = """
 import sys
-for name in "jinja2 matplotlib medmnist opacus pandas PIL psutil ray scipy sklearn threadpoolctl torchvision".split():
+for name in "jinja2 matplotlib medmnist pandas PIL psutil ray scipy sklearn threadpoolctl torchvision".split():
     sys.modules[name] = None  # as if it were not installed
 
 import torch

@@ -88,3 +88,27 @@ def test_images_patients_come_from_the_pattern_or_the_list(tmp_path):
     card.write_text(card.read_text().replace(r'"patient-pattern": "(P\\w\\d+)_"', '"patient": "who"'))
     (tmp_path / "north/list.csv").write_text("who,image\nAnn,b/PB3_left.png\nBo,a/PA3_left.png\n")
     assert predict(model, tmp_path / "north/list.csv").patients == ["Ann", "Bo"]
+
+
+@pytest.fixture(scope="module")
+def foreign(tmp_path_factory):
+    """A site with its own unit for age, whose word for the west ward is the task's word for the other."""
+    folder = tmp_path_factory.mktemp("foreign")
+    file = table_experiment(folder, ("north",), 'rounds = 1\nmethod = "local"\ntrain.epochs = 1')
+    (usual := pd.read_csv(folder / "north.csv")).to_csv(folder / "usual.csv", index=False)
+    wards = usual.ward.map({"east": "oost", "west": "east"})
+    usual.assign(age=usual.age * 12, ward=wards).to_csv(folder / "north.csv", index=False)
+    own = {"units": {"age": {"divide": 12}}, "values": {"ward": {"oost": "east", "east": "west"}}}
+    run(folder / "out", load_settings(file, {"sites": {"north": own}}))
+    return folder
+
+
+def test_a_file_in_the_tasks_own_coding_is_not_recoded_in_silence(foreign):
+    model = foreign / "out/sites/north/model"
+    with pytest.raises(FedeKDError, match="'west' is not in the site's coding, where 'east' stands for 'west'"):
+        predict(model, foreign / "usual.csv")
+    assert "age" in predict(model, foreign / "usual.csv", site_keys={"values": {}}).outside_in
+    cli("predict", model, foreign / "usual.csv", "--out", foreign / "p.csv", "--set", "values={}", "--set", "units={}")
+    assert pd.read_csv(foreign / "p.csv").p_ill.tolist() == pytest.approx(
+        predict(model, foreign / "north.csv").probabilities[:, 1]
+    )

@@ -41,7 +41,7 @@ def test_feddyns_server_state_is_the_mean_drift_even_when_sites_miss_rounds(tmp_
     [pytest.param(*case, marks=pytest.mark.slow if "diabetes" in case else ()) for case in EVERY_METHOD],
 )
 def test_every_method_learns_and_meets_the_same_twin(method, data, tmp_path, twins, untrained_rmse):
-    task = REGRESSION if data == "diabetes" else {}
+    task = REGRESSION | ({"plus.consensus": False} if method == "fedekd-plus" else {}) if data == "diabetes" else {}
     result = run(
         tmp_path, tiny({"method": method, "train.lr": 0.01, "train.epochs": 2} | task), twins=tmp_path / "twins"
     )

@@ -27,6 +27,8 @@ from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.storage import tensorfile
 
 pytestmark = pytest.mark.usefixtures("no_pages")
+#: A consensus is fitted afresh, so only this method's proxy goes on from the earlier one.
+GATED = 'method = "fedekd"\nrounds = 2'
 
 
 def test_totals_come_to_the_published_proxy():
@@ -61,7 +63,8 @@ def month(file, out, earlier=None, changes=None, **options):
 
 @pytest.mark.slow
 def test_more_patients_a_new_site_and_one_fewer_and_then_its_return(tmp_path):
-    month(file := table_experiment(tmp_path), first := tmp_path / "first", changes={"goal.balance": True})
+    file = table_experiment(tmp_path, head=GATED)
+    month(file, first := tmp_path / "first", changes={"goal.balance": True})
     before, sent = contents(first), []
     file.write_text(file.read_text().replace("south", "west"))
     table(tmp_path / "west.csv", seed=5)
@@ -99,7 +102,7 @@ def test_more_patients_a_new_site_and_one_fewer_and_then_its_return(tmp_path):
 
 @pytest.mark.slow
 def test_each_arm_starts_from_its_own_earlier_model(tmp_path):
-    month(file := table_experiment(tmp_path), tmp_path / "first")
+    month(file := table_experiment(tmp_path, head=GATED), tmp_path / "first")
     started = {}
 
     def watching(message, context):
@@ -139,7 +142,8 @@ def test_a_site_keeps_the_previous_model_only_if_the_new_one_is_worse(tmp_path, 
 @pytest.mark.parametrize("folds", [1, 2])
 def test_keeping_the_previous_model_is_no_gain_from_joining(tmp_path, folds):
     """Nothing is distilled, so the arms are the same, and the second month's training ruins both."""
-    file = table_experiment(tmp_path, head=f"rounds = 3\nfolds = {folds}\ngate.lambda-kd = 0\ntrain.lr = 0.02")
+    head = f'method = "fedekd"\nrounds = 3\nfolds = {folds}\ngate.lambda-kd = 0\ntrain.lr = 0.02'
+    file = table_experiment(tmp_path, head=head)
     month(file, tmp_path / "first", changes={"task.metric": "log-loss"})
     grown(tmp_path / "north.csv", 30, 7)
     data = pd.read_csv(tmp_path / "north.csv")

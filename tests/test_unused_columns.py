@@ -53,7 +53,8 @@ def test_under_epsilon_one_patients_cell_changes_no_other_patients_row():
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("blank")
     file = table_experiment(folder, head='rounds = 2\nmethod = "fedekd-plus"\ntrain.epochs = 1')
-    (filled := pd.read_csv(folder / "north.csv")).to_csv(folder / "filled.csv", index=False)
+    filled = pd.read_csv(folder / "north.csv").assign(patient=[f"p{n}" for n in range(60)])
+    filled.to_csv(folder / "filled.csv", index=False)
     filled.assign(dose=None, ward=None).to_csv(folder / "north.csv", index=False)
     filled.drop(columns=["dose", "ward"]).to_csv(folder / "absent.csv", index=False)
     run(folder / "out", load_settings(file))

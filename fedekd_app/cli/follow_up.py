@@ -51,7 +51,7 @@ def threshold(
     from fedekd_app.inference.export import Exported
 
     with _warning():
-        found = data and external_validation.evaluate(model_dir, data, _site_keys(assignments), code_dir, trust_code)
+        found = data and external_validation.evaluate(model_dir, data, site_keys(assignments), code_dir, trust_code)
     point, record = set_goal(model_dir, goal, ("other labelled data", found.scored) if found else None)
     task = Exported.open(model_dir).task
     for caution in point.cautions:
@@ -80,7 +80,7 @@ def evaluate(
     if inputs.resolve() == (out / "test.csv").resolve():
         raise FedeKDError(f"{inputs} is the input, and would be replaced: choose another --out")
     with _warning() as warnings:
-        evaluated = external_validation.evaluate(model_dir, inputs, _site_keys(assignments), code_dir, trust_code)
+        evaluated = external_validation.evaluate(model_dir, inputs, site_keys(assignments), code_dir, trust_code)
     result = write_evaluation(out, evaluated, warnings)
     show = Display.of(result["metric"])
     score = f"{show.label} {show.score(result['score'])} on {result['n_test']:,} samples"
@@ -111,7 +111,7 @@ def adopt(
     proxy = read_proxy(folder.proxy)
     if not folder.has_settings:
         raise FedeKDError(f"{published} lacks the run's settings.json, which says what its proxy is for")
-    keys = _site_keys(assignments)
+    keys = site_keys(assignments)
     own = validate(Site, {"data": data.absolute(), "code-dir": Path.cwd()} | keys)
     settings = adoption.settings_to_adopt(folder.settings(), proxy, name, own)
     for reference in named_by(settings, name, own):
@@ -125,7 +125,7 @@ def adopt(
     typer.echo(f"{headline(answer(result), name)}: {show.label} {change}\nopen {out / 'report.html'}")
 
 
-def _site_keys(assignments: list[str] | None) -> dict[str, Any]:
+def site_keys(assignments: list[str] | None) -> dict[str, Any]:
     keys: dict[str, Any] = normalise({"sites": {"own": parse_overrides(assignments or [])}}, Path.cwd())["sites"]["own"]
     return keys
 

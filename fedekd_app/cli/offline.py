@@ -81,6 +81,7 @@ def predict(
     sheet: Annotated[str | None, typer.Option(help="The sheet, in a workbook that has several.")] = None,
     image_dir: Annotated[Path | None, typer.Option(help="Where listed images are, if not beside the list.")] = None,
     window: Annotated[tuple[float, float] | None, typer.Option(help="Black and white, if not the site's.")] = None,
+    assignments: follow_up.SiteKeys = None,
 ) -> None:
     """Predict with a site's exported model."""
     from fedekd_app.data.questions import collected_warnings
@@ -100,6 +101,7 @@ def predict(
                 sheet=sheet,
                 image_dir=image_dir,
                 window=window,
+                site_keys=follow_up.site_keys(assignments),
             )
         predictions.to_csv(out)
     for warning in warnings:

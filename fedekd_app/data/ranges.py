@@ -100,6 +100,8 @@ class Ranges:
 
     def _strays(self, task: Task, values: Mapping[str, np.ndarray]) -> Iterator[tuple[np.ndarray, str, str]]:
         for name, (least, *_, most) in self.bounds.items():
+            lowest, highest = task.range.get(name, (least, most))
+            least, most = max(least, lowest), min(most, highest)
             rows = (values[name] < least - _ROUNDING * (most - least)) | (values[name] > most)
             yield rows, name, f"{name} outside what the model was trained on, {least:g} to {most:g}"
         flags = [(name, f"no {name}") for name in task.numeric]
@@ -147,5 +149,6 @@ def _bounds(values: np.ndarray) -> list[float]:
         *(np.floor(end / step - 0.01) for end in (least, low)),
         *(np.ceil(end / step + 0.01) for end in (high, most)),
     ]
-    lowest = -np.inf if known.min() < -1e-3 * step else 0.0  # what was never negative should not become so
+    # What was never negative should not become so, and what was never near zero is there in another unit.
+    lowest = -np.inf if known.min() < -1e-3 * step else float(f"{first / 5:.1g}") * (known.min() > first / 2 > 0)
     return [float(f"{max(end * step, lowest):.12g}") for end in ends]

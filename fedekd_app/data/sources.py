@@ -96,7 +96,7 @@ def check_kind(path: Path, task: Task) -> None:
     if not path.exists():
         raise DataError(f"{path} does not exist")
     if not task.image and (path.is_dir() or path.suffix.lower() in (".npz", ".npy", ".png", ".jpg", ".jpeg")):
-        raise DataError(f"{path} is not a table, and the task has columns rather than images")
+        raise DataError(f"{path} is not a table, and the task has columns rather than images: name the table's file")
 
 
 def _alone(site: Site) -> Site:

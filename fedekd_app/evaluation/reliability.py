@@ -4,6 +4,8 @@ import numpy as np
 
 from fedekd_app.evaluation.metrics import Labels, class_log_odds, label_probabilities
 
+_NEWTON_STEPS = 100
+
 
 def calibration(labels: Labels, outputs: np.ndarray) -> dict[str, float | None]:
     """Both are 1 for a calibrated model, and None where the samples cannot give them."""
@@ -33,8 +35,12 @@ def _slope(happened: np.ndarray, odds: np.ndarray, shares: np.ndarray) -> float 
     yes, no = odds[happened], odds[~happened]
     if not (len(yes) and len(no) and yes.min() < no.max() and no.min() < yes.max()):
         return None
-    from sklearn.linear_model import LogisticRegression
-
-    centre, spread = odds.mean(), odds.std()
-    fit = LogisticRegression(C=np.inf, tol=1e-8, max_iter=1000)
-    return float(fit.fit(((odds - centre) / spread)[:, None], happened, shares).coef_[0, 0] / spread)
+    # By Newton's method, since the plug-in runs without scikit-learn.
+    inputs, weights = np.column_stack([(odds - odds.mean()) / odds.std(), np.ones(len(odds))]), np.zeros(2)
+    for _ in range(_NEWTON_STEPS):
+        fitted = label_probabilities(inputs @ weights)
+        curvature = inputs.T * (shares * fitted * (1 - fitted)) @ inputs
+        weights += (step := np.linalg.pinv(curvature) @ inputs.T @ (shares * (happened - fitted)))
+        if np.abs(step).max() < 1e-9 * (1 + np.abs(weights).max()):
+            return float(weights[0] / odds.std())
+    return None

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,6 @@ from fedekd_app.data.images.image_files import decode, fit_array, warn_of_blanks
 from fedekd_app.data.images.npz import channels_last
 from fedekd_app.data.images.pictures import Shape, blank
 from fedekd_app.data.scaling import encode_rows, target_scale
-from fedekd_app.data.tables.delimited import SHEETS
 from fedekd_app.data.text import id_key
 from fedekd_app.errors import DataError
 from fedekd_app.evaluation.metrics import chances
@@ -107,6 +106,7 @@ def predict(
     sheet: str | None = None,
     image_dir: str | Path | None = None,
     window: tuple[float, float] | None = None,
+    site_keys: Mapping[str, Any] | None = None,
 ) -> Predictions:
     """Predict with a site's exported model, in float32 on the CPU.
 
@@ -121,13 +121,16 @@ def predict(
         As for `load_model`. A `module:factory` model needs one of them.
     decimal, encoding, sheet, image_dir, window : optional
         As the site's keys of these names, for files that are saved differently from its training data.
+    site_keys : dict, optional
+        Any other of a site's keys, such as `rename`, `values` or `units`. Each replaces the model's own.
     """
     exported = Exported.open(Path(model_dir))
     task = exported.task
     network = exported.blend(None, Path(code_dir) if code_dir else None, trust_code)
     given: dict[str, Any] = {"decimal": decimal, "encoding": encoding, "sheet": sheet, "window": window}
     given["image-dir"] = image_dir and Path(image_dir).absolute()
-    reading = validate(Site, exported.reading.model_dump() | {key: value for key, value in given.items() if value})
+    given = {key: value for key, value in given.items() if value} | dict(site_keys or {})
+    reading = validate(Site, exported.reading.model_dump() | given)
     warn_of_units(exported, reading)
     source = inputs if isinstance(inputs, np.ndarray) else Path(inputs)
     batches, patients = _read(exported, reading, source)
@@ -149,7 +152,8 @@ def warn_of_units(exported: Exported, reading: Site) -> None:
     """Another hospital's file may well be in other units, and nothing in it would say so."""
     if columns := [name for name, own in exported.reading.units.items() if reading.units.get(name) == own]:
         log.warning(
-            "%s is taken to be in the units of the site %s, and is converted as that site's was",
+            "%s is taken to be in the units of the site %s, and is converted as that site's was. If it is not, "
+            "give this data's own units with --set",
             *(", ".join(columns), exported.card["site"]),
         )
 
@@ -246,6 +250,7 @@ def _patients_in(sheet: "Sheet", task: Task) -> list[str]:
 
 def _patients_of_images(exported: Exported, source: Path, reading: Site, names: list[str]) -> dict[str, str]:
     from fedekd_app.data.images.image_lists import listed_images
+    from fedekd_app.data.tables.delimited import SHEETS
 
     if source.suffix.lower() in SHEETS and source.is_file() and reading.patient is not False:
         sheet = open_table(exported, reading, source)[0]

@@ -56,6 +56,7 @@ def codes_of(
         found.setdefault(index, []).append(text)
         return np.nan if index is None else index
 
+    _refuse_other_coding(sheet, column, known)
     codes = sheet.convert(column, code, cells=cells)
     declared, dropped = Vocabulary(sheet.declared_missing(column)), found.pop(None, [])
     values = signs_that_are_values([*known.names, *dropped])
@@ -73,6 +74,22 @@ def codes_of(
     for index, texts in found.items():
         ask_of_merged_codes(sheet, column, cells, texts, f"read as {known.names[index or 0]!r}", "the task")
     return codes
+
+
+def _refuse_other_coding(sheet: "Sheet", column: int, known: Vocabulary) -> None:
+    """Where H means M and M means F, a column that holds an F is not in that coding, and its M may be a man."""
+    recoding = sheet.recoding(column)
+    turned = {own: shared for own, shared in recoding.entries.items() if own != shared}
+    if {known.find(shared) for shared in turned.values()} - {None} != set(range(len(known.names))):
+        return  # the site writes some of the task's names as they are
+    reused = {recoding.key(shared) for shared in turned.values()}
+    for own, shared in turned.items():
+        if own in reused and shared and recoding.key(shared) is None:
+            cells, meant, absent = sheet.written(column), Vocabulary([shared]), sheet.missing(column)
+            for text in (text for text in cells.unique() if meant.matches(text) and not absent.matches(text)):
+                problem = f"is not in the site's coding, where {own!r} stands for {shared!r}"
+                remedy = f'give this data\'s own values."{sheet.name(column)}"'
+                raise sheet.error(column, _row(cells, text), f"{problem}, so {own!r} is in doubt: {remedy}")
 
 
 def ask_of_merged_codes(

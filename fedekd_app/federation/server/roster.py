@@ -73,9 +73,11 @@ class Roster:
             if refusals and len(among or ()) - len(refusals) < needed:
                 refused_at = min(refused_at, now)
                 # A site can approve only a plan that has reached it, so the others' greetings get time to arrive.
-                asks_approval = REFUSALS["unapproved"] in refusals[0]
+                first, *others = refusals
+                asks_approval = REFUSALS["unapproved"] in refusals[first]
                 if not (asks_approval and pending and now < refused_at + _APPROVAL_SECONDS):
-                    raise FederationError(f"{refusals[0]}; its own log has the cause{_others(refusals)}")
+                    more = f". These refused too: {', '.join(map(str, others))}" if others else ""
+                    raise FederationError(f"{refusals[first]}; its own log has the cause{more}")
             if not self._started and self.expected is None:
                 # A simulation's nodes appear one by one, and each knows how many there will be.
                 wanted = max([wanted, *(site.get("num-nodes", 0) for site in self.introductions.values())])
@@ -92,7 +94,7 @@ class Roster:
                 + (absent and f"; absent: {absent}")
                 + f". {self._why_late(grid)}: federation.start-timeout sets how long to wait"
             )
-        for refusal in refusals:
+        for refusal in refusals.values():
             notices.warn(f"{refusal}; its own log has the cause")
         if absent and not self._started:
             notices.warn(f"starting without {absent}")
@@ -116,9 +118,9 @@ class Roster:
             return "Ray is still starting, or the first sites are still reading their data"
         return f"{len(self._pending)} node(s) have yet to answer, and may still be reading their data"
 
-    def _refusals_among(self, among: Sequence[str] | None) -> list[str]:
+    def _refusals_among(self, among: Sequence[str] | None) -> dict[str | int, str]:
         others = set(self.expected or ()) - set(among or ())
-        return [] if self._started else [text for who, text in self._refusals.items() if who not in others]
+        return {} if self._started else {who: text for who, text in self._refusals.items() if who not in others}
 
     def _hear(self, node: int, reply: Message, online: dict[int, str]) -> None:
         refusal = refusal_in(reply) if reply.has_error() else None
@@ -152,10 +154,6 @@ class Roster:
             self._next_greeting[node] = time.monotonic() + _RETRY_SECONDS  # it may be that node, restarted
             return "another node that is online has that name"
         return None
-
-
-def _others(refusals: Sequence[str]) -> str:
-    return f". {len(refusals) - 1} more site(s) refused too" if refusals[1:] else ""
 
 
 def _claimed_name(reply: Message) -> str | None:

@@ -45,7 +45,8 @@ alone, and “twin” a copy of the private model that learned from this site's 
 <div class="cases">{% for case in record.disagreements %}<div>
 {% if case.png %}<img alt="" src="data:image/png;base64,{{ case.png }}">{% endif %}<b>{{ case.id }}</b>
 {% for label, key in (("label", "label"), ("this site", "own"), ("federation", "federation")) %}
-<br><span>{{ label }}:</span> {{ case[key] if case[key] is string else "%.3g" % case[key] }}{% endfor %}
+<br><span>{{ label }}:</span> {{ case[key] if case[key] is string else "%.3g" % case[key] }}
+{%- if key ~ "_chance" in case %} ({{ "%.0f%%" % (100 * case[key ~ "_chance"]) }}){% endif %}{% endfor %}
 </div>{% endfor %}</div>{% endif %}
 """
 

@@ -114,7 +114,7 @@ def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -
         [row for row in np.argsort(-energy, kind="stable")[:_DISAGREEMENTS] if energy[row] > 0], dtype=np.int64
     )
     likeliest = (named(task, OperatingPoint().calls(task.kind, outputs[rows])) for outputs in (own, federation))
-    return [
+    cases = [
         {
             "id": test.ids[row],
             "label": label,
@@ -124,6 +124,11 @@ def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -
         }
         for row, label, ours, theirs in zip(rows, named(task, test.targets[rows]), *likeliest, strict=True)
     ]
+    if task.kind == "classification":  # two models can differ much and still call the same class
+        for side, logits in (("own", own), ("federation", federation)):
+            for case, chance in zip(cases, chances(task.kind, logits[rows]).max(1).tolist(), strict=True):
+                case[f"{side}_chance"] = chance
+    return cases
 
 
 def _png(pixels: np.ndarray) -> str:
