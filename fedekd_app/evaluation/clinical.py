@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import betaincinv
 
 from fedekd_app.evaluation.metrics import Labels, UndefinedError, binary_auroc
 from fedekd_app.evaluation.operating_point import log_odds
@@ -62,6 +61,8 @@ def _patients(shares: np.ndarray, patients: np.ndarray) -> float:
 
 def _exact(rate: float, trials: float) -> tuple[float, float]:
     """Clopper and Pearson's interval."""
+    from scipy.special import betaincinv  # slow to import, and `check` scores nothing
+
     hits, misses = rate * trials, (1 - rate) * trials
     low = betaincinv(hits, misses + 1, _TAIL) if hits > 1e-9 else 0.0
     high = betaincinv(hits + 1, misses, 1 - _TAIL) if misses > 1e-9 else 1.0
