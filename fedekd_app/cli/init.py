@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -45,7 +45,8 @@ def init(
         bool, typer.Option("--accept-guesses", help="Answer each open question with the likelier reading.")
     ] = False,
     assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key for every site, such as encoding.")
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A key for every site, or sites.NAME.KEY for one."),
     ] = None,
 ) -> None:
     """Look at one or several sites' data, and write the settings for an experiment on it."""
@@ -62,9 +63,15 @@ def init(
     if task and (target or task.resolve() == out.resolve()):
         raise SettingsError("--task names the coordinator's file, which decides the target and is not written to")
     agreed, one_site = load_task(task) if task else None, bool(task) or out.name == _SITE_FILE
-    given = normalise({"sites": {"": parse_overrides(assignments or [])}}, Path.cwd())["sites"][""]
+    given = _given_keys(names := _site_names(data), assignments or [])
     with own_file(out, "a file that `fedekd init` wrote", _as_provisioned), collected_warnings():
-        sources = [survey(name, path.absolute(), given) for name, path in zip(_site_names(data), data, strict=True)]
+        sources = []
+        for name, path in zip(names, data, strict=True):
+            try:
+                sources.append(survey(name, path.absolute(), given[name]))
+            except DataError as error:  # there is no file yet in which to set a key
+                how = f"\nTo set one of its keys, run init again with --set sites.{toml_key(name)}.KEY=VALUE"
+                raise DataError(f"{error}{how * ('the site' in str(error))}") from None
         sources = with_joins(sources, agreed.target if agreed else target)
         if one_site and len(sources) > 1:
             raise SettingsError(f"{out} is one site's file, and {len(sources)} sites' data is given")
@@ -89,6 +96,15 @@ def init(
     then = f"check {task or 'EXPERIMENT.toml'} --site {out}" if one_site else f"run {out}"
     first = f"Answer the {len(questions)} open question(s)" if questions and not accept_guesses else "Read the guesses"
     typer.echo(f"{first} in {out}, then: fedekd {then}")
+
+
+def _given_keys(names: Sequence[str], assignments: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Each site's own, over those for every site."""
+    shared = parse_overrides(list(assignments))
+    own = shared.pop("sites", {})
+    if not isinstance(own, dict) or not all(name in names and isinstance(own[name], dict) for name in own):
+        raise SettingsError(f"--set: write sites.NAME.KEY=VALUE, where NAME is one of {', '.join(names)}")
+    return dict(normalise({"sites": {name: shared | own.get(name, {}) for name in names}}, Path.cwd())["sites"])
 
 
 def _questions(trial: "Trial", one_site: bool) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from difflib import SequenceMatcher
+from itertools import combinations
 
 import numpy as np
 
@@ -22,6 +23,7 @@ _NEVER = -100.0
 
 def align(source: Source, own: Sequence[Profile], wanted: Sequence[Profile], needed: Collection[str]) -> None:
     """Give the site its `rename`. A column that is `needed` takes the best match that is possible at all."""
+    _mend_swaps(source, own, wanted)
     ours, theirs = ({column_key(profile.name) for profile in side} for side in (own, wanted))
     spare = [profile for profile in own if column_key(profile.name) not in theirs]
     lacking = [profile for profile in wanted if column_key(profile.name) not in ours]
@@ -50,6 +52,22 @@ def align(source: Source, own: Sequence[Profile], wanted: Sequence[Profile], nee
             f"These columns were matched by their values, names and order. Is each the same thing as the task's: "
             f"{toml_value(doubtful)}? If not, correct the site's rename.",
         )
+
+
+def _mend_swaps(source: Source, own: Sequence[Profile], wanted: Sequence[Profile]) -> None:
+    """Two columns that no unit explains, each of which has the numbers that the other should."""
+    expected = {column_key(profile.name): (profile.name, profile.usual) for profile in wanted}
+    odd = []
+    for profile in own:
+        name, usual = expected.get(column_key(profile.name), ("", None))
+        found = profile.usual and usual and conversion_between(name, profile.usual, usual)
+        if profile.usual and usual and found and found[0].times == 1:
+            odd.append((name, profile.usual, usual))
+    for (first, has, should), (second, other_has, other_should) in combinations(odd, 2):
+        crossed = should.holds(other_has.median) and other_should.holds(has.median)
+        if crossed and source.site.rename.keys().isdisjoint((first, second)):
+            seen = f"Column {first!r} is mostly {has} here and {second!r} {other_has}, and elsewhere it is the reverse"
+            source.propose(f"{first}: swapped", seen, {"rename": {first: second, second: first}}, open=True)
 
 
 def _alike_names(own: Profile, other: Profile) -> float:
@@ -97,7 +115,7 @@ def _alike_categories(own: Profile, other: Profile) -> float:
     counts = variants(own.counts).applied(own.counts)
     if len(counts) > 50 or len(counts) > 2 * len(other.counts) + 1:
         return _NEVER if not own.numeric else -1.0
-    found = translated(other.name, counts, other.counts, closed=False)
+    found = translated(other.name, counts, other.counts, closed=False, anyhow=True)
     # That two columns both say yes or no, or 1 and 2, tells little.
     telling = 0.4 if len(other.counts) <= 2 or all(map(readings, counts)) else 0.8
     known = telling * sum(counts[text] for text in found.sure) / counts.total()

@@ -11,7 +11,7 @@ from fedekd_app.data.infer.source import Source
 from fedekd_app.data.tables.columns import Column
 from fedekd_app.data.tables.quantities import measurement
 from fedekd_app.data.text import folded, words
-from fedekd_app.data.validation.analytes import Conversion, measured_in, nearest_factor, quantity_named
+from fedekd_app.data.validation.analytes import Conversion, measured_in, nearest_factor, quantity_named, stated_unit
 
 _SIZES = (
     {
@@ -20,29 +20,61 @@ _SIZES = (
         "w|wks?|weeks?": 7,
         "d|days?": 1,
         "h|hrs?|hours?": 1 / 24,
+        "mins?|minutes?": 1 / 1440,
     },
-    {"kgs?": 1, "g": 1e-3, "mg": 1e-6, "mcg|[uμ]g": 1e-9, "lbs?": 0.45359237},
+    {"kgs?": 1, "g": 1e-3, "mg": 1e-6, "mcg|ug": 1e-9, "ng": 1e-12, "pg": 1e-15, "lbs?": 0.45359237},
     {"m": 100, "cm": 1, "mm": 0.1, "in|inch(es)?": 2.54},
-    {"l": 1, "ml": 1e-3},
+    {"l": 1, "dl": 0.1, "ml": 1e-3, "ul": 1e-6},
+    {"mol": 1, "mmol": 1e-3, "umol": 1e-6, "nmol": 1e-9, "pmol": 1e-12},
 )
 _UNIT_COLUMN = re.compile(r"(.*?) ?\b(units?|uom|einheit|unita|unidad)")
 
 
 def between(name: str, unit: str, to: str) -> Conversion | None:
     """For units as people write them."""
+    if direct := _of_one_kind(unit, to):
+        return direct
+    if quantity := quantity_named(name):  # which knows its molar mass
+        ours, theirs = (
+            [step.then(quantity.conversion(own)) for own in quantity.units if (step := _of_one_kind(text, own))]
+            for text in (unit, to)
+        )
+        if ours and theirs:
+            return ours[0].then(theirs[0].inverse)
+    return None
 
-    def bare(text: str) -> str:
-        return folded(text).replace("μ", "u").strip("° ")
 
-    if quantity := quantity_named(name):
-        known = {bare(own): own for own in quantity.units}
-        if bare(unit) in known and bare(to) in known:
-            return quantity.conversion(known[bare(unit)], known[bare(to)])
+def _of_one_kind(unit: str, to: str) -> Conversion | None:
+    """As pounds and kilograms are, or mg/dL and g/L."""
+    unit, to = (folded(text).replace("μ", "u").strip("° ") for text in (unit, to))
+    if unit == to:
+        return Conversion(1)
+    if unit.count("/") == to.count("/") == 1:
+        amount, per = map(_of_one_kind, unit.split("/"), to.split("/"))
+        return amount.then(per.inverse) if amount and per else None
     for family in _SIZES:
-        sizes = [size for text in (unit, to) for pattern, size in family.items() if re.fullmatch(pattern, folded(text))]
+        sizes = [size for text in (unit, to) for pattern, size in family.items() if re.fullmatch(pattern, text)]
         if len(sizes) == 2:
             return Conversion(sizes[0] / sizes[1])
     return None
+
+
+def infer_header_units(source: Source, wanted: Mapping[str, str]) -> None:
+    """Where the site's own header, or the line under it, states another unit than the one `wanted` for that column."""
+    assert source.sheet
+    for name, to in wanted.items():
+        if not to or (place := source.place_of(name)) is None or source.sheet.conversions(place):
+            continue
+        header, column = source.sheet.header[place], source.columns[place]
+        unit = unit_in(header, column.description)
+        conversion = between(name, unit, to) if column.kind == "number" and name not in source.site.units else None
+        if conversion and conversion.setting() != 1:
+            source.extend({"units": {name: conversion.setting()}}, "each brings this site's numbers to the task's unit")
+            source.draft.remarks.append(f"The file says that {header!r} is in {unit}, so units brings it to {to}.")
+
+
+def unit_in(header: str, description: str) -> str:
+    return stated_unit(header) or stated_unit(description) or description
 
 
 def with_factors(column: Column) -> list[dict[str, Any]]:
@@ -75,7 +107,7 @@ def infer_unit_columns(source: Source) -> None:
         for unit, median in zip(units, medians, strict=True):
             if not (conversion := Conversion(1) if unit == units[0] else between(name, unit, units[0])):
                 ratio = medians[0] / median
-                conversion = Conversion(1 if 2 / 3 < ratio < 1.5 else nearest_factor(ratio)[0])
+                conversion = Conversion(1 if 2 / 3 < ratio < 1.5 else nearest_factor(name, ratio)[0])
                 seen = f"Column {column!r} says that some of {name!r} is in {unit!r}, and most in {units[0]!r}."
                 source.draft.ask(f"{name}: {unit}", f"{seen} Is {conversion.times:.6g} the factor, as in units?")
             entries.append({"unit": unit, "unit-column": column, **conversion.steps})

@@ -15,6 +15,8 @@ class Draft:
     #: By subject: where another reading is sensible too, and would give another result.
     questions: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    #: By key: the last doubt whose guess was taken up.
+    tried: dict[str, Question] = field(default_factory=dict)
 
     def guess(self, key: str, value: Any, why: str) -> None:
         """What the user gave stands."""
@@ -30,15 +32,23 @@ class Draft:
     def ask(self, subject: str, text: str) -> None:
         self.questions.setdefault(subject, text)
 
+    def ask_further(self, subject: str, text: str) -> None:
+        self.questions[subject] = f"{self.questions[subject]} Then: {text}" if subject in self.questions else text
+
     def take_up(self, question: Question) -> None:
         """Write the likelier reading of a doubt that `check` would raise, and leave it open."""
         if question.guess:
+            self.tried[question.key] = question
             self.extend(question.guess, "see its question")
             otherwise = f"If the data is right as it is, take that out and {question.confirmation}."
-            self.ask(question.key, f"{question.sentences} The guess is yes: {question.change}. {otherwise}")
+            self.ask_further(question.key, f"{question.sentences} The guess is yes: {question.change}. {otherwise}")
         else:
             self.extend({"confirmed": [question.key]}, "the data is right as it is")
             self.ask(question.key, f"{question.sentences} The guess is to use the data as it is, which confirmed says.")
+
+    def withdraw(self, key: str) -> Question:
+        del self.questions[key]
+        return self.tried.pop(key)
 
 
 def _extended(held: Any, more: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -13,12 +13,14 @@ from fedekd_app.data.infer.profiles import Profile
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.spellings import agree
 from fedekd_app.data.tables.kinds import Kind
+from fedekd_app.data.tables.quantities import quantity
 from fedekd_app.data.text import column_key, readings, words
 from fedekd_app.data.validation.analytes import quantity_named, stated_unit
 from fedekd_app.data.validation.outliers import CODES, Distribution
 from fedekd_app.errors import DataError
 
 MOST_CATEGORIES = 50
+_MOST_LISTED = 200  # texts in a site's missing
 _MOST_NUMBERED_CATEGORIES = 5
 _CODE = re.compile(
     r"(.* )?(icd ?\d*( cm)?|drg|cpt|opcs|snomed|zip|zipcode|postcode|plz|fips|code|codice|kode|id)( \d+)?"
@@ -37,6 +39,11 @@ def infer_inputs(task: Draft, sources: Sequence[Source]) -> None:
     for at, source in enumerate(sources):
         for place in source.free:
             by_name.setdefault(column_key(source.columns[place].name), {})[at] = place
+    for places in by_name.values():
+        if len(places) == len(sources):
+            _spare_numbers([(sources[at], place) for at, place in places.items()])
+    for source in sources:
+        source.reread()
     numeric, categorical, left_out = [], {}, dict[str, list[str]]()
     lists = {column_key(name) for name in sources[0].site.lists if all(name in own.site.lists for own in sources)}
     for places in by_name.values():
@@ -50,9 +57,11 @@ def infer_inputs(task: Draft, sources: Sequence[Source]) -> None:
         elif column_key(name) in lists or "pair" in kinds:
             continue
         elif len(places) < len(sources):
-            left_out.setdefault("some sites lack them (a site's rename gives its own names)", []).append(name)
+            lacking = ", ".join(source.name for at, source in enumerate(sources) if at not in places)
+            left_out.setdefault(f"they are not at {lacking} (a site's rename gives its own names)", []).append(name)
         elif why := _unfit(name, profiles, kinds, is_id=sources[first].is_id(place), ticked=ticked):
-            left_out.setdefault(why, []).append(name)
+            if not _ask_of_odd_site(task, name, [(sources[at], place) for at, place in places.items()]):
+                left_out.setdefault(why, []).append(name)
         elif _is_number(task, name, profiles):
             numeric.append(name)
         else:
@@ -75,6 +84,56 @@ def map_inputs(task: Task, source: Source) -> None:
     for name, categories in task.categorical.items():
         if (place := source.place_of(name)) is not None:
             agree(name, [source], [source.texts(place)], categories, outcome=False)
+
+
+def _measured(source: Source, place: int) -> bool:
+    """Whether a site's column would be a numeric input, if that site were alone."""
+    column, profile = source.columns[place], source.profile(place)
+    many = column.kind == "number" and not profile.counts
+    return many and not _unfit(column.name, [profile], {column.kind}, is_id=source.is_id(place), ticked=False)
+
+
+def _first_of(source: Source, place: int, texts: Collection[str]) -> str:
+    """Where the first of these texts stands, and what it is."""
+    assert source.sheet
+    row, text = next((row, text) for row, text in enumerate(source.sheet.text(place)) if text.strip() in texts)
+    return f"{source.sheet.cell(place, row)} has {text.strip()[:60]!r}"
+
+
+def _spare_numbers(columns: Sequence[tuple[Source, int]]) -> None:
+    """Where most of a site's cells are numbers, it is better to do without the others than without the column."""
+    for source, place in columns:
+        column = source.columns[place]
+        if column.kind != "category" or source.is_id(place):
+            continue
+        others = [text for text in column.counts if not quantity(text)]
+        count = sum(column.counts[text] for text in others)
+        lost = _too_many([column.counts]) or any(_measured(*own) for own in columns)
+        if lost and 0 < count < column.counts.total() / 2 and len(others) <= _MOST_LISTED:
+            seen = f"{_first_of(source, place, others)}. {count} cell(s) like it are no numbers, and the rest are"
+            source.propose(f"{column.name}: words", seen, {"missing": {column.name: others}}, open=True)
+
+
+def _ask_of_odd_site(task: Draft, name: str, columns: Sequence[tuple[Source, int]]) -> bool:
+    """About a column that is left out, although some site has it as an input should be."""
+    usable, odd = [], []
+    for source, place in columns:
+        column = source.columns[place]
+        if _measured(source, place):
+            usable.append(f"numbers at {source.name}")
+        elif column.kind == "category" and len(column.counts) > 1 and not _too_many([column.counts]):
+            usable += [] if source.is_id(place) or _DATE.fullmatch(words(name)) else [f"categories at {source.name}"]
+    numbers = any(_measured(*own) for own in columns)
+    for source, place in columns if usable else ():
+        column = source.columns[place]
+        texts = {text for text in column.counts if not quantity(text)} if column.kind != "number" else set()
+        if texts and (numbers or column.kind == "date" or _too_many([column.counts])):
+            odd.append(f"At site {source.name}, {_first_of(source, place, texts)}.")
+    if odd:
+        remedy = "To keep it, mend those cells, or give them with --set sites.NAME.values, and run init again."
+        seen = f"Column {name!r} has {max(usable, key=lambda found: found[0])}. {' '.join(odd[:3])}"
+        task.ask(name, f"{seen} Should it be left out for every site? The guess is yes. {remedy}")
+    return bool(odd)
 
 
 def _too_many(counts: Sequence[Counter[str]]) -> bool:

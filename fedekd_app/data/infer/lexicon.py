@@ -39,6 +39,13 @@ _FAMILIES = (
         "low mild leicht lieve leve leger", "medium moderate intermediate mittel moderato moderado modere",
         "high severe schwer grave severo",
     )),
+    ("habit", _listed(
+        "never no non_smoker nonsmoker never_smoker never_smoked non_drinker nie nichtraucher mai non_fumatore nunca "
+        "no_fumador jamais non_fumeur",
+        "former ex past previous quit ex_smoker exsmoker former_smoker formerly_smoked past_smoker ex_drinker "
+        "ex_raucher ex_fumatore ex_fumador exfumador ex_fumeur ancien_fumeur",
+        "current yes active smoker smokes current_smoker active_smoker drinker raucher fumatore fumador fumeur",
+    )),
     ("stage", _listed("1 i", "2 ii", "3 iii", "4 iv", "5 v")),
 )  # fmt: skip
 _WELL, _ILL, _EITHER = _listed(
@@ -65,12 +72,12 @@ TARGETS = (
     "status", "diagnosis", "dx", "grade", "level", "category", "pathology", "result", "y",
 )  # fmt: skip
 _HEADERS = _listed(
-    "sex gender sesso sexo sexe geschlecht geslacht plec genero genere",
+    "sex gender sesso sexo sexe geschlecht geslacht plec genero genere male female",
     "outcome target label class y result esito desenlace desfecho resultado resultat ergebnis uitkomst wynik",
     "smoker smoking smokes fumatore fumo fumador fumeur raucher tabac",
     "diabetes diabetic dm diabete",
     "hypertension htn ipertensione hipertension hypertonie",
-    "died death dead deceased mortality decesso morte muerte tod deces",
+    "died death dead deceased mortality decesso morte muerte tod deces survived alive",
 )
 
 
@@ -125,6 +132,17 @@ def concern(text: str) -> int | None:
 def asks_if_well(header: str) -> bool:
     """Whether a yes in this column is the good news."""
     return bool(_GOOD_NEWS.search(words(header)))
+
+
+def asks_in_reverse(header: str) -> bool:
+    """Whether a yes in this column is what is usually written 0: alive, female, or not a smoker."""
+    said = words(header)
+    negated = re.match(r"(no(?! of)|not|non|never|without) |non(?=smok)", said)
+    return bool(negated or asks_if_well(header) or not {"female", "woman"}.isdisjoint(said.split()))
+
+
+def is_tick(text: str) -> bool:
+    return plain(text) in _YES | {"x", "✓", "✔", "*"}
 
 
 def in_order(texts: Iterable[str]) -> list[str]:

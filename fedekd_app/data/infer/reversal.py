@@ -13,6 +13,9 @@ from fedekd_app.data.text import Recoding, Vocabulary, readings
 _MOST_ROWS = 5000
 #: z-scores: for an association that the other sites show; and against it, where the codes were a guess, and where not.
 _CLEAR, _DOUBTFUL, _AGAINST = 2.5, 2.0, 4.5
+#: How far a code's share must lie from every other site's, across one half, to add to a doubt, and to raise one.
+_UNLIKE, _MIRRORED = 0.25, 0.4
+_UNTOLD = "Is it coded the other way round? The other columns do not tell. If so, swap its codes in the site's values."
 
 
 def reversed_codes(task: Task, sources: Sequence[Source], pools: Sequence[Pool]) -> Iterator[tuple[Source, Question]]:
@@ -22,7 +25,8 @@ def reversed_codes(task: Task, sources: Sequence[Source], pools: Sequence[Pool])
     if not task.columns or not names:
         return
     scores = np.array([_associations(task, list(names), pool) for pool in pools])
-    found = []
+    shares = np.array([[_share(task, name, pool) for name in names] for pool in pools])
+    found, unsure = [], []
     for row, name in enumerate(names):
         guessed = [at for at, source in enumerate(sources) if f"{name}: values" in source.draft.questions]
         for at in range(len(sources)) if sources[2:] else guessed[-1:] or [1]:  # of two, each is against the other
@@ -31,11 +35,27 @@ def reversed_codes(task: Task, sources: Sequence[Source], pools: Sequence[Pool])
             against = -scores[at, row] @ others / max(float(np.linalg.norm(others)), 1e-9)
             place = sources[at].place_of(name)
             coded = place is not None and all(map(readings, sources[at].texts(place)))
-            if (at in guessed and against > _DOUBTFUL) or (coded and against > _AGAINST):
+            own, rest = shares[at, row], np.delete(shares[:, row], at)
+            gap = np.abs(rest - own).min() if coded and ((rest - 0.5) * (own - 0.5) < 0).all() and 0 < own < 1 else 0
+            seen = f"{names[name][1]!r} in {own:.0%} of the rows here, and {rest.mean():.0%} elsewhere"
+            doubt = Question(f"{name}: reversed", f"Column {name!r} is {seen}. {_UNTOLD}")
+            if not sources[at].is_new(doubt):
+                continue
+            if ((at in guessed or gap > _UNLIKE) and against > _DOUBTFUL) or (coded and against > _AGAINST):
                 found.append((against, name, at))
+            elif gap > _MIRRORED and against > -1 and at not in guessed:  # and the other columns do not vouch for it
+                unsure.append((sources[at], doubt))
     if found:
         _, name, at = max(found)
         yield sources[at], _question(sources[at], name, names[name])
+    else:
+        yield from unsure
+
+
+def _share(task: Task, name: str, pool: Pool) -> float:
+    """Of the rows that have a value, those with the second."""
+    codes = pool.targets if name == task.target_name else pool.inputs[:, task.columns.index(name)]
+    return int((codes == 1).sum()) / max(int((codes >= 0).sum()), 1)
 
 
 def _question(source: Source, name: str, categories: Sequence[str]) -> Question:

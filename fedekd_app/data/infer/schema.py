@@ -8,7 +8,7 @@ import numpy as np
 
 from fedekd_app.config.sections import Task
 from fedekd_app.data.infer.alignment import align
-from fedekd_app.data.infer.conversions import infer_unit_columns, with_factors
+from fedekd_app.data.infer.conversions import infer_header_units, infer_unit_columns, unit_in, with_factors
 from fedekd_app.data.infer.draft import Draft
 from fedekd_app.data.infer.inputs import infer_inputs, map_inputs
 from fedekd_app.data.infer.profiles import Profile, lists_in
@@ -73,6 +73,7 @@ def _map_columns(task: Task, source: Source) -> None:
     source.targets = [source.sheet.require(task.target_name, remedy)] if single else by_class
     source.taken += source.targets
     infer_unit_columns(source)
+    infer_header_units(source, {name: task.units.get(name) or stated_unit(name) for name in names})
     map_inputs(task, source)
     source.taken += [place for name in (*task.columns, *lists) if (place := source.place_of(name)) is not None]
 
@@ -116,6 +117,7 @@ def _infer_columns(task: Draft, sources: Sequence[Source], target: str | None) -
         source.targets = label_columns(task, source, name)
         source.taken += source.targets
         infer_unit_columns(source)
+        infer_header_units(source, {own.name: unit_in(own.name, own.description) for own in wanted})
 
 
 def _take_proposals(source: Source, names: set[str]) -> None:

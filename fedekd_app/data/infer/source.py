@@ -16,7 +16,7 @@ from fedekd_app.data.images.image_lists import listed_images
 from fedekd_app.data.infer.draft import Draft
 from fedekd_app.data.infer.profiles import Profile
 from fedekd_app.data.labels import outcome_recoding
-from fedekd_app.data.questions import Question
+from fedekd_app.data.questions import Question, unanswered
 from fedekd_app.data.tables.cells import UnclearError
 from fedekd_app.data.tables.columns import Column, describe
 from fedekd_app.data.tables.sheets import Sheet, read_sheet
@@ -49,6 +49,8 @@ class Source:
     named_patients: int = 0
     #: Whether the images name their own patients, as DICOM does.
     tagged: bool = False
+    #: The keys of the doubts that no guess settles.
+    _left_open: set[str] = field(default_factory=set)
     _profiles: dict[int, Profile] = field(default_factory=dict)
     _ids: set[int] = field(default_factory=set)
 
@@ -111,6 +113,14 @@ class Source:
     def take_up(self, question: Question) -> None:
         self.extend(question.guess, "see its question")
         self.draft.take_up(question)
+
+    def leave_open(self, question: Question) -> None:
+        """With nothing written for it, so that `check` asks it too, even after --accept-guesses."""
+        self._left_open.add(question.key)
+        self.draft.ask_further(question.key, f"{question} No guess settles this, so nothing is written for it.")
+
+    def is_new(self, question: Question) -> bool:
+        return question.key not in self._left_open and bool(unanswered([question], self.site))
 
     def propose(self, subject: str, text: str, keys: Mapping[str, Any], *, open: bool) -> None:
         self.extend(keys, "see its question" if open else text)

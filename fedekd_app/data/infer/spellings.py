@@ -2,12 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from itertools import pairwise
 
 from fedekd_app.config.notation import toml_value
-from fedekd_app.data.infer.lexicon import asks_if_well, concern, in_order, meanings, plain, same_header, unknowns
+from fedekd_app.data.infer.lexicon import (
+    asks_in_reverse,
+    concern,
+    in_order,
+    is_tick,
+    meanings,
+    plain,
+    same_header,
+    unknowns,
+)
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.text import Vocabulary, folded, readings, words
 
@@ -24,6 +34,8 @@ class Recoded:
 
     sure: dict[str, str] = field(default_factory=dict)
     doubtful: dict[str, str] = field(default_factory=dict)
+    #: What the doubtful ones rest on, where that is more than their spelling.
+    reason: str = ""
 
     @property
     def entries(self) -> dict[str, str]:
@@ -33,7 +45,11 @@ class Recoded:
         def followed(entries: dict[str, str]) -> dict[str, str]:
             return {own: later.entries.get(shared, shared) for own, shared in entries.items()}
 
-        return Recoded(followed(self.sure) | later.sure, followed(self.doubtful) | later.doubtful)
+        def unmet(entries: dict[str, str]) -> dict[str, str]:
+            return {own: shared for own, shared in entries.items() if own not in self.entries}
+
+        sure, doubtful = followed(self.sure) | unmet(later.sure), followed(self.doubtful) | unmet(later.doubtful)
+        return Recoded(sure, doubtful, self.reason or later.reason)
 
     def applied(self, counts: Counter[str]) -> Counter[str]:
         found, entries = Counter[str](), self.entries
@@ -47,20 +63,33 @@ def agree(
     name: str, sources: Sequence[Source], counts: Sequence[Counter[str]], fixed: Sequence[str] = (), *, outcome: bool
 ) -> Counter[str]:
     """The categories that the sites share, once each has its `values`. A task's are `fixed`."""
-    recoded = [variants(own) for own in counts]
+    counts, recoded = [own.copy() for own in counts], [variants(own) for own in counts]
+    answered = any(len(own) - len(unknowns(own)) == 2 or _answers(own) for own in (*counts, fixed))
+    for at, source in enumerate(sources):
+        if source.sheet and (place := source.place_of(name)) is not None:
+            marks, blanks = recoded[at].applied(counts[at]), source.columns[place].missing
+            if answered and len(marks) == 1 and all(map(is_tick, marks)) and blanks > len(source) / 20:
+                counts[at][""] = blanks
+                ticks = Recoded({}, dict.fromkeys(marks, "yes") | {"": "no"}, "It looks like a box to tick. ")
+                recoded[at] = recoded[at].then(ticks)
+            header = source.sheet.header[place]
+            recoded[at] = recoded[at].then(_opposites(header, name, recoded[at].applied(counts[at])))
     tidy = [recoding.applied(own) for recoding, own in zip(recoded, counts, strict=True)]
     spelt = [set(map(plain, own)) for own in tidy]
 
-    def precedence(at: int) -> tuple[int, bool]:
+    def precedence(at: int) -> tuple[bool, int, bool]:
         alike = sum(bool(other) and (other <= spelt[at] or other >= spelt[at]) for other in spelt) if spelt[at] else 0
-        return -alike, all(map(readings, spelt[at]))  # words say more than codes
+        return bool(recoded[at].reason), -alike, all(map(readings, spelt[at]))  # words say more than codes
 
     shared = Counter(dict.fromkeys(fixed, 0))
     for at in sorted(range(len(sources)), key=precedence):
         found = translated(name, tidy[at], shared, closed=bool(fixed), outcome=outcome)
         recoded[at] = recoded[at].then(found)
         shared.update(found.applied(tidy[at]))
-    strays = Recoded(doubtful=dict.fromkeys(_strays(shared) if outcome and not fixed else (), ""))
+    sites = [recoding.applied(own) for recoding, own in zip(recoded, counts, strict=True) if own]
+    # What one site writes as 9, the others leave blank.
+    local = [text for text in unknowns(shared) if readings(text) and not all(text in own for own in sites)]
+    strays = Recoded(doubtful=dict.fromkeys(() if fixed else _strays(shared) if outcome else local, ""))
     for text in strays.doubtful:
         del shared[text]
     for source, recoding, own in zip(sources, recoded, counts, strict=True):
@@ -69,6 +98,19 @@ def agree(
         final = [recoding.then(strays).applied(own) for recoding, own in zip(recoded, counts, strict=True)]
         _ask_of_strangers(name, sources, final, outcome=outcome)
     return shared
+
+
+def _answers(texts: Collection[str]) -> dict[int, str]:
+    """A column's no and its yes, as 0 and 1, if it has both."""
+    found = {at: text for text, (family, at) in meanings(texts).items() if family == "answer"}
+    return found if len(found) == 2 else {}
+
+
+def _opposites(header: str, name: str, texts: Collection[str]) -> Recoded:
+    """A yes to `survived` is a no to `died`."""
+    if asks_in_reverse(header) == asks_in_reverse(name) or not (said := _answers(texts)):
+        return Recoded()
+    return Recoded({}, {said[0]: said[1], said[1]: said[0]}, f"This site's {header!r} seems to ask the opposite. ")
 
 
 def _ask_of_strangers(name: str, sources: Sequence[Source], counts: Sequence[Counter[str]], *, outcome: bool) -> None:
@@ -102,7 +144,7 @@ def _write(source: Source, name: str, recoding: Recoded, own: Counter[str], shar
         source.draft.ask(
             f"{name}: values",
             f"Column {name!r} has {here}, and the task has {', '.join(map(repr, in_order(shared)[:_MOST_PAIRED]))}. "
-            f'Is this what they mean, where "" is no value: {toml_value(doubtful)}? '
+            f'{recoding.reason}Is this what they mean, where "" is no value: {toml_value(doubtful)}? '
             "If not, correct the site's values.",
         )
 
@@ -135,8 +177,13 @@ def _is_slip(text: str, common: str) -> bool:
     return not opposite and (SequenceMatcher(None, text, common).ratio() >= 0.8 or sorted(text) == sorted(common))
 
 
-def translated(name: str, own: Counter[str], shared: Counter[str], *, closed: bool, outcome: bool = False) -> Recoded:
-    """From a site's categories to those that are shared so far. Unless these are `closed`, it may have more."""
+def translated(
+    name: str, own: Counter[str], shared: Counter[str], *, closed: bool, outcome: bool = False, anyhow: bool = False
+) -> Recoded:
+    """From a site's categories to those that are shared so far. Unless these are `closed`, it may have more.
+
+    Where nothing says which is which, they stay apart, unless they are an outcome's or must be paired `anyhow`.
+    """
     found = Recoded()
     if not own or not shared:
         return found
@@ -167,7 +214,8 @@ def translated(name: str, own: Counter[str], shared: Counter[str], *, closed: bo
     foreign = not found.entries and (outcome or closed or not _LOCAL.fullmatch(words(name)))
     if all(map(readings, [*new, *spare])) and not 1 < len(new) == len(spare):  # more of one scale's numbers
         new = []
-    if new and len(new) <= len(spare) <= _MOST_PAIRED and (last_one if found.entries else foreign):
+    pairs = new and len(new) <= len(spare) <= _MOST_PAIRED and (last_one if found.entries else foreign)
+    if pairs and (outcome or anyhow or _can_be_paired(own, shared, new, spare)):
         found.doubtful |= _paired(name, own, shared, new, spare)
     for text in (text for text in own if text not in found.entries):
         if text in unknown and (closed or len(unsaid) == 1):
@@ -188,6 +236,17 @@ def _abbreviates(first: str, second: str) -> bool:
     short, long = sorted((plain(first), plain(second)), key=len)
     initials = "".join(word[0] for word in long.split())
     return short.isalpha() and len(long) > len(short) + 1 and (long.startswith(short) or short == initials)
+
+
+def _can_be_paired(own: Counter[str], shared: Counter[str], new: list[str], spare: list[str]) -> bool:
+    """Whether their order, or how common each is, is more than a toss of a coin."""
+
+    def spaced(counts: Counter[str], texts: list[str]) -> bool:
+        sizes = sorted(counts[text] for text in texts)
+        return all(more > 1.5 * fewer and more - fewer > 2 * (more + fewer) ** 0.5 for fewer, more in pairwise(sizes))
+
+    ordered = all(all(map(readings, texts)) or meanings(texts) or _has_meaning(texts) for texts in (new, spare))
+    return (ordered and len(new) == len(spare)) or (spaced(own, new) and spaced(shared, spare))
 
 
 def _paired(name: str, own: Counter[str], shared: Counter[str], new: list[str], spare: list[str]) -> dict[str, str]:
@@ -222,7 +281,7 @@ def _by_meaning(name: str, texts: Sequence[str]) -> list[str]:
     meant = meanings(texts)
     ranked = sorted(in_order(texts), key=lambda text: meant[text][1] if text in meant else concern(text) or 0)
     answers = {family for family, _ in meant.values()} == {"answer"}
-    return ranked[::-1] if answers and (asks_if_well(name) or "female" in words(name).split()) else ranked
+    return ranked[::-1] if answers and asks_in_reverse(name) else ranked
 
 
 def _strays(classes: Counter[str]) -> list[str]:

@@ -14,6 +14,7 @@ from fedekd_app.data.infer.lexicon import TARGETS, asks_if_well, concern, in_ord
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.spellings import agree
 from fedekd_app.data.labels import MARKS, NO_FINDING, outcome_recoding
+from fedekd_app.data.tables.kinds import written_as_lists
 from fedekd_app.data.tables.sheets import Sheet
 from fedekd_app.data.text import Vocabulary, folded, readings, split_list, words
 from fedekd_app.errors import DataError
@@ -159,7 +160,7 @@ def _labels(source: Source, name: str) -> tuple[Counter[str], str]:
         seen = f"Column {name!r} has only {mark!r} and blanks, so a blank may mean that the outcome did not come"
         source.propose(f"{name}: blank", seen, {"values": {name: {"": other}}}, open=True)
         return counts + Counter({other: source.columns[place].missing}), ""
-    if _are_lists(list(counts)):
+    if written_as_lists([text for text in counts if not readings(text)]):
         return counts, several
     if source.files:
         labels = Counter(file for file, _ in set(zip(source.files, map(folded, sheet.text(place)), strict=True)))
@@ -180,11 +181,3 @@ def _marked(source: Source, sheet: Sheet) -> tuple[Counter[str], str]:
     if (np.isnan(marks).any(1) & ~(marks == 0).any(1)).any():
         source.extend({"values": {"label": {"": "0"}}}, "some columns never say 0, so a blank is taken for absent")
     return counts, "there is a column for each finding"
-
-
-def _are_lists(texts: Sequence[str]) -> bool:
-    """A comma may belong to one name or one number, so it parts a list only of names that occur alone too."""
-    lists = [list(map(folded, split_list(text))) for text in texts if not readings(text)]
-    alone = {names[0] for names in lists if len(names) == 1}
-    marked = any(re.search(r"[|;].|^\[['\"].*,", text) for text in texts)
-    return marked or any(len(names) > 1 and alone.issuperset(names) for names in lists)

@@ -46,6 +46,7 @@ class Trial:
 
     def __post_init__(self) -> None:
         self.readings: dict[str, Reading] = {}
+        self._dropped: set[str] = set()
 
     @property
     def agreed(self) -> Task:
@@ -69,10 +70,13 @@ class Trial:
         for source in self.sources:
             for name, column in self.readings[source.name].numbers.items():
                 for question in unanswered(outside_the_task(task, name, column), source.site):
-                    source.draft.take_up(replace(question, guess={}))
+                    if name in source.site.units:  # a doubt that our own guess may have caused
+                        source.leave_open(question)
+                    else:
+                        source.draft.take_up(replace(question, guess={}))
 
     def _open(self, found: Iterator[tuple[Source, Question]]) -> list[tuple[Source, Question]]:
-        return [(source, question) for source, question in found if unanswered([question], source.site)]
+        return [(source, question) for source, question in found if source.is_new(question)]
 
     def _read(self, source: Source) -> None:
         task = self.agreed
@@ -94,35 +98,47 @@ class Trial:
         self.readings[source.name] = Reading(settings(), pool, distributions(task, pool), questions, warnings)
 
     def _take_up(self, source: Source, question: Question) -> None:
-        if question.drop and not self.fixed and question.drop not in self.agreed.columns:
+        name, _, doubt = question.key.rpartition(": ")
+        if name and not self.fixed and name in self._dropped:
             return
-        if question.drop and not self.fixed and len(self.agreed.columns) > 1:
-            self._drop(question)
-        elif question.drop and self.fixed:
-            source.draft.take_up(replace(question, text=f"{question.text} If so, the coordinator must take it out."))
-        elif question.key in source.draft.questions and self._was_tried(source, question):
-            source.draft.take_up(replace(question, guess={}))
-        else:
-            for name, later in question.guess.get("units", {}).items():
-                source.draft.guess("units", {}, "each brings this site's numbers to the task's unit")
-                source.draft.values["units"][name] = composed(source, name, later)
-            for name, entries in question.guess.get("values", {}).items():
-                source.draft.values.get("values", {}).get(name, {}).update(entries)
+        if self._was_tried(source, question):
+            if doubt not in ("units", "outliers"):
+                source.leave_open(question)
+                return
+            source.draft.values.get("units", {}).pop(name, None)
+            first = source.draft.withdraw(question.key)
+            failed = f"Even {first.change} leaves it unlike the rest. Is it another thing here?"
+            question = Question(question.key, f"{first.text} {failed}", drop=name)
+        if question.drop and question.drop not in self._dropped:
+            if not self.fixed and question.drop in self.agreed.columns and len(self.agreed.columns) > 1:
+                self._drop(source, question)
+            elif not question.guess:
+                source.leave_open(question)
+        for name, later in question.guess.get("units", {}).items():
+            source.draft.guess("units", {}, "each brings this site's numbers to the task's unit")
+            source.draft.values["units"][name] = composed(source, name, later)
+        for name, entries in question.guess.get("values", {}).items():
+            source.draft.values.get("values", {}).get(name, {}).update(entries)
+        if question.guess or not question.drop:
             source.take_up(question)
 
     def _was_tried(self, source: Source, question: Question) -> bool:
-        """Whether its guess is in the settings already, and has not settled it."""
-        return "missing" not in question.guess or question.change in source.draft.questions[question.key]
+        """Whether such a guess is in the settings already, and has not settled it."""
+        if not (earlier := source.draft.tried.get(question.key)):
+            return False
+        return earlier.guess == question.guess or "missing" not in {*question.guess, *earlier.guess}
 
-    def _drop(self, question: Question) -> None:
+    def _drop(self, source: Source, question: Question) -> None:
         name, values = question.drop, self.task.values
+        self._dropped.add(name)
         if name in values["numeric"]:
             values["numeric"].remove(name)
             back = f"add {toml_value(name)} to numeric"
         else:
             back = f"add {toml_key(name)} = {toml_value(values['categorical'].pop(name))} to [task.categorical]"
-        guess = f"The guess is yes, so it is no input. If it is known at the time of prediction, {back}"
-        self.task.ask(name, f"{question.text} {guess}, and {toml_value(question.key)} to each site's confirmed.")
+        where = "" if question.key.endswith("known beforehand") else f"Site {source.name}: "
+        confirm = "" if question.guess else f", and {toml_value(question.key)} to each site's confirmed"
+        self.task.ask(name, f"{where}{question.text} The guess is yes, so it is no input. If not, {back}{confirm}.")
 
     def _within_sites(self) -> Iterator[tuple[Source, Question]]:
         return ((source, question) for source in self.sources for question in self.readings[source.name].questions)

@@ -21,6 +21,7 @@ _DATE = re.compile(
 )
 _CODE_HEADING = re.compile(r"\b(code|icd ?\d+\w*|zip|zipcode|postcode|drg|cpt|loinc|snomed|ndc|diag \d)\b")
 _CHOICES = re.compile(r"\d\d?(,\d\d?)*")
+_MARKED = re.compile(r"[|;]|^[\[{].*[\]}]$")
 _PADDED = re.compile(r"0\d+([.,]\d+)?")
 _LETTERED = re.compile(r"[a-z]\d{2,3}(\.\d{1,2})?")
 _BELOW = re.compile(r"blq|bql|bdl|lod|lloq|n\.?d\.?|not detect(ed|able)|undetect(ed|able)|neg(ative)?|trace|nil")
@@ -108,14 +109,18 @@ def _are_choices(texts: Sequence[str], delimiter: str) -> bool:
     return any(len(ticked) > 2 for ticked in several) or (delimiter == "," and len({own[1] for own in several}) > 1)
 
 
+def written_as_lists(texts: Sequence[str]) -> bool:
+    """A comma may belong to one name, so it parts a list only of items that occur alone too."""
+    lists = {text: list(map(folded, split_list(text))) for text in texts}
+    alone = {items[0] for items in lists.values() if len(items) == 1}
+    return any(len(items) > 1 and (_MARKED.search(text) or alone.issuperset(items)) for text, items in lists.items())
+
+
 def are_lists(texts: Sequence[str]) -> bool:
-    """A comma may belong to one name, so it parts a list only of items that occur in other company too."""
+    """Free text has commas and semicolons too, but its parts do not recur."""
     lists = [list(map(folded, split_list(text))) for text in texts]
     seen = Counter(item for items in lists for item in set(items))
     several = [items for items in lists if len(items) > 1]
-    alone = {items[0] for items in lists if len(items) == 1}
-    marked = any(re.search(r"[|;]|^[\[{]", text) for text in texts)
     shared = sum(all(seen[item] > 1 for item in items) for items in several)
-    fits = marked or any(alone.issuperset(items) for items in several)
     most = _MOST_CHOICES if all(map(quantity, seen)) else MAX_ITEMS  # more numbers are repeated measurements
-    return bool(several) and fits and 2 * shared >= len(several) and len(seen) <= most
+    return written_as_lists(texts) and 2 * shared >= len(several) and len(seen) <= most

@@ -98,13 +98,13 @@ QUANTITIES = (
     Quantity("bun|urea nitrogen", (9, 80), (1, 400), {"mg/dL": 1, "mmol/L": 2.801}),
     Quantity("lactate|la[ck]tat", (0.5, 8), (0.05, 50), {"mmol/L": 1, "mg/dL": 1 / 9.008}),
     Quantity("uric acid|urate", (2, 12), (0.1, 50), {"mg/dL": 1, "µmol/L": 1 / 59.48}),
-    Quantity("magnesium", (1.4, 3), (0.2, 15), {"mg/dL": 1, "mmol/L": 2.431}),
+    Quantity("magnesium", (1.4, 3), (0.2, 15), {"mg/dL": 1, "mmol/L": 2.431, "mEq/L": 1.2155}),
     Quantity("phosphate|phosphorus", (2.4, 7), (0.2, 30), {"mg/dL": 1, "mmol/L": 3.097}),
     Quantity("fio2", (21, 100), (15, 100), _SHARE),
     Quantity("hba1c|a1c", (4, 13), (2, 25), {"%": 1, "mmol/mol": Conversion(0.09148, 2.152)}),
     Quantity("alb|albumin[ae]?", (1.5, 5.5), (0.3, 8), {"g/dL": 1, "g/L": 0.1}),
     Quantity("t?bili|bilirubin[ae]?", (0.2, 4), (0, 90), {"mg/dL": 1, "µmol/L": 1 / 17.1}),
-    Quantity("calcium", (7, 13), (2, 25), {"mg/dL": 1, "mmol/L": 4.008}),
+    Quantity("calcium", (7, 13), (2, 25), {"mg/dL": 1, "mmol/L": 4.008, "mEq/L": 2.004}),
     Quantity("sodium|natrium", (120, 160), (90, 210), {"mmol/L": 1}),
     Quantity("potassium|kalium", (3, 6), (1, 15), {"mmol/L": 1}),
     Quantity("pa?co2", (20, 80), (5, 250), _PRESSURE),
@@ -112,8 +112,15 @@ QUANTITIES = (
     Quantity("wbc|white (blood )?cells?|leu[ck]ocytes", (1, 60), (0, 1000), _COUNT),
     Quantity("plt|platelets?", (20, 800), (0, 5000), _COUNT),
 )  # fmt: skip
-#: Between the units of any quantity: the metric ones, then those of time, weight and length, then molar masses.
-FACTORS = (10, 100, 1000, 1e6, 7, 12, 24, 60, 30.4375, _DAYS, 2.20462, 2.54, 18.016, 38.67, 88.42)
+_METRIC = (10, 100, 1000, 1e6)
+_OF_TIME = (7, 12, 24, 60, 30.4375, _DAYS)
+#: Factors that are tried only where a column's name has such a word.
+_BY_KIND = {
+    r"delay|time|duration|stay|onset|wait|interval|gestation|hour|day|week|month|year|\b(los|age|min)\b": _OF_TIME,
+    r"weight|\bwt\b|mass": (2.20462,),
+    r"height|length(?! of)|circumference|waist|diameter|size": (2.54,),
+}
+CALENDAR_YEARS = (1890, 2100)
 _QUALIFIERS = (
     "serum|plasma|blood(?! pressure| cells?)|total|fasting|baseline|admission|initial|first|mean|avg|resting|patient"
     "|level|count|value|at|on|in|of|diagnosis|entry|enrol+ment"
@@ -123,6 +130,9 @@ _UNIT_WORDS = (
     "|(mg|g|[mμµu]mol|meq) ?(dl|l|mol)?"
 )
 _EXTRAS = re.compile(rf"\b({_QUALIFIERS}|{_UNIT_WORDS})\b")
+_LAST_WORDS = re.compile(
+    r" (?:(years|months|weeks|days|hours|minutes|kg|lbs?|cm|mm)|([mμunp]?(?:g|mol)|meq) ?([dm]?l))$"
+)
 _BRACKETS = re.compile(r"[(\[]([^()\[\]]{1,16})[)\]]\s*$")
 
 
@@ -140,9 +150,11 @@ def quantity_named(name: str) -> Quantity | None:
 
 
 def stated_unit(name: str) -> str:
-    """The unit that a header gives in brackets, or in a last word for a span of time."""
-    found = _BRACKETS.search(name) or re.search(r" (years|months|weeks|days|hours|minutes)$", words(name))
-    return found[1].strip() if found else ""
+    """The unit that a header gives in brackets, or in its last words."""
+    if found := _BRACKETS.search(name):
+        return found[1].strip()
+    found = _LAST_WORDS.search(words(name))
+    return "/".join(filter(None, found.groups())) if found else ""
 
 
 def measured_in(name: str, median: float) -> tuple[Quantity, str] | None:
@@ -152,19 +164,26 @@ def measured_in(name: str, median: float) -> tuple[Quantity, str] | None:
     stated = stated_unit(name)
     if stated in ("months", "weeks", "days", "hours") and median < quantity.usual[1]:  # as among infants
         return None
+    if "days" in quantity.units and stated != "days" and CALENDAR_YEARS[0] < median < CALENDAR_YEARS[1]:  # of birth
+        return None
     return (quantity, unit) if (unit := quantity.unit_of(median)) else None
 
 
-def nearest_factor(ratio: float, values: Sequence[float] = ()) -> tuple[float, float]:
-    """The usual factor, or its inverse, that is nearest to this ratio, and by how many times they differ.
+def nearest_factor(name: str, ratio: float, values: Sequence[float] = ()) -> tuple[float, float]:
+    """The factor for this kind of column that is nearest to this ratio, and by how many times they differ.
 
     Populations differ too, so one that makes these `values` whole, as 60 does minutes that were hours, comes first.
     """
-    factors = np.array([*FACTORS, *(1 / factor for factor in FACTORS)])
+    known = quantity_named(name)
+    named = [own for pattern, kind in _BY_KIND.items() if not known and re.search(pattern, words(name)) for own in kind]
+    factors = np.array([*_METRIC, *named, *(1 / factor for factor in (*_METRIC, *named))])
+    whole_only = [] if known else [1 / factor for factor in _OF_TIME if factor not in named]
+    factors, tried = np.append(factors, whole_only), len(factors)
     misses = np.exp(np.abs(np.log(factors / ratio)))
-    if len(set(values)) > 2:
-        converted = np.outer(factors, values)
-        whole = (np.abs(converted - converted.round()) < 0.01).all(1) & (converted.round() != 0).all(1)
-        telling = ((factors < 1) | np.mod(values, 1).any()) & (np.log10(factors).round(9) % 1 != 0)
-        misses = np.where(whole & telling & (misses < 2), misses**0.01, misses)
+    converted = np.outer(factors, values)
+    whole = (np.abs(converted - converted.round()) < 0.01).all(1) & (converted.round() != 0).all(1)
+    telling = ((factors < 1) | np.mod(values, 1).any()) & (np.log10(factors).round(9) % 1 != 0) & (len(set(values)) > 2)
+    misses = np.where(
+        whole & telling & (misses < 2), misses**0.01, np.where(np.arange(len(factors)) < tried, misses, np.inf)
+    )
     return float(factors[misses.argmin()]), float(misses.min())

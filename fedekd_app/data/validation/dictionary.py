@@ -5,12 +5,15 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from fedekd_app.config.sections import Task
 from fedekd_app.data.questions import Question
-from fedekd_app.data.validation.analytes import Conversion, measured_in, nearest_factor, quantity_named
+from fedekd_app.data.validation.analytes import CALENDAR_YEARS, Conversion, measured_in, nearest_factor, quantity_named
 from fedekd_app.data.validation.outliers import Distribution
 
 _FEWEST_TO_JUDGE = 8
+_LONGEST_SCALE = 12
 _FAR = 10  # scales from the centre
 _TENTH = 1.28  # deviations from a normal mean
 
@@ -37,7 +40,11 @@ class Usual(NamedTuple):
         return cls(centre - _TENTH * scale, centre, centre + _TENTH * scale)
 
     def __str__(self) -> str:
-        return f"{self.low:.3g}" + f" to {self.high:.3g}" * (self.low < self.high)
+        low, high = (f"{own:.0f}" if 100 <= abs(own) < 1e9 else f"{own:.3g}" for own in (self.low, self.high))
+        return low + f" to {high}" * (self.low < self.high)
+
+    def holds(self, value: float) -> bool:
+        return self.low <= value <= self.high
 
 
 def conversion_between(name: str, own: Usual, other: Usual, unit: str = "") -> tuple[Conversion, str] | None:
@@ -52,7 +59,7 @@ def conversion_between(name: str, own: Usual, other: Usual, unit: str = "") -> t
         if max(left, 1 / left) < max(ratio, 1 / ratio):
             return conversion, f"{ours[1]}, not {wanted}"
     times = max(ratio, 1 / ratio)
-    if own.low <= other.median <= own.high or other.low <= own.median <= other.high or times < 1.4:
+    if own.holds(other.median) or other.holds(own.median) or times < 1.4:
         return None
     steady = min(own.low, other.low) > 0 and max(own.high / own.low, other.high / other.low) < 1.15
     if quantity := quantity_named(name) or (quantity_named("temperature") if steady else None):
@@ -61,18 +68,21 @@ def conversion_between(name: str, own: Usual, other: Usual, unit: str = "") -> t
             plausible = quantity.usual[0] <= quantity.conversion(second)(other.median) <= quantity.usual[1]
             if plausible and abs(conversion(own.median) / other.median - 1) < 0.2:
                 return conversion, f"{first}, not {second}"
-    factor, miss = nearest_factor(ratio, own)
-    if apart or (times > 6 and miss < 1.3):
-        return Conversion(factor if miss < 1.3 else 1), "another unit"
-    return None
+    if not apart and times < 6:
+        return None
+    factor, miss = nearest_factor(name, ratio, own)
+    fits = miss < 1.3 or (miss < 2 and times > 6 and other.holds(own.median * factor))
+    return Conversion(factor if fits else 1), "another unit"
 
 
 def _unit_question(name: str, own: Usual, where: str, found: tuple[Conversion, str] | None) -> Question:
-    found = found or (Conversion(1), "another unit")
-    seen = f"Column {name!r} is mostly {own} here, and {where}. Is it in {found[1]}?"
-    if found[0].times == 1:
-        return Question(f"{name}: units", f"{seen} No usual factor fits: if so, give one in the site's units.")
-    return Question(f"{name}: units", seen, {"units": {name: found[0].setting()}})
+    key, seen = f"{name}: units", f"Column {name!r} is mostly {own} here, and {where}."
+    if CALENDAR_YEARS[0] < own.low and own.high < CALENDAR_YEARS[1]:
+        return Question(key, f"{seen} Are these calendar years, as of birth, which no factor converts?", drop=name)
+    if not found or found[0].times == 1:
+        doubt = "No usual factor fits, though the site's units can give any. Is it another thing here?"
+        return Question(key, f"{seen} {doubt}", drop=name)
+    return Question(key, f"{seen} Is it in {found[1]}?", {"units": {name: found[0].setting()}})
 
 
 def outside_the_task(task: Task, name: str, column: Distribution) -> Iterator[Question]:
@@ -99,8 +109,32 @@ def outside_the_task(task: Task, name: str, column: Distribution) -> Iterator[Qu
         yield Question(f"{name}: range", f"{seen} Are those no measurements?", {"missing": {name: outside.texts}})
 
 
+def _shifted_scales(name: str, columns: Mapping[str, Distribution]) -> Iterator[tuple[str, Question]]:
+    """A score that some sites count from 0 and others from 1. Chance would not keep each from the other's end."""
+    scales = {
+        site: own
+        for site, own in columns.items()
+        if 2 < len(own.values) <= _LONGEST_SCALE and own.values[0] in (0, 1) and (np.diff(own.values) == 1).all()
+    }
+    starts = [[site for site, own in scales.items() if own.values[0] == start] for start in (0, 1)]
+    if not all(starts) or len({len(own.values) for own in scales.values()}) > 1:
+        return
+    low, high = (Distribution.pooled([scales[site] for site in own]) for own in starts)
+    if min(low.counts[0] / len(low) * len(high), high.counts[-1] / len(high) * len(low)) < _FEWEST_TO_JUDGE:
+        return
+    odd = len(starts[1]) <= len(starts[0])
+    usual = starts[not odd][0]
+    for site in starts[odd]:
+        seen = f"Column {name!r} runs from {scales[site]} here, and from {scales[usual]} at {usual}."
+        guess = {"units": {name: {"subtract" if odd else "add": 1}}}
+        yield site, Question(f"{name}: units", f"{seen} Is it the same scale, counted from {odd:d}?", guess)
+
+
 def between_sites(name: str, columns: Mapping[str, Distribution]) -> Iterator[tuple[str, Question]]:
     """Each site that is unlike the one with which most sites agree."""
+    if shifted := list(_shifted_scales(name, columns)):
+        yield from shifted
+        return
     usual = {site: Usual.of(column) for site, column in columns.items() if len(column) >= _FEWEST_TO_JUDGE}
     tried = sorted(usual, key=lambda site: usual[site].median)[:: len(usual) // 20 + 1]
     unlike = {

@@ -14,6 +14,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.data.pool import Pool, in_chunks
 from fedekd_app.data.questions import Question
 from fedekd_app.data.splits.partition import divided_patients, unit_of
+from fedekd_app.data.validation.analytes import quantity_named, stated_unit
 
 _SHOWN = 3
 _GRID = 4
@@ -47,10 +48,23 @@ def repeated_rows(task: Task, site: Site, pool: Pool) -> Iterator[Question]:
             names = [task.columns[place] for place in constant]
             count = len(pool) - len(pd.unique(_keys(pool.inputs[:, constant])))
             seen = f"{count} of {len(pool)} rows repeat another's {', '.join(names)}, far more than chance explains."
-            yield Question("patients", f"{seen} {_FLATTERS} Is each such set one patient's?", {"patient": names})
+            ids = [
+                name for name, place in zip(names, constant, strict=True) if _is_id(name, pool.inputs[:, place], count)
+            ]
+            if ids:
+                doubt = f"Column {ids[0]!r} alone tells those sets apart. Is it a patient's id?"
+                yield Question("patients", f"{seen} {_FLATTERS} {doubt}", {"patient": ids[:1]}, drop=ids[0])
+            else:
+                yield Question("patients", f"{seen} {_FLATTERS} Is each such set one patient's?", {"patient": names})
         elif (share := _share_with_a_twin(pool.inputs[:, : len(task.numeric)])) > 1 / 3:
             seen = f"{share:.0%} of the rows are nearly the same as another, as a patient's repeated visits are."
             yield Question("patients", f"{seen} {_FLATTERS} The site's patient must name a column that joins them.")
+
+
+def _is_id(name: str, column: np.ndarray, repeats: int) -> bool:
+    """Whole numbers that repeat only where the patient does. Different patients share a measurement now and then."""
+    measured = quantity_named(name) or stated_unit(name) or (column % 1 != 0).any()
+    return not measured and len(column) - len(pd.unique(column)) <= 1.02 * repeats
 
 
 def _keys(columns: np.ndarray) -> np.ndarray:

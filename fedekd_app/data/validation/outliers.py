@@ -115,6 +115,7 @@ def missing_codes(column: Distribution) -> np.ndarray:
             or scale
             or (times >= 2 and detached and set(f"{code:g}") <= set("9."))
             or (times >= 5 and abs(code) >= 999 and len(others.values) >= _MANY_VALUES)
+            or (times >= 4 and code == 99 and high > 110 and counts[place] >= 2 * _FEWEST_IN_A_SPIKE)
         )
     return found
 
@@ -137,7 +138,7 @@ def _second_cluster(name: str, column: Distribution) -> Question | None:
     lower, upper = column[:cut], column[cut:]
     odd, most = (lower, upper) if lower.values[-1] < column.median else (upper, lower)
     seen = f"Column {name!r} is mostly {most}, but {len(odd)} of {len(column)} rows have {odd}."
-    if found := _other_unit(odd, most, known):
+    if found := _other_unit(name, odd, most, known):
         between = _round_between(lower.values[-1], upper.values[0])
         setting = found[0].setting(**{"below" if odd is lower else "above": between})
         return Question(f"{name}: outliers", f"{seen} Are those in {found[1]}?", {"units": {name: setting}})
@@ -176,7 +177,7 @@ def _gulf(column: Distribution) -> int:
 
 
 def _other_unit(
-    odd: Distribution, most: Distribution, known: tuple[Quantity, str] | None
+    name: str, odd: Distribution, most: Distribution, known: tuple[Quantity, str] | None
 ) -> tuple[Conversion, str] | None:
     """What would bring the odd values among the others."""
     if odd.values[-1] <= 0 or min(odd.median, most.median) <= 0:
@@ -185,7 +186,7 @@ def _other_unit(
         quantity, unit = known
         options = [(quantity.conversion(own, unit), f"{own}, not {unit}") for own in quantity.units if own != unit]
     elif len(odd.values) >= _FEWEST_IN_A_CLUSTER:
-        options = [(Conversion(nearest_factor(most.median / odd.median)[0]), "another unit")]
+        options = [(Conversion(nearest_factor(name, most.median / odd.median)[0]), "another unit")]
     else:
         return None
     low, high = min(most.quantile(0.25), most.median / _NEAR), max(most.quantile(0.75), most.median * _NEAR)
