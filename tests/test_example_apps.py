@@ -50,7 +50,7 @@ def test_the_text_app(version, tmp_path):
             hub.hf_hub_download(name, "model.safetensors")
         except Exception as error:  # whatever the network raises
             pytest.skip(f"{name} is not to be had here: {error}")
-    log = ran("text-app", version, tmp_path, "-c", "rounds=2")
+    log = ran("text-app", version, tmp_path)
     assert final_score(log) > 0.75, log
 
 
