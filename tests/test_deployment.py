@@ -92,7 +92,7 @@ def test_sites_join_and_leave_a_running_federation_and_bare_flwr_run_works(tmp_p
         fed.configure("east")
         coordinator.says("site north is unregistered")
         (tmp_path / "north.csv").touch()
-        removed = fed.site("north", "--patience", 1)
+        removed = fed.site("north")
         fed.site("east")
         assert "does not admit north" in finished(removed, 1)
         settings = f'config="{file}" out="{tmp_path / "out"}"'

@@ -9,25 +9,24 @@ from typing import Annotated, Any, get_type_hints
 import typer
 
 from fedekd_app import __version__
-from fedekd_app.cli import audit, experiments, init, offline, reports, services, status
+from fedekd_app.cli import audit, experiments, follow_up, init, offline, reports, services, status
 from fedekd_app.deploy.processes import exit_on_signals
 from fedekd_app.errors import FedeKDError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (
-    init.init,
-    experiments.run,
-    status.status,
-    status.stop,
-    experiments.study,
-    reports.report,
-    *offline.COMMANDS,
-):
-    app.command()(command)
-for service in (services.provision, services.keygen, services.coordinator, services.site):
-    app.command(rich_help_panel="Across machines")(service)
-for duty in (audit.approve, audit.ledger):
-    app.command(rich_help_panel="At a site")(duty)
+_COMMANDS_BY_USER = {
+    "For whoever runs the study": (
+        init.init, offline.check, experiments.run, status.status, status.stop, experiments.study, reports.report
+    ),
+    "For whoever uses a site's model": (
+        follow_up.threshold, offline.predict, follow_up.evaluate, offline.export, follow_up.adopt
+    ),
+    "For the coordinator's engineer": (services.provision, services.coordinator),
+    "For a site's engineer": (services.keygen, audit.approve, services.site, audit.ledger),
+}  # fmt: skip
+for user, commands in _COMMANDS_BY_USER.items():
+    for command in commands:
+        app.command(rich_help_panel=user)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -125,6 +125,3 @@ def export(
     with own_file(out, "an earlier export"):
         difference = write_onnx(model_dir, out, code_dir, model_card(Exported.open(model_dir).card), trust_code)
     typer.echo(f"{out} gives PyTorch's outputs to within {difference:.1e}")
-
-
-COMMANDS = (check, follow_up.threshold, predict, follow_up.evaluate, export, follow_up.adopt)

@@ -71,11 +71,8 @@ def coordinator(folder: Annotated[Path, typer.Argument(help="The coordinator's p
     serve(folder.resolve(), typer.echo)
 
 
-def site(
-    folder: Annotated[Path, typer.Argument(help="The site's provisioned folder.")],
-    patience: Annotated[float, typer.Option(help="Seconds to keep trying while the coordinator refuses the key.")] = 90,
-) -> None:
+def site(folder: Annotated[Path, typer.Argument(help="The site's provisioned folder.")]) -> None:
     """Run a site's SuperNode, and the worker that answers its messages with the installed code."""
     from fedekd_app.deploy import node
 
-    node.serve(folder.resolve(), patience, typer.echo)
+    node.serve(folder.resolve(), typer.echo)

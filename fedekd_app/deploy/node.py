@@ -18,10 +18,12 @@ from fedekd_app.site.governance.ledger import Ledger
 
 # A node that lasted this long had been let in.
 _ADMITTED_SECONDS = 20
+# The coordinator refuses a node that was killed for up to a minute.
+_REFUSED_SECONDS = 90
 
 
-def serve(folder: Path, patience: float, show: Show) -> None:
-    """Runs until it is stopped, or until the coordinator has refused the node for `patience` seconds."""
+def serve(folder: Path, show: Show) -> None:
+    """Runs until it is stopped, or until the coordinator has refused the node for too long."""
     file = folder / SITE_FILE
     site = load_site(file)
     if not site.coordinator:
@@ -60,7 +62,7 @@ def serve(folder: Path, patience: float, show: Show) -> None:
                     _with_own_code(family, command, port, environment, show)
             now = time.monotonic()
             refused_since = now if now - started > _ADMITTED_SECONDS else refused_since or started
-            if now - refused_since > patience:
+            if now - refused_since > _REFUSED_SECONDS:
                 clock = f"{clock_fault(ahead)}. Failing that, " if ahead >= MOST_SECONDS_FAST else ""
                 raise FederationError(
                     f"the coordinator does not admit {site.name}: {clock}"
