@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -39,10 +39,8 @@ def infer_inputs(task: Draft, sources: Sequence[Source]) -> None:
     for at, source in enumerate(sources):
         for place in source.free:
             by_name.setdefault(column_key(source.columns[place].name), {})[at] = place
-    for places in by_name.values():
-        if len(places) == len(sources):
-            _spare_numbers([(sources[at], place) for at, place in places.items()])
-    for source in sources:
+    shared = [list(zip(sources, own.values(), strict=True)) for own in by_name.values() if len(own) == len(sources)]
+    for source in {source for columns in shared for source in _spare_numbers(columns)}:
         source.reread()
     numeric, categorical, left_out = [], {}, dict[str, list[str]]()
     lists = {column_key(name) for name in sources[0].site.lists if all(name in own.site.lists for own in sources)}
@@ -100,8 +98,8 @@ def _first_of(source: Source, place: int, texts: Collection[str]) -> str:
     return f"{source.sheet.cell(place, row)} has {text.strip()[:60]!r}"
 
 
-def _spare_numbers(columns: Sequence[tuple[Source, int]]) -> None:
-    """Where most of a site's cells are numbers, it is better to do without the others than without the column."""
+def _spare_numbers(columns: Sequence[tuple[Source, int]]) -> Iterator[Source]:
+    """Where most of a site's cells are numbers, the others go, and not the column. Yields each site that changes."""
     for source, place in columns:
         column = source.columns[place]
         if column.kind != "category" or source.is_id(place):
@@ -112,6 +110,7 @@ def _spare_numbers(columns: Sequence[tuple[Source, int]]) -> None:
         if lost and 0 < count < column.counts.total() / 2 and len(others) <= _MOST_LISTED:
             seen = f"{_first_of(source, place, others)}. {count} cell(s) like it are no numbers, and the rest are"
             source.propose(f"{column.name}: words", seen, {"missing": {column.name: others}}, open=True)
+            yield source
 
 
 def _ask_of_odd_site(task: Draft, name: str, columns: Sequence[tuple[Source, int]]) -> bool:
