@@ -41,7 +41,8 @@ def test_two_months_at_the_stroke_hospitals(tmp_path):
         assert shell.process.wait(1500) == 0, shell.output
     assert all(text in shell.output for text in ("online: h1, h134", ": stopped", "Against the earlier run"))
 
-    first, second = sorted((tmp_path / "federation/sites/h134/state").glob("2*"))
+    # The run that was refused left only a log.
+    first, second = sorted(model.parent for model in (tmp_path / "federation/sites/h134/state").glob("2*/model"))
     tested = [set(pd.read_csv(home / "test.csv").id) for home in (first, second)]
     assert tested[0] == {row for row in tested[1] if row < 399} and len(tested[1]) == 105
     for home in (first, second):
