@@ -83,7 +83,7 @@ def test_only_an_approved_plan_runs_on_the_sites_own_code_and_with_the_credentia
             ["outcome", "fedavg", ["mlp"]],
             ["outcome", "fedekd-plus", ["mlp-large"]],
         ]
-        assert refusals[4]["submitted_code"]["differs_in"].endswith("outbound.py")
+        assert refusals[4]["submitted_code"]["differs_in"].endswith("egress.py")
         assert "allowed by The officer" in cli("ledger", folder)
 
         (tmp_path / "local").mkdir()
