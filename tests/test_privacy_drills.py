@@ -45,7 +45,8 @@ def saving(tensors, path, header):
         os.replace(path, path.parent.with_name(path.name))
         os.kill(os.getpid(), signal.SIGKILL)
 
-tensorfile.save_file, Masking.masked = saving, masking
+if masked.__name__ == "masked":  # the trial of its export imports this a second time
+    tensorfile.save_file, Masking.masked = saving, masking
 build = ZOO["mlp"]
 """
 
