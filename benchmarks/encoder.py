@@ -1,4 +1,4 @@
-"""Print the encoder table of docs/speed.md. Give it a machine to itself."""
+"""Print the encoder table of docs/reference/speed.md. Give it a machine to itself."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Print the figures of docs/next-run.md: what late sites gain from a published proxy. Takes examples/stroke/data."""
+"""Print what late sites gain from a published proxy, for docs/reference/models.md. Takes examples/stroke/data."""
 
 import json
 import sys

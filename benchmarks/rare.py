@@ -1,4 +1,4 @@
-"""Print the table of docs/using.md: what a goal does where a class is rare. Usage: rare.py examples/stroke/data."""
+"""Print what a goal does for a rare class, for docs/reference/models.md. Usage: rare.py examples/stroke/data."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Print the speed table of docs/speed.md. Give it a machine to itself: `make benchmark`."""
+"""Print the speed table of docs/reference/speed.md. Give it a machine to itself: `make benchmark`."""
 
 import argparse
 import json

@@ -159,7 +159,7 @@ def test_a_users_own_energy(tmp_path):
 
 
 def test_the_manuals_own_method_runs_with_its_own_setting(tmp_path):
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/method.md").read_text(), re.DOTALL)[-1]
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/methods.md").read_text(), re.DOTALL)[-1]
     (tmp_path / "mine.py").write_text(code)
     mine = {"method": "mine:Sparse", "model.code-dir": str(tmp_path), "twin": False}
     for name, changes in {"fedavg": {"method": "fedavg"}, "off": {"options.pull": 0}, "on": {}}.items():

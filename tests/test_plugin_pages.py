@@ -63,7 +63,8 @@ def test_every_snippet_in_the_manual_runs(tmp_path, monkeypatch):
 
     pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugin.md").read_text(), re.DOTALL)
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("your-flower-app.md", "reference/plugin.md"))
+    snippets = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
     names = {"server": ServerApp(), "client": ClientApp(), "Net": linear, "Proxy": linear, "loaders": loaders}
     exec("\n".join(["import torch", *snippets[:3]]), names)
     names["main"](grid(names["client"]), SimpleNamespace(run_id=7))

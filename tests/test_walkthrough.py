@@ -1,4 +1,4 @@
-"""The commands of docs/walkthrough.md, as they stand there, on the stroke hospitals or on made-up ones like them."""
+"""The commands of examples/stroke/walkthrough.md, as they stand, on the stroke hospitals or on made-up ones."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def test_two_months_at_the_stroke_hospitals(tmp_path):
             shutil.copy(real, data)
         else:
             made_up(data / f"{name}.csv", rows, tomllib.loads(settings.read_text())["task"])
-    script = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/walkthrough.md").read_text()))
+    script = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "examples/stroke/walkthrough.md").read_text()))
     script = script.replace("8443", str(free_port())).replace("8000", str(free_port()))
     with ProcessGroup() as family:
         shell = Service(family, ["bash", "-exc", f'cd "$0"\n{script}', str(tmp_path)], tmp_path / "shell.log")

@@ -1,4 +1,4 @@
-"""What a site's calls are to achieve. `docs/using.md` describes it."""
+"""What a site's calls are to achieve. `docs/using-a-model.md` describes it."""
 
 from collections.abc import Sequence
 from typing import Annotated, Self

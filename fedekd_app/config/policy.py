@@ -1,4 +1,4 @@
-"""A site's standing rules. `docs/consent.md` describes each."""
+"""A site's standing rules. `docs/reference/privacy.md` describes each."""
 
 from collections.abc import Iterable
 from typing import Self

@@ -1,4 +1,4 @@
-"""The tables of a settings file. `docs/settings.md` describes each key."""
+"""The tables of a settings file. `docs/reference/settings.md` describes each key."""
 
 import difflib
 import re

@@ -1,4 +1,4 @@
-"""A site's own table of settings. `docs/data.md` describes each key."""
+"""A site's own table of settings. `docs/reference/data.md` describes each key."""
 
 import re
 from collections.abc import Sequence

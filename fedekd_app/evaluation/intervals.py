@@ -77,7 +77,7 @@ def compare(metric: Metric, labels: Labels, joined: np.ndarray, alone: np.ndarra
         return Difference(delta, error, reach, patients)
 
     # Each patient trains the models that test the others, so two patients' errors covary. That adds at most the part
-    # of the variance that is linear in the fit, and so at most doubles it. docs/verdicts.md has the derivation.
+    # of the variance that is linear in the fit, and so at most doubles it. docs/reference/verdicts.md derives it.
     inflation = 1 + min(1.0, 3 * _disagreement(ours, theirs, labels.folds)) if metric.step else 2.0
     variance = inflation * error**2
     if metric.name == "auroc":  # DeLong's variance holds this part twice and doubling four times, where once is right

@@ -31,7 +31,7 @@ class _Stored(BaseModel):
 
 
 class SiteResult(_Stored):
-    """`docs/files.md` describes each field. Those that begin with `local_` are the baseline's."""
+    """`docs/reference/files.md` describes each field. Those that begin with `local_` are the baseline's."""
 
     n_train: int | None = None
     n_validation: int | None = None

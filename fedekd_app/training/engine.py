@@ -16,7 +16,7 @@ from fedekd_app.training.generators import seeded_beyond_torch
 
 # Input values in one slice of inference. On a CPU, a slice's activations should stay in the cache.
 _SLICE_VALUES = {"cpu": 50_000, "cuda": 8_000_000, "mps": 2_000_000}
-_OTHER_WHEEL = "docs/speed.md says which PyTorch wheel suits an older card or driver"
+_OTHER_WHEEL = "docs/reference/speed.md says which PyTorch wheel suits an older card or driver"
 
 log = logging.getLogger("fedekd.site")
 

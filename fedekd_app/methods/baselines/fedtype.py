@@ -1,7 +1,8 @@
 """FedType (Wang et al., 2024): the private model learns the classes in the proxy's conformal set.
 
 The released code's backward loss has no gradient, so this follows descriptions of the paper
-(see docs/method.md). The forms for regression, with conformal intervals, and for multi-label are our adaptations.
+(see docs/reference/methods.md). The forms for regression, with conformal intervals, and for multi-label
+are our adaptations.
 """
 
 import logging

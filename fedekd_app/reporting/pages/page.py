@@ -171,7 +171,7 @@ in five.</p>
 {% endmacro %}
 """
 
-# docs/verdicts.md has the measurement.
+# docs/reference/verdicts.md has the measurement.
 _LUCK = (
     "In FedeKD's own studies of heart and stroke hospitals, another seed typically moved a site's Δ by at most about a "
     "quarter of the distance from Δ to its interval's end. A study over seeds measures that on your own data."
