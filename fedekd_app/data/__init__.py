@@ -1,1 +1,1 @@
-"""Readers, benchmarks and partitions."""
+"""A site's own files: reading them, checking them and splitting them."""

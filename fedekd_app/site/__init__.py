@@ -1,1 +1,1 @@
-"""One site: its two arms, durable state, consent, ledger, export and prediction."""
+"""One site: its two arms, durable state, consent and ledger."""
