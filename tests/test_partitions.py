@@ -244,6 +244,12 @@ def study(tmp_path, visits):
     return tmp_path / "study.toml"
 
 
+@pytest.mark.parametrize("changes", [{"method": "fedavg"}, {"method": "fedekd"}, {"plus.consensus": False}])
+def test_every_method_gets_the_same_shares_whatever_its_proxy(changes, visits, tmp_path):
+    usual, other = (shares(own(tmp_path, visits, given), visits) for given in ({}, changes))
+    assert [list(site.index) for site in usual] == [list(site.index) for site in other]
+
+
 def test_editing_an_own_method_renews_its_cells_and_no_others(study):
     before = load_study(str(study), {}, study.parent).cells
     study.with_name("damped.py").write_text(MINE + "# edited")

@@ -1,5 +1,6 @@
 """A benchmark or the user's [source], shared out among simulated sites. Every site works this out alike."""
 
+import json
 import logging
 import math
 from collections.abc import Callable
@@ -52,7 +53,9 @@ def share_out(settings: Settings, cache: Path) -> Partitioned:
     """Remembered, since one process serves many sites, and a study's methods share their partition."""
     decisive = {"seed": True, "task": True, "data": True, "source": True, "sites": True, "model": True}
     files = stamps([settings.source.data]) if settings.source and settings.source.data else None
-    return _share_out(settings.model_dump_json(include=decisive), repr(files), cache)
+    # No method changes a partition, and this one refuses no model.
+    kept = settings.model_dump(mode="json", include=decisive) | {"method": "local"}
+    return _share_out(json.dumps(kept), repr(files), cache)
 
 
 @lru_cache(maxsize=2)
