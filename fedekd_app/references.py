@@ -2,7 +2,9 @@
 
 import importlib
 import sys
+from collections.abc import Mapping
 from importlib.machinery import PathFinder
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -47,3 +49,13 @@ def _prefer(folder: Path, module_name: str) -> None:
             del sys.modules[name]
     if module_name not in sys.modules:
         sys.path.insert(0, str(folder))
+
+
+def installed(group: str, built_in: Mapping[str, str]) -> dict[str, str]:
+    """By name, our references and those of other packages' entry points, which only a machine's owner can add."""
+    return {point.name: point.value for point in entry_points(group=group)} | dict(built_in)
+
+
+def named(group: str, name: str, built_in: Mapping[str, str]) -> Any:
+    """Raises KeyError for a name that is neither built in nor installed."""
+    return resolve(built_in.get(name) or installed(group, built_in)[name])
