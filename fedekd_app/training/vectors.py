@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedekd_app.config.sections import SMALLEST_CELL
+from fedekd_app.training.small_cells import merged, merged_if_few
 
 _NO_SCALE = 1e200  # a column that the site's training rows lack has a larger one
 _ROUNDING = 1e-15  # of a mean square
@@ -56,23 +57,21 @@ class Vectors:
         moments[2, self.numeric :] = 0  # an encoder's features, and ones and zeros, already share a scale
         return moments * (counts >= SMALLEST_CELL) * (own.scale > 0)
 
-    def without_small_cells(self) -> "Vectors":
-        """Where only a few rows have a class, category or value, or lack a number, they take the commonest instead.
-
-        Leaving them out would not do: the total less the other cells would give their count.
-        """
+    def without_small_cells(self, smallest: int = SMALLEST_CELL) -> "Vectors":
+        """Where only a few rows have a class, category or value, or lack a number, they take the commonest instead."""
         inputs, numeric, first_category = self.inputs.clone(), self.numeric, self.inputs.shape[1] - sum(self.levels)
         for values, missing in zip(inputs.T[:numeric], inputs.T[numeric : 2 * numeric], strict=True):
             known = missing == 0
-            missing[:] = _merged(missing)
+            missing[:] = merged(missing, smallest)
             values[:] = values.where(known, values[known].median()).where(missing == 0, 0)
-            values[missing == 0] = _merged_if_few(values[missing == 0])
+            values[missing == 0] = merged_if_few(values[missing == 0], smallest)
         for feature in inputs.T[2 * numeric : first_category]:
-            feature[:] = _merged_if_few(feature)
+            feature[:] = merged_if_few(feature, smallest)
         for column in inputs[:, first_category:].split(list(self.levels), 1):
-            column[:] = functional.one_hot(_merged(column.argmax(1)), column.shape[1]) * column.any(1, True)
+            column[:] = functional.one_hot(merged(column.argmax(1), smallest), column.shape[1]) * column.any(1, True)
         columns = self.targets.reshape(len(inputs), -1).T
-        targets = torch.stack([_merged_if_few(one) if one.is_floating_point() else _merged(one) for one in columns], 1)
+        merge = merged_if_few if columns.is_floating_point() else merged
+        targets = torch.stack([merge(one, smallest) for one in columns], 1)
         return replace(self, inputs=inputs, targets=targets.reshape(self.targets.shape))
 
     def on(self, standard: Standard, inputs: Tensor) -> Tensor:
@@ -101,14 +100,3 @@ class Vectors:
         known = torch.ones_like(inputs, dtype=torch.bool)
         known[:, : self.numeric] = inputs[:, self.numeric : 2 * self.numeric] == 0
         return known
-
-
-def _merged(values: Tensor) -> Tensor:
-    _, level, counts = values.nan_to_num(-1).unique(return_inverse=True, return_counts=True)
-    sizes = counts[level]
-    return values.where(sizes >= SMALLEST_CELL, values[sizes.argmax()])
-
-
-def _merged_if_few(values: Tensor) -> Tensor:
-    """A number with only a few distinct values is a category too: its sum and its sum of squares would count them."""
-    return _merged(values) if 0 < len(values.nan_to_num(-1).unique()) <= SMALLEST_CELL else values

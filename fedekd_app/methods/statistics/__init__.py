@@ -1,0 +1,1 @@
+"""Sums over patients: what may leave a site, and the analyses that a paper needs."""
