@@ -1,0 +1,80 @@
+"""The estimators of survival analysis. Targets are rows of a time and an event: 1, or 0 where the row is censored.
+
+An event at the same time as a censoring comes first, and so a row that is censored at a horizon has survived it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Likelihood(NamedTuple):
+    value: float
+    gradient: np.ndarray
+    hessian: np.ndarray
+
+
+def _from_here_on(values: np.ndarray) -> np.ndarray:
+    return values[::-1].cumsum(0)[::-1]
+
+
+def _step(times: np.ndarray, values: np.ndarray, first: float, at: Sequence[float] | np.ndarray) -> np.ndarray:
+    return np.append(first, values)[np.searchsorted(times, at, "right")]
+
+
+def partial_likelihood(design: np.ndarray, targets: np.ndarray, coefficients: np.ndarray) -> Likelihood:
+    """Cox's log partial likelihood of one stratum, with Efron's rule for ties."""
+    if not targets[:, 1].any():
+        return Likelihood(0.0, np.zeros(len(coefficients)), np.zeros((len(coefficients),) * 2))
+    order = np.argsort(targets[:, 0], kind="stable")
+    # Neither shift changes the result, and both keep its digits.
+    design, happened = (design - design.mean(0, np.float64))[order], targets[order, 1] > 0
+    risk = (risk := design @ coefficients) - risk.max()
+    _, starts, level = np.unique(targets[order, 0], return_index=True, return_inverse=True)
+    hazards = np.exp(risk)[:, None] * np.column_stack([np.ones(len(design)), design])
+    at_risk, tied = _from_here_on(hazards)[starts], np.add.reduceat(hazards * happened[:, None], starts)
+
+    # One term for each event: the k-th of d tied ones finds k/d of them already gone.
+    when = level[happened]
+    gone = (np.arange(len(when)) - np.searchsorted(when, when)) / np.bincount(when)[when]
+    sums = at_risk[when] - gone[:, None] * tied[when]
+    totals = np.maximum(sums[:, 0], np.finfo(float).tiny * len(design))
+    means = sums[:, 1:] / totals[:, None]
+    passed, spared = (np.bincount(when, part / totals, len(starts)) for part in (1, gone))
+    expected = hazards[:, 0] * (passed.cumsum()[level] - happened * spared[level])
+    value = float(risk[happened].sum() - np.log(totals).sum())
+    return Likelihood(value, (happened - expected) @ design, means.T @ means - design.T * expected @ design)
+
+
+def log_baseline(targets: np.ndarray, risk: np.ndarray, horizons: Sequence[float]) -> np.ndarray:
+    """Breslow's log cumulative hazard at a risk of 0. It is NaN at a horizon that no row was followed to.
+
+    Where no event has come yet it counts half of one, since no number of patients shows that a risk is nil.
+    """
+    (times, level), top = np.unique(targets[:, 0], return_inverse=True), risk.max()
+    at_risk = _from_here_on(np.bincount(level, np.exp(risk - top, dtype=np.float64)))
+    cumulative = _step(times, (np.bincount(level, targets[:, 1]) / at_risk).cumsum(), 0, horizons)
+    return np.where(np.less_equal(horizons, times[-1]), np.log(np.maximum(cumulative, 0.5 / at_risk[0])) - top, np.nan)
+
+
+def kaplan_meier(targets: np.ndarray, at: Sequence[float] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The share that is free of the event at each time, and Greenwood's variance of it."""
+    times, level = np.unique(targets[:, 0], return_inverse=True)
+    events, at_risk = np.bincount(level, targets[:, 1]), _from_here_on(np.bincount(level))
+    free = _step(times, (1 - events / at_risk).cumprod(), 1, at)
+    return free, free**2 * _step(times, (events / at_risk / np.maximum(at_risk - events, 1)).cumsum(), 0, at)
+
+
+def followed_until(targets: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """The chance of not being censored before each time, by the reverse Kaplan–Meier estimate."""
+    times, level = np.unique(targets[:, 0], return_inverse=True)
+    events, leaving = np.bincount(level, targets[:, 1]), np.bincount(level)
+    staying = 1 - (leaving - events) / np.maximum(_from_here_on(leaving) - events, 1)
+    return np.append(1, staying.cumprod())[np.searchsorted(times, at)]
+
+
+def known_by(targets: np.ndarray, horizon: float) -> tuple[np.ndarray, np.ndarray]:
+    """Whether the event came by then, and weights by which the rows where that is known stand in for the others."""
+    times, happened = targets[:, 0], (targets[:, 1] > 0) & (targets[:, 0] <= horizon)
+    return happened, (happened | (times >= horizon)) / followed_until(targets, np.minimum(times, horizon))
