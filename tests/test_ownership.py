@@ -21,6 +21,7 @@ from fedekd_app.federation.server.progress import Progress
 from fedekd_app.federation.study.runner import run_cells
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.site.store import locked
+from fedekd_app.storage.manifest import MANIFEST
 
 RELEASED = Path(__file__).with_name("released") / "folders-1.zip"
 HEAD = 'rounds = 2\ntwin = false\nmodel = { private = "mlp-small", proxy = "linear" }'
@@ -163,7 +164,7 @@ def test_a_study_tidies_away_only_its_own_files(settings, tmp_path):
     (manifest := load_study(tmp_path / "study.toml", {}, tmp_path)).write(tmp_path)
     own = plant(cell := tmp_path / "cells" / manifest.cells[0].key, "checkpoints/best.pt", "sites/north/notes.txt")
     run_cells(DirectGrid.simulating(app, 2), tmp_path, 1, tmp_path / "cache")
-    assert contents(cell).keys() == {*own, ".lock", "result.json", "rounds.jsonl", "settings.json"}
+    assert contents(cell).keys() == {*own, ".lock", MANIFEST, "result.json", "rounds.jsonl", "settings.json"}
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,10 @@ from fedekd_app.config.settings import DEFAULT_SITES, Settings
 from fedekd_app.config.study import load_study
 from fedekd_app.deploy import CONNECTION, COORDINATOR_FILE, launch
 from fedekd_app.errors import FedeKDError, SettingsError
-from fedekd_app.reporting import ownership
+from fedekd_app.reporting import layout
 from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.storage.manifest import is_ours, refuse_obstacles
 
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, by its dotted key.")
@@ -79,7 +80,7 @@ def run(
     if out and out.exists():
         if not resume:
             RunFolder(out).check_free(settings, simulated=True, overwrite=overwrite)
-        ownership.refuse_obstacles(out, ownership.FLOWER_LOG)
+        refuse_obstacles(out, "flower.log")
     find_data([settings], _cache(out), begun=resume)
     folder = RunFolder(out.absolute()) if out else RunFolder.new(settings)
     job = {"settings": settings.model_dump(mode="json"), "out": str(folder.path), "cache": str(_cache(out)), **switches}
@@ -109,9 +110,9 @@ def study(
     out = (out or Path("results", Path(file).stem)).absolute()
     _refuse_if_running(out)
     manifest = load_study(file, parse_overrides(assignments or []), out, cells, only or ())
-    if ownership.ours(out, {**ownership.RESULT, **ownership.SETTINGS}, empty=False):
+    if is_ours(out / "result.json") or is_ours(out / "settings.json"):
         raise SettingsError(f"{out} holds a single run's result: choose another --out")
-    ownership.refuse_obstacles(out, {**ownership.STUDY, **ownership.FLOWER_LOG})
+    refuse_obstacles(out, *layout.STUDY, "flower.log")
     todo = [cell.settings for cell in manifest.cells if not RunFolder(manifest.cells_dir(out) / cell.key).completed]
     find_data(todo, _cache(out))
     with RunFolder(out).claimed():

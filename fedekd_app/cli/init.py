@@ -16,7 +16,7 @@ from fedekd_app.config.notation import printable, toml_key
 from fedekd_app.deploy.templates import POLICY, SITE, WITHOUT_APPROVAL
 from fedekd_app.errors import DataError, SettingsError
 from fedekd_app.federation.startup import quick_imports
-from fedekd_app.storage.files import write_text
+from fedekd_app.storage.files import replacing, write_text
 
 if TYPE_CHECKING:
     from fedekd_app.cli.settings_file import SettingsFile
@@ -88,7 +88,8 @@ def init(
             failure = error
         questions = _questions(trial, one_site)
         asked = list(file.questions(questions, accepted=accept_guesses))
-        write_text(out, "\n".join([HEAD, *(_site_file if one_site else _experiment)(trial, file, asked)]) + "\n")
+        lines = (_site_file if one_site else _experiment)(trial, file, asked)
+        write_text(out, "\n".join([HEAD, *lines]) + "\n", replacing)
     if failure:
         raise DataError(f"{failure}\nThe settings so far are in {out}")
     for line in _report(trial, file, questions, accept_guesses):

@@ -1,5 +1,6 @@
 """`fedekd report`."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -7,8 +8,9 @@ import typer
 
 from fedekd_app.config.study import MANIFEST
 from fedekd_app.errors import FedeKDError
-from fedekd_app.reporting import ownership
+from fedekd_app.reporting import layout
 from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.storage.manifest import is_ours, refuse_obstacles
 
 
 def report(
@@ -19,31 +21,31 @@ def report(
     from fedekd_app.reporting.pages.site_report import write_site_report
     from fedekd_app.reporting.pages.study_report import write_study_report
 
-    if ownership.ours(folder, ownership.EVALUATED, empty=False):
+    if is_ours(file := folder / "result.json") and "evaluated" in json.loads(file.read_bytes()):
         from fedekd_app.reporting.pages.evaluation_report import write_evaluation_report
 
-        ownership.refuse_obstacles(folder, ownership.SITE_REPORT)
+        refuse_obstacles(folder, *layout.SITE_REPORT)
         write_evaluation_report(folder)
         typer.echo(f"wrote {folder / 'report.html'}")
         return
     if RunFolder(folder).overwrite_was_cut_short:
         with RunFolder(folder).claimed():
             typer.echo("finished putting an --overwrite in the old result's place")
-    study = ownership.ours(folder, ownership.MANIFEST)
+    study = is_ours(folder / MANIFEST)
     result = RunFolder(folder).result() if not study and (folder / "result.json").exists() else None
     homes = [home for name in (result["sites"] if result else ()) if _has_verdict(home := folder / "sites" / name)]
     if not (study or result):
-        ownership.refuse_obstacles(folder, {**ownership.MANIFEST, **ownership.VERDICT})
+        refuse_obstacles(folder, MANIFEST, "verdict.json")
         if not _has_verdict(folder):
             raise FedeKDError(f"{folder} has no result.json, {MANIFEST} or verdict.json")
         homes = [folder]
     for home in homes:
-        ownership.refuse_obstacles(home, {**ownership.VERDICT, **ownership.SITE_REPORT})
+        refuse_obstacles(home, "verdict.json", *layout.SITE_REPORT)
     if study:
-        ownership.refuse_obstacles(folder, ownership.STUDY)
+        refuse_obstacles(folder, *layout.STUDY)
         typer.echo(write_study_report(folder))
     elif result:
-        ownership.refuse_obstacles(folder, ownership.run_report_layout(list(result["sites"])))
+        refuse_obstacles(folder, *layout.run_report(list(result["sites"])))
         write_run_report(folder)
     for home in homes:
         write_site_report(home)

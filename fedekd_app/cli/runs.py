@@ -16,8 +16,8 @@ from fedekd_app.deploy.guard import alive
 from fedekd_app.deploy.launch import SIMULATING, flwr, flwr_json
 from fedekd_app.errors import FedeKDError, FederationError
 from fedekd_app.federation import notices
-from fedekd_app.reporting import ownership
 from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.storage.manifest import is_ours
 
 LOG = "flower.log"
 _STOP_SECONDS = 120
@@ -82,7 +82,7 @@ class SimulatedRun:
         said = notices.read((self.out / LOG).read_text(encoding="utf-8", errors="replace"))
         first = max((index for index, line in enumerate(said) if line == notices.STARTING), default=-1) + 1
         way_on = f"fedekd run --resume --out {shlex.quote(str(self.out))} goes on"
-        if ownership.ours(self.out, ownership.MANIFEST, empty=False):
+        if is_ours(self.out / "study.json"):
             way_on = "running the study again goes on"
         return standing(said[first:], running=running, way_on=way_on)
 
@@ -169,9 +169,9 @@ Run = SimulatedRun | DeployedRun | StoredRun
 
 
 def run_in(folder: Path) -> Run | None:
-    if ownership.ours(folder, ownership.FLOWER_LOG, empty=False):
+    if is_ours(folder / LOG):
         return SimulatedRun(folder)
-    return StoredRun(folder) if ownership.ours(folder, ownership.SETTINGS, empty=False) else None
+    return StoredRun(folder) if is_ours(folder / "settings.json") else None
 
 
 def started_here() -> list[Run]:

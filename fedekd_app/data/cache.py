@@ -59,7 +59,7 @@ def cached(cache: Path, source: Any, content: Any, fill: Callable[[Path], None])
     # Whoever can only read the cache has the entry all the same.
     with suppress(OSError, StateError), lock(home.with_suffix(".lock")):
         if (user := _user.get()) and (record := _record(entry)) and str(user) not in record["users"]:
-            write_json(entry / _RECORD, record | {"users": [*filter(_active, record["users"]), str(user)]})
+            write_json(entry / _RECORD, record | {"users": [*filter(_active, record["users"]), str(user)]}, replacing)
         for older in set(home.iterdir()) - {entry}:
             if (record := _record(older)) and not any(map(_active, record["users"])):
                 remove([older / name for name in (*record["sizes"], _RECORD)], home)
@@ -79,7 +79,7 @@ def _build(entry: Path, fill: Callable[[Path], None]) -> None:
         scratch.mkdir()
         fill(scratch)
         sizes = {path.name: path.stat().st_size for path in scratch.iterdir()}
-        write_json(scratch / _RECORD, {"format_version": _RECORD_VERSION, "sizes": sizes, "users": []})
+        write_json(scratch / _RECORD, {"format_version": _RECORD_VERSION, "sizes": sizes, "users": []}, replacing)
 
 
 def _record(entry: Path) -> dict[str, Any]:

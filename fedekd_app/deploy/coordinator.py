@@ -16,7 +16,7 @@ from fedekd_app.deploy.launch import await_port, flwr_json
 from fedekd_app.deploy.processes import ProcessGroup, holding, is_serving, listening, new_secret, quiet_environment
 from fedekd_app.errors import FedeKDError, FederationError, InTheWayError, SettingsError
 from fedekd_app.federation.internals import check_launchable
-from fedekd_app.storage.files import read_versioned, write_json, write_text
+from fedekd_app.storage.files import read_versioned, replacing, write_json, write_text
 
 _REGISTRY, _REGISTRY_VERSION = "registered.json", 1
 
@@ -105,8 +105,8 @@ def _configure(folder: Path, state: Path, config: CoordinatorFile) -> None:
     ours = {"address": f"127.0.0.1:{config.control_port}", "root-certificates": str(folder / "ca.crt")}
     connections = {"default": CONNECTION, **before.get("superlink", {}), CONNECTION: ours}
     if connections != before.get("superlink"):
-        write_text(flower, tomli_w.dumps(before | {"superlink": connections}))
-    write_text(gateway, nginx_configuration(folder, config))
+        write_text(flower, tomli_w.dumps(before | {"superlink": connections}), replacing)
+    write_text(gateway, nginx_configuration(folder, config), replacing)
 
 
 class Registry:
@@ -132,7 +132,7 @@ class Registry:
                 self._settle(name, self.folder / f"{name}.pub")
             except FedeKDError as error:  # one site's bad key must not take the others offline
                 self.show(f"warning: site {name} is not registered: {error}")
-            write_json(self.file, {"format_version": _REGISTRY_VERSION, "sites": self.sites})
+            write_json(self.file, {"format_version": _REGISTRY_VERSION, "sites": self.sites}, replacing)
 
     def _settle(self, name: str, path: Path) -> None:
         key = keys.read_public_key(path).decode() if path.exists() else None

@@ -65,7 +65,7 @@ def provision(
         text = templates.COORDINATOR.format(
             address=config.address, listen=config.gateway, control_port=config.control_port
         )
-        write_text(file, text)
+        write_text(file, text, replacing)
 
     for name in remove:
         (hub / "keys" / f"{name}.pub").unlink()
@@ -79,7 +79,7 @@ def provision(
         folder = _site_folder(out / "sites" / name, name, config.address, hub / "ca.crt", require_approval)
         secret, registered = folder / "node.key", hub / "keys" / f"{name}.pub"
         if name in public:
-            write_text(registered, public[name].decode())
+            write_text(registered, public[name].decode(), replacing)
         else:
             if secret.exists():
                 yield f"{secret} is no longer the site's key; it is kept as {set_aside(secret).name}"
@@ -95,7 +95,7 @@ def _pin_peers(out: Path, hub: Path) -> Iterator[str]:
         file = out / "sites" / name / peers.NAME
         if not file.exists() or file.read_text(errors="replace") != listing:
             file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_text(file, listing)
+            write_text(file, listing, replacing)
     if len(known) >= FEWEST_IN_A_SUM:
         yield f"for a secure sum, each site needs its current {peers.NAME}"
 

@@ -16,7 +16,7 @@ from fedekd_app.config.defaults import migrated
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import DamagedStateError, FedeKDError, InTheWayError
-from fedekd_app.reporting import ownership
+from fedekd_app.reporting import layout
 from fedekd_app.reporting.run_result import Json, read_result, underscored
 from fedekd_app.storage.files import (
     LOCK_SECONDS,
@@ -32,6 +32,7 @@ from fedekd_app.storage.files import (
     write_json,
     write_text,
 )
+from fedekd_app.storage.manifest import is_ours, is_spent, present, recorded, refuse_obstacles
 
 FORMAT_VERSION = 1  # of settings.json and rounds.jsonl
 
@@ -74,14 +75,12 @@ class RunFolder:
     @property
     def holds_work(self) -> bool:
         """A run that ended before its first round left nothing worth keeping."""
-        checkpoints, log = round_files(self.path / "checkpoints"), self.path / "rounds.jsonl"
-        valuable = {self.proxy, *(path for round, path in checkpoints.items() if round)}
+        checkpoints = round_files(self.path / "checkpoints")
+        valuable = {self.proxy, self.path / "rounds.jsonl", *(path for round, path in checkpoints.items() if round)}
         return any(
-            path in valuable
-            or path.parent.name == "model"
-            or (path == log and path.stat().st_size > 0)
-            or (path.name == "result.json" and self.completed)
-            for path in self.files(empty=False)
+            path in valuable or path.parent.name == "model" or (path.name == "result.json" and self.completed)
+            for path in self.files()
+            if path.stat().st_size
         )
 
     @property
@@ -90,7 +89,7 @@ class RunFolder:
         return self._replacement._proves_completed() or RunFolder(self.path / _MOVING)._proves_completed()
 
     def _proves_completed(self) -> bool:
-        return bool(ownership.ours(self.path, ownership.RESULT, empty=False)) and self.completed
+        return is_ours(self.path / "result.json") and self.completed
 
     @property
     def _replacement(self) -> "RunFolder":
@@ -113,25 +112,28 @@ class RunFolder:
             self.finish_overwrite()
             yield
 
-    def _sites(self) -> list[str]:
+    def _layout(self) -> tuple[str, ...]:
         """The run's settings say which folders under sites/ are its own."""
-        known = ownership.ours(self.path, ownership.SETTINGS, empty=False)
-        return validate(Settings, self.settings()).site_names if known else []
+        known = is_ours(self.path / "settings.json")
+        return (layout.EVENTS, *layout.run(validate(Settings, self.settings()).site_names if known else []))
 
-    def files(self, *, empty: bool = True) -> list[Path]:
-        """The run's files that we can prove we wrote."""
-        sites = self._sites()
-        extras = ownership.ours(self.path, ownership.freely_named(sites), empty=False)
-        return list(dict.fromkeys([*extras, *ownership.ours(self.path, ownership.run_layout(sites), empty=empty)]))
+    def _folders(self) -> list[Path]:
+        return present(self.path, sorted({str(Path(name).parent) for name in self._layout()}, reverse=True))
+
+    def files(self) -> list[Path]:
+        """The run's files that we can prove we wrote. A manifest follows its files, and settings.json is last."""
+        named = filter(is_spent, present(self.path, self._layout()))
+        found = dict.fromkeys([*named, *(path for folder in self._folders() for path in recorded(folder))])
+        return sorted(found, key=lambda path: path == self.path / "settings.json")
 
     def check_free(self, settings: Settings, *, simulated: bool, overwrite: bool) -> None:
         """Raise unless a new run can be written here and lose nothing that it was not told to replace."""
-        for sign, kind in ((ownership.MANIFEST, "a study"), (ownership.VERDICT, "a site's results")):
-            if ownership.ours(self.path, sign, empty=False):
+        for sign, kind in (("study.json", "a study"), ("verdict.json", "a site's results")):
+            if is_ours(self.path / sign):
                 raise FedeKDError(f"{self.path} holds {kind}: choose another --out")
-        layout = ownership.run_layout(settings.site_names, homes=simulated)
-        ownership.refuse_obstacles(self.path, layout)
-        if strays := set(ownership.ours(self.path, layout, empty=False)) - set(self.files()):
+        names = layout.run(settings.site_names, homes=simulated)
+        refuse_obstacles(self.path, *names)
+        if strays := set(filter(is_ours, present(self.path, names))) - set(self.files()):
             raise InTheWayError(*sorted(strays))
         if not overwrite and (self.holds_work or self._replacement.holds_work):
             raise FedeKDError(
@@ -169,7 +171,7 @@ class RunFolder:
             return self.to_resume().settings()
 
     def check_resumable(self, settings: Settings, *, simulated: bool) -> None:
-        ownership.refuse_obstacles(self.path, ownership.run_layout(settings.site_names, homes=simulated, state=False))
+        refuse_obstacles(self.path, *layout.run(settings.site_names, homes=simulated, state=False))
         self.rounds()
 
     def finish_overwrite(self) -> None:
@@ -197,9 +199,8 @@ class RunFolder:
 
     def tidy(self) -> None:
         """Remove the scratch files of writers that were killed."""
-        patterns = [*ownership.run_layout(sites := self._sites()), *ownership.freely_named(sites)]
-        for folder in {Path(pattern).parent for pattern in patterns}:
-            remove_scratch(self.path / folder)
+        for folder in self._folders():
+            remove_scratch(folder)
 
     def discard(self, files: list[Path]) -> None:
         self.tidy()
@@ -219,7 +220,7 @@ class RunFolder:
         if not self.has_settings:
             way_on = ": name its settings file too" if self.has_checkpoint else ": run it again without --resume"
             raise FedeKDError(f"{self.path} has no settings.json to resume from{way_on}")
-        ownership.refuse_obstacles(self.path, ownership.SETTINGS)
+        refuse_obstacles(self.path, "settings.json")
         return migrated(read_versioned(self.path / "settings.json", FORMAT_VERSION)["config"])
 
     def log_round(self, row: Mapping[str, Any]) -> None:
@@ -243,7 +244,7 @@ class RunFolder:
         write_text(self.path / "rounds.jsonl", "".join(f"{_line(row)}\n" for row in kept))
 
     def result(self) -> Json:
-        ownership.refuse_obstacles(self.path, ownership.RESULT)
+        refuse_obstacles(self.path, "result.json")
         return read_result(self.path / "result.json")
 
     def write_result(self, result: Json, timing: Mapping[str, float]) -> Json:

@@ -8,14 +8,15 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from fedekd_app.errors import FedeKDError, InTheWayError, StateError
+from fedekd_app.storage import manifest
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d*\.?\d*")
@@ -26,6 +27,9 @@ LOCK_SECONDS = 0.2
 RESULT_VERSION, VERDICT_VERSION = 2, 2
 _EXCERPT_BYTES = 4096
 _LONGEST_TENSOR_HEADER = 100_000_000  # safetensors' own limit
+
+#: `writing`, or `replacing` for a file outside a results folder, whose caller knows that it may be replaced.
+Way = Callable[[Path], AbstractContextManager[Path]]
 
 
 @contextmanager
@@ -43,6 +47,15 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
             _sync(path.parent)
     finally:
         shutil.rmtree(scratch.parent, ignore_errors=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """`replacing` for a results folder: it replaces only a file of ours, and records the new one in the manifest."""
+    manifest.refuse_obstacles(path.parent, path.name)
+    with replacing(path) as scratch:
+        yield scratch
+        manifest.record(path, scratch)
 
 
 def remove_scratch(folder: Path) -> None:
@@ -131,10 +144,6 @@ def tensor_metadata(path: Path) -> dict[str, str]:
     return {}
 
 
-def is_tensorfile(path: Path) -> bool:
-    return tensor_metadata(path).keys() >= {"format_version", "note", "checksum"}
-
-
 def round_files(folder: Path) -> dict[int, Path]:
     """The files that are named as checkpoints are, oldest first."""
     named = ((_ROUND.fullmatch(path.name), path) for path in folder.glob("round-*"))
@@ -162,16 +171,16 @@ def unwritable(folder: Path, error: Exception) -> StateError:
     return StateError(f"cannot write to {folder}{user}: {getattr(error, 'strerror', None) or error}")
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, by: Way = writing) -> None:
     try:
-        with replacing(path) as scratch:
+        with by(path) as scratch:
             scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise unwritable(path, error) from error
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+def write_json(path: Path, content: Any, by: Way = writing) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n", by)
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
@@ -191,12 +200,12 @@ def check_version(path: Path, found: int, known: int) -> None:
         raise FedeKDError(f"{path} has format version {found} and this release reads up to {known}: upgrade fedekd")
 
 
-def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+def write_csv(path: Path, rows: Iterable[Iterable[Any]], by: Way = writing) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def inert(cell: Any) -> Any:
         runs = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
         return f"'{cell}" if runs else cell
 
-    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+    with by(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         csv.writer(file).writerows(map(inert, row) for row in rows)

@@ -14,7 +14,6 @@ from fedekd_app.federation.plugin.app_plan import used
 from fedekd_app.federation.server.checkpoints import Checkpoints
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.methods.registry import method_for
-from fedekd_app.reporting import ownership
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.run_result import Json, build_result, describe_result
 from fedekd_app.site.setup import OWN
@@ -95,7 +94,6 @@ class Recording:
         folder = self.folder
         result = result_of(self.plan, progress, folder.rounds(), error)
         folder.write_result(result, {"round_seconds": sum(row["seconds"] for row in result["rounds"])})
-        ownership.refuse_obstacles(folder.path, ownership.RUN_REPORT)
         with if_drawable(folder.path, notices.warn):
             from fedekd_app.reporting.pages.run_report import write_run_report
 

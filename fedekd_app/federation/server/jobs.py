@@ -22,7 +22,6 @@ from fedekd_app.federation.internals import is_simulation
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.federation.server.transport import exchange
 from fedekd_app.federation.wire import CENSUS
-from fedekd_app.reporting import ownership
 from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.run_result import describe_result
@@ -70,7 +69,6 @@ def _settings_of(job: Mapping[str, Any]) -> Settings:
 def _report(folder: RunFolder) -> None:
     from fedekd_app.reporting.pages.run_report import write_run_report
 
-    ownership.refuse_obstacles(folder.path, ownership.RUN_REPORT)
     write_run_report(folder.path)
 
 

@@ -18,7 +18,6 @@ from matplotlib.ticker import MaxNLocator
 from fedekd_app.evaluation.intervals import HARMED, HELPED
 from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.reporting.display import Display
-from fedekd_app.reporting.ownership import figure_title, refuse_foreign_figure
 from fedekd_app.storage.files import write_text
 
 _BLUE, _GREY = "#2b6cb0", "#7b8794"
@@ -62,13 +61,12 @@ class Charts:
 
     @contextmanager
     def _axes(self, name: str, caption: str, size: tuple[float, float]) -> Iterator[Axes]:
-        refuse_foreign_figure(path := self.folder / f"{name}.svg")
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the page itself shows every name
             figure, svg = Figure(size, layout="constrained"), io.StringIO()
             yield figure.add_subplot()
-            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None, "Title": figure_title(path)})
-        write_text(path, svg.getvalue())
+            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None, "Title": caption})
+        write_text(self.folder / f"{name}.svg", svg.getvalue())
         self.drawn[name] = Chart(
             caption, f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue().encode()).decode()}"
         )

@@ -15,7 +15,7 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.privacy.accountant import cost_of, epsilon_of
 from fedekd_app.site.governance.ledger import Ledger
-from fedekd_app.storage.files import read_versioned, write_json
+from fedekd_app.storage.files import read_versioned, replacing, write_json
 
 FORMAT_VERSION = 1
 _MOST_WAITING = 100
@@ -117,4 +117,4 @@ class Consent:
     def _store(self, settings: Settings, approver: str | None) -> None:
         self.site.state.mkdir(mode=0o700, parents=True, exist_ok=True)
         stored = {"format_version": FORMAT_VERSION, "approved_by": approver}
-        write_json(self._file(hash_of(settings)), stored | {"settings": settings.model_dump(mode="json")})
+        write_json(self._file(hash_of(settings)), stored | {"settings": settings.model_dump(mode="json")}, replacing)
