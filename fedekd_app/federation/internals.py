@@ -6,9 +6,11 @@ import hmac
 import logging
 import re
 import secrets
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -125,16 +127,53 @@ def answer_messages(address: str, secret: Path, answer: Callable[[Message, Conte
     node = connect(SuperExecAuthHttpInterceptor(master_secret=secret.read_bytes(), protected_methods=protected))
     # The SuperNode waits for an answer to an agent's message too, so that is taken, to be refused.
     wanted = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP, TaskType.AGENT_APP])
+    token = ""
     while True:
-        while not (token := node.AcquireTask(wanted).token):
+        while not (token := token or node.AcquireTask(wanted).token):
             time.sleep(_POLL_SECONDS)
         with closing(connect(RuntimeTokenHttpInterceptor(token))) as task:
             heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(task))
             heartbeat.start()
-            message, context, _, bundle = pull_task_input(task)
-            push_message(task, answer(message, context, bundle.content), context)
+            fetch = _Fetch(task.PullObject, lambda: node.AcquireTask(wanted).token)
+            vars(task)["PullObject"] = fetch
+            try:
+                message, context, _, bundle = pull_task_input(task)
+            except _AbandonedError:
+                # Were the task to fail or expire, Flower would queue a reply, and take it for the next message's.
+                status = SubStatus.STOPPED
+            else:
+                push_message(task, answer(message, context, bundle.content), context)
+                status = SubStatus.COMPLETED
             heartbeat.stop()
-            push_task_output(task, None, SubStatus.COMPLETED, "")
+            push_task_output(task, None, status, "")
+            token = fetch.next_token
+
+
+class _AbandonedError(Exception):
+    """The SuperNode will never have the whole of this message."""
+
+
+@dataclass
+class _Fetch:
+    """Waits for each part of a message. If its run is stopped meanwhile, the SuperNode drops it without a word.
+
+    No time limit could tell that from a slow line. But a SuperNode has one message at a time, so a newer task does.
+    """
+
+    pull: Callable[[Any], Any]
+    acquire: Callable[[], str]
+    next_token: str = ""
+    #: Flower pulls several parts at once.
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __call__(self, request: Any) -> Any:
+        while (response := self.pull(request)).object_found and not response.object_available:
+            with self._lock:
+                self.next_token = self.next_token or self.acquire()
+            if self.next_token:
+                raise _AbandonedError
+            time.sleep(_POLL_SECONDS)
+        return response
 
 
 def superlink_with_credential(address: str) -> None:
