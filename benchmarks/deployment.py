@@ -18,7 +18,7 @@ from fedekd_app.config.loading import data_dir, load_settings, load_site, parse_
 from fedekd_app.config.policy import Policy
 from fedekd_app.config.settings import Settings
 from fedekd_app.deploy.processes import ProcessGroup, free_port, quiet_environment
-from fedekd_app.federation.server.round_loop import initial_weights
+from fedekd_app.federation.server.experiment import initial_weights
 from fedekd_app.privacy import fixedpoint
 from fedekd_app.privacy.peers import Keyring
 from fedekd_app.privacy.release import Releases

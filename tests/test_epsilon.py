@@ -12,7 +12,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.datasets.selection import select
 from fedekd_app.errors import FedeKDError, SettingsError
 from fedekd_app.federation.client import app
-from fedekd_app.federation.server.round_loop import initial_weights
+from fedekd_app.federation.server.experiment import initial_weights
 from fedekd_app.methods.dp_network import clipped_gradient
 from fedekd_app.methods.interface import State
 from fedekd_app.privacy import noise

@@ -25,7 +25,7 @@ def test_the_server_says_what_has_changed(monkeypatch):
     monkeypatch.setattr(monitor, "time", clock)
     # site-0 has answered, site-1 has only connected, and site-2's node has gone.
     grid = DirectGrid(None, {1: {}, 2: {}}, {2: "site-1"})
-    watch = monitor.Watch(grid, Roster(None, nodes={"site-0": 1, "site-2": 3}), tiny({"rounds": 5}), [600.0])
+    watch = monitor.Watch(grid, Roster(tiny().site_names, nodes={"site-0": 1, "site-2": 3}), 5, [600.0])
     now = 0
     watch.begin(2)
     for now, awaited in ((0, ["site-1"]), (1, ["site-0"]), (5, ["site-1"]), (240, ["site-1"]), (6000, ["site-1"])):  # noqa: B007

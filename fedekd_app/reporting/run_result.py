@@ -9,6 +9,7 @@ from typing import Any
 
 from fedekd_app import __version__
 from fedekd_app.config.defaults import migrated
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import Settings
 from fedekd_app.evaluation.intervals import UNCLEAR, is_negligible
 from fedekd_app.evaluation.metrics import METRICS
@@ -86,7 +87,7 @@ def typed(result: Json) -> tuple[dict[str, SiteResult], Summary]:
     return sites, Summary(**sized(summary, summary["mean_local_score"]))
 
 
-def describe_round(row: Json, settings: Settings) -> str:
+def describe_round(row: Json, settings: Plan) -> str:
     show = Display.of(settings.task.metric)
     parts = [f"round {row['round']}/{settings.rounds}", f"{row['seconds']:.1f} s", f"{len(row['sites'])} site(s)"]
     parts[2:] = ["lost"] if row.get("lost") else parts[2:]

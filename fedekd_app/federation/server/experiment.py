@@ -1,30 +1,41 @@
-"""One experiment in its folder: started afresh or resumed, and ended with a result."""
+"""An experiment that comes from settings, in its folder: started afresh or resumed, and ended with a result."""
 
+import json
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from flwr.serverapp import Grid
-from safetensors import SafetensorError
 
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.settings import Settings
-from fedekd_app.errors import FedeKDError, SettingsError, StateError
+from fedekd_app.errors import SettingsError
 from fedekd_app.federation import notices
-from fedekd_app.federation.server.checkpoints import Checkpoints
+from fedekd_app.federation.server.driver import Driver, cause_of
 from fedekd_app.federation.server.progress import Progress
-from fedekd_app.federation.server.round_loop import RoundLoop, initial_weights
+from fedekd_app.federation.server.protected import ProtectedStrategy
+from fedekd_app.federation.server.round_strategy import Quorum, RoundStrategy
+from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.inference.published_proxy import is_agreed_linear, read_proxy
 from fedekd_app.methods.registry import as_rehearsed
 from fedekd_app.reporting.earlier_run import going_on_from_earlier
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.run_result import build_result
+from fedekd_app.reporting.run_result import Json, build_result
+from fedekd_app.site.fold_packs import unpack
+from fedekd_app.site.shared_model import check_shared, first_broadcast, shared_architecture
 from fedekd_app.storage import tensorfile
-from fedekd_app.storage.files import round_files, unwritable
+from fedekd_app.storage.files import round_files
 from fedekd_app.storage.tensorfile import Tensors, group
+
+
+def initial_weights(settings: Settings, cache: Path) -> Tensors:
+    encoder = LocalEncoder.of(settings, cache)
+    features = encoder.card.width if encoder else 0
+    if settings.privacy.epsilon and (shared := shared_architecture(settings, features)):
+        check_shared(settings, shared[0])
+    return first_broadcast(settings, features, pretrained=True)
 
 
 @dataclass
@@ -37,7 +48,7 @@ class Experiment:
     twins: Path | None = None
     say: Callable[[str], None] = notices.say
 
-    def run(self, grid: Grid, *, resume: bool = False, rewind: bool = False, overwrite: bool = False) -> dict[str, Any]:
+    def run(self, grid: Grid, *, resume: bool = False, rewind: bool = False, overwrite: bool = False) -> Json:
         """Returns the result. One that failed is written too, before the error is raised."""
         if self.settings.runtime.tensorboard and not find_spec("tensorboard"):
             raise SettingsError("runtime.tensorboard needs the tensorboard extra: install fedekd[tensorboard]")
@@ -49,20 +60,22 @@ class Experiment:
         with self.folder.claimed():
             work = self.folder.to_resume() if resume else None
             if work and (work.has_checkpoint or work.holds_work):
-                weights, progress = self._resume(work, rewind=rewind)
+                driver, weights = self._resume(grid, work, rewind=rewind)
             else:
                 if work:
                     self.say("the run had not reached its first checkpoint, so it starts afresh")
                 self._settle_secure_sum()
-                weights, progress = self._first_weights(), Progress()
+                weights = self._first_weights()
                 work = self.folder.start(self.settings, simulated=self._simulated, overwrite=overwrite or resume)
-                self._checkpoints(work).save(weights, progress)
+                (driver := self._driver(grid, work)).checkpoint(weights)
             if work != self.folder:
                 self.say(f"the earlier result stays until this run completes; to abandon the run, delete {work.path}")
-            result = replace(self, folder=work)._run_rounds(grid, weights, progress)
+            if driver.strategy.unclosed:
+                self._prepare_greeting(driver.strategy, weights)
+            driver.run(grid, weights)
             work.tidy()
             self.folder.finish_overwrite()
-            return result
+            return self.folder.result()
 
     @property
     def _simulated(self) -> bool:
@@ -87,45 +100,44 @@ class Experiment:
             raise SettingsError(f"cannot go on from {earlier.dir}: the shared model no longer fits its proxy's weights")
         return {key: published[key] for key in fresh}
 
-    def _resume(self, work: RunFolder, *, rewind: bool) -> tuple[Tensors, Progress]:
+    def _resume(self, grid: Grid, work: RunFolder, *, rewind: bool) -> tuple[Driver, Tensors]:
         if work.has_settings and self.settings.privacy.secure_sum is None:
             self.settings = self.settings.with_secure_sum(work.settings()["privacy"]["secure-sum"])
         self._settle_secure_sum()
         work.check_resumable(self.settings, simulated=self._simulated)
-        weights, progress = self._checkpoints(work).load(rewind=rewind)
+        weights = (driver := self._driver(grid, work)).resume(rewind=rewind)
         if (unbegun := self.folder.newest()) != work:
             self.say("an --overwrite here never did a round, so it is dropped")
             unbegun.discard(unbegun.files())
-        if lost := set(range(1, progress.round + 1)) - {row["round"] for row in work.rounds()}:
-            notices.warn(f"{work.path / 'rounds.jsonl'} lacks {len(lost)} round(s), and so will the report")
         work.write_settings(self.settings)
-        self.say(f"resuming after round {progress.round}")
-        return weights, progress
+        return driver, weights
 
-    def _checkpoints(self, folder: RunFolder) -> Checkpoints:
-        return Checkpoints(folder.path / "checkpoints", self.settings, durable=not self._simulated)
+    def _driver(self, grid: Grid, work: RunFolder) -> Driver:
+        plan, names = self.settings, self.settings.site_names
+        least, fewest = plan.federation.min_sites or len(names), plan.fewest_replies
+        places = {"sites": str(work.path / "sites"), "cache": str(self.cache), "twins": self.twins and str(self.twins)}
+        if not self._simulated:  # across machines, one site's paths, names and spellings are not the others' to see
+            plan = plan.model_copy(update={"sites": {name: site.as_sent() for name, site in plan.sites.items()}})
+            places = {}
+        strategy = ProtectedStrategy(grid, plan, Quorum(names, least, fewest, fewest, least), None, json.dumps(places))
+        # A study counts cells, several of which run at once, so nobody watches one.
+        driver = Driver(strategy, work, self._result, self.say, self.workers, watched=self.twins is None)
+        if plan.runtime.tensorboard:
+            from fedekd_app.reporting.board import log_round
 
-    def _run_rounds(self, grid: Grid, weights: Tensors, progress: Progress) -> dict[str, Any]:
-        timing: dict[str, float] = {}
-        loop = RoundLoop(self.settings, self.folder, self.workers, self.cache, self.twins, self.say)
-        try:
-            loop.run(grid, weights, progress, self._checkpoints(self.folder), timing)
-        except Exception as error:
-            # On a full disk the first error is the one to tell. And a late collection's failure undoes nothing.
-            with suppress(StateError):
-                if not (progress.closed and self.folder.completed):
-                    self.record_failure(error, progress, timing)
-            if isinstance(error, SafetensorError):
-                raise unwritable(self.folder.path, error) from error
-            raise
-        return self._write_result(progress, timing, None)
+            driver.on_round = partial(log_round, work.path / "tensorboard")
+        return driver
 
-    def record_failure(self, error: Exception, progress: Progress, timing: dict[str, float]) -> None:
-        cause = str(error) if isinstance(error, FedeKDError) else f"{type(error).__name__}: {error}"
-        self._write_result(progress, timing, cause)
+    def _prepare_greeting(self, strategy: RoundStrategy, weights: Tensors) -> None:
+        settings, exact = self.settings, self.settings.unprotected()
+        initial = initial_weights(exact, self.cache) if strategy.progress.round or exact != settings else weights
+        strategy.initial = unpack(initial, settings.cross_validation)[-1]
+        if encoder := LocalEncoder.of(settings, self.cache):
+            strategy.roster.encoder = encoder.card.fingerprint
 
-    def _write_result(self, progress: Progress, timing: dict[str, float], error: str | None) -> dict[str, Any]:
-        result = build_result(
-            self.settings, progress.experiment, progress.introductions, progress.closed, self.folder.rounds(), error
-        )
-        return self.folder.write_result(result, timing)
+    def record_failure(self, error: Exception) -> None:
+        """Of a run that never began."""
+        self.folder.write_result(self._result(Progress(), self.folder.rounds(), cause_of(error)), {})
+
+    def _result(self, progress: Progress, rounds: list[Json], error: str | None) -> Json:
+        return build_result(self.settings, progress.experiment, progress.introductions, progress.closed, rounds, error)

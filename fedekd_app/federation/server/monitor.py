@@ -7,7 +7,6 @@ from statistics import median
 
 from flwr.serverapp import Grid
 
-from fedekd_app.config.settings import Settings
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.roster import Roster
 
@@ -21,7 +20,7 @@ class Watch:
 
     grid: Grid
     roster: Roster
-    settings: Settings
+    rounds: int
     #: The seconds that each finished round took.
     seconds: list[float]
     #: 0 is the handshake, and the one after the last is the closing exchange.
@@ -45,7 +44,7 @@ class Watch:
             notices.say(f"{notices.STATUS}{text}")
 
     def _describe(self, awaited: Collection[str], spent: float) -> list[str]:
-        rounds, names, online = self.settings.rounds, self.settings.site_names, self.roster.online(self.grid)
+        rounds, names, online = self.rounds, self.roster.expected or (), self.roster.online(self.grid)
         step = "starting" if not self.round else "closing" if self.round > rounds else f"round {self.round}/{rounds}"
         lists = {
             "waiting for": sorted(awaited),

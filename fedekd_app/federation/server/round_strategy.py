@@ -39,10 +39,11 @@ Updates = dict[str, tuple[Tensors, Tensors]]
 class Quorum:
     #: The sites that belong, or None where any may join.
     names: Sequence[str] | None
-    #: The fewest sites to start with, to ask in a round, and to accept replies from.
+    #: The fewest sites to start with, to ask in a round, to accept replies from, and to end with a final model.
     to_start: int
     to_sample: int
     to_aggregate: int
+    to_close: int = 1
 
 
 @dataclass
@@ -94,6 +95,20 @@ class RoundStrategy(Strategy):
         """Whether early stopping leaves only the closing exchange to do."""
         return stalled(self.plan, self.progress.mean_scores)
 
+    @property
+    def why_stopped(self) -> str:
+        return f"stopping after round {self.progress.round}: {self.plan.patience} round(s) brought no better score"
+
+    @property
+    def wanted(self) -> int:
+        """How many sites to wait for at the start."""
+        return len(self.quorum.names or ()) or max(self.quorum.to_start, len(self.progress.introductions))
+
+    @property
+    def unclosed(self) -> list[str]:
+        names = self.quorum.names or sorted(self.progress.introductions)
+        return [name for name in names if name not in self.progress.closed]
+
     def summary(self) -> None:
         notices.say(f"{self.plan.method}, experiment {self.progress.experiment}")
 
@@ -114,8 +129,7 @@ class RoundStrategy(Strategy):
         return present
 
     def begin(self, grid: Grid) -> list[str]:
-        wanted = len(self.quorum.names or ()) or max(self.quorum.to_start, len(self.progress.introductions))
-        return self.handshake(grid, wanted=wanted, needed=self.quorum.to_start)
+        return self.handshake(grid, wanted=self.wanted, needed=self.quorum.to_start)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -192,6 +206,14 @@ class RoundStrategy(Strategy):
             return None
         self.progress.closed |= self.exchange.metrics
         return weighted_means(self.exchange.metrics)
+
+    def check_closed(self, remedy: str = "") -> None:
+        if absent := self.unclosed:
+            causes = "; ".join(f"{name} {self.exchange.left_out.get(name, 'is offline')}" for name in absent)
+            text = f"{'not every' if self.progress.closed else 'no'} site has its final model: {causes}{remedy}"
+            if len(self.progress.closed) < self.quorum.to_close:
+                raise FederationError(text)
+            notices.warn(text)
 
     def save_proxy(self, path: Path, weights: Tensors) -> None:
         """From the last broadcast's floating-point weights."""

@@ -22,7 +22,7 @@ def exchange(
 ) -> list[Message]:
     """With `workers`, for a simulation, messages go out in growing waves so that they start in the order given."""
     if not is_flowers_own(grid):
-        return list(grid.send_and_receive(messages))
+        return list(grid.send_and_receive(messages, timeout=timeout))
     started, pushed, next_wave = time.monotonic(), 0, 0.0
     waiting: set[str] = set()
     replies: list[Message] = []

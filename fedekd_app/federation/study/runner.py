@@ -13,7 +13,6 @@ from fedekd_app.config.study import Cell, read_manifest
 from fedekd_app.errors import DamagedStateError, FederationError, StateError
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.experiment import Experiment
-from fedekd_app.federation.server.progress import Progress
 from fedekd_app.methods.registry import method_for
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage import tensorfile
@@ -86,7 +85,7 @@ def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None
         except Exception as error:  # one cell's failure must not cost the rest
             if not (folder.path / "result.json").exists():
                 with suppress(StateError):  # the disk may be full
-                    experiment.record_failure(error, Progress(), {})
+                    experiment.record_failure(error)
             damaged = isinstance(error, DamagedStateError) or "--rewind" in str(error)
             return f"{error}. In a study, delete {folder.path} to run this cell again" if damaged else str(error)
         folder.discard([path for path in folder.files() if path == folder.proxy or path.parent != folder.path])
