@@ -121,7 +121,7 @@ def test_a_download_gives_up_on_silence_and_names_its_proxy(tmp_path, monkeypatc
     with socket.create_server(("127.0.0.1", 0)) as silent, web_proxy() as (proxy, asked):
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/file"
         monkeypatch.setattr(downloads, "official", lambda *_: downloads.Remote(url, "0"))
-        with pytest.raises(DataError, match=r"with no proxy.*no answer for 0\.1 s"):
+        with pytest.raises(DataError, match=r"with no proxy.*timeout=0\.1"):
             downloads.benchmark_files("octmnist", tmp_path)
         monkeypatch.setattr(downloads, "_TIMEOUT_SECONDS", 30)
         monkeypatch.setenv("http_proxy", f"http://{proxy}")

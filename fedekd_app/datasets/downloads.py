@@ -1,20 +1,14 @@
 """Finding a benchmark's official files, and fetching them where they are missing."""
 
-import hashlib
-import shutil
-from http.client import HTTPException
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlsplit
-from urllib.request import Request, build_opener, getproxies, proxy_bypass
-
-from rich.console import Console
-from rich.progress import wrap_file
+from urllib.request import getproxies, proxy_bypass
 
 from fedekd_app.config.catalogue import MEDMNIST
 from fedekd_app.config.medmnist import medmnist_info
 from fedekd_app.errors import DataError
-from fedekd_app.storage.files import lock, replacing
+from fedekd_app.storage.files import lock
 
 IDX_FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 CIFAR_ARCHIVE, CIFAR_FOLDER = "cifar-10-python.tar.gz", "cifar-10-batches-py"
@@ -56,32 +50,21 @@ def official(name: str, file: str) -> Remote:
 
 
 def _download(name: str, path: Path) -> Path:
+    import pooch
+
     remote = official(name, path.name)
+    downloader = pooch.HTTPDownloader(progressbar=True, timeout=_TIMEOUT_SECONDS)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock(path.with_name(f".{path.name}.lock")):
-            if not path.exists():
-                with replacing(path) as scratch:
-                    _fetch(remote, scratch)
-    except (OSError, ValueError, HTTPException) as error:
-        address, reason = urlsplit(remote.url), getattr(error, "reason", error)
-        cause = f"no answer for {_TIMEOUT_SECONDS:g} s" if isinstance(reason, TimeoutError) else error
+            pooch.retrieve(remote.url, f"md5:{remote.md5}", path.name, path.parent, downloader=downloader)
+    except (OSError, ValueError) as error:
+        address = urlsplit(remote.url)
         variable = f"{address.scheme}_proxy"
         proxied = address.scheme in getproxies() and not proxy_bypass(address.netloc)
         route = f"through the proxy in {variable}" if proxied else f"with no proxy, which {variable} would name"
         raise DataError(
-            f"could not download {path.name} {route} ({cause}). Fetch {remote.url}, whose MD5 is {remote.md5}, "
+            f"could not download {path.name} {route} ({error}). Fetch {remote.url}, whose MD5 is {remote.md5}, "
             f"and put it in {path.parent} as {path.name}"
         ) from error
     return path
-
-
-def _fetch(remote: Remote, path: Path) -> None:
-    request = Request(remote.url, headers={"User-Agent": "fedekd"})
-    with build_opener().open(request, timeout=_TIMEOUT_SECONDS) as answer, path.open("w+b") as file:
-        bar: dict[str, Any] = {"description": path.name, "console": Console(stderr=True), "disable": not answer.length}
-        with wrap_file(answer, answer.length or 0, **bar) as source:
-            shutil.copyfileobj(source, file)
-        file.seek(0)
-        if hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() != remote.md5:
-            raise ValueError("what came is cut short, or is another file")
