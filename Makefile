@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-STUDIES ?= heart no_harm small-sites stress plus ablations gate stroke stroke-privacy tuberculosis images privacy
+STUDIES ?= heart gate stroke stroke-privacy tuberculosis images privacy
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test mutants lint benchmark results install
@@ -33,9 +33,8 @@ benchmark: install .venv/fluke
 # The last five studies need files that you download first: see docs/results.md.
 results: install
 	cd examples/heart && python prepare.py
-	$(BIN)/python benchmarks/no_harm/prepare.py
 	set -e; for name in $(STUDIES); do \
-	  study=$$(ls examples/$$name/study.toml examples/$$(echo $$name | tr - /).toml benchmarks/$$name/study.toml \
+	  study=$$(ls examples/$$name/study.toml examples/$$(echo $$name | tr - /).toml \
 	    conf/studies/$$name.toml 2>/dev/null || true); \
 	  $(BIN)/fedekd study $$study --set settings.runtime.precision=float32 $(OPTIONS) --cells results/cells --out results/$$name; \
 	  cp results/$$name/table.md docs/results/$$name.md; \
