@@ -88,3 +88,7 @@ class RefusedError(FedeKDError):
 
 class OutsiderError(FedeKDError):
     code = "outsider"
+
+
+class Terminated(SystemExit):
+    """A signal asks this process to end. No guard around a site's work may take it for that site's failure."""

@@ -11,7 +11,7 @@ from drafting import answer, cohort, drafted, drawn, pools_of, some, spelt, vari
 from support import cli, needs_real_data, run, scores
 
 from fedekd_app import FedeKDError
-from fedekd_app.cli.preflight import find_data
+from fedekd_app.api.preflight import find_data
 from fedekd_app.config.loading import cache_dir, load_settings, load_site
 from fedekd_app.deploy.templates import POLICY, SITE
 from fedekd_app.site.configured.site_samples import read_samples

@@ -38,7 +38,7 @@ def test_an_overwrite_behind_a_proxy_outlasts_a_hangup_under_nohup_and_dies_whol
     with web_proxy() as (proxy, asked), ProcessGroup() as family:
         monkeypatch.setenv("http_proxy", f"http://{proxy}")
         monkeypatch.setenv("no_proxy", "intranet.invalid")
-        command = ["fedekd", "run", file, "--out", out, "--set", "runtime.workers=1"]
+        command = ["fedekd", "run", file, "--out", out, "--set", "runtime.workers=1", "--set", "runtime.engine=ray"]
         first = Service(family, ["nohup", *command, "--overwrite"], tmp_path / "first.log")
         first.says("round 1/40")
         first.process.send_signal(signal.SIGHUP)

@@ -13,7 +13,7 @@ from support import class_folders, cli, fedekd, result_in, run, weights_in
 from test_resume import interrupted
 
 from fedekd_app import load_model, predict
-from fedekd_app.cli.preflight import find_data
+from fedekd_app.api.preflight import find_data
 from fedekd_app.config.loading import cache_dir, expand, load_settings
 from fedekd_app.data.features import features_of
 from fedekd_app.datasets.copies import near_copies
@@ -249,7 +249,7 @@ def test_from_images_to_onnx_with_a_published_encoder(name, experiment, tmp_path
         (file := tmp_path / "experiment.toml").write_text(
             f'method = "fedekd-plus"\nrounds = 3\nmodel.encoder = "{name}"\ntask.classes = ["a", "b"]\n[sites]\n{sites}'
         )
-        fedekd("run", file, "--out", out)
+        fedekd("run", file, "--out", out, "--set", "runtime.engine=ray")
     else:
         run(out, settings)
     assert agrees_with_its_test_rows(out / "sites/north", tmp_path / "north")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from support import TABLE_TASK, class_folders, cli, round_of, run, same, scores, table, table_experiment
 
 from fedekd_app import FedeKDError, predict
-from fedekd_app.cli.preflight import going_on
+from fedekd_app.api.preflight import going_on
 from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import expand, load_settings, written
 from fedekd_app.data.pool import SPLITS

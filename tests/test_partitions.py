@@ -260,7 +260,15 @@ def test_editing_an_own_method_renews_its_cells_and_no_others(study):
 @pytest.mark.flower
 @pytest.mark.drill
 def test_a_study_of_an_own_method_on_an_own_data_set_from_another_folder(study, tmp_path_factory):
-    fedekd("study", study, "--out", "out", cwd=(elsewhere := tmp_path_factory.mktemp("elsewhere")))
+    fedekd(
+        "study",
+        study,
+        "--out",
+        "out",
+        "--set",
+        "settings.runtime.engine=ray",
+        cwd=(elsewhere := tmp_path_factory.mktemp("elsewhere")),
+    )
     with (elsewhere / "out/cells.csv").open() as file:
         fedavg, still, whole = (float(row["mean_score"]) for row in csv.DictReader(file))
     assert fedavg == whole != still

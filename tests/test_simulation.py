@@ -33,7 +33,11 @@ signal.pause()
 
 
 def assignments(changes=None):
-    return [word for key, value in (TINY | (changes or {})).items() for word in ("--set", f"{key}={value}")]
+    return [
+        word
+        for key, value in (TINY | {"runtime.engine": "ray"} | (changes or {})).items()
+        for word in ("--set", f"{key}={value}")
+    ]
 
 
 @pytest.mark.drill
@@ -69,7 +73,7 @@ def test_the_default_job_from_a_wheel_in_an_empty_folder(tmp_path):
     ).exists()
     (empty := tmp_path / "empty").mkdir()
     environment = quiet_environment() | {"PYTHONPATH": str(tmp_path / "site"), "FEDEKD_TEST_MARK": str(tmp_path)}
-    output = fedekd("run", "digits", cwd=empty, env=environment).stdout
+    output = fedekd("run", "digits", "--set", "runtime.engine=ray", cwd=empty, env=environment).stdout
     (out,) = (empty / "results").iterdir()
     result = result_in(out)
     assert len(result["sites"]) == 6 and result["summary"]["mean_score"] >= 0.9

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import pytest
 from support import cli, fedekd, tiny
 
-from fedekd_app.cli.runs import simulations
-from fedekd_app.deploy.launch import SIMULATING
+from fedekd_app.deploy.launch import SIMULATING, simulations
 from fedekd_app.deploy.processes import free_port, holding
 from fedekd_app.errors import FedeKDError
 from fedekd_app.federation import notices

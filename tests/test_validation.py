@@ -10,8 +10,8 @@ from PIL import Image
 from support import class_folders, cli, run, tiny
 
 from fedekd_app import FedeKDError
-from fedekd_app.cli import simulation
-from fedekd_app.cli.preflight import find_data
+from fedekd_app.api import simulation
+from fedekd_app.api.preflight import find_data
 from fedekd_app.config.loading import cache_dir, expand, load_settings
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.validation.outliers import Distribution, odd_values
@@ -245,7 +245,7 @@ def test_a_simulation_shows_the_cause_that_a_site_withheld(fatal, tmp_path, monk
 
     monkeypatch.setattr(launch, "simulate", simulate)
     try:
-        simulation.simulate({}, tiny(), 3, tmp_path, tmp_path)
+        simulation.simulate({"engine": "ray", "nodes": 3}, tiny().runtime, tmp_path, tmp_path, print)
         shown = capsys.readouterr().out
     except FederationError as error:
         shown = str(error)

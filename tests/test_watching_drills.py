@@ -12,9 +12,9 @@ import pytest
 from processes import FRAGILE, federation, finished, until
 from support import fedekd, run, table_experiment, weights_in
 
-from fedekd_app.cli.runs import simulations
 from fedekd_app.config.loading import load_settings
 from fedekd_app.deploy import guard
+from fedekd_app.deploy.launch import simulations
 from fedekd_app.deploy.processes import ProcessGroup, quiet_environment
 
 pytestmark = pytest.mark.drill
@@ -44,7 +44,10 @@ def shows(text, *arguments, **options):
 
 
 def test_a_detached_simulation_outlives_its_terminal_and_stops_whole(tmp_path):
-    file, out = table_experiment(tmp_path, head="rounds = 3\nruntime.workers = 1"), tmp_path / "out"
+    file, out = (
+        table_experiment(tmp_path, head="rounds = 3\nruntime.workers = 1\nruntime.engine = 'ray'"),
+        tmp_path / "out",
+    )
     run(tmp_path / "unbroken", load_settings(file))
     file.write_text(file.read_text() + 'model = "fragile:build"\n')
     (tmp_path / "fragile.py").write_text(FRAGILE)

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
+from fedekd_app.api.preflight import site_messages
 from fedekd_app.cli.experiments import Overrides
-from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import load_settings, load_site, parse_overrides, received, settings_at
 from fedekd_app.config.sections import Privacy

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedekd_app.cli.terminal import site_messages
+from fedekd_app.api.preflight import site_messages
 from fedekd_app.config.goal import Goal
 from fedekd_app.config.loading import cache_dir, normalise, parse_overrides, validate
 from fedekd_app.config.site import Site

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
+from fedekd_app.api.preflight import site_messages
 from fedekd_app.cli import follow_up
 from fedekd_app.cli.audit import show_plan
 from fedekd_app.cli.experiments import Overrides
 from fedekd_app.cli.follow_up import CodeDir, ModelDir, TrustCode
 from fedekd_app.cli.outputs import own_file
-from fedekd_app.cli.terminal import site_messages
 from fedekd_app.config.loading import cache_dir, load_at_site, load_settings, load_site, parse_overrides, settings_at
 from fedekd_app.config.policy import Policy
 from fedekd_app.config.sections import suggest

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -13,15 +14,15 @@ from typing import Literal
 import psutil
 
 from fedekd_app.deploy.guard import alive
-from fedekd_app.deploy.launch import SIMULATING, flwr, flwr_json
+from fedekd_app.deploy.launch import LOG, flwr, flwr_json, simulations
 from fedekd_app.errors import FedeKDError, FederationError
 from fedekd_app.federation import notices
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage.manifest import is_ours
 
-LOG = "flower.log"
 _STOP_SECONDS = 120
 _RECENT_WARNINGS = 3
+_STARTS = (notices.STARTING, notices.STARTING_HERE)
 _STEPS = ("round ", "cell ", "resuming after ")
 
 
@@ -48,17 +49,6 @@ def standing(said: list[str], *, running: bool, way_on: str) -> Standing:
     return Standing("stopped", [*last, way_on])
 
 
-def simulations() -> dict[Path, psutil.Process]:
-    """By folder: the command that attends to each of this account's simulations, as its SuperLink's parent."""
-    found, account = {}, psutil.Process().username()
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            attendant, _, out = process.environ().get(SIMULATING, "").partition(":")
-            if attendant == str(process.ppid()) and process.username() == account:
-                found[Path(out)] = psutil.Process(process.ppid())
-    return found
-
-
 @dataclass(frozen=True)
 class SimulatedRun:
     """Or a study."""
@@ -71,7 +61,7 @@ class SimulatedRun:
 
     @cached_property
     def _attendant(self) -> psutil.Process | None:
-        """Kept, since it outlasts its SuperLink for as long as it takes to tidy up and log a failure's causes."""
+        """Kept, since it outlasts its mark for as long as it takes to tidy up and log a failure's causes."""
         return simulations().get(self.out.resolve())
 
     def _running(self) -> bool:
@@ -80,7 +70,7 @@ class SimulatedRun:
     def look(self) -> Standing:
         running = self._running()
         said = notices.read((self.out / LOG).read_text(encoding="utf-8", errors="replace"))
-        first = max((index for index, line in enumerate(said) if line == notices.STARTING), default=-1) + 1
+        first = max((index for index, line in enumerate(said) if line in _STARTS), default=-1) + 1
         way_on = f"fedekd run --resume --out {shlex.quote(str(self.out))} goes on"
         if is_ours(self.out / "study.json"):
             way_on = "running the study again goes on"
@@ -89,7 +79,8 @@ class SimulatedRun:
     def stop(self) -> None:
         if self._attendant:
             with suppress(psutil.NoSuchProcess):
-                self._attendant.terminate()
+                # As Ctrl-C, which a notebook's kernel survives.
+                self._attendant.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
         _await_end(self.out, self._running)
 
 

@@ -1,6 +1,5 @@
 """Showing progress."""
 
-import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,15 +26,3 @@ def progress() -> Iterator[Show]:
                 bar.update(task, description=f"{step[1]}s", completed=int(step[2]), total=int(step[3]))
 
         yield show
-
-
-@contextmanager
-def site_messages() -> Iterator[None]:
-    """Show what a site would write to its own log, such as how far decoding has come."""
-    log, handler = logging.getLogger("fedekd.site"), logging.StreamHandler()
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)

@@ -36,6 +36,7 @@ _OPERATIONAL = (
     "federation.start-timeout",
     "federation.round-timeout",
     "runtime.device",
+    "runtime.engine",
     "runtime.workers",
     "runtime.sites-per-gpu",
     "runtime.tensorboard",

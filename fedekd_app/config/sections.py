@@ -288,6 +288,7 @@ class Privacy(Section):
 
 
 class Runtime(Section):
+    engine: Literal["auto", "direct", "ray"] = "auto"
     device: Device = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     threads: Count = 1

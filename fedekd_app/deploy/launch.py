@@ -6,9 +6,11 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,8 @@ from fedekd_app.errors import DeviceError, FederationError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.internals import RAY_CRASH, check_launchable
 
-#: In the environment of a simulation's SuperLink: the id of the process that attends to it, a colon, and its folder.
+LOG = "flower.log"
+#: The id of the process that attends to a simulation, a colon, and its folder.
 SIMULATING = "FEDEKD_SIMULATING"
 _SUPERLINK_SECONDS = 120
 
@@ -73,6 +76,28 @@ def resources(runtime: Runtime, nodes: int) -> tuple[int, dict[str, float]]:
     return workers, config | {"init-args-num-cpus": workers * runtime.threads}
 
 
+@contextmanager
+def findable(out: Path) -> Iterator[None]:
+    """Mark this process as attending to `out`, by an idle child: others see only a process's first environment."""
+    idle, mark = [sys.executable, "-I", "-S", "-c", "open(0).read()"], {SIMULATING: f"{os.getpid()}:{out.resolve()}"}
+    with subprocess.Popen(idle, env=os.environ | mark, stdin=subprocess.PIPE, start_new_session=True) as child:
+        try:
+            yield
+        finally:
+            child.kill()
+
+
+def simulations() -> dict[Path, psutil.Process]:
+    """By folder: the process that attends to each of this account's simulations."""
+    found, account = {}, psutil.Process().username()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            attendant, _, out = process.environ().get(SIMULATING, "").partition(":")
+            if attendant == str(process.ppid()) and process.username() == account:
+                found[Path(out)] = psutil.Process(process.ppid())
+    return found
+
+
 def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, show: Show) -> None:
     """Run the job on a SuperLink of its own, which ends with it."""
     check_launchable()
@@ -100,8 +125,7 @@ def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, sh
             connection = {"superlink": {"default": "own", "own": {"address": f"127.0.0.1:{port}", "insecure": True}}}
             Path(home, "config.toml").write_text(tomli_w.dumps(connection))
             command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
-            marked = environment | {SIMULATING: f"{os.getpid()}:{log.parent.resolve()}"}
-            superlink = family.start(command, marked, stdout=file, stderr=file, cwd=scratch)
+            superlink = family.start(command, environment, stdout=file, stderr=file, cwd=scratch)
             arguments = _arguments(scratch, job, "own")
             await_port(port, superlink, f"see {log}")
             sizing = " ".join(f"{key}={value}" for key, value in config.items())

@@ -20,7 +20,7 @@ from typing import Any, Self
 from filelock import Timeout
 
 from fedekd_app.deploy import guard, proxies
-from fedekd_app.errors import FedeKDError
+from fedekd_app.errors import FedeKDError, Terminated
 from fedekd_app.storage.files import LOCK_SECONDS, is_locked, lock, unwritable
 
 QUIET = {
@@ -107,7 +107,7 @@ def exit_on_signals() -> None:
     def unwind(number: int, _: object) -> None:
         for other in _POLITE_KILLS:  # a terminal that closes sends more than one
             signal.signal(other, lambda *_: None)
-        sys.exit(128 + number)
+        raise Terminated(128 + number)
 
     for number in _POLITE_KILLS:
         if signal.getsignal(number) != signal.SIG_IGN:

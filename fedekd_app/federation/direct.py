@@ -1,4 +1,4 @@
-"""A Grid that calls the ClientApp in this process, for tests, benchmarks and debugging."""
+"""A Grid that calls the ClientApp in this process, for small simulations and for tests."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping

@@ -8,6 +8,7 @@ COMPLETED = "completed"
 FAILED = "failed: "
 WARNING = "warning: "
 STARTING = "starting Flower's simulation"
+STARTING_HERE = "simulating the sites in this process"
 RESULTS = "results go to "
 #: For `fedekd status`, and not shown as it comes.
 STATUS = "status: "

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MessageType, MetricRecord, RecordDict
 
-from fedekd_app.errors import FedeKDError, StateError
+from fedekd_app.errors import FedeKDError, StateError, Terminated
 from fedekd_app.federation.allowlist import (
     ALLOWED_METRICS,
     ALLOWED_WORDS,
@@ -87,6 +87,8 @@ class Outbox:
             content = self._pack(answer := work())
             self._record(answer, content)
             return Message(content, reply_to=self.request)
+        except Terminated:
+            raise
         except (Exception, SystemExit) as error:
             code = _code(error)
             with self.logging():

@@ -31,10 +31,14 @@ _LAUNCH_KEYS = ("config", "out", "job", *_SWITCHES)
 
 
 def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
+    job = json.loads(run_config["job"]) if run_config.get("job") else _bare_job(run_config)
+    carry_out(grid, job, (job.get("workers") or os.cpu_count()) if is_simulation(grid) else None)
+
+
+def carry_out(grid: Grid, job: Mapping[str, Any], workers: int | None) -> None:
+    """`workers` is how many simulated sites run at once, or None where the sites are elsewhere."""
     # The server's sums are small, and must not depend on the machine's cores.
     torch.set_num_threads(1)
-    job = json.loads(run_config["job"]) if run_config.get("job") else _bare_job(run_config)
-    workers = (job.get("workers") or os.cpu_count()) if is_simulation(grid) else None
     cache = Path(job.get("cache") or cache_dir())
     if "study" in job:
         from fedekd_app.federation.study.runner import run_cells

@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 from fedekd_app.config.study import Cell, read_manifest
 from fedekd_app.errors import DamagedStateError, FederationError, StateError
 from fedekd_app.federation import notices
+from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.methods.registry import method_for
 from fedekd_app.reporting.folder import RunFolder
@@ -93,8 +94,12 @@ def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None
 
     def outcomes() -> Iterator[tuple[Cell, str | None]]:
         for first in (True, False):
+            batch = [cell for cell in todo if _lends_twins(cell) == first]
+            if isinstance(grid, DirectGrid):  # its sites share this process's random state, and Ctrl-C must reach them
+                yield from zip(batch, map(run, batch), strict=True)
+                continue
             with ThreadPoolExecutor(_CELLS_AT_ONCE) as pool:
-                running = {pool.submit(run, cell): cell for cell in todo if _lends_twins(cell) == first}
+                running = {pool.submit(run, cell): cell for cell in batch}
                 yield from ((running[future], future.result()) for future in as_completed(running))
 
     started, failed = time.monotonic(), 0

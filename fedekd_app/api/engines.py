@@ -1,0 +1,107 @@
+"""Where a simulation's sites run: one after another in this process, or side by side on Ray."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from fedekd_app.config import catalogue
+from fedekd_app.config.sections import Runtime
+from fedekd_app.config.settings import Settings
+from fedekd_app.deploy import Show, launch
+from fedekd_app.errors import FedeKDError, FederationError
+from fedekd_app.federation import notices
+from fedekd_app.federation.internals import check_launchable
+from fedekd_app.federation.startup import quick_imports
+
+if TYPE_CHECKING:
+    from flwr.app import Context, Message
+
+# Seconds on one core, roughly: to start and end Flower, Ray and its workers; for a site to answer a message;
+# and for a training step of all a site's models, if they are perceptrons and if they are anything else on images.
+_RAY, _MESSAGE, _LIGHT_STEP, _HEAVY_STEP = 20.0, 0.03, 0.004, 0.1
+
+
+def seconds_of(settings: Settings, samples: int) -> float:
+    """A guess at a run's work, from how many training samples its sites have in all."""
+    models = {settings.model.proxy, *map(settings.private_model, settings.site_names)}
+    light = settings.task.columns or models <= set(catalogue.TABLE_MODELS)
+    steps = samples * settings.train.epochs / settings.train.batch_size
+    a_round = len(settings.site_names) * _MESSAGE + steps * (_LIGHT_STEP if light else _HEAVY_STEP)
+    return a_round * (settings.rounds + 1) * (settings.folds + 1 if settings.cross_validation else 1)
+
+
+def choose_engine(runtime: Runtime, nodes: int, seconds: Iterable[float]) -> str:
+    """`auto` is Ray where there is a cluster, or where its workers would save more time than it takes to start them."""
+    if runtime.engine != "auto":
+        return runtime.engine
+    workers = launch.resources(runtime, nodes)[0]
+    return "ray" if "RAY_ADDRESS" in os.environ or sum(seconds) * (1 - 1 / workers) > _RAY else "direct"
+
+
+def simulate_here(job: Mapping[str, Any], nodes: int, log: Path, show: Show) -> None:
+    """Run the job through the same server and client as on Ray, with the same log, threads and errors."""
+    check_launchable()
+    with quick_imports():
+        import scipy.linalg  # noqa: F401 (it has a BLAS of its own, which can be limited only once it is loaded)
+        import torch
+        from threadpoolctl import threadpool_limits
+
+        from fedekd_app.federation.client import app
+        from fedekd_app.federation.direct import DirectGrid
+        from fedekd_app.federation.server.jobs import carry_out
+
+    def site(message: "Message", context: "Context") -> "Message":
+        threads = torch.get_num_threads()
+        try:
+            return app(message, context)
+        finally:
+            torch.set_num_threads(threads)
+
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(threadpool_limits(1, "blas"))
+        if deployed := os.environ.pop("FEDEKD_SITE", None):
+            stack.callback(os.environ.__setitem__, "FEDEKD_SITE", deployed)
+        file = stack.enter_context(log.open("a", encoding="utf-8", errors="backslashreplace", buffering=1))
+        flower = stack.enter_context(_relayed(file, show))
+        try:
+            carry_out(DirectGrid.simulating(site, nodes), job, workers=1)
+        except (FedeKDError, OSError) as error:
+            notices.fail(str(error))
+            raise FederationError(str(error)) from None
+        except Exception as error:
+            flower.exception("the run ended in an error")
+            notices.fail(text := f"{type(error).__name__}: {error}; {log} has more")
+            raise FederationError(text) from error
+        notices.say(notices.COMPLETED)
+
+
+class _Relay(logging.StreamHandler[TextIO]):
+    def __init__(self, file: TextIO, show: Show) -> None:
+        super().__init__(file)
+        self.show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        super().emit(record)
+        for notice in notices.read(record.getMessage()) if record.levelno < logging.ERROR else ():
+            if notice != notices.COMPLETED and not notice.startswith(notices.STATUS):
+                self.show(notice)
+
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802 (logging's name)
+        """On a full disk the run's own error is the one to tell."""
+
+
+@contextmanager
+def _relayed(file: TextIO, show: Show) -> Iterator[logging.Logger]:
+    """Flower's logger writes to the file, and our notices among its lines are shown."""
+    flower, relay = logging.getLogger("flwr"), _Relay(file, show)
+    before = flower.handlers, flower.propagate
+    relay.setLevel(logging.INFO)
+    flower.handlers, flower.propagate = [relay], False
+    try:
+        yield flower
+    finally:
+        flower.handlers, flower.propagate = before

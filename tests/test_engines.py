@@ -1,0 +1,93 @@
+"""`runtime.engine`: the choice, and the direct engine as users meet it."""
+
+import csv
+import os
+import signal
+
+import pytest
+import torch
+from processes import FRAGILE, Service, until
+from support import cli, fedekd, result_in, run, table_experiment, tiny, weights_in
+
+from fedekd_app.api.engines import choose_engine, seconds_of
+from fedekd_app.config.loading import load_settings
+from fedekd_app.deploy.processes import ProcessGroup
+from fedekd_app.errors import FederationError
+
+
+@pytest.mark.parametrize(
+    ("changes", "samples", "cells", "engine"),
+    [
+        ({}, 1000, 1, "direct"),
+        ({}, 1000, 200, "ray"),
+        ({}, 1_000_000, 1, "ray"),
+        ({"model.private": "cnn"}, 10_000, 1, "ray"),
+        ({}, 10_000, 1, "direct"),
+        ({"runtime.workers": 1}, 1_000_000, 1, "direct"),
+        ({"runtime.engine": "direct"}, 1_000_000, 1, "direct"),
+        ({"runtime.engine": "ray"}, 10, 1, "ray"),
+    ],
+)
+def test_ray_takes_the_work_that_repays_its_start(changes, samples, cells, engine):
+    settings = tiny({"runtime.workers": 2} | changes)
+    assert choose_engine(settings.runtime, 3, [seconds_of(settings, samples)] * cells) == engine
+
+
+def test_a_cluster_that_is_named_is_used(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    assert choose_engine(tiny().runtime, 3, [0]) == "ray"
+
+
+@pytest.mark.slow
+def test_a_small_run_stays_in_the_process_and_leaves_it_as_it_was(tmp_path, monkeypatch, no_pages):
+    file, out = table_experiment(tmp_path, head="rounds = 1\nruntime.threads = 2"), tmp_path / "out"
+    monkeypatch.setenv("FEDEKD_SITE", "absent.toml")
+    output = cli("run", file, "--out", out)
+    assert "in this process" in output and "round 1/1" in output and (out / "report.html").exists()
+    assert (torch.get_num_threads(), os.environ["FEDEKD_SITE"]) == (1, "absent.toml")
+    assert cli("status", out).startswith(f"{out}: completed")
+
+
+@pytest.mark.slow
+def test_a_failed_run_names_the_sites_cause(tmp_path):
+    file = table_experiment(tmp_path, head='model.private = "absent:build"')
+    with pytest.raises(FederationError, match="north: cannot import 'absent:build'"):
+        cli("run", file, "--out", tmp_path / "out")
+    assert result_in(tmp_path / "out")["status"] == "failed" and ": failed" in cli("status", tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_a_study_keeps_its_other_cells_when_one_fails(tmp_path):
+    table_experiment(tmp_path, head="rounds = 1")
+    (study := tmp_path / "study.toml").write_text(
+        'methods = ["local"]\nvariants.lost.model.private = "absent:build"\ndatasets.own.base = "experiment.toml"'
+    )
+    with pytest.raises(FederationError, match="1 of 2 cells failed"):
+        cli("study", study, "--out", tmp_path / "out")
+    with (tmp_path / "out/cells.csv").open() as file:
+        assert [row["status"] for row in csv.DictReader(file)] == ["completed", "failed"]
+    assert "in this process" in (tmp_path / "out/flower.log").read_text()
+
+
+@pytest.mark.flower
+def test_a_run_that_is_stopped_or_killed_inside_a_site_goes_on_under_ray_to_the_same_bits(tmp_path):
+    file, out = table_experiment(tmp_path, head="rounds = 4"), tmp_path / "out"
+    run(tmp_path / "unbroken", load_settings(file))
+    file.write_text(file.read_text() + 'model = "fragile:build"\n')
+    (tmp_path / "fragile.py").write_text(FRAGILE)
+    endings = {2: (lambda _: cli("stop", out), 130), 3: (lambda process: process.terminate(), 128 + signal.SIGTERM)}
+    with ProcessGroup() as family:
+        for round, (end, code) in endings.items():
+            (hold := tmp_path / f"hold-{round}").touch()
+            command = ["fedekd", "run", str(file), "--out", str(out), *["--resume"] * (round > 2)]
+            going = Service(family, command, tmp_path / f"{round}.log")
+            until((tmp_path / "holding").exists)
+            assert ": running" in cli("status", out)
+            end(going.process)
+            assert going.process.wait(60) == code and "Traceback" not in going.output
+            assert f"stopped\n  last: round {round - 1}/4" in cli("status", out)
+            hold.unlink()
+            (tmp_path / "holding").unlink()
+    output = fedekd("run", "--resume", "--out", out, "--set", "runtime.engine=ray").stdout
+    assert "Flower's simulation" in output and "resuming after round 2" in output
+    assert weights_in(out) == weights_in(tmp_path / "unbroken")
