@@ -1,12 +1,15 @@
 """A site's labelled rows as vectors, and the scale that sites agree on for them by sums."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedekd_app.config.holdings import Holdings
 from fedekd_app.config.sections import SMALLEST_CELL
 from fedekd_app.training.small_cells import merged, merged_if_few
 
@@ -41,10 +44,52 @@ class Vectors:
     target_scale: float = 1.0
     #: How many one-hot columns each categorical column has.
     levels: tuple[int, ...] = ()
+    holdings: Holdings = field(default_factory=Holdings)
 
     @property
     def numeric(self) -> int:
         return len(self.units)
+
+    def of(self, columns: Collection[str]) -> Tensor:
+        """Whether each input belongs to one of these columns."""
+        chosen = torch.zeros(self.inputs.shape[1], dtype=torch.bool)
+        chosen[self.holdings.places(columns)] = True
+        return chosen
+
+    @property
+    def held(self) -> Tensor:
+        """Whether the site has each input. One that it lacks, a missing flag too, is 0 on every scale."""
+        return ~self.of(self.holdings.lacks)
+
+    @property
+    def home(self) -> Tensor:
+        """Whether each input is one that the site has, and that goes into no sum."""
+        return self.of(self.holdings.home)
+
+    def shared(self) -> "Vectors":
+        """In the federation's layout, with 0 for all that the site lacks or keeps at home. Every sum starts here."""
+        holdings = self.holdings
+        if len(holdings.summed) == len(holdings.columns):
+            return self
+        kept = [name not in holdings.own for name in holdings.columns]
+        return replace(
+            self,
+            inputs=self.inputs.where(self.of(holdings.summed), 0)[:, holdings.federation_places],
+            units=self.units[kept[: self.numeric]],
+            levels=tuple(compress(self.levels, kept[self.numeric :])),
+            holdings=holdings.shared(),
+        )
+
+    def widened(self, values: Tensor, rest: Tensor | float = 0.0) -> Tensor:
+        """From the federation's layout to the site's, along the last axis, with `rest` where the site sums nothing."""
+        summed = self.held & ~self.home
+        wide = values.new_zeros(*values.shape[:-1], len(summed))
+        wide[..., ~self.of(self.holdings.own)] = values
+        return wide.where(summed, rest)
+
+    def standard(self, agreed: Standard) -> Standard:
+        """For all the site's inputs: the federation's scale, and its own for what stays at home."""
+        return Standard(*map(self.widened, agreed, Standard.of(self.moments())))
 
     def moments(self) -> Tensor:
         """Each column's count, sum and sum of squares, over its known values and in its own units."""
@@ -89,7 +134,7 @@ class Vectors:
     def _own(self) -> Standard:
         centre, scale = torch.zeros(2, self.inputs.shape[1], dtype=torch.float64)
         centre[: self.numeric], scale[: self.numeric], scale[self.numeric :] = *self.units.T, 1.0
-        return Standard(centre, scale.where(scale < _NO_SCALE, 0.0))
+        return Standard(centre, scale.where((scale < _NO_SCALE) & self.held, 0.0))
 
     def _towards(self, standard: Standard) -> tuple[Tensor, Tensor]:
         own = self._own()
