@@ -7,15 +7,16 @@ import time
 import numpy as np
 import torch
 
-from fedekd_app.config.sections import Runtime, Task, Training
+from fedekd_app.config.sections import Runtime, Training
 from fedekd_app.distill import gated_loss
 from fedekd_app.errors import FedeKDError
 from fedekd_app.models.build import Architecture
+from fedekd_app.tasks.classification import Classification
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.samples import ArraySamples
 
-TASK = Task(classes=tuple("0123456789"), image=(1, 28, 28))
+TASK = Classification(classes=tuple("0123456789"), image=(1, 28, 28))
 TOLERANCE = {"float32": 0.01, "bfloat16": 0.05}
 
 

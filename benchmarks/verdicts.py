@@ -17,7 +17,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import logit, ndtr
 
-from fedekd_app.config.catalogue import TASK_METRICS
+from fedekd_app.distill import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from fedekd_app.evaluation.clinical import RATES, diagnostics
 from fedekd_app.evaluation.intervals import HELPED, UNCLEAR, compare, mean_difference, verdict
 from fedekd_app.evaluation.metrics import METRICS, Labels, UndefinedError
@@ -64,7 +64,7 @@ def draw(world, metric, patients, rng, noise):
     labels, *arms = zip(*(draw_label(world, metric, patient, rng, noise) for _ in range(world.labels)), strict=True)
     targets = np.stack([one.targets for one in labels], 1)
     masked = np.where(rng.random(targets.shape) < 0.2, np.nan, targets)
-    return Labels("multi-label", masked, patients=patient), *(np.stack(arm, 1)[..., 1] for arm in arms)
+    return Labels(MULTI_LABEL, masked, patients=patient), *(np.stack(arm, 1)[..., 1] for arm in arms)
 
 
 def draw_label(world, metric, patient, rng, noise):
@@ -76,9 +76,9 @@ def draw_label(world, metric, patient, rng, noise):
         first, boldness = first * np.where(rng.random(patients) < 0.1, 2.5, 0.5)[patient], 1.5
     errors = (common + 0.6 * first, common + noise * second)
     if metric in ("rmse", "mae"):
-        return Labels("regression", 2.0 * positive, patients=patient), *((2.0 * positive + e)[:, None] for e in errors)
+        return Labels(REGRESSION, 2.0 * positive, patients=patient), *((2.0 * positive + e)[:, None] for e in errors)
     logits = (boldness * (2.0 * positive - 1 + errors[0]), 2.0 * positive - 1 + errors[1])
-    return Labels("classification", positive.astype(int), patients=patient), *(np.stack([0 * z, z], 1) for z in logits)
+    return Labels(CLASSIFICATION, positive.astype(int), patients=patient), *(np.stack([0 * z, z], 1) for z in logits)
 
 
 @cache
@@ -241,8 +241,8 @@ def one_run(study, rng, metrics, told):
     sites = defaultdict(list)
     for index, (classes, targets, fold, *arms) in enumerate(cross_validate(study, rng)):
         truths = [true_scores(study, arm) for arm in arms[: 2 if index else 3]]
-        classified = Labels("classification", classes, folds=fold if told else None)
-        regressed = replace(classified, kind="regression", targets=targets)
+        classified = Labels(CLASSIFICATION, classes, folds=fold if told else None)
+        regressed = replace(classified, task=REGRESSION, targets=targets)
         compared = {"site": (0, 1, slice(None))}
         if not index:
             compared |= {"group": (0, 1, slice(None, None, 2)), "previous": (1, 2, slice(None))}
@@ -284,7 +284,7 @@ def percent(rates, between=" / "):
 
 def one_split(trials):
     def cells(world):
-        suited = METRICS if world.labels == 1 else TASK_METRICS["multi-label"]
+        suited = METRICS if world.labels == 1 else MULTI_LABEL.metrics
         return (percent(decided(world, name, size, trials) for size in SIZES if name in suited) for name in METRICS)
 
     title = f"Percent decided at {' / '.join(map(str, SIZES))} patients a site"

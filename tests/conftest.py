@@ -22,5 +22,5 @@ def no_pages():
     """Drawing each site's page takes longer than a tiny run's training."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fedekd_app.reporting.pages.site_report.write_site_report", lambda home: None)
-        patch.setattr("fedekd_app.evaluation.findings._curves", lambda test, index: {})
+        patch.setattr("fedekd_app.evaluation.clinical._curves", lambda test, index: {})
         yield

@@ -3,15 +3,15 @@
 from types import SimpleNamespace
 
 from fedekd_app.config.loading import cache_dir, validate
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.questions import collected_questions, collected_warnings
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.data.tables.columns import describe
 from fedekd_app.data.tables.sheets import read_sheet
+from fedekd_app.tasks.classification import Classification
 
 NAN = float("nan")
-TASK = Task(classes=("no", "yes"), target="dead", numeric=("age",), categorical={"sex": ("F", "M")})
+TASK = Classification(classes=("no", "yes"), target="dead", numeric=("age",), categorical={"sex": ("F", "M")})
 
 
 def saved(folder, lines, name="t.csv"):
@@ -33,7 +33,7 @@ def one_column(folder, cells):
 
 
 def as_numbers(folder, cells, **keys):
-    found = read(one_column(folder, cells), Task(classes=("0", "1"), target="y", numeric=("x", "z")), **keys)
+    found = read(one_column(folder, cells), Classification(classes=("0", "1"), target="y", numeric=("x", "z")), **keys)
     found.numbers = found.inputs[:, 0].tolist()
     return found
 
@@ -41,7 +41,7 @@ def as_numbers(folder, cells, **keys):
 def as_categories(folder, cells, names, **keys):
     found = read(
         one_column(folder, cells),
-        Task(classes=("0", "1"), target="y", numeric=("z",), categorical={"x": names}),
+        Classification(classes=("0", "1"), target="y", numeric=("z",), categorical={"x": names}),
         **keys,
     )
     found.names = [None if code != code else names[int(code)] for code in found.inputs[:, 1]]

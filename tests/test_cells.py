@@ -7,11 +7,11 @@ import pytest
 from tabular import NAN, as_categories, as_numbers, described, one_column, read, saved
 
 from fedekd_app.config.defaults import merge
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.sources import read_table
 from fedekd_app.data.tables.cells import UnclearError
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.classification import Classification
 
 MEASURED = ["0.5", "1.25", "2", "3.5", "4.75", "6", "7.5", "8"]
 
@@ -89,7 +89,7 @@ def test_a_sign_is_a_value_where_its_column_says_so(cells, values, tmp_path):
 def test_a_result_that_the_task_lacks_is_a_question(tmp_path):
     assert as_categories(tmp_path, ["-", "+"], ("-", "+")).names == ["-", "+"]
     assert [question.key for question in as_categories(tmp_path, ["-", "+"], ("+", "++")).questions] == ["x: -"]
-    task = Task(classes=("Minor", "Major"), target="x", numeric=("y",))
+    task = Classification(classes=("Minor", "Major"), target="x", numeric=("y",))
     found = read(one_column(tmp_path, ["Minor", "None", "Major"]), task, skip_unlabelled=True)
     assert [question.key for question in found.questions] == ["x: None"]
 
@@ -182,7 +182,7 @@ def test_an_unclear_decimal_mark_comes_with_the_likelier(tmp_path):
 def test_each_item_of_a_list_is_a_column_even_where_no_patient_has_it(tmp_path):
     cells = ["DM; htn", "HTN", "", "none", "NA", "Diabetes|Gout"]
     keys = {"lists": "x", "values": {"x": {"Diabetes": "DM"}}}
-    task = Task(classes=("0", "1"), target="y", numeric=("x: DM", "x: HTN", "x: CKD"))
+    task = Classification(classes=("0", "1"), target="y", numeric=("x: DM", "x: HTN", "x: CKD"))
     found = read(one_column(tmp_path, cells), task, **keys)
     np.testing.assert_array_equal(found.inputs, [[1, 1, 0], [0, 1, 0], [0, 0, 0], [0, 0, 0], [NAN] * 3, [1, 0, 0]])
     assert "also lists Gout" in found.warnings and "never lists 'x: CKD'" in found.warnings
@@ -190,7 +190,10 @@ def test_each_item_of_a_list_is_a_column_even_where_no_patient_has_it(tmp_path):
 
 
 def test_a_pair_is_two_columns(tmp_path):
-    task, site = Task(classes=("0", "1"), target="y", numeric=("SBP", "DBP")), Site(parts={"x": ("SBP", "DBP")})
+    task, site = (
+        Classification(classes=("0", "1"), target="y", numeric=("SBP", "DBP")),
+        Site(parts={"x": ("SBP", "DBP")}),
+    )
     inputs = read_table(one_column(tmp_path, ["120/80", "N/A", "95 / "]), task, site)[1]
     np.testing.assert_array_equal(inputs, [[120, 80], [NAN, NAN], [95, NAN]])
     with pytest.raises(DataError, match="line 3, column 'x': '130' is not SBP/DBP"):

@@ -16,7 +16,7 @@ from fedekd_app import predict
 from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.data.site_data import Split
 from fedekd_app.data.splits.cross_validation import inner_folds
-from fedekd_app.distill.tasks import CLASSIFICATION, OBJECTIVES, REGRESSION
+from fedekd_app.distill import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from fedekd_app.errors import SettingsError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.wire import to_tensors
@@ -73,7 +73,7 @@ def test_the_proxy_is_the_model_of_the_pooled_rows(task, rounds, absent):
     assert (found[0] if task is REGRESSION else found[1] - found[0]).numpy() == pytest.approx(expected, abs=0.02)
 
 
-@pytest.mark.parametrize("task", OBJECTIVES.values(), ids=OBJECTIVES)
+@pytest.mark.parametrize("task", [CLASSIFICATION, REGRESSION, MULTI_LABEL], ids=lambda task: task.kind)
 def test_the_slope_is_the_losss_gradient_and_the_curvature_bounds_its_change(task):
     targets = {"classification": [1, 0], "regression": [0.5, -2.0], "multi-label": [[1, np.nan], [0, 1]]}[task.kind]
     targets, outputs = torch.tensor(targets), torch.zeros(2, 1 if task is REGRESSION else 2)

@@ -8,12 +8,12 @@ import pytest
 from pydicom.encaps import encapsulate
 
 from fedekd_app.config.loading import cache_dir
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.images.pictures import examine, read_picture
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.classification import Classification
 
 STEPS = np.array([[0, 100, 200, 300, 400]])
 EVEN = [0, 64, 128, 191, 255]
@@ -122,7 +122,7 @@ def test_an_export_has_patients_and_reports(tmp_path, monkeypatch):
         saved(tmp_path / "a" / f"{number}.dcm", image(PatientID=f"P{number // 2}"))
     report = item(SOPClassUID=pydicom.uid.BasicTextSRStorage, SOPInstanceUID="1.2", file_meta=image().file_meta)
     saved(tmp_path / "a" / "0-report.dcm", report)
-    task = Task(classes=("a", "b"), image=(1, 1, 5))
+    task = Classification(classes=("a", "b"), image=(1, 1, 5))
     with collected_warnings() as found:
         assert read_labelled(tmp_path, task, Site(), cache_dir()).patients.tolist() == [f"p{n // 2}" for n in range(10)]
     assert "0-report.dcm is a DICOM file that holds no image" in found[0]

@@ -12,7 +12,6 @@ from support import cli, table
 from fedekd_app import FedeKDError, load_model, predict
 from fedekd_app.config.loading import cache_dir, load_settings
 from fedekd_app.config.plan import Plan
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.site_data import SiteData
 from fedekd_app.datasets.selection import prepare
@@ -20,8 +19,10 @@ from fedekd_app.inference.export import Origin, export
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.storage import tensorfile
+from fedekd_app.tasks.classification import Classification
+from fedekd_app.tasks.regression import Regression
 
-IMAGES = Task(classes=("a", "b"), image=(1, 1, 2))
+IMAGES = Classification(classes=("a", "b"), image=(1, 1, 2))
 NETS = """
 import random, torch
 class Net(torch.nn.Linear):
@@ -80,7 +81,7 @@ def test_a_sites_keys_for_reading_go_with_its_model_and_its_paths_do_not(tmp_pat
 
 
 def test_a_large_target_keeps_its_precision(tmp_path):
-    task = Task(kind="regression", target="t", numeric=("x",))
+    task = Regression(target="t", numeric=("x",))
     model = exported(tmp_path, task, scaling={"x": (0, 1), "t": (1.7e9, 3)})
     (tmp_path / "t.csv").write_text("x\n1\n2\n")
     inputs = torch.tensor([[1.0, 0], [2, 0]])
@@ -101,7 +102,7 @@ def test_a_first_release_model_gets_the_pixels_that_it_was_trained_on(tmp_path):
 
 
 def test_a_first_release_model_gets_the_categories_that_it_was_trained_on(tmp_path):
-    exported(tmp_path, Task(classes=("a", "b"), target="y", categorical={"code": ("250", "250.0")}))
+    exported(tmp_path, Classification(classes=("a", "b"), target="y", categorical={"code": ("250", "250.0")}))
     (tmp_path / "t.csv").write_text("code\n250\n250.0\n")
     first, second = predict(tmp_path / "model", tmp_path / "t.csv").probabilities.tolist()
     as_first_released(tmp_path)
@@ -148,7 +149,7 @@ def test_predict_names_a_dark_image_and_replaces_only_its_own_file(tmp_path, mon
 
 
 def test_large_images_are_predicted_a_few_at_a_time(tmp_path):
-    exported(tmp_path, Task(classes=("a", "b"), image=(1, 512, 512)))
+    exported(tmp_path, Classification(classes=("a", "b"), image=(1, 512, 512)))
     tracemalloc.start()
     assert len(predict(tmp_path / "model", np.full((40, 1, 1), 99, np.uint8)).ids) == 40
     peak = tracemalloc.get_traced_memory()[1]
@@ -158,5 +159,5 @@ def test_large_images_are_predicted_a_few_at_a_time(tmp_path):
 
 @pytest.mark.slow
 def test_a_transformer_is_built_for_the_tasks_images():
-    model = Architecture("timm/test_vit").build(Task(classes=("a", "b"), image=(1, 32, 32)))
+    model = Architecture("timm/test_vit").build(Classification(classes=("a", "b"), image=(1, 32, 32)))
     assert model(torch.zeros(3, 1, 32, 32)).shape == (3, 2)

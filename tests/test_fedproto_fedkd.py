@@ -16,7 +16,6 @@ from torch import nn
 
 from fedekd_app.config.loading import expand, validate
 from fedekd_app.config.plan import Plan
-from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.baselines.fedkd import factors
@@ -56,7 +55,7 @@ def method_of(settings):
 
 def begin(settings, private, targets, proxy=None):
     plan = validate(Plan, expand({"rounds": 3, "train": SGD, "proxy": SGD} | settings))
-    task, method = OBJECTIVES[plan.task.kind], method_for(plan)
+    task, method = plan.task, method_for(plan)
     site = SiteRound(
         name="north", round=2, rounds=3, seed=0, task=task, training=plan.train, engine=Engine(),
         samples={"train": samples(targets)}, label_loss=lambda outputs, labels: task.loss(outputs, labels).mean(),

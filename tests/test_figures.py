@@ -8,7 +8,9 @@ from scipy.special import expit, logit
 from support import cli, run, table_experiment
 from test_reports import text_of
 
+from fedekd_app.config.catalogue import kind_named
 from fedekd_app.config.loading import load_settings
+from fedekd_app.distill import CLASSIFICATION
 from fedekd_app.evaluation.intervals import Difference
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.reliability import calibration
@@ -75,18 +77,18 @@ def test_a_stored_verdict_on_a_negligible_difference_is_shown_as_negligible():
 def test_worked_calibration(kind):
     """It happens to 5 and to 8 in ten, where the model says 50% and 94%: odds of 16 for a true 4."""
     happened, odds = np.r_[np.arange(10) < 5, np.arange(10) < 8].astype(int), np.repeat([0, np.log(16)], 10)
-    labels, outputs = Labels("classification", happened), np.stack([0 * odds, odds], 1)
+    labels, outputs = Labels(CLASSIFICATION, happened), np.stack([0 * odds, odds], 1)
     if kind == "three classes":
-        labels, outputs = Labels("classification", 2 * happened), outputs[:, [0, 0, 1]] + [0, 0, np.log(2)]
+        labels, outputs = Labels(CLASSIFICATION, 2 * happened), outputs[:, [0, 0, 1]] + [0, 0, np.log(2)]
     elif kind == "multi-label":
-        labels, outputs = Labels(kind, np.stack([happened, odds * np.nan], 1)), outputs[:, ::-1]
+        labels, outputs = Labels(kind_named(kind)(), np.stack([happened, odds * np.nan], 1)), outputs[:, ::-1]
     expected = {"calibration_ratio": 1.3 / (0.5 + 16 / 17), "calibration_slope": 0.5}
     assert calibration(labels, outputs) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("odds", [[logit(0.25)] * 4, [-2, -1, 1, 2]])
 def test_there_is_no_slope_for_a_constant_or_a_perfect_model(odds):
-    found = calibration(Labels("classification", np.array([0, 0, 1, 1])), np.stack([np.zeros(4), odds], 1))
+    found = calibration(Labels(CLASSIFICATION, np.array([0, 0, 1, 1])), np.stack([np.zeros(4), odds], 1))
     assert found == {"calibration_ratio": pytest.approx(2 / expit(odds).sum()), "calibration_slope": None}
 
 

@@ -7,15 +7,17 @@ import pytest
 from sklearn.metrics import roc_auc_score
 from test_verdicts import SIMULATION, example
 
-from fedekd_app.config.sections import Task
+from fedekd_app.config.catalogue import kind_named
+from fedekd_app.distill import CLASSIFICATION
 from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.findings import calls_on, findings
 from fedekd_app.evaluation.intervals import compare, verdict
 from fedekd_app.evaluation.metrics import METRICS, Labels, probabilities
 from fedekd_app.evaluation.operating_point import OperatingPoint
 from fedekd_app.evaluation.scored import Scored
+from fedekd_app.tasks.classification import Classification
 
-AUROC, TWO = METRICS["auroc"], Task(classes=("no", "yes"), metric="auroc")
+AUROC, TWO = METRICS["auroc"], Classification(classes=("no", "yes"), metric="auroc")
 
 
 def logits(odds):
@@ -34,7 +36,7 @@ def test_auroc_is_the_mean_over_folds_overall_by_class_by_group_and_under_the_cu
     def mean(rows):
         return np.mean([roc_auc_score(targets[rows & (fold == k)], odds[rows & (fold == k)]) for k in range(4)])
 
-    found = found_in(Scored(Labels("classification", targets), {"final": logits(odds)}, fold, groups={"ward": ward}))
+    found = found_in(Scored(Labels(CLASSIFICATION, targets), {"final": logits(odds)}, fold, groups={"ward": ward}))
     scores, group, expected = found["scores"]["final"], found["groups"]["ward"]["a"], mean(fold >= 0)
     assert expected > roc_auc_score(targets, odds) + 0.1
     assert [scores["auroc"], scores["per_class"]["yes"]["auroc"]] == pytest.approx([expected] * 2)
@@ -50,13 +52,13 @@ def test_so_too_with_three_classes_or_labels(kind):
     targets = rng.integers(2, size=(90, 3)) if several else rng.integers(3, size=90)
     scores = outputs if several else probabilities(outputs)
     each = [roc_auc_score(targets[fold == k], scores[fold == k], multi_class="ovr") for k in range(3)]
-    assert AUROC.of(Labels(kind, targets, folds=fold), outputs) == pytest.approx(np.mean(each))
+    assert AUROC.of(Labels(kind_named(kind)(), targets, folds=fold), outputs) == pytest.approx(np.mean(each))
 
 
 def test_a_fold_with_a_single_class_is_left_out_of_auroc():
     targets, odds = np.array([0, 0, 0, 1, 0, 1, 0]), logits([9.0, 8, 0, 1, 0, 1, 2])
-    assert AUROC.of(Labels("classification", targets, folds=np.array([0, 0, 1, 1, 2, 2, 2])), odds) == 0.75
-    found = found_in(Scored(Labels("classification", targets), {"final": odds}, targets))
+    assert AUROC.of(Labels(CLASSIFICATION, targets, folds=np.array([0, 0, 1, 1, 2, 2, 2])), odds) == 0.75
+    found = found_in(Scored(Labels(CLASSIFICATION, targets), {"final": odds}, targets))
     for entry in (found["scores"]["final"], found["scores"]["final"]["per_class"]["yes"]):
         assert entry["auroc"] is None and "no fold" in entry["undefined"]["auroc"]
     assert not found["curves"]
@@ -66,7 +68,7 @@ def test_a_fold_with_a_single_class_is_left_out_of_auroc():
 @pytest.mark.parametrize("sure", [40.0, 900.0])
 def test_a_perfect_ranking_has_an_auroc_of_one_however_sure_the_model_is(classes, sure):
     outputs = np.pad(logits(sure + np.arange(4)), ((0, 0), (0, classes - 2)), constant_values=-5)
-    assert AUROC.of(Labels("classification", np.array([0, 0, 1, 1])), outputs) == 1
+    assert AUROC.of(Labels(CLASSIFICATION, np.array([0, 0, 1, 1])), outputs) == 1
 
 
 def in_folds(labels, count=5):
@@ -84,11 +86,11 @@ def test_folds_double_the_variance_of_a_loss_and_allow_for_one_more_parameter(ki
 
 def test_folds_double_the_variance_of_auroc_apart_from_that_of_single_pairs():
     """In each of two folds, the alone arm ranks one of 4 × 4 pairs wrongly."""
-    labels = Labels("classification", np.tile(np.repeat([0, 1], 4), 2), folds=np.repeat([0, 1], 8))
+    labels = Labels(CLASSIFICATION, np.tile(np.repeat([0, 1], 4), 2), folds=np.repeat([0, 1], 8))
     joined, alone = (logits(np.tile(order, 2)) for order in ([0, 1, 2, 3, 4, 5, 6, 7], [0, 1, 2, 4, 3, 5, 6, 7]))
     delong = 4 * ((3 / 16) ** 2 + 3 * (1 / 16) ** 2) / 8**2
     assert compare(AUROC, labels, joined, alone).standard_error ** 2 == pytest.approx(delong)  # never under it
-    labels = Labels("classification", np.tile(np.repeat([0, 1], 10), 2), folds=np.repeat([0, 1], 20))
+    labels = Labels(CLASSIFICATION, np.tile(np.repeat([0, 1], 10), 2), folds=np.repeat([0, 1], 20))
     joined = np.tile(np.arange(20.0), 2)
     alone = np.where(joined == 0, 99, joined)  # and now all ten pairs of one negative sample, among 10 × 10
     delong, pairs = 2 * (0.9**2 + 9 * 0.1**2) / 20**2, 2 * 10 / 200**2
@@ -104,21 +106,21 @@ def calls(wins, losses, count):
 
 @pytest.mark.parametrize(("wins", "inflation"), [(0, 1), (20, 1.3), (50, 1.75), (150, 2)])
 def test_folds_widen_accuracy_only_as_far_as_the_arms_disagree(wins, inflation):
-    labels = Labels("classification", np.zeros(200, int))
+    labels = Labels(CLASSIFICATION, np.zeros(200, int))
     once, folded = (compare(METRICS["accuracy"], own, *calls(wins, 0, 200)) for own in (labels, in_folds(labels)))
     assert folded.standard_error**2 == pytest.approx(inflation * once.standard_error**2)
 
 
 @pytest.mark.parametrize("count", [10, 20, 40, 400])
 def test_folds_never_decide_what_the_exact_sign_test_would_not(count):
-    labels, accuracy = in_folds(Labels("classification", np.zeros(count, int))), METRICS["accuracy"]
+    labels, accuracy = in_folds(Labels(CLASSIFICATION, np.zeros(count, int))), METRICS["accuracy"]
     for wins, losses in ((5, 0), (7, 1), (8, 2), (min(count - 3, 9), 3)):
         assert verdict(accuracy, compare(accuracy, labels, *calls(wins, losses, count)).interval) == "can't tell"
 
 
 @pytest.mark.parametrize(("found", "wider"), [(500, 1.28), (900, 1.11), (1000, 1)])
 def test_folds_widen_a_sensitivitys_interval_most_at_one_half(found, wider):
-    labels, called = Labels("classification", np.ones(1000, int)), (np.arange(1000) < found).astype(int)
+    labels, called = Labels(CLASSIFICATION, np.ones(1000, int)), (np.arange(1000) < found).astype(int)
     once, folded = (
         np.ptp(diagnostics(own, logits(called), called, 1)["intervals"]["sensitivity"])
         for own in (labels, in_folds(labels))
@@ -129,7 +131,7 @@ def test_folds_widen_a_sensitivitys_interval_most_at_one_half(found, wider):
 def test_folds_with_one_positive_each_still_show_how_positives_vary():
     targets = (np.arange(100) < 5).astype(int)
     odds = logits(np.r_[1, 1, 1, -1, -1, np.zeros(95)])
-    found = AUROC.measure(in_folds(Labels("classification", targets)), odds)
+    found = AUROC.measure(in_folds(Labels(CLASSIFICATION, targets)), odds)
     assert found.value == 0.6 and found.influence[:5] == pytest.approx([0.08] * 3 + [-0.12] * 2)
 
 

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 from tabular import NAN, TASK, described, read
 
-from fedekd_app.config.sections import Task
 from fedekd_app.data.tables import statistical_formats
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.classification import Classification
 
 pyreadstat, pyarrow = pytest.importorskip("pyreadstat"), pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")
@@ -49,7 +49,7 @@ def test_each_format_gives_what_its_csv_would(suffix, tmp_path):
 
 def test_value_labels_and_declared_codes(tmp_path):
     inputs = [[61, 1], [NAN, 0], [NAN, NAN], [0, 1], [7, 0]]
-    by_code = Task(classes=("0", "1"), target="dead", numeric=("age",), categorical={"sex": ("2", "1")})
+    by_code = Classification(classes=("0", "1"), target="dead", numeric=("age",), categorical={"sex": ("2", "1")})
     for task in (TASK, by_code):
         np.testing.assert_array_equal((found := read(spss(tmp_path), task)).inputs, inputs)
         assert found.targets == [1, 0, 0, 1, 0]

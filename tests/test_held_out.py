@@ -10,7 +10,7 @@ from support import run, scores, table, table_experiment, weights_in
 from test_consensus import features, federate
 
 from fedekd_app.config.loading import load_settings
-from fedekd_app.distill.tasks import CLASSIFICATION
+from fedekd_app.distill import CLASSIFICATION
 from fedekd_app.methods import consensus
 from fedekd_app.training.linear import PENALTIES
 

@@ -1,6 +1,5 @@
 """A prediction can be joined back to its patient, and says when its input is out of range."""
 
-import numpy as np
 import pandas as pd
 import pytest
 from support import class_folders, cli, run, table, table_experiment
@@ -67,7 +66,9 @@ def test_the_sites_own_file_is_evaluated_on_the_rows_that_it_marks_as_test(finis
 
 @pytest.mark.parametrize("more", [{}, {"outside_in": [""]}, {"outside_in": [""], "patients": ["A1"]}])
 def test_old_and_new_files_are_known_by_their_content_until_a_column_is_added(more, tmp_path):
-    Predictions(["0"], ["b"], ("a", "b"), np.array([[0.25, 0.75]]), **more).to_csv(path := tmp_path / "p.csv")
+    Predictions(["0"], {"prediction": ["b"], "p_a": [0.25], "p_b": [0.75]}, ("a", "b"), **more).to_csv(
+        path := tmp_path / "p.csv"
+    )
     assert holds_predictions(path)
     path.write_bytes(path.read_bytes().replace(b"\r\n", b",patient\r\n"))
     assert not holds_predictions(path)

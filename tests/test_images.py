@@ -7,14 +7,14 @@ from PIL import Image
 from support import class_folders
 
 from fedekd_app.config.loading import cache_dir
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.images import image_files
 from fedekd_app.data.images.pictures import read_picture
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.classification import Classification
 
-TASK = Task(classes=("a", "b", "c"), image=(1, 8, 8))
+TASK = Classification(classes=("a", "b", "c"), image=(1, 8, 8))
 PICTURE = np.kron([[0, 80, 160], [240, 40, 120]], np.ones((8, 8))).astype(np.uint8)
 
 

@@ -5,11 +5,12 @@ import pytest
 from PIL import Image
 from tabular import TASK, read, saved
 
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.sources import read_table
 from fedekd_app.data.tables.cells import UnclearError
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.classification import Classification
+from fedekd_app.tasks.regression import Regression
 
 VISITS = ["id,age,sex", "001,61,M", "002,40,F", "001,62,M", "003,55,F"]
 
@@ -33,7 +34,7 @@ def test_rows_are_joined_by_key_and_not_by_order(outcomes, keys, tmp_path):
 
 
 def test_a_key_may_have_several_columns_and_each_file_its_own_decimal_mark(tmp_path):
-    task = Task(kind="regression", target="stay", numeric=("dose",))
+    task = Regression(target="stay", numeric=("dose",))
     visits, stays = ["id,visit,dose", "1,1,1.5", "1,2,1.125"], ["id;visit;stay", "1;2;0,5", "1;1;1,125"]
     found = joined(tmp_path, stays, visits, task, join_on=["id", "visit"])
     assert (found.inputs[:, 0].tolist(), found.targets) == ([1.5, 1.125], [1.125, 0.5])
@@ -108,7 +109,7 @@ def test_the_outcomes_may_be_another_sheet_of_the_workbook(tmp_path):
 def test_images_get_their_labels_and_patients_from_a_second_file(tmp_path):
     for shade in range(2):
         Image.new("L", (8, 8), 100 + shade).save(tmp_path / f"s{shade}.png")
-    task, labels = Task(classes=("a", "b"), image=(1, 8, 8)), ["image,label,MRN", "s1,a,X", "s0,b,Y"]
+    task, labels = Classification(classes=("a", "b"), image=(1, 8, 8)), ["image,label,MRN", "s1,a,X", "s0,b,Y"]
     found = joined(tmp_path, labels, ["image,view", "s0.png,PA", "s1.png,AP"], task, join_on="image", patient="MRN")
     assert (found.inputs[:, 0, 0, 0].tolist(), found.targets) == ([100, 101], [1, 0])
     assert found.pool.patients.tolist() == ["y", "x"]

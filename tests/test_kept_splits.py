@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from fedekd_app.config.loading import load_settings
-from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import SPLITS, Pool
 from fedekd_app.data.splits.persistent import with_kept_splits
 from fedekd_app.data.splits.register import Register, keys_of
 from fedekd_app.data.splits.splitters import splitter
 from fedekd_app.errors import EarlierError
+from fedekd_app.tasks.classification import Classification
 
-TASK, SCALING = Task(classes=("a", "b"), target="y", numeric=("x",)), {"x": (0.0, 1.0)}
+TASK, SCALING = Classification(classes=("a", "b"), target="y", numeric=("x",)), {"x": (0.0, 1.0)}
 
 
 def pool_of(values, patients=None, splits=None):

@@ -9,14 +9,14 @@ import pytest
 from PIL import Image
 
 from fedekd_app.config.loading import cache_dir, load_settings
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.sources import list_images, read_labelled
 from fedekd_app.errors import DataError
 from fedekd_app.site.configured.site_samples import read_samples
+from fedekd_app.tasks.classification import Classification
 
-TASK = Task(classes=("a", "b"), image=(1, 8, 8))
+TASK = Classification(classes=("a", "b"), image=(1, 8, 8))
 
 
 def images(root, names):

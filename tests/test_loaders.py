@@ -54,7 +54,7 @@ NOISES = {
 
 def noisy(noise, **options):
     loader = DataLoader(Noisy(noise), 4, shuffle=True, **options)
-    return LoaderSamples(loader, "train", torch.device("cpu"), BatchReader(), TargetRule("classification", 2))
+    return LoaderSamples(loader, "train", torch.device("cpu"), BatchReader(), TargetRule(CLASSIFICATION, 2))
 
 
 def drawn(samples, seed=1):

@@ -8,10 +8,11 @@ from PIL import Image
 from tabular import NAN, TASK, as_numbers, read, saved
 
 from fedekd_app.config.loading import validate
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.sources import read_table
 from fedekd_app.errors import DataError, SettingsError
+from fedekd_app.tasks.classification import Classification
+from fedekd_app.tasks.regression import Regression
 
 ITALIAN = ["eta;sesso;glicemia;morto", "61;Male;90,0;1", "40;female;>600;0", "55;Male;999;0"]
 KEYS = tomllib.loads("""
@@ -59,14 +60,14 @@ def test_values_name_class_folders_too(tmp_path):
     for shade, name in enumerate(["sano", "malato"]):
         (tmp_path / name).mkdir()
         Image.new("L", (8, 8), 100 + shade).save(tmp_path / name / "a.png")
-    task = Task(classes=("well", "ill"), image=(1, 8, 8))
+    task = Classification(classes=("well", "ill"), image=(1, 8, 8))
     assert read(tmp_path, task, values={"label": {"sano": "well", "malato": "ill"}}).targets == [1, 0]
     with pytest.raises(DataError, match=r"values\.outcome cannot apply: class folders' names go in values\.label"):
         read(tmp_path, task, values={"outcome": {"sano": "well"}})
 
 
 def test_a_regression_target_has_units_and_values(tmp_path):
-    task = Task(kind="regression", target="stay", numeric=("age",))
+    task = Regression(target="stay", numeric=("age",))
     path = saved(tmp_path, ["age,stay", "61,48", "40,same day"])
     assert read(path, task, units={"stay": {"divide": 24}}, values={"stay": {"same day": 6}}).targets == [2, 0.25]
 

@@ -17,7 +17,7 @@ from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import expand, load_settings, written
 from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.site_data import SiteData
-from fedekd_app.distill.tasks import CLASSIFICATION
+from fedekd_app.distill import CLASSIFICATION
 from fedekd_app.errors import EarlierError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.wire import Request
@@ -37,7 +37,7 @@ def test_totals_come_to_the_published_proxy():
     settings = load_settings(
         None, expand({"method": "fedekd-plus", "data.name": "diabetes", "task.kind": "regression"})
     )
-    method = ConsensusMethod(ConsensusMethod.Config.of(settings).model_copy(update={"kind": "classification"}))
+    method = ConsensusMethod(ConsensusMethod.Config.of(settings).model_copy(update={"task": CLASSIFICATION}))
     again = method.published(totals_for(CLASSIFICATION, proxy))
     assert all(torch.allclose(again[key], value, atol=1e-5) for key, value in proxy.items())
 

@@ -18,15 +18,15 @@ from torch.utils.data import DataLoader, TensorDataset
 from fedekd_app import FedeKD, FedeKDError, predict, respond
 from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.loading import cache_dir, expand, load_settings
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.distill import CLASSIFICATION, MULTI_LABEL, energies
 from fedekd_app.federation.direct import DirectGrid
+from fedekd_app.tasks.multi_label import MultiLabel
 
 NAN = math.nan
-TASK = Task(kind="multi-label", classes=("Edema", "Mass"), image=(1, 8, 8))
+TASK = MultiLabel(classes=("Edema", "Mass"), image=(1, 8, 8))
 
 
 def test_a_masked_label_adds_no_loss_and_no_gradient():

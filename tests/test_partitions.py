@@ -15,9 +15,9 @@ from fedekd_app.config.loading import cache_dir, expand, load_settings, settings
 from fedekd_app.config.site import Site
 from fedekd_app.config.study import load_study
 from fedekd_app.datasets.selection import select
+from fedekd_app.distill import CLASSIFICATION
 from fedekd_app.distill.energies import View, disagreement
 from fedekd_app.distill.placebo import misassigned
-from fedekd_app.distill.tasks import CLASSIFICATION
 from fedekd_app.errors import DataError, SettingsError
 from fedekd_app.reporting.comparison import compare
 

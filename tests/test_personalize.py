@@ -75,7 +75,7 @@ def test_balanced_metrics_lean_towards_the_rare_class(metric, finds_them):
     predictor = personalizer.predictor({"private": Member(model)})
     outputs = Blend(predictor.members)(torch.tensor([[0.0], [99.0]])).detach().numpy()
     point = OperatingPoint(adjustment=adjustment_of(predictor.members))
-    assert outputs.argmax(1).tolist() == [0, 0] and point.calls("classification", outputs).tolist() == [0, finds_them]
+    assert outputs.argmax(1).tolist() == [0, 0] and CLASSIFICATION.calls(outputs, point).tolist() == [0, finds_them]
 
 
 @pytest.mark.parametrize(("validation", "epochs", "output"), [(-1.0, 0, 0.0), (4.0, 1, 4.0), (9.0, 3, 7.0)])

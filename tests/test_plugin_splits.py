@@ -15,6 +15,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, TensorDataset
 
 from fedekd_app import FedeKD, FedeKDError
+from fedekd_app.distill import CLASSIFICATION
 from fedekd_app.errors import ForeignStateError
 from fedekd_app.federation.plugin.holdout import Dealer, IndivisibleError
 from fedekd_app.privacy import release
@@ -49,7 +50,7 @@ class Half(Backwards):
 
 
 def held_out(folder, loader, seed=0, patients=None, one_by_one=False):
-    samples = LoaderSamples(loader, "train", torch.device("cpu"), BatchReader(), TargetRule("classification", 2))
+    samples = LoaderSamples(loader, "train", torch.device("cpu"), BatchReader(), TargetRule(CLASSIFICATION, 2))
     return Dealer(folder / "held.safetensors", seed, patients, one_by_one).hold_out(samples)
 
 

@@ -16,7 +16,6 @@ from torch import nn
 
 from fedekd_app.config.loading import expand, validate
 from fedekd_app.config.plan import Plan
-from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import ModelError
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.interface import SiteRound
@@ -53,7 +52,7 @@ def weights(rows):
 def begin(settings, private, targets, round=2, mean_samples=None, pooled=None, **others):
     """The method, its state in mid-run, and a site."""
     plan = validate(Plan, expand({"method": "fedekd", "rounds": 3, "train": SGD, "proxy": SGD} | settings))
-    task, method = OBJECTIVES[plan.task.kind], method_for(plan)
+    task, method = plan.task, method_for(plan)
     site = SiteRound(
         name="north", round=round, rounds=3, seed=0, task=task, training=plan.train, engine=Engine(),
         samples={"train": samples(targets), **others},

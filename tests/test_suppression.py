@@ -10,19 +10,20 @@ import pytest
 from support import run, table, table_experiment
 
 from fedekd_app.config.loading import load_settings
-from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.operating_point import OperatingPoint
 from fedekd_app.evaluation.scores import all_scores
 from fedekd_app.evaluation.suppression import public_groups, public_scores, withheld
 from fedekd_app.reporting.model_card import model_card
+from fedekd_app.tasks.classification import Classification
+from fedekd_app.tasks.multi_label import MultiLabel
 
-TWO = Task(classes=("well", "ill"))
+TWO = Classification(classes=("well", "ill"))
 
 
 def published(task, targets, outputs, point=None):
-    labels, point = Labels(task.kind, np.array(targets)), point or OperatingPoint()
-    calls = point.calls(task.kind, outputs)
+    labels, point = Labels(task, np.array(targets)), point or OperatingPoint()
+    calls = task.calls(outputs, point)
     return public_scores(task, all_scores(task, labels, outputs, calls), labels, outputs, calls, point)
 
 
@@ -109,7 +110,7 @@ def test_a_small_number_missed_is_told_roughly_and_the_rest_is_kept():
 def test_among_three_classes_the_others_false_alarms_do_not_give_a_miss_away():
     confusion = np.array([[37, 3, 0], [0, 30, 10], [10, 10, 20]])
     targets, calls = (np.repeat(own.ravel(), confusion.ravel()) for own in np.indices((3, 3)))
-    public = published(Task(classes=("a", "b", "c")), targets, np.eye(3)[calls])
+    public = published(Classification(classes=("a", "b", "c")), targets, np.eye(3)[calls])
     entries = public["per_class"].values()
     assert [entry["sensitivity"] for entry in entries] == pytest.approx([None, 0.75, 0.5])
     assert not any(entry[key] for entry in entries for key in ("specificity", "ppv", "npv")) and not public["accuracy"]
@@ -118,7 +119,7 @@ def test_among_three_classes_the_others_false_alarms_do_not_give_a_miss_away():
 def test_each_of_several_labels_withholds_its_own():
     targets = np.arange(60)[:, None] < [4, 30]
     outputs = np.where(np.arange(60)[:, None] < [4, 20], 1.0, -1)
-    public = published(Task(kind="multi-label", classes=("rare", "common")), targets.astype(float), outputs)
+    public = published(MultiLabel(classes=("rare", "common")), targets.astype(float), outputs)
     rare, common = public["per_class"].values()
     assert not any(rare[key] for key in rare if key != "undefined") and common["sensitivity"] == pytest.approx(2 / 3)
     assert public["accuracy"] is public["auroc"] is None

@@ -6,7 +6,6 @@ import pytest
 from support import table
 
 from fedekd_app.config.loading import cache_dir, load_settings
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.site_data import SiteData
@@ -14,8 +13,12 @@ from fedekd_app.data.sources import read_labelled, read_table
 from fedekd_app.data.tables import delimited
 from fedekd_app.datasets.selection import prepare
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.classification import Classification
+from fedekd_app.tasks.regression import Regression
 
-TASK = Task(classes=("well", "ill"), target="outcome", numeric=("age", "dose"), categorical={"ward": ("east", "west")})
+TASK = Classification(
+    classes=("well", "ill"), target="outcome", numeric=("age", "dose"), categorical={"ward": ("east", "west")}
+)
 CLEAN = "age,dose,ward,outcome\n61,1.5,east,ill\n40,,west,well\n1200,0.25,,well\n"
 NOTED = "age,dose,ward,outcome,note\n61,1.5,east,ill,{}\n40,,west,well,{}\n1200,0.25,,well,{}\n"
 INPUTS = [[61, 1.5, 0], [40, np.nan, 1], [1200, 0.25, np.nan]]
@@ -208,7 +211,7 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_columns(tmp_path):
 
 def test_classes_match_by_spelling_and_then_by_value(tmp_path):
     def targets(classes, cells):
-        task = Task(classes=classes, target="y", numeric=("x",))
+        task = Classification(classes=classes, target="y", numeric=("x",))
         return read(tmp_path, "x;y\n" + "".join(f"1;{cell}\n" for cell in cells), task).targets.tolist()
 
     assert targets(("0", "1"), [".00", "1.00", ",00", "1.000000", "1e+00", "1.000"]) == [0, 1, 0, 1, 1, 1]
@@ -240,7 +243,7 @@ def test_an_id_finds_its_row_past_empty_ones(tmp_path):
 
 
 def test_a_totals_row_is_left_out_and_a_total_operation_is_not(tmp_path):
-    task, rows = Task(kind="regression", target="dose", numeric=("age",)), frame(10)[["age", "dose"]]
+    task, rows = Regression(target="dose", numeric=("age",)), frame(10)[["age", "dose"]]
     with collected_warnings() as found:
         pool = read_labelled(saved(tmp_path, pd.concat([rows, rows.sum().to_frame().T])), task, Site(), cache_dir())
     assert len(pool) == 10 and "line 12 is left out: it holds the sums" in found[0]

@@ -14,8 +14,7 @@ from support import class_folders, cli, result_in, run, table, table_experiment
 from fedekd_app import FedeKDError, predict
 from fedekd_app.config.goal import Goal
 from fedekd_app.config.loading import load_settings
-from fedekd_app.config.sections import Task
-from fedekd_app.distill.balance import balanced_loss
+from fedekd_app.distill import CLASSIFICATION, MULTI_LABEL
 from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.findings import calls_on, findings
 from fedekd_app.evaluation.metrics import Labels
@@ -23,8 +22,9 @@ from fedekd_app.evaluation.operating_point import OperatingPoint
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.inference.external_validation import evaluate
 from fedekd_app.reporting.pages.clinical_section import groups_left_behind
+from fedekd_app.tasks.classification import Classification
 
-TWO = Task(classes=("well", "ill"))
+TWO = Classification(classes=("well", "ill"))
 
 
 def logits(scores):
@@ -32,7 +32,7 @@ def logits(scores):
 
 
 def labelled(targets, patients=None):
-    return Labels("classification", np.array(targets, int), None, patients)
+    return Labels(CLASSIFICATION, np.array(targets, int), None, patients)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_goal_is_met_on_new_patients_on_average():
     for _ in range(300):
         targets = np.repeat([0, 1], [40, 25])
         point = OperatingPoint.meeting(Goal(sensitivity=0.9), TWO, labelled(targets), logits(rng.normal(targets - 4)))
-        found.append(point.calls("classification", logits(rng.normal(-3, 1, 200))).mean())
+        found.append(CLASSIFICATION.calls(logits(rng.normal(-3, 1, 200)), point).mean())
     assert 0.9 < np.mean(found) < 0.94
 
 
@@ -69,11 +69,11 @@ def test_too_few_to_choose_by_is_said():
 
 def test_one_of_several_classes_and_each_label():
     outputs = np.array([[2.0, 1, 0], [0, 1, 3], [9, 0, 0]])
-    assert OperatingPoint(None, {2: -3.0}).calls("classification", outputs).tolist() == [2, 2, 0]
-    assert OperatingPoint(None, {2: 5.0}).calls("classification", outputs).tolist() == [0, 1, 0]
-    assert OperatingPoint(None, {0: 3.0}).calls("multi-label", outputs)[0].tolist() == [False, True, False]
+    assert CLASSIFICATION.calls(outputs, OperatingPoint(None, {2: -3.0})).tolist() == [2, 2, 0]
+    assert CLASSIFICATION.calls(outputs, OperatingPoint(None, {2: 5.0})).tolist() == [0, 1, 0]
+    assert MULTI_LABEL.calls(outputs, OperatingPoint(None, {0: 3.0}))[0].tolist() == [False, True, False]
     with pytest.raises(ValueError, match="say which of the 3 classes"):
-        Goal(balance=True).sought("classification", "abc")
+        Classification(classes=list("abc")).sought(Goal(balance=True))
 
 
 def test_the_figures_of_a_worked_table():
@@ -107,7 +107,9 @@ def test_the_balanced_loss_weighs_classes_alike_and_is_least_at_the_true_odds(mu
     targets, shares = torch.tensor([0] * 19 + [1]), torch.tensor([0.95, 0.05])
     prior = shares[1:].logit() if multi_label else shares.log()
     outputs = prior.expand(20, -1).clone().requires_grad_()
-    balanced_loss(multi_label, prior, outputs, targets[:, None].float() if multi_label else targets).backward()
+    (MULTI_LABEL if multi_label else CLASSIFICATION).balanced_loss(
+        prior, outputs, targets[:, None].float() if multi_label else targets
+    ).backward()
     assert outputs.grad[:19, -1].sum() == pytest.approx(0.25) and outputs.grad[19, -1] == pytest.approx(-0.25)
 
 

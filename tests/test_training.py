@@ -9,18 +9,19 @@ from support import same
 from torch import nn
 
 from fedekd_app.config.catalogue import IMAGE_MODELS, TABLE_MODELS
-from fedekd_app.config.sections import Runtime, Task, Training
+from fedekd_app.config.sections import Runtime, Training
 from fedekd_app.distill import CLASSIFICATION
 from fedekd_app.errors import DeviceError, DivergedError, ModelError
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.zoo import ZOO, Halve
+from fedekd_app.tasks.classification import Classification
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.images import augment
 from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.optimizers import Fused
 from fedekd_app.training.samples import ArraySamples, outputs_on
 
-IMAGES = Task(classes=("a", "b", "c"), image=(1, 8, 8))
+IMAGES = Classification(classes=("a", "b", "c"), image=(1, 8, 8))
 
 
 def rows(count):
@@ -119,7 +120,7 @@ def test_the_catalogue_lists_the_zoo():
 @pytest.mark.parametrize("name", [name for name in ZOO if name not in ("resnet34", "resnet50")] + ["timm/test_resnet"])
 @pytest.mark.parametrize("image", [(1, 8, 8), (3, 70, 33)])
 def test_models_fit_any_image(name, image):
-    model = Architecture(name).build(Task(classes=("a", "b", "c"), image=image))
+    model = Architecture(name).build(Classification(classes=("a", "b", "c"), image=image))
     assert model(torch.zeros(2, *image)).shape == (2, 3)
 
 

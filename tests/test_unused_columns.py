@@ -12,16 +12,16 @@ from support import cli, run, table_experiment
 
 from fedekd_app import load_model, predict
 from fedekd_app.config.loading import load_settings
-from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.site_data import SiteData
 from fedekd_app.inference.external_validation import evaluate
 from fedekd_app.site.configured.by_patient import by_patient
+from fedekd_app.tasks.classification import Classification
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 
-TASK = Task(classes=("a", "b"), numeric=("age", "dose"), categorical={"ward": ("east", "west")})
+TASK = Classification(classes=("a", "b"), numeric=("age", "dose"), categorical={"ward": ("east", "west")})
 #: age, dose, their flags, east, west, no ward.
 FILLED, BLANK = torch.tensor([[0.3, 2, 0, 0, 1, 0, 0]]), torch.tensor([[0.3, 0, 0, 1, 0, 0, 1]])
 

@@ -8,17 +8,20 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from fedekd_app.config.catalogue import TASK_METRICS
-from fedekd_app.config.sections import Task
+from fedekd_app.config.catalogue import kind_named
+from fedekd_app.distill import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from fedekd_app.evaluation.intervals import Difference, compare, mean_difference, verdict
 from fedekd_app.evaluation.metrics import METRICS, Labels, probabilities
 from fedekd_app.evaluation.results import SiteResult, Summary
 from fedekd_app.evaluation.scores import all_scores
+from fedekd_app.tasks.classification import Classification
+from fedekd_app.tasks.multi_label import MultiLabel
+from fedekd_app.tasks.regression import Regression
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/verdicts.py"))
 ACCURACY, RMSE = METRICS["accuracy"], METRICS["rmse"]
-EVERY = [(kind, name) for kind, names in TASK_METRICS.items() for name in names]
-ABC = Task(classes=("a", "b", "c"))
+EVERY = [(task.kind, name) for task in (CLASSIFICATION, REGRESSION, MULTI_LABEL) for name in task.metrics]
+ABC = Classification(classes=("a", "b", "c"))
 
 
 def example(kind, count=60):
@@ -27,13 +30,13 @@ def example(kind, count=60):
     if kind == "multi-label":
         present = rng.integers(2, size=(count, 3))
         masked = np.where(rng.random((count, 3)) < 0.2, np.nan, present)
-        return Labels(kind, masked, weights), rng.normal(size=(count, 3)) + present - 0.5
+        return Labels(kind_named(kind)(), masked, weights), rng.normal(size=(count, 3)) + present - 0.5
     if kind == "regression":
-        return Labels("regression", targets.astype(float), weights), (targets + rng.normal(size=count))[:, None]
-    return Labels("classification", targets, weights), (rng.normal(size=(count, 3)) + np.eye(3)[targets])
+        return Labels(REGRESSION, targets.astype(float), weights), (targets + rng.normal(size=count))[:, None]
+    return Labels(CLASSIFICATION, targets, weights), (rng.normal(size=(count, 3)) + np.eye(3)[targets])
 
 
-@pytest.mark.parametrize("name", TASK_METRICS["multi-label"])
+@pytest.mark.parametrize("name", MULTI_LABEL.metrics)
 def test_a_multi_label_metric_is_the_mean_over_the_known_labels(name):
     labels, outputs = example("multi-label")
     reference = getattr(
@@ -48,12 +51,11 @@ def test_a_multi_label_metric_is_the_mean_over_the_known_labels(name):
 
 
 def test_a_label_that_cannot_be_scored_is_left_out_of_the_mean():
-    task, targets = Task(kind="multi-label", classes=("a", "b", "c")), np.array([[1, 1, np.nan], [0, 1, -1]])
-    found = all_scores(task, Labels("multi-label", targets), np.array([[1.0, 0, 0], [0, 0, 0]]))
+    task, targets = MultiLabel(classes=("a", "b", "c")), np.array([[1, 1, np.nan], [0, 1, -1]])
+    found = all_scores(task, Labels(MULTI_LABEL, targets), np.array([[1.0, 0, 0], [0, 0, 0]]))
     assert (found["auroc"], found["classes_averaged"], found["per_class"]["c"]["support"]) == (1, ["a"], 0)
     assert (
-        "no label is known"
-        in all_scores(task, Labels("multi-label", targets[:1]), np.ones((1, 3)))["undefined"]["auroc"]
+        "no label is known" in all_scores(task, Labels(MULTI_LABEL, targets[:1]), np.ones((1, 3)))["undefined"]["auroc"]
     )
 
 
@@ -78,20 +80,20 @@ def test_metrics_agree_with_scikit_learn(kind, name):
 
 def test_a_tie_counts_half_in_auroc():
     outputs = np.array([[0, 1.0], [0, 1.0], [0, 0.0]])
-    assert METRICS["auroc"].of(Labels("classification", np.array([1, 0, 0])), outputs) == 0.75
+    assert METRICS["auroc"].of(Labels(CLASSIFICATION, np.array([1, 0, 0])), outputs) == 0.75
 
 
 @pytest.mark.parametrize(("kind", "name"), EVERY)
 def test_a_samples_influence_is_the_metrics_slope_in_its_weight(kind, name):
     labels, outputs = example(kind, 15)
     found = METRICS[name].measure(labels, outputs)
-    nudged = (Labels(labels.kind, labels.targets, labels.weights * (1 + 1e-6 * row)) for row in np.eye(15))
+    nudged = (Labels(labels.task, labels.targets, labels.weights * (1 + 1e-6 * row)) for row in np.eye(15))
     slopes = [(METRICS[name].of(other, outputs) - found.value) / 1e-6 for other in nudged]
     np.testing.assert_allclose(found.influence, slopes, atol=1e-6)
 
 
 def test_an_undefined_score_is_null_with_its_reason():
-    lacking = all_scores(ABC, Labels("classification", np.array([0, 1, 1])), np.eye(3)[[0, 1, 0]])
+    lacking = all_scores(ABC, Labels(CLASSIFICATION, np.array([0, 1, 1])), np.eye(3)[[0, 1, 0]])
     assert lacking["classes_averaged"] == ["a", "b"]
     assert [lacking["per_class"]["a"][key] for key in ("support", "sensitivity", "specificity", "auroc")] == [
         1,
@@ -100,11 +102,9 @@ def test_an_undefined_score_is_null_with_its_reason():
         0.75,
     ]
     assert "no sample of this class" in lacking["per_class"]["c"]["undefined"]["sensitivity"]
-    single = all_scores(ABC, Labels("classification", np.array([0, 0])), np.eye(3)[:2])
+    single = all_scores(ABC, Labels(CLASSIFICATION, np.array([0, 0])), np.eye(3)[:2])
     assert single["auroc"] is single["kappa"] is None and "single class" in single["undefined"]["auroc"]
-    continuous = all_scores(
-        Task(kind="regression"), Labels("regression", np.array([1.5, 4.0])), np.array([[4.5], [8.0]])
-    )
+    continuous = all_scores(Regression(), Labels(REGRESSION, np.array([1.5, 4.0])), np.array([[4.5], [8.0]]))
     assert (continuous["mae"], continuous["kappa"]) == (3.5, None) and "grades" in continuous["undefined"]["kappa"]
 
 
@@ -112,7 +112,7 @@ def paired(wins, losses, count, patients=None):
     """Both arms are right, apart from the joined arm's wins and its losses."""
     right, row = np.tile([1.0, 0.0], (count, 1)), np.arange(count)[:, None]
     joined, alone = np.where((wins <= row) & (row < wins + losses), -right, right), np.where(row < wins, -right, right)
-    return compare(ACCURACY, Labels("classification", np.zeros(count, int), patients=patients), joined, alone)
+    return compare(ACCURACY, Labels(CLASSIFICATION, np.zeros(count, int), patients=patients), joined, alone)
 
 
 def test_a_worked_interval():
@@ -148,7 +148,7 @@ def test_with_no_true_difference_few_verdicts_are_decided_and_with_one_most_are(
     assert decided(worlds["alike models"], name, 400, 20, noise=2.5) > 0.9
 
 
-@pytest.mark.parametrize("name", TASK_METRICS["multi-label"])
+@pytest.mark.parametrize("name", MULTI_LABEL.metrics)
 def test_so_too_with_several_labels(name):
     decided, world = SIMULATION["decided"], SIMULATION["WORLDS"]["four labels, each in one patient in eight"]
     assert decided(world, name, 30, 60) <= 0.05 and decided(world, name, 400, 10, noise=2.5) > 0.85

@@ -56,7 +56,7 @@ def threshold(
     task = Exported.open(model_dir).task
     for caution in point.cautions:
         typer.echo(f"warning: {caution}", err=True)
-    typer.echo(describe_point(point.stored(task), task.multi_label))
+    typer.echo(describe_point(point.stored(task), task.exclusive))
     if record:
         typer.echo(f"On {record['sizes']['test']:,} test samples, with 95% intervals:\n{_diagnostics(record)}")
     typer.echo("An ONNX file that was exported before keeps its old threshold.")

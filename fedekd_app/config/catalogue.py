@@ -3,9 +3,13 @@
 Entries are references rather than imports, so that settings are checked without loading torch.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedekd_app.config import medmnist
+from fedekd_app.references import installed, named
+
+if TYPE_CHECKING:
+    from fedekd_app.tasks.interface import Task
 
 BEST_METHOD = "fedekd-plus"
 METHODS = {
@@ -34,20 +38,17 @@ _PLUS = {
         "blend": True,
     },
 }
-#: The settings that a method's name brings with it: for any task, and then for one kind.
-METHOD_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
-    "fedekd-plus": {"any": _PLUS, "regression": {"proxy": {"lr": 0.01}}},
-}
+#: The settings that a method's name brings with it.
+METHOD_SETTINGS: dict[str, dict[str, Any]] = {"fedekd-plus": _PLUS}
 
 FINE_TUNE_LR = 1e-3
 #: Of the keys that are left out of a plan until they are set.
 BASELINE_DEFAULTS = {"baseline.proto-lambda": 1.0, "baseline.proto-width": 128, "baseline.kd-lambda": 1.0}
 
-#: The metrics of each kind of task. The first is its default.
-TASK_METRICS = {
-    "classification": ("accuracy", "balanced-accuracy", "auroc", "log-loss", "kappa"),
-    "regression": ("rmse", "mae", "kappa"),
-    "multi-label": ("auroc", "log-loss", "balanced-accuracy", "accuracy"),
+KINDS = {
+    "classification": "fedekd_app.tasks.classification:Classification",
+    "regression": "fedekd_app.tasks.regression:Regression",
+    "multi-label": "fedekd_app.tasks.multi_label:MultiLabel",
 }
 
 ENERGIES = {
@@ -96,6 +97,22 @@ _BENCHMARKS: dict[str, dict[str, Any]] = {
 #: Benchmarks that users download by hand, as image files that any size can be read from.
 COLLECTIONS = ("diabetic-retinopathy", "busi", "oct-dme")
 BENCHMARKS = (*_BENCHMARKS, *MEDMNIST)
+
+
+def kind_named(kind: object) -> "type[Task]":
+    """Raises ValueError for one that is neither built in nor installed."""
+    try:
+        found: type[Task] = named("fedekd.tasks", str(kind or "classification"), KINDS)
+    except KeyError:
+        raise ValueError(
+            f"kind {kind!r} is unknown; choose from {', '.join(installed('fedekd.tasks', KINDS))}"
+        ) from None
+    return found
+
+
+def task_of(given: Any) -> Any:
+    """A [task] table as its kind's class."""
+    return kind_named(given.get("kind")).model_validate(given) if isinstance(given, dict) else given
 
 
 def benchmark_settings(name: str) -> dict[str, Any]:

@@ -14,7 +14,6 @@ _VECTORS: Tree = {"model": {"private": "mlp", "proxy": "mlp-small"}, "train": {"
 _LINEAR: Tree = {"model": {"proxy": "linear"}}
 _CONSENSUS: Tree = {**_LINEAR, "plus": {"consensus": True}}
 _NOISED: Tree = {"rounds": 30, "train": {"epochs": 1}}  # a round is then only one step of the proxy
-_REGRESSION: Tree = {"train": {"lr": 1e-3}}
 
 
 def merge(*layers: Mapping[str, Any]) -> Tree:
@@ -64,11 +63,11 @@ def _could_be_digits(task: Tree) -> bool:
 
 
 def with_method(given: Tree) -> Tree:
-    kind = str(_table(given, "task").get("kind"))
-    brought = catalogue.METHOD_SETTINGS.get(str(given.get("method", catalogue.BEST_METHOD)), {})
+    method = str(given.get("method", catalogue.BEST_METHOD))
     noised = _NOISED if _table(given, "privacy").get("epsilon") else {}
-    regression = _REGRESSION if kind == "regression" else {}
-    return merge(_PROXY, regression, noised, brought.get("any", {}), brought.get(kind, {}), given)
+    of_kind = catalogue.kind_named(_table(given, "task").get("kind")).defaults
+    brought = (catalogue.METHOD_SETTINGS.get(method, {}), of_kind.get("any", {}), of_kind.get(method, {}))
+    return merge(_PROXY, noised, *brought, {"task": {}}, given)
 
 
 def migrated(stored: Tree) -> Tree:

@@ -55,7 +55,7 @@ def first_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str |
     """Name a setting that changed."""
     if "task.kind" in before:  # settings that were stored before these keys existed had their defaults
         unset = {key: None for key in now if key.startswith(("personalize.", "options.", "model.encoder", "privacy."))}
-        before = {"task.metric": catalogue.TASK_METRICS[before["task.kind"]][0], "folds": 1, **unset, **before}
+        before = {"task.metric": catalogue.kind_named(before["task.kind"]).metrics[0], "folds": 1, **unset, **before}
         before.setdefault("plus.consensus", False)
     if "rounds" in before:
         before = without_implied(before)

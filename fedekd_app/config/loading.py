@@ -5,18 +5,22 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import UnionType
-from typing import Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import platformdirs
 from pydantic import BaseModel, ValidationError
 
+from fedekd_app.config.catalogue import kind_named
 from fedekd_app.config.defaults import Tree, merge
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.notation import printable
-from fedekd_app.config.sections import Task, suggest
+from fedekd_app.config.sections import suggest
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import OutsiderError, SettingsError
+
+if TYPE_CHECKING:
+    from fedekd_app.tasks.interface import Task
 
 MAX_FILE_BYTES = 4_000_000
 MAX_KEY_DEPTH = 8
@@ -126,7 +130,7 @@ def validate(model: type[Model], tree: Mapping[str, Any]) -> Model:
         error = invalid.errors()[0]
         location = [str(part) for part in error["loc"] if part != "[key]"]
         if error["type"] == "extra_forbidden":
-            problem = f"no such setting; {suggest(location[-1], _keys_under(model, location[:-1]))}"
+            problem = f"no such setting; {suggest(location[-1], _keys_under(model, tree, location[:-1]))}"
         elif error["type"] in ("value_error", "missing"):
             problem = error["msg"].removeprefix("Value error, ")
         elif error["type"] in ("model_type", "dict_type"):
@@ -136,7 +140,9 @@ def validate(model: type[Model], tree: Mapping[str, Any]) -> Model:
         raise SettingsError(": ".join(filter(None, [".".join(location), problem]))) from None
 
 
-def _keys_under(model: Any, location: list[str]) -> list[str]:
+def _keys_under(model: Any, tree: Mapping[str, Any], location: list[str]) -> list[str]:
+    if location == ["task"]:
+        model, location = kind_named(tree["task"].get("kind")), []
     for part in location:
         fields = getattr(model, "model_fields", None)
         model = fields[part.replace("-", "_")].annotation if fields else get_args(model)[-1]
@@ -173,11 +179,18 @@ def load_at_site(source: str, overrides: Tree, name: str) -> Settings:
     return load_settings(source, merge({"sites": {name: {}}} if alone else {}, overrides))
 
 
-def load_task(path: Path) -> Task:
+def read_task(tree: Mapping[str, Any]) -> "Task":
+    try:
+        return validate(kind_named(tree.get("kind")), tree)
+    except ValueError as error:
+        raise SettingsError(f"task: {error}") from None
+
+
+def load_task(path: Path) -> "Task":
     """From an experiment's file, or from one that holds nothing else."""
     if not isinstance(task := normalise(read_settled(path), path.parent).get("task"), dict):
         raise SettingsError(f"{path} has no [task] table")
-    return validate(Task, task)
+    return read_task(task)
 
 
 def load_site(path: Path) -> DeployedSite:

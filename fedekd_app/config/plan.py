@@ -1,9 +1,9 @@
 """The part of the settings that a plug-in has too."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from fedekd_app.config import catalogue, defaults
 from fedekd_app.config.goal import Goal
@@ -20,11 +20,16 @@ from fedekd_app.config.sections import (
     Privacy,
     Runtime,
     Section,
-    Task,
     Training,
     Whole,
     one_of,
 )
+
+if TYPE_CHECKING:
+    from fedekd_app.tasks.interface import Task
+else:  # the kinds lie above the settings, which find them by name
+    Task = Section
+TaskTable = Annotated[SerializeAsAny[Task], BeforeValidator(catalogue.task_of)]
 
 # These say where and how patiently an experiment runs, so a resume may change them.
 _OPERATIONAL = (
@@ -60,7 +65,7 @@ class Plan(Section):
     twin: bool = True
     #: 1 is a single split, with no cross-validation.
     folds: Annotated[Count, Field(le=MAX_FOLDS)] = 1
-    task: Task = Task()
+    task: TaskTable
     goal: Annotated[Goal | None, IF_SET] = None
     train: Training = Training()
     proxy: Training = Training()
@@ -81,11 +86,11 @@ class Plan(Section):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        if self.task.regression and self.gate.energy in catalogue.CLASSIFICATION_ENERGIES:
+        if not self.task.has_classes and self.gate.energy in catalogue.CLASSIFICATION_ENERGIES:
             raise ValueError(f"gate.energy: {self.gate.energy!r} is defined for classification only")
-        if self.goal and (self.task.classes or self.task.regression):
-            self.goal.sought(self.task.kind, self.task.classes)
-        if self.method == "fedproto" and self.task.kind != "classification":
+        if self.task.outputs:  # a plug-in's classes may be known only at its sites
+            self.task.sought(self.goal)
+        if self.method == "fedproto" and not self.task.exclusive:
             raise ValueError(f"method: fedproto's prototypes are of classes, and the task is {self.task.kind}")
         if self.patience and self.cross_validation:
             raise ValueError("patience: one fold's validation rows are another's test rows, so it needs folds = 1")

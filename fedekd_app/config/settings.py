@@ -8,17 +8,7 @@ from pydantic import model_validator
 
 from fedekd_app.config import catalogue, defaults
 from fedekd_app.config.plan import Plan, sample_size
-from fedekd_app.config.sections import (
-    FEWEST_IN_A_SUM,
-    IF_SET,
-    Data,
-    Earlier,
-    Models,
-    SiteName,
-    Stress,
-    Task,
-    refuse_repeats,
-)
+from fedekd_app.config.sections import FEWEST_IN_A_SUM, IF_SET, Data, Earlier, Models, SiteName, Stress, refuse_repeats
 from fedekd_app.config.site import Site
 from fedekd_app.errors import SettingsError
 
@@ -55,12 +45,7 @@ class Settings(Plan):
             raise ValueError(
                 "task: give image = [channels, height, width], or a table's numeric or categorical columns"
             )
-        if self.task.columns and not self.task.target and not self.task.multi_label:
-            raise ValueError("task.target: name the column to predict")
-        if self.task.multi_label and not self.task.classes:
-            raise ValueError("task.classes: list the labels")
-        if self.task.kind == "classification" and len(self.task.classes) < 2:
-            raise ValueError('task.classes: list at least two, or set kind = "regression"')
+        self.task.check_complete()
         if self.partitioned:
             self._check_partition()
         else:
@@ -85,7 +70,7 @@ class Settings(Plan):
                 raise ValueError(f"source.{key.replace('_', '-')}: [source] only says how its files are read")
 
     def _check_benchmark(self, name: str) -> None:
-        brought = Task.model_validate(catalogue.benchmark_settings(name)["task"])
+        brought = catalogue.task_of(catalogue.benchmark_settings(name)["task"])
         fixed = ("kind", "classes", "numeric", "categorical", *(() if name in _RESIZABLE else ("image",)))
         for key in fixed:
             if getattr(self.task, key) != getattr(brought, key):
@@ -148,7 +133,7 @@ class Settings(Plan):
             raise ValueError(obstacle)
         if self.privacy.epsilon and self.has_vectors and self.model.proxy != "linear":
             raise ValueError("model.proxy: under privacy.epsilon, a table's or an encoder's proxy is \"linear\"")
-        if self.privacy.epsilon and task.regression and not self.has_vectors and task.target_name not in task.scale:
+        if self.privacy.epsilon and task.scaled and not self.has_vectors and task.target_name not in task.scale:
             raise ValueError(f"task.scale: under privacy.epsilon, declare the centre and scale of {task.target_name!r}")
         return self
 

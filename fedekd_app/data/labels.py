@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.tables.categories import codes_of
 from fedekd_app.data.tables.sheets import Sheet
 from fedekd_app.data.text import Recoding, Vocabulary, column_key, folded, readings, split_list
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.interface import Task
 
 TARGET_NAMES = ("label", "class", "target")
 NO_FINDING = ("no finding", "no findings", "normal", "none", "healthy")
@@ -19,10 +19,6 @@ NO_FINDING = ("no finding", "no findings", "normal", "none", "healthy")
 MARKS = {"1": 1, "yes": 1, "y": 1, "true": 1, "0": 0, "no": 0, "n": 0, "false": 0, "-1": np.nan, "uncertain": np.nan}
 
 log = logging.getLogger("fedekd.site")
-
-
-def target_type(task: Task) -> type:
-    return np.float64 if task.regression or task.multi_label else np.int64
 
 
 def target_names(task: Task) -> tuple[str, ...]:
@@ -37,7 +33,7 @@ def outcome_recoding(site: Site, target: str = TARGET_NAMES[0]) -> Recoding:
 
 def folder_target(name: str, classes: Vocabulary, task: Task, site: Site) -> float | None:
     name = outcome_recoding(site, task.target_name)(name)
-    if not task.regression:
+    if task.has_classes:
         return classes.find(name)
     return float(number["."]) if "." in (number := readings(name)) else None
 
@@ -59,8 +55,8 @@ class LabelColumns:
         renamed = {classes.find(spelled(name)): name for name in sheet.header if name and spelled(name) != name}
         found = {index: sheet.find(renamed.get(index, name)) for index, name in enumerate(task.classes)}
         by_class = {index: column for index, column in found.items() if column is not None}
-        if len(by_class) < (1 if task.multi_label else 2):
-            one_each = "" if task.regression else ", nor a column for each class"
+        if len(by_class) < 1 + task.exclusive:
+            one_each = ", nor a column for each class" * task.has_classes
             remedy = f'set task.target, or the site\'s rename = {{ "ITS NAME HERE" = "{task.target_name}" }}'
             raise sheet.lacks(" or ".join(map(repr, target_names(task))) + one_each, remedy)
         sheet.site.admit_targets([task.classes[index] for index in by_class])
@@ -78,20 +74,14 @@ class LabelColumns:
     def read(self, sheet: Sheet) -> np.ndarray:
         """Class indices or values, or rows × classes for multi-label. NaN stands for no label."""
         sheet.preload(self.columns)
-        if self.single is None:
-            return self._marks(sheet) if self.task.multi_label else self._one_hot(sheet)
-        if self.task.multi_label:
-            return self._findings(sheet, self.single)
-        if self.task.regression:
-            return sheet.numbers([self.single])[:, 0]
-        return codes_of(sheet, self.single, Vocabulary(self.task.classes), outcome=True)
+        return self.task.targets(_Cells(self, sheet))
 
     def unlabelled(self, sheet: Sheet) -> np.ndarray:
         """Which rows have no label, if the site lets them be left out."""
-        if self.task.regression:  # told from the text, since the table's other columns may settle the decimal mark
+        if self.task.measures:  # told from the text, since the table's other columns may settle the decimal mark
             missing, cells = sheet.missing(self.columns[0]), sheet.number_texts(self.columns[0])
             blank = sheet.convert(self.columns[0], lambda text: bool(missing.matches(text)), bool, cells)
-        elif self.task.multi_label and not sheet.site.skip_unlabelled:
+        elif self.task.target_shape and not sheet.site.skip_unlabelled:
             return np.zeros(len(sheet), bool)
         else:
             blank = np.isnan(self.read(sheet)).reshape(len(sheet), -1).all(1)
@@ -107,28 +97,49 @@ class LabelColumns:
             log.warning("%s: %d of %d rows have no label, and are left out", sheet.path, blank.sum(), len(sheet))
         return blank
 
-    def _marks(self, sheet: Sheet) -> np.ndarray:
+
+@dataclass(frozen=True)
+class _Cells:
+    columns: LabelColumns
+    sheet: Sheet
+
+    def numbers(self) -> np.ndarray:
+        return self.sheet.numbers(self.columns.columns)[:, 0]
+
+    def one_class(self) -> np.ndarray:
+        if self.columns.single is None:
+            return self._one_hot()
+        return codes_of(self.sheet, self.columns.single, Vocabulary(self.columns.task.classes), outcome=True)
+
+    def any_classes(self) -> np.ndarray:
+        return self._marks() if self.columns.single is None else self._findings(self.columns.single)
+
+    def _marks(self) -> np.ndarray:
         marks, values = Vocabulary(MARKS), list(MARKS.values())
-        found = np.full((len(sheet), len(self.task.classes)), np.nan)
-        for index, column in self.by_class.items():
-            codes = codes_of(sheet, column, marks, outcome=True, expected="1, 0, -1 for uncertain, or blank")
+        found = np.full((len(self.sheet), len(self.columns.task.classes)), np.nan)
+        for index, column in self.columns.by_class.items():
+            codes = codes_of(self.sheet, column, marks, outcome=True, expected="1, 0, -1 for uncertain, or blank")
             found[:, index] = np.array([*values, np.nan])[np.nan_to_num(codes, nan=-1).astype(int)]
         return found
 
-    def _one_hot(self, sheet: Sheet) -> np.ndarray:
-        marked = self._marks(sheet) == 1
+    def _one_hot(self) -> np.ndarray:
+        marked = self._marks() == 1
         if (several := marked.sum(1) > 1).any():
             row = int(several.argmax())
-            names = " and ".join(np.array(self.task.classes)[marked[row]])
+            names = " and ".join(np.array(self.columns.task.classes)[marked[row]])
             raise DataError(
-                f"{sheet.path}, line {sheet.line(row)} marks {names}: "
+                f"{self.sheet.path}, line {self.sheet.line(row)} marks {names}: "
                 'if a sample can have several classes, set task.kind = "multi-label"'
             )
         return np.where(marked.any(1), marked.argmax(1), np.nan)
 
-    def _findings(self, sheet: Sheet, column: int) -> np.ndarray:
+    def _findings(self, column: int) -> np.ndarray:
         """Lists such as `Effusion|Mass`, where what is not listed is absent."""
-        classes, spelled, missing = Vocabulary(self.task.classes), sheet.recoding(column), sheet.missing(column)
+        classes, spelled, missing = (
+            Vocabulary(self.columns.task.classes),
+            self.sheet.recoding(column),
+            self.sheet.missing(column),
+        )
         others: dict[str, None] = {}
 
         def findings(text: str) -> np.ndarray:
@@ -143,9 +154,9 @@ class LabelColumns:
                     others[name] = None
             return present
 
-        found = sheet.convert(column, findings, cells=sheet.written(column))
+        found = self.sheet.convert(column, findings, cells=self.sheet.written(column))
         unseen = [name for name, seen in zip(classes.names, (found == 1).any(0), strict=True) if not seen]
-        listing = f"{sheet.path}, column {sheet.header[column]!r} lists {', '.join(list(others)[:20])}"
+        listing = f"{self.sheet.path}, column {self.sheet.header[column]!r} lists {', '.join(list(others)[:20])}"
         if others and unseen:
             raise DataError(
                 f"{listing}, which the task lacks, and never {', '.join(unseen)}: "

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
+from fedekd_app.tasks.interface import Task
 
 #: Centre and scale, by column name.
 Scaling = Mapping[str, tuple[float, float]]
@@ -19,7 +19,7 @@ def fit_scaling(
 ) -> dict[str, tuple[float, float]]:
     """What the task declares, and otherwise the mean and deviation of these training rows."""
     columns = {name: inputs[:, place] for place, name in enumerate(task.numeric)}
-    if task.regression:
+    if task.scaled:
         columns[task.target_name] = targets
     scaling = {}
     for name, column in columns.items():
@@ -50,4 +50,5 @@ def _encoded(task: Task, scaling: Scaling, rows: np.ndarray) -> np.ndarray:
 
 
 def target_scale(task: Task, scaling: Scaling) -> tuple[float, float]:
-    return scaling.get(task.target_name, (0.0, 1.0))
+    """The centre and scale that turn an output into the target's units."""
+    return scaling.get(task.target_name, (0.0, 1.0)) if task.scaled else (0.0, 1.0)

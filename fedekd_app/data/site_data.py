@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import READER_VERSION, SPLITS, Pool, Selection, in_chunks, mapped
 from fedekd_app.data.scaling import Scaling, encode_rows, fit_scaling
 from fedekd_app.data.splits.register import Register
 from fedekd_app.data.unused import blank_columns, blanked
 from fedekd_app.errors import DataError, ForeignStateError, MissingStateError, StateError
 from fedekd_app.storage import tensorfile
+from fedekd_app.tasks.interface import Task
 
 _FEWEST = {"train": 2, "validation": 1, "test": 1}
 
@@ -44,10 +44,6 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.rows)
-
-    def class_counts(self, task: Task) -> list[int]:
-        counts = (self.targets == 1).sum(0) if task.multi_label else np.bincount(self.targets, minlength=task.outputs)
-        return list(counts.tolist())
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data import patients
 from fedekd_app.data.cache import cached, stamps
@@ -14,7 +13,7 @@ from fedekd_app.data.images.image_files import files_under, fit_array, read_imag
 from fedekd_app.data.images.image_lists import IMAGE_COLUMNS, ImageFolder, listed_images, one_row_an_image
 from fedekd_app.data.images.npz import channels_last, read_npz
 from fedekd_app.data.images.pictures import Shape, blank
-from fedekd_app.data.labels import LabelColumns, folder_target, target_names, target_type
+from fedekd_app.data.labels import LabelColumns, folder_target, target_names
 from fedekd_app.data.pool import SPLITS, Pool, mapped
 from fedekd_app.data.splits.declared import numbered_folds, read_splits, split_column, split_named
 from fedekd_app.data.tables import joins, unmatched_keys
@@ -23,6 +22,7 @@ from fedekd_app.data.tables.rows import input_columns, read_rows
 from fedekd_app.data.tables.sheets import Sheet, read_sheet
 from fedekd_app.data.text import Vocabulary, folded
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.interface import Task
 
 _COLUMN_KEYS = ("patient", "split_column", "image_column", "groups", "join", "units")
 
@@ -60,8 +60,7 @@ def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
         names, files = list_images(path, site)
         decoded = read_images(path / "unlabelled", files, task.image, site, cache)
         ids, inputs = [names[position] for position in decoded.kept], decoded.pixels
-    each = (task.outputs,) if task.multi_label else ()
-    return Pool(inputs, np.zeros((len(inputs), *each), target_type(task)), ids)
+    return Pool(inputs, np.zeros((len(inputs), *task.target_shape), task.target_type), ids)
 
 
 def read_table(path: Path, task: Task, site: Site) -> tuple[list[str], np.ndarray]:
@@ -122,7 +121,7 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     patient = patients.patient_column(sheet, taken)
     others = [*labels.columns, *groups.values(), *(column for column in (declared, patient) if column is not None)]
     sheet = joins.settled(sheet, taken[: len(task.columns)], others)
-    measured = [*numeric, *(labels.columns if task.regression else [])]
+    measured = [*numeric, *(labels.columns if task.measures else [])]
     unmatched_keys.check_entries(sheet, measured, [column for column in taken if column not in measured])
     sheet = sheet.keep(~labels.unlabelled(sheet))
 
@@ -137,12 +136,12 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     if not task.image:
         if site.patient_pattern and patient is None:
             raise DataError(f"{path} lists no images, so patient-pattern needs the site's patient to name a column")
-        sheet, rows = read_rows(sheet, task, labels.single if task.regression else None)
-        targets = rows[:, -1].copy() if task.regression else labels.read(sheet).astype(target_type(task))
+        sheet, rows = read_rows(sheet, task, labels.single if task.measures else None)
+        targets = rows[:, -1].copy() if task.measures else labels.read(sheet).astype(task.target_type)
         return finished(Pool(rows[:, : len(task.columns)], targets, sheet.ids), sheet)
 
     sheet, column, names, files = listed_images(sheet, taken)
-    targets = labels.read(sheet).astype(target_type(task))
+    targets = labels.read(sheet).astype(task.target_type)
     splits = None if declared is None else read_splits(sheet, declared)
     first, targets = one_row_an_image(sheet, column, files, targets, splits)
     decoded = read_images(path, [files[row] for row in first], task.image, site, cache)
@@ -164,7 +163,7 @@ def _groups(sheet: Sheet, column: int) -> np.ndarray:
 
 def _class_folders(root: Path, task: Task, shape: Shape, site: Site, cache: Path) -> Pool:
     """`class/…`, or `split/class/…`. For regression, a folder's name is its images' target."""
-    if task.multi_label:
+    if task.target_shape:
         raise DataError(f"{root} is a folder, which gives an image one class: for multi-label, name a label file")
     classes, files = Vocabulary(task.classes), list(files_under(root, site))
     parts = [file.relative_to(root).parts for file in files]
@@ -178,7 +177,7 @@ def _class_folders(root: Path, task: Task, shape: Shape, site: Site, cache: Path
             )
         if (name := own[depth - 1]) not in labels:
             if (label := folder_target(name, classes, task, site)) is None:
-                expected = "a number" if task.regression else f"one of the task's classes: {', '.join(task.classes)}"
+                expected = "a number" if task.measures else f"one of the task's classes: {', '.join(task.classes)}"
                 raise DataError(
                     f"the name of the folder {root.joinpath(*own[:depth])} is not {expected}. "
                     "The site's values.label can say what it means, and its ignore can leave it out"
@@ -186,7 +185,7 @@ def _class_folders(root: Path, task: Task, shape: Shape, site: Site, cache: Path
             labels[name] = label
     decoded = read_images(root, files, shape, site, cache)
     parts = [parts[position] for position in decoded.kept]
-    targets: np.ndarray = np.array([labels[own[depth - 1]] for own in parts], target_type(task))
+    targets: np.ndarray = np.array([labels[own[depth - 1]] for own in parts], task.target_type)
     ids = ["/".join(own) for own in parts]
     pool = Pool(decoded.pixels, targets, ids, splits=np.array([splits[own[0]] for own in parts]) if by_split else None)
     return patients.with_images(pool, site, ids, decoded.patients, depth)
@@ -209,14 +208,14 @@ def _npz(path: Path, task: Task, shape: Shape, cache: Path) -> Pool:
     starts = {split: int(np.argmax(splits == split)) for split in range(len(SPLITS))}
     ids = [f"{SPLITS[split]}/{row - starts[split]}" for row, split in enumerate(splits)]
     warn_of_blanks([name for name, image in zip(ids, pixels, strict=True) if blank(image)], len(ids))
-    return Pool(pixels, targets.astype(target_type(task)), ids, None, splits)
+    return Pool(pixels, targets.astype(task.target_type), ids, None, splits)
 
 
 def _npz_targets(path: Path, task: Task, labels: np.ndarray) -> np.ndarray:
-    if labels.dtype.kind not in "biuf" or not (task.multi_label or np.isfinite(labels).all()):
+    if labels.dtype.kind not in "biuf" or not (task.target_shape or np.isfinite(labels).all()):
         raise DataError(f"{path}: labels must be finite numbers, not {labels.dtype} or missing values")
     binary = labels.shape[1:] == (task.outputs,) and (np.isin(labels, (0, 1, -1)) | np.isnan(labels)).all()
-    if task.multi_label:
+    if task.target_shape:
         if not binary:
             raise DataError(f"{path}: each image needs {task.outputs} labels, each 1, 0, or -1 or NaN for unknown")
         return np.where(labels == -1, np.nan, labels)
@@ -224,6 +223,6 @@ def _npz_targets(path: Path, task: Task, labels: np.ndarray) -> np.ndarray:
         if not binary or ((labels != 0).sum(1) != 1).any() or (labels < 0).any():
             raise DataError(f'{path} has {labels.shape[1]} labels for an image: set task.kind = "multi-label"')
         labels = labels.argmax(1)
-    if not task.regression and (wrong := np.setdiff1d(labels, np.arange(task.outputs))).size:
+    if task.has_classes and (wrong := np.setdiff1d(labels, np.arange(task.outputs))).size:
         raise DataError(f"{path}: label {wrong[0]} is not an index into the task's {task.outputs} classes")
     return labels

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from fedekd_app.config.catalogue import COLLECTIONS, MEDMNIST
-from fedekd_app.config.sections import Task
 from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.images.npz import read_npz
 from fedekd_app.data.pool import SPLITS, Pool, mapped
 from fedekd_app.datasets import downloads
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.interface import Task
 
 Arrays = Iterator[tuple[str, np.ndarray, np.ndarray]]
 
@@ -35,10 +35,10 @@ def load_benchmark(name: str, task: Task, folder: Path, cache: Path) -> dict[str
                     raise DataError(f"{files[0]}: {name} has one {task.image} image a label, but found {inputs.shape}")
             if targets.ndim > 1:
                 raise DataError(f"{files[0]}: {name} has one label an image, but found {targets.shape[1]}")
-            if not task.regression and not 0 <= targets.min() <= targets.max() < task.outputs:
+            if task.has_classes and not 0 <= targets.min() <= targets.max() < task.outputs:
                 raise DataError(f"{files[0]}: {name} has {task.outputs} classes, but found label {targets.max()}")
             np.save(entry / f"{split}-inputs.npy", np.ascontiguousarray(inputs))
-            np.save(entry / f"{split}-targets.npy", targets.astype(np.float64 if task.regression else np.int64))
+            np.save(entry / f"{split}-targets.npy", targets.astype(task.target_type))
 
     entry = cached(cache, [name, *map(str, files)], stamps(files), fill)
     return {

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.datasets.copies import near_copies
 from fedekd_app.datasets.retinopathy import read_retinopathy
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.interface import Task
 
 _DEPTH = 3
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fedekd_app.config.loading import data_dir
-from fedekd_app.config.sections import Task
 from fedekd_app.config.settings import Settings
 from fedekd_app.data.cache import stamps
 from fedekd_app.data.pool import TEST, Pool
@@ -22,6 +21,7 @@ from fedekd_app.datasets.benchmarks import load_benchmark
 from fedekd_app.datasets.partitioners import assign_by_partitioner
 from fedekd_app.errors import DataError
 from fedekd_app.seeds import derive
+from fedekd_app.tasks.interface import Task
 
 SPARE, TESTED = -1, -2
 _SHARED_TEST = 0.3

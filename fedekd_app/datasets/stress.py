@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.config.settings import Settings
 from fedekd_app.data.cache import cached
 from fedekd_app.data.pool import Selection, in_chunks, mapped
@@ -28,19 +27,12 @@ def stressed(
                 targets[rows] = rng.permutation(targets[rows])
             if share := stress.noisy_labels.get(site):
                 wrong = rng.choice(rows, round(share * len(rows)), replace=False)
-                targets[wrong] = _mistaken(settings.task, targets[wrong], pool.targets[rows], rng)
+                targets[wrong] = settings.task.mistaken(targets[wrong], pool.targets[rows], rng)
             spoiled[split] = (replace(pool, targets=targets), rows, weights)
     if kind := stress.shifted_images.get(site):
         for split, (pool, rows, weights) in spoiled.items():
             spoiled[split] = (replace(pool, inputs=_shifted(pool.inputs, kind, cache)), rows, weights)
     return spoiled
-
-
-def _mistaken(task: Task, targets: np.ndarray, others: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Any other class alike; and where there are no classes to choose from, another sample's target."""
-    if task.kind == "classification":
-        return np.asarray((targets + rng.integers(1, task.outputs, len(targets))) % task.outputs)
-    return rng.choice(others, len(targets))
 
 
 def _shifted(images: np.ndarray, kind: str, cache: Path) -> np.ndarray:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
-from fedekd_app.distill import tasks
-from fedekd_app.distill.multilabel import two_classes
+from fedekd_app.tasks import classes
+from fedekd_app.tasks.interface import Task
 
 
 class View(NamedTuple):
@@ -17,7 +17,7 @@ class View(NamedTuple):
     features: Tensor | None = None
 
 
-Energy = Callable[[tasks.Objective, View, View], Tensor]
+Energy = Callable[[Task, View, View], Tensor]
 
 
 def uses_features(energy: Energy) -> Energy:
@@ -25,26 +25,22 @@ def uses_features(energy: Energy) -> Energy:
     return energy
 
 
-def disagreement(task: tasks.Objective, private: View, proxy: View) -> Tensor:
+def disagreement(task: Task, private: View, proxy: View) -> Tensor:
     """The paper's energy: symmetric KL over total entropy, or the squared difference."""
     return task.energy(private.outputs, proxy.outputs)
 
 
-def entropy(task: tasks.Objective, private: View, proxy: View) -> Tensor:
-    if task is tasks.MULTI_LABEL:
-        return tasks.entropy(two_classes(proxy.outputs)).sum(-1)
-    return tasks.entropy(proxy.outputs.log_softmax(-1))
+def entropy(task: classes.ClassTask, private: View, proxy: View) -> Tensor:
+    return classes.entropy(task.log_chances(proxy.outputs)).sum(-1)
 
 
-def margin(task: tasks.Objective, private: View, proxy: View) -> Tensor:
-    if task is tasks.MULTI_LABEL:
-        return -(2 * proxy.outputs.sigmoid() - 1).abs().mean(-1)
-    first, second = proxy.outputs.softmax(-1).topk(2).values.unbind(-1)
-    return second - first
+def margin(task: classes.ClassTask, private: View, proxy: View) -> Tensor:
+    first, second = task.log_chances(proxy.outputs).exp().topk(2).values.unbind(-1)
+    return (second - first).mean(-1)
 
 
 @uses_features
-def feature_distance(task: tasks.Objective, private: View, proxy: View) -> Tensor:
+def feature_distance(task: Task, private: View, proxy: View) -> Tensor:
     """Compares in-batch cosine similarities, so the two models' widths may differ."""
 
     def similarities(features: Tensor | None) -> Tensor:

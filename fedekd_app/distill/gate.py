@@ -5,7 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fedekd_app.distill.tasks import CLASSIFICATION, EPSILON, Objective
+from fedekd_app.tasks.classification import Classification
+from fedekd_app.tasks.interface import EPSILON, Task
+
+CLASSIFICATION = Classification()
 
 
 def gate_weights(energy: Tensor, beta: float = 1.0) -> Tensor:
@@ -21,7 +24,7 @@ def gated_loss(
     proxy: Tensor,
     targets: Tensor,
     *,
-    task: Objective = CLASSIFICATION,
+    task: Task = CLASSIFICATION,
     beta: float = 1.0,
     lambda_kd: float = 1.0,
     temperature: float = 1.0,
@@ -38,6 +41,6 @@ def gated_loss(
     return supervised + lambda_kd * gated_distance(private, proxy, weights, task, temperature)
 
 
-def gated_distance(private: Tensor, proxy: Tensor, weights: Tensor, task: Objective, temperature: float) -> Tensor:
+def gated_distance(private: Tensor, proxy: Tensor, weights: Tensor, task: Task, temperature: float) -> Tensor:
     """mean w · d(proxy, private)."""
     return (weights * task.distance(proxy, private, temperature)).mean()

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from fedekd_app.distill.energies import View, disagreement
-from fedekd_app.distill.tasks import Objective
+from fedekd_app.tasks.interface import Task
 
 
-def misassigned(task: Objective, private: View, proxy: View) -> Tensor:
+def misassigned(task: Task, private: View, proxy: View) -> Tensor:
     """Each sample gets its neighbour's energy. Batches are shuffled, so the gate's very weights fall at random."""
     return disagreement(task, private, proxy).roll(1)

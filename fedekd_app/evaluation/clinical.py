@@ -4,11 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from fedekd_app.evaluation.metrics import Labels, UndefinedError, binary_auroc
-from fedekd_app.evaluation.operating_point import log_odds
+from fedekd_app.evaluation.metrics import Labels, UndefinedError, binary_auroc, label_probabilities
+from fedekd_app.evaluation.reliability import calibration
+from fedekd_app.evaluation.scored import SHOWN, Scored
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 _TAIL = 0.025
+_MOST_CURVES, _MOST_POINTS = 4, 1000
+_BINS, _FEWEST_IN_A_BIN = 10, 15
 #: At chance, the share of a call's variance, and of a rank's, that is linear in a normal score.
 _LINEAR_IN_A_CALL, _LINEAR_IN_A_RANK = 2 / np.pi, 3 / np.pi
 
@@ -16,7 +19,7 @@ _LINEAR_IN_A_CALL, _LINEAR_IN_A_RANK = 2 / np.pi, 3 / np.pi
 def diagnostics(labels: Labels, outputs: np.ndarray, calls: np.ndarray, index: int) -> dict[str, Any]:
     """A figure that the samples cannot give is None, and `undefined` has the reason."""
     known, present = labels.of_class(index)
-    called = (calls[:, index] if labels.kind == "multi-label" else calls == index)[known]
+    called = labels.called(calls, index)
     shares, patients = labels.shares[known], labels.units[known]
     entry: dict[str, Any] = {"support": int(present.sum()), "intervals": {}, "undefined": {}}
     among = (
@@ -35,7 +38,7 @@ def diagnostics(labels: Labels, outputs: np.ndarray, calls: np.ndarray, index: i
     try:
         if reason := entry["undefined"].get("sensitivity") or entry["undefined"].get("specificity"):
             raise UndefinedError(reason)
-        area = binary_auroc(present, log_odds(labels.kind, outputs, index)[known], labels[known])
+        area = binary_auroc(present, labels.class_task.log_odds(outputs)[known, index], labels[known])
     except UndefinedError as why:
         entry["auroc"], entry["undefined"]["auroc"] = None, str(why)
     else:
@@ -67,3 +70,41 @@ def _exact(rate: float, trials: float) -> tuple[float, float]:
     low = betaincinv(hits, misses + 1, _TAIL) if hits > 1e-9 else 0.0
     high = betaincinv(hits + 1, misses, 1 - _TAIL) if misses > 1e-9 else 1.0
     return float(low), float(high)
+
+
+def class_findings(classes: tuple[str, ...], test: Scored, shown: list[str], sought: list[int]) -> dict[str, Any]:
+    """Calibration, and the curves of the classes that are sought, or else of the commonest."""
+    commonest = sorted(sought or range(len(classes)), key=lambda index: -test.labels.of_class(index)[1].sum())
+    return {
+        "calibration": {SHOWN[name]: calibration(test.labels, test.outputs[name]) for name in shown},
+        "curves": {classes[index]: curves for index in commonest[:_MOST_CURVES] if (curves := _curves(test, index))},
+    }
+
+
+def _curves(test: Scored, index: int) -> dict[str, Any]:
+    from sklearn.calibration import calibration_curve
+
+    known, present = test.labels.of_class(index)
+    if not set(test.folds[known][present]) & set(test.folds[known][~present]):
+        return {}
+    curves, bins = {}, int(np.clip(known.sum() // _FEWEST_IN_A_BIN, 2, _BINS))
+    for name in [name for name in ("alone", "final") if name in test.outputs]:
+        scores = test.labels.class_task.log_odds(test.outputs[name])[known, index]
+        roc = _mean_roc(present, scores, test.labels.shares[known], test.folds[known])
+        kept = np.unique(np.linspace(0, roc.shape[1] - 1, _MOST_POINTS).astype(int))
+        binned = calibration_curve(present, label_probabilities(scores), n_bins=bins, strategy="quantile")
+        curves[SHOWN[name]] = {"roc": roc[:, kept].round(4).tolist(), "calibration": np.round(binned, 4).tolist()}
+    return curves
+
+
+def _mean_roc(present: np.ndarray, scores: np.ndarray, shares: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """The folds' mean sensitivity at each specificity, so that the area under the curve is the AUROC."""
+    from sklearn.metrics import roc_curve
+
+    mixed = (folds == fold for fold in np.intersect1d(folds[present], folds[~present]))
+    curves = [roc_curve(present[rows], scores[rows], sample_weight=shares[rows])[:2] for rows in mixed]
+    if len(curves) == 1:
+        return np.stack(curves[0])
+    corners = np.unique(np.concatenate([false for false, _ in curves]))
+    grid = (corners[:, None] + [-1e-9, 1e-9]).ravel()  # either side of each step
+    return np.stack([grid.clip(0, 1), np.mean([np.interp(grid, *curve) for curve in curves], 0)])

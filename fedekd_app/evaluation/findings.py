@@ -1,28 +1,26 @@
 """All that a site's report says of the test samples: scores, mistakes, curves and groups, for each predictor."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.intervals import compare, judgement
-from fedekd_app.evaluation.metrics import METRICS, Labels, Metric, UndefinedError, label_probabilities
-from fedekd_app.evaluation.operating_point import VALIDATION, OperatingPoint, adjusted, as_scored, log_odds
-from fedekd_app.evaluation.reliability import calibration
-from fedekd_app.evaluation.scored import Scored
+from fedekd_app.evaluation.metrics import METRICS, Labels, Metric, UndefinedError
+from fedekd_app.evaluation.operating_point import VALIDATION, OperatingPoint, adjusted, as_scored
+from fedekd_app.evaluation.scored import SHOWN, Scored
 from fedekd_app.evaluation.scores import all_scores
 
-#: Each predictor that a report shows, and its stored name.
-_SHOWN = {"final": "final", "alone": "local", "previous": "previous", "new": "new"}
-_MOST_POINTS = 1000
+if TYPE_CHECKING:
+    from fedekd_app.tasks.interface import Task
+
 _MOST_GROUPS = 50
-_MOST_CURVES = 4
 _MOST_NUMBERS_UNBANDED = 12
-_BINS, _FEWEST_IN_A_BIN = 10, 15
 
 Calls = dict[str, np.ndarray]
 
@@ -36,22 +34,21 @@ def calls_on(test: Scored, validation: Scored | None, task: Task, point: Operati
         if point.goal and validation and not exported:
             own = validation.operating_point(point.goal, task, name, fold)
         if own.thresholds:
-            return own.calls(task.kind, test.outputs[name][rows])
-        return OperatingPoint().calls(task.kind, adjusted(test.outputs, name)[rows])
+            return task.calls(test.outputs[name][rows], own)
+        return task.calls(adjusted(test.outputs, name)[rows])
 
-    shown = (name for name in test.outputs if name in _SHOWN)
+    shown = (name for name in test.outputs if name in SHOWN)
     return {name: np.concatenate([of(name, fold) for fold in np.unique(test.folds)]) for name in shown}
 
 
 def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> dict[str, Any]:
     labels, outputs = test.labels, test.outputs
-    sought = point.goal.sought(task.kind, task.classes) if point.goal else [1] if _two_classes(task) else []
+    sought = task.sought(point.goal)
     found: dict[str, Any] = {
         "operating_point": point.stored(task),
         "sought": [task.classes[index] for index in sought],
         "scores": {
-            _SHOWN[name]: all_scores(task, labels, outputs[name], calls[name], adjusted(outputs, name))
-            for name in calls
+            SHOWN[name]: all_scores(task, labels, outputs[name], calls[name], adjusted(outputs, name)) for name in calls
         },
         "groups": {name: _by_group(task, test, calls, values, sought) for name, values in test.groups.items()},
     }
@@ -59,26 +56,7 @@ def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> d
         metric = METRICS[task.metric]
         both = (as_scored(task, metric, outputs, name) for name in ("new", "previous"))
         found["since_previous"] = _difference(metric, labels, *both)
-    if task.regression:
-        truth = labels.targets.reshape(len(test), -1)[:, 0]
-        residuals = np.stack([truth, calls["final"] - truth], 1)
-        return found | {"residuals": residuals[:: len(test) // _MOST_POINTS + 1].tolist()}
-    found["calibration"] = {_SHOWN[name]: calibration(labels, outputs[name]) for name in calls}
-    commonest = sorted(sought or range(task.outputs), key=lambda index: -labels.of_class(index)[1].sum())
-    found["curves"] = {
-        task.classes[index]: curves for index in commonest[:_MOST_CURVES] if (curves := _curves(test, index))
-    }
-    if not task.multi_label:
-        from sklearn.metrics import confusion_matrix
-
-        for name, key in (("final", "confusion"), ("alone", "local_confusion")):
-            if name in calls:
-                found[key] = confusion_matrix(labels.classes, calls[name], labels=range(task.outputs)).tolist()
-    return found
-
-
-def _two_classes(task: Task) -> bool:
-    return task.kind == "classification" and task.outputs == 2
+    return found | task.findings(test, calls, sought)
 
 
 def _difference(metric: Metric, labels: Labels, ours: np.ndarray, theirs: np.ndarray) -> dict[str, Any]:
@@ -92,35 +70,6 @@ def _difference(metric: Metric, labels: Labels, ours: np.ndarray, theirs: np.nda
         "delta_interval": interval,
         **judgement(metric, interval, metric.of(labels, theirs)),
     }
-
-
-def _curves(test: Scored, index: int) -> dict[str, Any]:
-    from sklearn.calibration import calibration_curve
-
-    known, present = test.labels.of_class(index)
-    if not set(test.folds[known][present]) & set(test.folds[known][~present]):
-        return {}
-    curves, bins = {}, int(np.clip(known.sum() // _FEWEST_IN_A_BIN, 2, _BINS))
-    for name in [name for name in ("alone", "final") if name in test.outputs]:
-        scores = log_odds(test.labels.kind, test.outputs[name], index)[known]
-        roc = _mean_roc(present, scores, test.labels.shares[known], test.folds[known])
-        kept = np.unique(np.linspace(0, roc.shape[1] - 1, _MOST_POINTS).astype(int))
-        binned = calibration_curve(present, label_probabilities(scores), n_bins=bins, strategy="quantile")
-        curves[_SHOWN[name]] = {"roc": roc[:, kept].round(4).tolist(), "calibration": np.round(binned, 4).tolist()}
-    return curves
-
-
-def _mean_roc(present: np.ndarray, scores: np.ndarray, shares: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """The folds' mean sensitivity at each specificity, so that the area under the curve is the AUROC."""
-    from sklearn.metrics import roc_curve
-
-    mixed = (folds == fold for fold in np.intersect1d(folds[present], folds[~present]))
-    curves = [roc_curve(present[rows], scores[rows], sample_weight=shares[rows])[:2] for rows in mixed]
-    if len(curves) == 1:
-        return np.stack(curves[0])
-    corners = np.unique(np.concatenate([false for false, _ in curves]))
-    grid = (corners[:, None] + [-1e-9, 1e-9]).ravel()  # either side of each step
-    return np.stack([grid.clip(0, 1), np.mean([np.interp(grid, *curve) for curve in curves], 0)])
 
 
 def _by_group(task: Task, test: Scored, calls: Calls, values: Sequence[str], sought: list[int]) -> dict[str, Any]:
@@ -138,7 +87,7 @@ def _by_group(task: Task, test: Scored, calls: Calls, values: Sequence[str], sou
         groups[value] = group
         if len(sought) == 1:
             group["sought"] = {
-                _SHOWN[name]: diagnostics(labels, outputs[name], calls[name][rows], sought[0]) for name in arms
+                SHOWN[name]: diagnostics(labels, outputs[name], calls[name][rows], sought[0]) for name in arms
             }
     return groups
 

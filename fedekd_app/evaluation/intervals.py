@@ -81,10 +81,10 @@ def compare(metric: Metric, labels: Labels, joined: np.ndarray, alone: np.ndarra
     inflation = 1 + min(1.0, 3 * _disagreement(ours, theirs, labels.folds)) if metric.step else 2.0
     variance = inflation * error**2
     if metric.name == "auroc":  # DeLong's variance holds this part twice and doubling four times, where once is right
-        curves = 1 if labels.kind == "classification" and joined.shape[1] == 2 else joined.shape[1]
+        curves = 1 if labels.task.exclusive and joined.shape[1] == 2 else joined.shape[1]
         variance = max(variance - 3 * _pair_variance(ours, theirs, labels.folds) / curves, error**2)
     elif metric.sign < 0:  # where the arms differ in few parameters, `error` is itself noise: allow for one more
-        variance += ((theirs.value if labels.kind == "regression" else 1) / patients) ** 2
+        variance += ((theirs.value if labels.task.scaled else 1) / patients) ** 2
     return Difference(delta, math.sqrt(variance), reach / inflation, patients)
 
 

@@ -3,13 +3,19 @@
 Each also says how much every sample moves it, which a Δ's interval needs and libraries do not give.
 """
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import wraps
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from fedekd_app.tasks.classes import ClassTask
+    from fedekd_app.tasks.interface import Task
 
 _MOST_GRADES = 20
 _TINY = 1e-12
@@ -24,8 +30,7 @@ class UndefinedError(Exception):
 class Labels:
     """A split's labels, with each sample's weight, patient and fold where it has them."""
 
-    #: As `task.kind`. Multi-label targets are samples × labels, with NaN or a negative number for a masked one.
-    kind: str
+    task: Task
     targets: np.ndarray
     weights: np.ndarray | None = None
     patients: np.ndarray | None = None
@@ -48,23 +53,20 @@ class Labels:
             np.arange(len(self.targets)) if self.patients is None else np.unique(self.patients, return_inverse=True)[1]
         )
 
-    def __getitem__(self, rows: np.ndarray) -> "Labels":
+    def __getitem__(self, rows: np.ndarray) -> Labels:
         columns = (None if column is None else column[rows] for column in (self.weights, self.patients, self.folds))
-        return Labels(self.kind, self.targets[rows], *columns)
+        return Labels(self.task, self.targets[rows], *columns)
+
+    @property
+    def class_task(self) -> ClassTask:
+        return cast("ClassTask", self.task)
 
     def of_class(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """The samples where it is known whether this class or label is present, and among those whether it is."""
-        if self.kind != "multi-label":
-            return np.ones(len(self.targets), bool), self.classes == index
-        marks = self.targets.reshape(len(self.targets), -1)[:, index]
-        return marks >= 0, np.rint(marks[marks >= 0]) == 1
+        return self.class_task.presence(self.targets, index)
 
-    def by_label(self, log_odds: np.ndarray) -> Iterator[tuple[np.ndarray, "Labels", np.ndarray]]:
-        """Each label of a multi-label task as two classes: the samples where it is known, their labels and logits."""
-        for targets, odds in zip(self.targets.reshape(log_odds.shape).T, log_odds.T, strict=True):
-            known = targets >= 0
-            labels = replace(self[known], kind="classification", targets=np.rint(targets[known]))
-            yield known, labels, np.stack([np.zeros(known.sum()), odds[known]], 1)
+    def called(self, calls: np.ndarray, index: int) -> np.ndarray:
+        """Whether this class was called, among the samples where it is known."""
+        return self.class_task.presence(calls, index)[1][self.of_class(index)[0]]
 
 
 class Measured(NamedTuple):
@@ -97,10 +99,6 @@ def class_log_odds(logits: np.ndarray) -> np.ndarray:
     return np.asarray(logits - np.logaddexp(before, after[:, ::-1]))
 
 
-def chances(kind: str, outputs: np.ndarray) -> np.ndarray:
-    return label_probabilities(outputs) if kind == "multi-label" else probabilities(outputs)
-
-
 Measure = Callable[[Labels, np.ndarray], Measured]
 
 
@@ -109,10 +107,10 @@ def _averaged_over_labels(measure: Measure) -> Measure:
 
     @wraps(measure)
     def averaged(labels: Labels, outputs: np.ndarray) -> Measured:
-        if labels.kind != "multi-label":
+        if labels.task.exclusive:
             return measure(labels, outputs)
         values, (influence, marks, leverage) = [], np.zeros((3, len(outputs)))
-        for known, own, logits in labels.by_label(outputs):
+        for known, own, logits in labels.class_task.questions(labels, outputs):
             with suppress(UndefinedError):
                 if known.any():
                     part = measure(own, logits)
@@ -205,7 +203,7 @@ def kappa(labels: Labels, outputs: np.ndarray) -> Measured:
     truth = np.rint(labels.targets.ravel())
     if not np.ptp(truth):
         raise UndefinedError("the test split holds a single class or grade")
-    if regression := labels.kind == "regression":
+    if regression := not labels.task.has_classes:
         if np.ptp(truth) >= _MOST_GRADES or not np.allclose(truth, labels.targets.ravel(), atol=1e-3):
             raise UndefinedError(f"the target is not one of at most {_MOST_GRADES} whole-numbered grades")
         called = np.rint(outputs.ravel()).clip(truth.min(), truth.max())

@@ -1,15 +1,19 @@
 """From outputs to calls: the likeliest class, or thresholds that were chosen to meet a goal."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from fedekd_app.config.goal import Goal
-from fedekd_app.config.sections import Task
-from fedekd_app.evaluation.metrics import Labels, Metric, class_log_odds, label_probabilities
+from fedekd_app.evaluation.metrics import Labels, Metric, label_probabilities
+
+if TYPE_CHECKING:
+    from fedekd_app.tasks.interface import Task
 
 VALIDATION = "validation data"
 #: The metrics that ask for calls which favour the rarer classes.
@@ -17,11 +21,6 @@ ADJUSTED_METRICS = ("balanced-accuracy", "kappa")
 
 #: By predictor. One that adjusts its calls has a second entry, with the logits that those are made from.
 Outputs = dict[str, np.ndarray]
-
-
-def log_odds(kind: str, outputs: np.ndarray, index: int) -> np.ndarray:
-    """Of one class against the rest."""
-    return (outputs.astype(np.float64) if kind == "multi-label" else class_log_odds(outputs))[:, index]
 
 
 def with_adjusted(outputs: Outputs, adjustments: Mapping[str, Sequence[float]]) -> Outputs:
@@ -53,9 +52,9 @@ class OperatingPoint:
     @classmethod
     def meeting(cls, goal: Goal, task: Task, labels: Labels, outputs: np.ndarray) -> Self:
         thresholds, cautions = {}, []
-        for index in goal.sought(task.kind, task.classes):
+        for index in task.sought(goal):
             known, present = labels.of_class(index)
-            scores, name = log_odds(task.kind, outputs, index)[known], task.classes[index]
+            scores, name = labels.class_task.log_odds(outputs)[known, index], task.classes[index]
             if present.all() or not present.any():
                 lacking = "without" if present.any() else "with"
                 cautions.append(f"no sample {lacking} {name!r} was there to choose by, so it has no threshold")
@@ -73,18 +72,8 @@ class OperatingPoint:
             thresholds[index] = sign * _just_below(np.sort(sign * scores[kept])[max(gaps, 1) - 1], sign * scores)
         return cls(goal, thresholds, cautions=tuple(cautions))
 
-    def calls(self, kind: str, outputs: np.ndarray) -> np.ndarray:
-        """In the form of the targets."""
-        if kind == "regression":
-            return outputs[:, 0]
-        if self.adjustment and not self.thresholds:
-            outputs = outputs + np.array(self.adjustment)
-        if kind == "multi-label":
-            return np.asarray(outputs > [self.thresholds.get(index, 0.0) for index in range(outputs.shape[1])])
-        decided = outputs.astype(np.float64)
-        for index, threshold in self.thresholds.items():
-            decided[:, index] = np.where(log_odds(kind, outputs, index) > threshold, np.inf, -np.inf)
-        return np.asarray(decided.argmax(1))
+    def adjusted(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs + np.array(self.adjustment) if self.adjustment and not self.thresholds else outputs
 
     def stored(self, task: Task) -> dict[str, Any] | None:
         if not (self.goal or any(self.adjustment)):
@@ -100,7 +89,7 @@ class OperatingPoint:
         """Its thresholds. An adjustment of two classes, or of labels, comes to some too."""
         if self.thresholds or not any(self.adjustment):
             return self.thresholds
-        if task.multi_label:
+        if not task.exclusive:
             return {index: -value for index, value in enumerate(self.adjustment) if value}
         return {1: self.adjustment[0] - self.adjustment[1]} if task.outputs == 2 else {}
 

@@ -2,32 +2,19 @@
 
 import numpy as np
 
-from fedekd_app.evaluation.metrics import Labels, class_log_odds, label_probabilities
+from fedekd_app.evaluation.metrics import Labels, label_probabilities
 
 _NEWTON_STEPS = 100
 
 
 def calibration(labels: Labels, outputs: np.ndarray) -> dict[str, float | None]:
     """Both are 1 for a calibrated model, and None where the samples cannot give them."""
-    happened, odds, shares = _forecasts(labels, outputs)
+    happened, odds, shares = labels.class_task.forecasts(labels, outputs)
     expected = float(shares @ label_probabilities(odds))
     return {
         "calibration_ratio": float(shares @ happened) / expected if expected > 1e-12 else None,
         "calibration_slope": _slope(happened, odds, shares),
     }
-
-
-def _forecasts(labels: Labels, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What happened, the log odds that it was given, and its weight.
-
-    The forecast is of the second of two classes, of the likeliest among more, or of each label that is known.
-    """
-    if labels.kind == "multi-label":
-        marks = labels.targets.reshape(outputs.shape)
-        known = marks >= 0
-        return np.rint(marks[known]) == 1, outputs[known].astype(np.float64), labels.shares[known.nonzero()[0]]
-    forecast = np.ones(len(outputs), np.int64) if outputs.shape[1] == 2 else outputs.argmax(1)
-    return labels.classes == forecast, class_log_odds(outputs)[np.arange(len(outputs)), forecast], labels.shares
 
 
 def _slope(happened: np.ndarray, odds: np.ndarray, shares: np.ndarray) -> float | None:

@@ -1,15 +1,22 @@
 """Several predictors' outputs on the same samples."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from fedekd_app.config.goal import Goal
-from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.operating_point import OperatingPoint
+
+if TYPE_CHECKING:
+    from fedekd_app.tasks.interface import Task
+
+#: Each predictor that a report shows, and its stored name.
+SHOWN = {"final": "final", "alone": "local", "previous": "previous", "new": "new"}
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,19 @@
 """What may leave a site of its findings: no count from 1 to 9, and no figures from which one could be worked out."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
-from fedekd_app.evaluation.metrics import METRICS, Labels, chances
+from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.operating_point import OperatingPoint
+
+if TYPE_CHECKING:
+    from fedekd_app.tasks.interface import Task
 
 FEWEST_SHOWN = 10
 #: Each is a fraction over the classes' sizes, which its digits give away.
@@ -64,8 +68,8 @@ class _Row:
 
     @classmethod
     def both(cls, labels: Labels, calls: np.ndarray, index: int) -> tuple[Self, Self]:
-        known, present = labels.of_class(index)
-        wrong = (calls[:, index] if labels.kind == "multi-label" else calls == index)[known] != present
+        present = labels.of_class(index)[1]
+        wrong = labels.called(calls, index) != present
         return cls(int(present.sum()), int(wrong[present].sum())), cls(
             int((~present).sum()), int(wrong[~present].sum())
         )
@@ -96,23 +100,21 @@ def public_scores(
     values = {metric.key: scores[metric.key] for metric in METRICS.values() if metric.key in scores}
     if is_small(len(outputs)):
         return _without(values, scores, values)
-    if task.regression:
+    if not task.has_classes:
         return _without(values, scores, ())
     rows = {name: _Row.both(labels, calls, index) for index, name in enumerate(task.classes)}
     rare = {name for name, both in rows.items() if any(is_small(row.size) for row in both)}
-    rare |= set() if task.multi_label else withheld({name: both[0].size for name, both in rows.items()})
+    rare |= set() if not task.exclusive else withheld({name: both[0].size for name, both in rows.items()})
     # Accuracy and its like are those of the likeliest class, whatever the threshold.
-    if exact := not any(
-        _has_small_cell(task, labels, own) for own in (calls, OperatingPoint().calls(task.kind, outputs))
-    ):
+    if exact := not any(_has_small_cell(task, labels, own) for own in (calls, task.calls(outputs))):
         public, hidden = values, []
     else:
         public = {key: value and round(value, _DIGITS) for key, value in values.items()}
         hidden = [key for key in values if key not in UNCOUNTED] + ["auroc"] * bool(rare)
     # With more classes, one's false alarms are the others' misses, so a sum over the classes would give a cell away.
-    linked = task.kind == "classification" and task.outputs > 2
+    linked = task.exclusive and task.outputs > 2
     whole = not (linked and _has_small_cell(task, labels, calls))
-    classes, probabilities = {}, chances(task.kind, outputs)
+    classes, probabilities = {}, labels.class_task.chances(outputs)
     for index, (name, both) in enumerate(rows.items()):
         entry = scores["per_class"][name]
         entry = entry | _calibration(labels, probabilities[:, index], index)
@@ -131,7 +133,7 @@ def _without(values: Mapping[str, Any], scores: Mapping[str, Any], keys: Iterabl
 
 
 def _has_small_cell(task: Task, labels: Labels, calls: np.ndarray) -> bool:
-    if task.multi_label:
+    if not task.exclusive:
         return any(
             row.hidden or is_small(row.size) for at in range(task.outputs) for row in _Row.both(labels, calls, at)
         )
@@ -189,7 +191,7 @@ def _bounds_mistakes(task: Task, loss: float | None, rows: list[tuple[_Row, _Row
     costs = []
     for index, (present, absent) in enumerate(rows):
         odds = point.cuts(task).get(index, 0.0)
-        if task.multi_label:
+        if not task.exclusive:
             costs.append((absent, np.logaddexp(0, odds)))
         elif task.outputs == 2:
             odds -= point.cuts(task).get(1 - index, 0.0)

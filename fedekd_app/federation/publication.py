@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from fedekd_app.config.goal import Goal
 from fedekd_app.config.plan import Plan
-from fedekd_app.config.sections import Task
 from fedekd_app.data.ranges import Ranges
 from fedekd_app.errors import SettingsError
 from fedekd_app.evaluation.findings import calls_on, findings
@@ -20,6 +19,7 @@ from fedekd_app.reporting import model_card, ownership
 from fedekd_app.site.configured import record
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.storage.files import VERDICT_VERSION, read_versioned, write_json, write_text
+from fedekd_app.tasks.interface import Task
 
 if TYPE_CHECKING:
     from fedekd_app.site.configured.configured_site import ConfiguredSite
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def publish(home: Path, name: str, plan: Plan, outcome: Outcome, trained: int) -> None:
     """For a site whose models and samples are its own code's. `trained` counts its training samples."""
     scored = outcome.test or outcome.validation
-    if scored and not (plan.task.regression or plan.task.classes):
+    if scored and plan.task.has_classes and not plan.task.classes:
         classes = tuple(map(str, range(scored.outputs["final"].shape[1])))
         plan = plan.model_copy(update={"task": plan.task.model_copy(update={"classes": classes})})
     export.export(home / "model", name, plan, outcome.predictor, export.Origin())
@@ -79,9 +79,7 @@ def set_goal(folder: Path, goal: Goal, data: tuple[str, Scored] | None = None) -
     Returns the site's record too, where the model still lies in its site's folder.
     """
     task, home = export.Exported.open(folder).task, folder.resolve().parent
-    splits = (
-        record.load_outputs(home, task.kind, export.checksum_of(folder)) if folder.resolve().name == "model" else {}
-    )
+    splits = record.load_outputs(home, task, export.checksum_of(folder)) if folder.resolve().name == "model" else {}
     ownership.refuse_obstacles(folder, ownership.MODEL)
     if "test" in splits:
         ownership.refuse_obstacles(home, {**ownership.VERDICT, **ownership.SAMPLES, **ownership.SITE_REPORT})

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fedekd_app import __version__
-from fedekd_app.config.loading import validate
+from fedekd_app.config.loading import read_task, validate
 from fedekd_app.config.plan import Plan
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.pool import READER_VERSION
 from fedekd_app.data.ranges import Ranges
@@ -31,6 +30,7 @@ from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.seeds import derive
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import read_versioned, tensor_metadata, write_json
+from fedekd_app.tasks.interface import Task
 
 FORMAT_VERSION = 3
 CARD, WEIGHTS = "model.json", "weights.safetensors"
@@ -176,7 +176,7 @@ class Exported:
         if not (folder / CARD).exists():
             raise ModelError(f"{folder} is not a model folder: it has no {CARD}. A run's are in sites/NAME/model")
         card = read_versioned(folder / CARD, FORMAT_VERSION)
-        task, reading = validate(Task, card["task"]), validate(Site, card["reading"])
+        task, reading = read_task(card["task"]), validate(Site, card["reading"])
         version, encoder = card.get("reader_version", 1), card.get("encoder")
         return cls(folder, task, card["scaling"], reading, card["members"], version, encoder, card)
 
@@ -204,7 +204,7 @@ class Exported:
 
     def model(self, given: Given = None, code_dir: Path | None = None, trust_code: bool = False) -> nn.Module:
         blend = self.blend(given, code_dir, trust_code)
-        return InUnits(blend, *target_scale(self.task, self.scaling)).eval() if self.task.regression else blend
+        return InUnits(blend, *target_scale(self.task, self.scaling)).eval() if self.task.scaled else blend
 
     def blend(self, given: Given = None, code_dir: Path | None = None, trust_code: bool = False) -> nn.Module:
         """Logits, or a regression target as it was scaled for training."""

@@ -56,7 +56,7 @@ def evaluate(
     )
     patients = None if pool.patients is None else np.unique(pool.patients[rows], return_inverse=True)[1]
     groups = {name: values[rows].tolist() for name, values in pool.groups.items()}
-    labels = Labels(task.kind, pool.targets[rows], None, patients)
+    labels = Labels(task, pool.targets[rows], None, patients)
     final = with_adjusted({"final": outputs}, {"final": model.point.adjustment})
     scored = Scored(labels, final, np.zeros(len(ids), int), ids, groups, patient_ids=patient_ids(pool, rows))
     return Evaluated(source.name, model, scored, np.array([bool(names) for names in outside]))

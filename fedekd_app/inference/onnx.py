@@ -31,10 +31,10 @@ class _Calling(nn.Module):
         outputs, indices = self.model(*inputs), range(self.task.outputs)
         if not self.thresholds:
             adjusted = outputs + torch.tensor(self.adjustment)
-            if self.task.multi_label:
+            if not self.task.exclusive:
                 return outputs, outputs.sigmoid(), (adjusted > 0).long()
             return outputs, outputs.softmax(1), adjusted.argmax(1)
-        if self.task.multi_label:
+        if not self.task.exclusive:
             thresholds = torch.tensor([self.thresholds.get(index, 0.0) for index in indices])
             return outputs, outputs.sigmoid(), (outputs > thresholds).long()
         ((sought, threshold),) = self.thresholds.items()
@@ -74,7 +74,7 @@ def save_onnx(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor],
         difference = float(np.abs(outputs - expected).max())
         if not difference <= _TOLERANCE * max(1.0, float(np.abs(expected).max())):
             raise ModelError(f"onnxruntime's outputs differ from PyTorch's by {difference:.3g}, so nothing was written")
-        if decided and not np.array_equal(decided[1], exported.point.calls(exported.task.kind, outputs)):
+        if decided and not np.array_equal(decided[1], exported.task.calls(outputs, exported.point)):
             raise ModelError("onnxruntime's calls differ from those of `predict`, so nothing was written")
     return difference
 

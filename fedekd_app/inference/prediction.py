@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from fedekd_app.config.loading import validate
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data import identifiers, unused
 from fedekd_app.data.images.image_files import decode, fit_array, warn_of_blanks, warn_of_skipped
@@ -23,11 +22,10 @@ from fedekd_app.data.images.pictures import Shape, blank
 from fedekd_app.data.scaling import encode_rows, target_scale
 from fedekd_app.data.text import id_key
 from fedekd_app.errors import DataError
-from fedekd_app.evaluation.metrics import chances
-from fedekd_app.evaluation.scores import named
 from fedekd_app.inference.export import Exported
 from fedekd_app.models.encoders import Encoded
 from fedekd_app.storage.files import write_csv
+from fedekd_app.tasks.interface import Task
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.images import to_inputs
 
@@ -48,11 +46,9 @@ class Predictions:
 
     #: A file's name, or a row's number counted from 0 below the header, empty rows included.
     ids: list[str]
-    #: Class names; or the labels that are called, joined by `|`; or values in the target's units.
-    predictions: list[Any]
+    #: What the task predicts, by the name of its column in the file.
+    columns: dict[str, list[Any]]
     classes: tuple[str, ...] = ()
-    #: Inputs × classes, or None for regression.
-    probabilities: np.ndarray | None = None
     #: Whether each input lies outside what the model was trained on.
     outside: np.ndarray | None = None
     #: Where it does: the columns, or an image's properties, joined by `|`. It is "" for an input that does not.
@@ -60,10 +56,19 @@ class Predictions:
     #: Each input's patient, if the input names them as the model's site did.
     patients: list[str] | None = None
 
+    @property
+    def predictions(self) -> list[Any]:
+        """Class names; or the labels that are called, joined by `|`; or numbers."""
+        return next(iter(self.columns.values()))
+
+    @property
+    def probabilities(self) -> np.ndarray | None:
+        """Inputs × the columns that hold a probability, or None where there is none."""
+        chances = [own for name, own in self.columns.items() if name.startswith("p_")]
+        return np.array(chances).T if chances else None
+
     def to_csv(self, path: str | Path) -> None:
-        columns = {"id": self.ids, "prediction": self.predictions}
-        if self.probabilities is not None:
-            columns |= {f"p_{name}": own for name, own in zip(self.classes, self.probabilities.T.tolist(), strict=True)}
+        columns = {"id": self.ids, **self.columns}
         columns |= {name: own for name, own in (("patient", self.patients), ("outside", self.outside_in)) if own}
         write_csv(Path(path), itertools.chain([columns], zip(*columns.values(), strict=True)))
 
@@ -139,9 +144,8 @@ def predict(
         raise DataError(f"{'the array' if isinstance(inputs, np.ndarray) else inputs} holds no images")
     return Predictions(
         ids,
-        named(task, exported.point.calls(task.kind, outputs)),
+        task.output_columns(outputs, exported.point),
         task.classes,
-        None if task.regression else chances(task.kind, outputs),
         np.array([bool(names) for names in outside]),
         ["|".join(names) for names in outside],
         [patients[name] for name in ids] if any(patients.values()) else None,
@@ -177,7 +181,7 @@ def outputs_of(
     if not ids:
         return [], np.zeros(0), []
     warn_of_blanks(blanks, len(ids))
-    centre, scale = target_scale(task, exported.scaling) if task.regression else (0.0, 1.0)
+    centre, scale = target_scale(task, exported.scaling)
     return ids, torch.cat(parts).double().numpy() * scale + centre, ranges.outside(task, ids, measured)
 
 

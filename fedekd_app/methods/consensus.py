@@ -12,15 +12,16 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
+from fedekd_app.config.plan import TaskTable
 from fedekd_app.config.sections import Personalize, Plus
 from fedekd_app.config.settings import FOR_AN_AVERAGED_PROXY
-from fedekd_app.distill.tasks import OBJECTIVES, REGRESSION, Objective
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.backward import GateConfig, backward
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import Key
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors, group, nest
+from fedekd_app.tasks.interface import Task
 from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, blend_of_penalties, no_weights
 from fedekd_app.training.vectors import Standard
 
@@ -32,7 +33,7 @@ _SECRET_PART = (0.25, 0.75)
 
 class ConsensusConfig(GateConfig):
     plus: Annotated[Plus, Key("plus")]
-    kind: Annotated[str, Key("task.kind")]
+    task: Annotated[TaskTable, Key("task")]
     secure_sum: Annotated[bool | None, Key("privacy.secure-sum")]
     unused = FOR_AN_AVERAGED_PROXY
 
@@ -85,7 +86,7 @@ class ConsensusMethod(Method[ConsensusConfig]):
         return {"private": Member(state.private.model), "proxy": Member(proxy, 0.0, held_out=held_out)}
 
     def published(self, broadcast: Tensors) -> Tensors:
-        task = OBJECTIVES[self.config.kind]
+        task = self.config.task
         blend = blend_of_penalties(task, broadcast["losses"], float(broadcast["rows"]))
         weights = torch.einsum("poi,p->oi", agreed_weights(task, broadcast)[FOLDS], blend)
         linear = {"1.weight": weights[:, :-1].contiguous(), "1.bias": BIAS_INPUT * weights[:, -1]}
@@ -102,17 +103,17 @@ def _count(rows: Tensor) -> Tensor:
     return torch.tensor(len(rows), dtype=torch.float64)
 
 
-def _pull(task: Objective, totals: Tensors) -> Tensor:
+def _pull(task: Task, totals: Tensors) -> Tensor:
     """ρ for the whole pool, of which a site has its share. ADMM is quickest near the geometric mean of λ and N."""
     return (_PULL * task.curvature * (PENALTIES * totals["pool"].clamp(min=1).float()).sqrt()).reshape(-1, 1, 1)
 
 
-def agreed_weights(task: Objective, totals: Tensors) -> Tensor:
+def agreed_weights(task: Task, totals: Tensors) -> Tensor:
     pull, present = _pull(task, totals), float(totals["rows"].clamp(min=0) / totals["pool"].clamp(min=1))
     return pull * totals["weights"] / (PENALTIES.reshape(-1, 1, 1) + pull * present)
 
 
-def totals_for(task: Objective, published: Tensors) -> Tensors:
+def totals_for(task: Task, published: Tensors) -> Tensors:
     """Totals that come to a published proxy, in every fit and at every penalty."""
     known = published["scale"].isfinite()  # under ε, the noise may have hidden a column's scale
     centre, scale, one = (
@@ -168,7 +169,7 @@ class _ADMMState:
         pull = share * _pull(self.site.task, self.totals)
         fitted = self.fits.minimise(weights, 2 * weights - last, pull, self.intercepts, _STEPS)
         losses = self.fits.held_out_losses(weights, self.intercepts)
-        if self.site.task is not REGRESSION:  # only their differences count, and their level tells the classes' sizes
+        if self.site.task.has_classes:  # only their differences count, and their level tells the classes' sizes
             losses = losses - losses[-1]
         return {"weights": share * (last + _RELAXATION * (fitted - weights)), "rows": rows, "losses": losses}
 

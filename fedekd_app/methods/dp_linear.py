@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedekd_app.config.sections import Personalize, Task
-from fedekd_app.distill.tasks import OBJECTIVES
+from fedekd_app.config.plan import TaskTable
+from fedekd_app.config.sections import Personalize
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.backward import backward
 from fedekd_app.methods.dp_network import DPConfig, DPMethod, summed, unfailing
@@ -23,6 +23,7 @@ from fedekd_app.methods.interface import Candidates, SiteRound, State
 from fedekd_app.methods.settings import Key
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors
+from fedekd_app.tasks.interface import Task
 from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, Tuned, blend_of_penalties
 from fedekd_app.training.vectors import Standard
 
@@ -47,14 +48,14 @@ _REFIT_STEPS = 30
 
 
 class DPLinearConfig(DPConfig):
-    task: Annotated[Task, Key("task")]
+    task: Annotated[TaskTable, Key("task")]
     rounds: Annotated[int, Key("rounds")]
 
     @property
     def undeclared(self) -> dict[str, int]:
         """The place of each number that has no declared scale. The target comes after the inputs."""
         places = {name: place for place, name in enumerate(self.task.numeric)}
-        places |= {self.task.target_name: -1} if self.task.regression else {}
+        places |= {self.task.target_name: -1} if self.task.scaled else {}
         return {name: place for name, place in places.items() if name not in self.task.scale}
 
     def stage(self, agreed: Tensors) -> str:
@@ -119,7 +120,7 @@ class DPLinearMethod(DPMethod[DPLinearConfig]):
         else:
             # The noisier the sums, the shorter the steps: stopping early is what keeps the noise out.
             most = _OUTPUT_NOISE * (1 - _MOMENTUM) / max(noise * self.config.rounds**0.5, 1e-9)
-            rate = min(_RATE / OBJECTIVES[self.config.task.kind].curvature / float(agreed["patients"]), most)
+            rate = min(_RATE / self.config.task.curvature / float(agreed["patients"]), most)
             velocity = state.get("velocity", torch.zeros(()))
             # Momentum that runs uphill beyond doubt is dropped (O'Donoghue and Candès, 2015).
             if state.get("restarts") and (velocity * total["weights"]).sum() > _BELIEVED * noise * velocity.norm():
@@ -196,7 +197,7 @@ def _standard(agreed: Tensors) -> Standard:
 def _on_the_standard(agreed: Tensors, task: Task) -> Tensor:
     """The weights as `LinearFits` takes them."""
     weights, stretch = agreed["weights"], agreed["stretch"][-1]
-    units = (1 / float(stretch) if stretch else 0) if task.regression else 1
+    units = (1 / float(stretch) if stretch else 0) if task.scaled else 1
     return units * torch.cat([weights[:, :-1] / agreed["radius"], weights[:, -1:] * _BIAS / BIAS_INPUT], 1)
 
 
@@ -246,7 +247,7 @@ class _Noisy:
 
         def gradients(rows: Tensor) -> Tensor:
             inputs, targets = functional.pad(self._inputs(rows), (0, 1), value=_BIAS), patients.targets[rows]
-            if self.config.task.regression:
+            if self.config.task.scaled:
                 targets = ((targets - agreed["centre"][-1]) * agreed["stretch"][-1]).float()
             slopes = self.site.task.slope(agreed["weights"] @ inputs.T, targets)
             return (slopes.T[:, :, None] * inputs[:, None]).flatten(1)
@@ -274,7 +275,7 @@ class _Noisy:
         """In their own units: the inputs, and then a regression target or else 0."""
         patients = self.site.patients()
         values = functional.pad(patients.inputs(rows).double(), (0, 1))
-        if self.config.task.regression:
+        if self.config.task.scaled:
             values[:, -1] = patients.targets[rows]
         return values
 

@@ -11,7 +11,6 @@ from sklearn.model_selection import GridSearchCV, KFold
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from fedekd_app.distill.tasks import CLASSIFICATION, REGRESSION
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import MethodConfig
@@ -46,7 +45,7 @@ class Linear(Method[MethodConfig]):
         return state, {}
 
     def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
-        if site.task not in (CLASSIFICATION, REGRESSION):
+        if not (site.task.exclusive or site.task.scaled):
             raise SettingsError(f"{type(self).__name__} takes classification and regression only")
         own = site.vectors()
         outputs = state.private.frozen()(next(site.train.in_order())[0][:2]).shape[1]
@@ -59,14 +58,14 @@ class Linear(Method[MethodConfig]):
         return _searched(*self.candidates(site), own.inputs, own.targets, outputs)
 
     def candidates(self, site: SiteRound) -> tuple[Any, dict[str, Any]]:
-        if site.task is REGRESSION:
+        if site.task.scaled:
             return Ridge(), {"alpha": _PENALTIES}
         return LogisticRegression(max_iter=1000), {"C": 1 / _PENALTIES}
 
 
 class Boosting(Linear):
     def candidates(self, site: SiteRound) -> tuple[Any, dict[str, Any]]:
-        kind = HistGradientBoostingRegressor if site.task is REGRESSION else HistGradientBoostingClassifier
+        kind = HistGradientBoostingRegressor if site.task.scaled else HistGradientBoostingClassifier
         share = min(1.0, _MOST_COLUMNS_A_SPLIT / site.vectors().inputs.shape[1])
         model = kind(max_iter=50, min_samples_leaf=10, max_features=share, max_bins=32, random_state=0)
         return model, {"learning_rate": [0.03, 0.1], "max_depth": [1, 3]}
@@ -88,7 +87,7 @@ class PooledLinear(Linear):
             return torch.cat([sites[name].on(standard, inputs), flags], 1)
 
         inputs = torch.cat([pooled(name, vectors.inputs) for name, vectors in sites.items()])
-        scales = {name: vectors.target_scale if site.task is REGRESSION else 1 for name, vectors in sites.items()}
+        scales = {name: vectors.target_scale if site.task.scaled else 1 for name, vectors in sites.items()}
         targets = torch.cat([vectors.targets * scales[name] for name, vectors in sites.items()])
         if (key := checksum({"inputs": inputs, "targets": targets})) not in _pooled_fits:
             _pooled_fits[key] = _searched(*self.candidates(site), inputs, targets, outputs)

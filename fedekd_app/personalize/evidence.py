@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedekd_app.distill.tasks import EPSILON, MULTI_LABEL, REGRESSION, Objective
 from fedekd_app.evaluation.metrics import Labels, Metric
+from fedekd_app.tasks.classes import ClassTask
+from fedekd_app.tasks.interface import EPSILON, Task
 from fedekd_app.training.samples import Samples
 
 
@@ -27,7 +28,7 @@ _RARE = 0.3  # of an even share, so 15% for one of two classes
 class Scorer:
     """Classes are judged by the loss under every metric: it is the steadier guide, and keeps probabilities true."""
 
-    task: Objective
+    task: Task
     metric: Metric
     train: Samples
     #: The centre and scale that turn a regression output into the target's units.
@@ -37,39 +38,32 @@ class Scorer:
 
     @property
     def by_loss(self) -> bool:
-        return self.task is not REGRESSION or self.metric.name == "rmse"
+        return not self.task.scaled or self.metric.name == "rmse"
 
     def adjustment(self, outputs: int) -> Tensor:
         """What takes this site's mix of classes out of its logits. A class that it never saw gains nothing."""
-        prior = self.task.prior(self.train.targets, outputs).cpu()
-        if self.task is MULTI_LABEL:
-            targets = self.train.targets.cpu().reshape(-1, outputs)
-            return -prior.where((targets > 0).any(0) & (targets == 0).any(0), 0)
-        seen = prior.exp() * (len(self.train.targets) + outputs) > 1.5  # the prior adds one sample to each class
-        return (prior.max() - prior).where(seen, 0)
+        assert isinstance(self.task, ClassTask)
+        return self.task.adjustment(self.train.targets, outputs)[0]
 
     def has_rare_class(self, outputs: int) -> bool:
-        if self.task is REGRESSION:
-            return False
-        prior, adjusted = self.task.prior(self.train.targets, outputs).cpu(), self.adjustment(outputs) != 0
-        shares = 2 * (-prior.abs()).sigmoid() if self.task is MULTI_LABEL else outputs * prior.exp()
-        return bool((shares[adjusted] < _RARE).any())
+        assert isinstance(self.task, ClassTask)
+        adjustment, sizes = self.task.adjustment(self.train.targets, outputs)
+        return bool((sizes[adjustment != 0] < _RARE).any())
 
     def evidence(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """A log-likelihood."""
         if not self.by_loss:
             return self.by_metric(outputs, targets)
-        losses = self.task.loss(outputs, targets)
-        return -0.5 * len(targets) * (losses.mean() + EPSILON).log() if self.task is REGRESSION else -losses.sum()
+        return self.task.evidence(self.task.loss(outputs, targets).sum(), len(targets))
 
     def by_metric(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Where the metric implies no likelihood, it is the score times the number of samples."""
         values, truth = (x.numpy() * self.units[1] + self.units[0] for x in (outputs.double(), targets.double()))
-        score = torch.tensor(self.metric.of(Labels(self.task.kind, truth), values) or 0.0)
+        score = torch.tensor(self.metric.of(Labels(self.task, truth), values) or 0.0)
         return len(targets) * (score if self.metric.sign > 0 else -(score + EPSILON).log())
 
     def marginal(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The evidence, whatever the temperature turns out to be. Accuracy, for one, is the same at any."""
-        free = TEMPERATURES if self.tempers and self.task is not REGRESSION else (1.0,)
+        free = TEMPERATURES if self.tempers and self.task.has_classes else (1.0,)
         temperatures = _FOR_ACCURACY if self.metric.name == "accuracy" else free
         return torch.stack([self.evidence(outputs / one, targets) for one in temperatures]).logsumexp(0)

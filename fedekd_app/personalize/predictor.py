@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from fedekd_app.config.catalogue import FINE_TUNE_LR
 from fedekd_app.config.sections import Personalize
-from fedekd_app.distill.tasks import REGRESSION
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.operating_point import ADJUSTED_METRICS
 from fedekd_app.methods.interface import Candidates, SiteRound, no_vectors
@@ -66,7 +65,7 @@ class Personalizer:
     @property
     def needs_validation(self) -> bool:
         asked = (self.settings.blend, self.settings.fine_tune_epochs, self.settings.fall_back)
-        calibrated = self.scorer.metric.name in ("log-loss", *ADJUSTED_METRICS) and self.site.task is not REGRESSION
+        calibrated = self.scorer.metric.name in ("log-loss", *ADJUSTED_METRICS) and self.site.task.has_classes
         return any(asked) or calibrated
 
     def predictor(self, candidates: Candidates, given: Choices | None = None) -> Predictor:
@@ -123,7 +122,7 @@ class Personalizer:
     def _temperature(self, members: Mapping[str, Member]) -> float:
         """It makes the probabilities mean what they say. A linear member's penalty has already done so."""
         tuned = any(one.held_out is not None for one in members.values())
-        if tuned or self.site.task is REGRESSION or "validation" not in self.site.samples:
+        if tuned or not self.site.task.has_classes or "validation" not in self.site.samples:
             return 1.0
         outputs, targets = self._validated([members])
         return fit_temperature(self.scorer, outputs[:, 0], targets)
@@ -131,7 +130,7 @@ class Personalizer:
     def _tilt(self, members: Mapping[str, Member]) -> float:
         """How far calls favour the rarer classes: as the metric asks, or else so that a rare class is found."""
         scorer = self.scorer
-        if self.site.task is REGRESSION or "validation" not in self.site.samples:
+        if not self.site.task.has_classes or "validation" not in self.site.samples:
             return 0.0
         if scorer.metric.name not in ADJUSTED_METRICS:
             if not (self.finds_rare_classes and scorer.has_rare_class(self._outputs(members))):

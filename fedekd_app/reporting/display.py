@@ -141,9 +141,9 @@ def with_interval(entry: Mapping[str, Any], key: str) -> str:
     return form.format(entry[key]) + (f" ({form} to {form})".format(*ends) if ends else "")
 
 
-def describe_point(point: Mapping[str, Any] | None, multi_label: bool) -> str:
+def describe_point(point: Mapping[str, Any] | None, exclusive: bool) -> str:
     if not point or (point["goal"] and not point["thresholds"]):
-        return f"The model calls {'each label that is likelier than not' if multi_label else 'the likeliest class'}."
+        return f"The model calls {'the likeliest class' if exclusive else 'each label that is likelier than not'}."
     cuts = ", and ".join(f"{name!r} above {entry['probability']:.3g}" for name, entry in point["thresholds"].items())
     cuts = cuts.replace(" above ", " above a probability of ", 1) or "a rare class sooner than the likeliest"
     aim = f"for {Goal(**point['goal'])}" if point["goal"] else "so that a rare class is found too"

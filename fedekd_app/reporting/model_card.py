@@ -4,28 +4,28 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fedekd_app.config.sections import Task
+from fedekd_app.config.catalogue import task_of
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN, UNCOUNTED, made_public
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_point, with_interval
 from fedekd_app.reporting.seal import sealed
+from fedekd_app.tasks.interface import Task
 
 NAME = "card.md"
 
 
 def model_card(model: Mapping[str, Any]) -> str:
     model = {**model, **made_public(model)} if model["format_version"] < 3 else model
-    return sealed("\n\n".join(_paragraphs(model, Task.model_validate(model["task"]))) + "\n")
+    return sealed("\n\n".join(_paragraphs(model, task_of(model["task"]))) + "\n")
 
 
 def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
     yield f"# FedeKD model card: {_text(model['site'])}"
-    answer = "a number" if task.regression else f"{'any' if task.multi_label else 'one'} of {_listed(task.classes)}"
     size = task.image and f"images, which it takes at {task.image[2]}×{task.image[1]} pixels"
     unused = model.get("unused", ())
     used = [column for column in task.columns if column not in unused]
     inputs = size or (f"the columns {_listed(used)}" if task.columns else "the inputs of its own Flower app")
-    yield f"It predicts {_text(task.target_name)}, as {answer}, from {inputs}."
+    yield f"It predicts {_text(task.target_name)}, as {_text(task.in_words)}, from {inputs}."
     if unused:
         yield f"It ignores {_listed(unused)}, which no training row had."
     members = _listed(
@@ -37,11 +37,11 @@ def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
         f"{_text(model['site'])}. Its parts are {members}{encoder}."
     )
     yield from _performance(model, task)
-    if not task.regression:
+    if task.has_classes:
         point = model.get("operating_point")
         yield "## Calls"
         yield _text(
-            " ".join([describe_point(point, task.multi_label), *map(_sentence, (point or {}).get("cautions", ()))])
+            " ".join([describe_point(point, task.exclusive), *map(_sentence, (point or {}).get("cautions", ()))])
         )
         yield from _rates(model)
     yield from _groups(model, Display.of(task.metric))
@@ -61,7 +61,7 @@ def _performance(model: Mapping[str, Any], task: Task) -> Iterator[str]:
     if not (scores := model["scores"].get("final")):
         return
     yield "## On the site's test samples"
-    yield _metrics(scores, [*UNCOUNTED, *["kappa"] * task.regression])
+    yield _metrics(scores, [*UNCOUNTED, *["kappa"] * (not task.has_classes)])
     if len(classes := _described(scores)) < len(scores.get("per_class", {})):
         yield (
             f"A class has fewer than {FEWEST_SHOWN} test samples, which is too few to judge by or to show. The site's "

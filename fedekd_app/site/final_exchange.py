@@ -6,8 +6,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fedekd_app.config.catalogue import TASK_METRICS
-from fedekd_app.config.sections import Task
 from fedekd_app.evaluation.intervals import compare
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.operating_point import Outputs, as_scored, with_adjusted
@@ -18,6 +16,7 @@ from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.personalize.predictor import Choices, Predictor, unseen_outputs
 from fedekd_app.site.fold import Fold, Metrics
 from fedekd_app.site.outcome import Outcome, Previous
+from fedekd_app.tasks.interface import Task
 
 Members = Mapping[str, Member]
 
@@ -68,7 +67,7 @@ def _validate(fold: Fold, teams: Mapping[str, Members], previous: Mapping[str, P
     for arm, own in previous.items():
         if len(own.rows):
             outputs[_RIVALS[arm][0]][own.rows] = own.held_out
-    labels = fold.data.labels.get("validation") or Labels(fold.plan.task.kind, targets.numpy())
+    labels = fold.data.labels.get("validation") or Labels(fold.plan.task, targets.numpy())
     return _with_adjusted(outputs, teams), labels
 
 
@@ -139,14 +138,14 @@ def _aggregates(task: Task, labels: Labels, outputs: Outputs, discreet: bool) ->
     """All that the coordinator learns of the test samples."""
     metric = METRICS[task.metric]
     values: dict[str, float | None] = {"num-test": len(labels.targets)}
-    small = discreet and not task.regression and has_small_class(labels, outputs["final"].shape[1])
+    small = discreet and task.has_classes and has_small_class(labels, outputs["final"].shape[1])
     telling = (*TELL_CLASS_SIZES, "accuracy")  # a model that never calls a class errs once for each of its samples
-    sent = [name for name in TASK_METRICS[task.kind] if name == task.metric or not (small and name in telling)]
+    sent = [name for name in task.metrics if name == task.metric or not (small and name in telling)]
     for prefix, predictor in (("", "final"), ("local-", "alone")):
         for name in sent if predictor in outputs else ():
             scored = as_scored(task, METRICS[name], outputs, predictor)
             values[prefix + ("score" if name == task.metric else name)] = METRICS[name].of(labels, scored)
-        if predictor in outputs and not (task.regression or small):
+        if predictor in outputs and task.has_classes and not small:
             found = calibration(labels, outputs[predictor])
             values |= {prefix + key.replace("_", "-"): value for key, value in found.items()}
     outputs = {name: as_scored(task, metric, outputs, name) for name in outputs}

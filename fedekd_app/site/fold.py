@@ -15,8 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from fedekd_app.config.plan import Plan
-from fedekd_app.distill.balance import balanced_loss
-from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import DivergedError, SettingsError
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.methods.interface import Method, SiteRound, State
@@ -29,6 +27,7 @@ from fedekd_app.site.arms import Arm, Note, SoloArm, Twin
 from fedekd_app.site.patience import stalled
 from fedekd_app.site.setup import OWN, FoldData, SiteSetup
 from fedekd_app.storage.tensorfile import Tensors, group, nest
+from fedekd_app.tasks.classes import ClassTask
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.samples import outputs_on
@@ -159,7 +158,7 @@ class Fold:
         if not outputs.isfinite().all():
             raise DivergedError(f"a model's outputs on the {split} split are not finite")
         centre, scale = self.data.units
-        labels = self.data.labels.get(split) or Labels(self.plan.task.kind, targets.cpu().numpy())
+        labels = self.data.labels.get(split) or Labels(self.plan.task, targets.cpu().numpy())
         return [part.cpu().double().numpy() * scale + centre for part in outputs.unbind(1)], labels
 
     def _score(self, metrics: Metrics, model: nn.Module) -> float | None:
@@ -174,17 +173,15 @@ class Fold:
     @cached_property
     def _label_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
         """Under a goal, rare classes count as much as common ones."""
-        task = OBJECTIVES[self.plan.task.kind]
-        if not self.plan.goal:
+        task = self.plan.task
+        if not (self.plan.goal and isinstance(task, ClassTask)):
             return lambda outputs, targets: task.loss(outputs, targets).mean()
         labels, device = self.data.samples["train"].targets, self.private.engine.device
         prior = cache(lambda outputs: task.prior(labels, outputs).to(device))
-        return lambda outputs, targets: balanced_loss(
-            self.plan.task.multi_label, prior(outputs.shape[1]), outputs, targets
-        )
+        return lambda outputs, targets: task.balanced_loss(prior(outputs.shape[1]), outputs, targets)
 
     def _site(self, round: int) -> SiteRound:
-        task, samples, twin = OBJECTIVES[self.plan.task.kind], self.data.samples, self.twin
+        task, samples, twin = self.plan.task, self.data.samples, self.twin
         metrics = Metrics()
         return SiteRound(
             name=self.name,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedekd_app.errors import DataError
 from fedekd_app.invocation import Inputs, Several, parts_of, shapes_of
+from fedekd_app.tasks.interface import Task
 
 Key = str | int
 #: The key or position of the inputs, or those of several; and that of the targets.
@@ -16,7 +17,6 @@ BatchKeys = tuple[Key | Sequence[Key], Key]
 
 _INPUT_KEYS = ("image", "img", "pixel_values", "features", "input", "inputs", "x")
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")
-_SUM_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -106,34 +106,19 @@ def _tensor(value: Any) -> Tensor:
 class TargetRule:
     """What the targets of a task must be, for models with this many outputs."""
 
-    kind: str
+    task: Task
     outputs: int
 
     def checked(self, targets: Tensor, rows: int) -> Tensor:
         targets = targets.long() if targets.dtype == torch.bool else targets
-        classes = self.kind == "classification" and self.outputs > 1
-        widths = (1, self.outputs) if classes else (self.outputs,)
-        if targets.shape[:1] != (rows,) or targets[0].numel() not in widths:
+        if targets.shape[:1] != (rows,) or targets[0].numel() not in self.task.target_widths(self.outputs):
             raise DataError(
-                f"{self.kind} targets of shape {tuple(targets.shape)} do not fit {rows} samples "
+                f"{self.task.kind} targets of shape {tuple(targets.shape)} do not fit {rows} samples "
                 f"and {self.outputs} output(s)"
             )
-        if fault := self._fault(targets.double(), classes):
+        if fault := self.task.target_fault(targets.double(), self.outputs):
             raise DataError(fault)
         return targets
 
     def is_soft(self, targets: Tensor) -> bool:
-        return self.kind == "classification" and targets[0].numel() > 1
-
-    def _fault(self, targets: Tensor, classes: bool) -> str | None:
-        if self.kind == "regression":
-            return None if targets.isfinite().all() else "a regression target is not finite"
-        if self.kind == "multi-label":
-            return "multi-label targets are 1 or 0, or NaN or -1 to mask one" if (targets > 1).any() else None
-        if self.is_soft(targets):
-            shares = (targets >= 0).all() and ((targets.sum(1) - 1).abs() < _SUM_TOLERANCE).all()
-            return None if shares else 'a sample has several labels, or none: pass the strategy task="multi-label"'
-        last = max(self.outputs - 1, 1)
-        if ((targets >= 0) & (targets <= last)).all() and not (classes and targets.frac().any()):
-            return None
-        return f'with {self.outputs} output(s), a target is a class from 0 to {last}; or pass task="regression"'
+        return self.task.exclusive and targets[0].numel() > 1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedekd_app.distill.tasks import REGRESSION, Objective
+from fedekd_app.tasks.interface import Task
 from fedekd_app.training.vectors import Standard, Vectors
 
 FOLDS = 4
@@ -33,10 +33,9 @@ def no_weights(outputs: int, inputs: int) -> Tensor:
     return torch.zeros(FOLDS + 1, len(PENALTIES), outputs, inputs + 1)
 
 
-def blend_of_penalties(task: Objective, losses: Tensor, rows: float) -> Tensor:
+def blend_of_penalties(task: Task, losses: Tensor, rows: float) -> Tensor:
     """Each penalty's posterior, from its summed held-out loss."""
-    evidence = -0.5 * rows * losses.clamp(min=1e-300).log() if task is REGRESSION else -losses
-    return evidence.softmax(0).float()
+    return task.evidence(losses, rows).softmax(0).float()
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class LinearFits:
 
     vectors: Vectors
     standard: Standard
-    task: Objective
+    task: Task
     outputs: int
 
     def tuned_alone(self) -> Tuned:
@@ -105,7 +104,7 @@ class LinearFits:
 
     @cached_property
     def _targets(self) -> Tensor:
-        return self.vectors.targets * self.vectors.target_scale if self.task is REGRESSION else self.vectors.targets
+        return self.vectors.targets * self.vectors.target_scale if self.task.scaled else self.vectors.targets
 
     @cached_property
     def _used(self) -> Tensor:

@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from fedekd_app.config.sections import Task
 from fedekd_app.data.tables.columns import Column
 from fedekd_app.data.text import folded, split_list
 from fedekd_app.data.validation.dictionary import Usual
 from fedekd_app.data.validation.outliers import Distribution
+from fedekd_app.tasks.interface import Task
 
 _MOST_COUNTED = 12
 

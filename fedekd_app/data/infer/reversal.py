@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import Question
 from fedekd_app.data.text import Recoding, Vocabulary, readings
+from fedekd_app.tasks.interface import Task
 
 _MOST_ROWS = 5000
 #: z-scores: for an association that the other sites show; and against it, where the codes were a guess, and where not.
@@ -20,7 +20,7 @@ _UNTOLD = "Is it coded the other way round? The other columns do not tell. If so
 
 def reversed_codes(task: Task, sources: Sequence[Source], pools: Sequence[Pool]) -> Iterator[tuple[Source, Question]]:
     """The clearest one alone, since reversing it changes what every other column goes with."""
-    names = dict(task.categorical) | ({task.target_name: task.classes} if task.kind == "classification" else {})
+    names = dict(task.categorical) | ({task.target_name: task.classes} if task.exclusive else {})
     names = {name: own for name, own in names.items() if len(own) == 2}
     if not task.columns or not names:
         return
@@ -72,7 +72,7 @@ def _associations(task: Task, names: Sequence[str], pool: Pool) -> np.ndarray:
     """For each of these columns, a z-score for how it goes with every number, category and class."""
     step = len(pool) // _MOST_ROWS + 1
     columns = dict(zip(task.columns, pool.inputs[::step].T, strict=True))
-    columns |= {} if task.multi_label else {task.target_name: pool.targets[::step].astype(float)}
+    columns |= {} if task.target_shape else {task.target_name: pool.targets[::step].astype(float)}
     others = [(name, columns[name]) for name in columns if name not in task.categorical]
     for name, categories in task.categorical.items():
         others += [

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.data.infer.alignment import align
 from fedekd_app.data.infer.conversions import infer_header_units, infer_unit_columns, unit_in, with_factors
 from fedekd_app.data.infer.draft import Draft
@@ -21,6 +20,7 @@ from fedekd_app.data.text import column_key
 from fedekd_app.data.validation.analytes import measured_in, stated_unit
 from fedekd_app.data.validation.outliers import Distribution
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.interface import Task
 
 _LISTS = "each item of these lists becomes a column"
 
@@ -67,7 +67,7 @@ def _map_columns(task: Task, source: Source) -> None:
     if lists:
         source.extend({"lists": lists}, _LISTS)
     source.reread()
-    _take_proposals(source, set(map(column_key, [*inputs, *[task.target_name] * task.regression])))
+    _take_proposals(source, set(map(column_key, [*inputs, *task.measures])))
     assert source.sheet
     remedy = f"if this file has another name for it, give that with --set rename.NAME={task.target_name!r}"
     source.targets = [source.sheet.require(task.target_name, remedy)] if single else by_class

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fedekd_app.config.loading import validate
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data import patients
 from fedekd_app.data.images.image_lists import listed_images
@@ -21,6 +20,7 @@ from fedekd_app.data.tables.cells import UnclearError
 from fedekd_app.data.tables.columns import Column, describe
 from fedekd_app.data.tables.sheets import Sheet, read_sheet
 from fedekd_app.data.validation.analytes import quantity_named
+from fedekd_app.tasks.interface import Task
 
 _FEWEST_COUNTED = 20
 
@@ -157,7 +157,7 @@ class Source:
         return sheet, describe(sheet)
 
     def skip_unlabelled(self, task: Task) -> None:
-        if len(self.targets) == 1 and not task.multi_label:
+        if len(self.targets) == 1 and not task.target_shape:
             recoded = "" in outcome_recoding(self.site, task.target_name).entries.values()
             coded = isinstance(missing := self.site.missing, dict) and task.target_name in missing
             blank = 0 if outcome_recoding(self.site, task.target_name)("") else self.columns[self.targets[0]].missing

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.data.infer.trial import Reading, Trial
+from fedekd_app.tasks.interface import Task
 
 _MOST_SHOWN = 8
 
@@ -25,7 +25,7 @@ def _kind(task: Task, name: str) -> str:
     unit = f", in {task.units[name]}" if task.units.get(name) else ""
     if name != task.target_name:
         return "category" if name in task.categorical else f"number{unit}"
-    two = task.kind == "classification" and task.outputs == 2
+    two = task.exclusive and task.outputs == 2
     return f"the outcome, for {task.kind}{unit}" + (f"; the class to find is {task.classes[1]!r}" if two else "")
 
 
@@ -40,7 +40,7 @@ def _read(task: Task, name: str, reading: Reading) -> Iterator[str]:
         known = len(codes := codes[~np.isnan(codes)].astype(int))
         yield _counted(task.categorical[name], np.bincount(codes)) or "no value"
     else:
-        yield _counted(task.classes, (pool.targets == 1).sum(0) if task.multi_label else np.bincount(pool.targets))
+        yield _counted(task.classes, np.array(task.counts(pool.targets)))
         return
     share = 1 - known / len(pool)
     yield f"{'under 1%' if 0 < share < 0.01 else format(share, '.0%')} missing"

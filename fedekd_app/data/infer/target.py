@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedekd_app.config.notation import toml_value
-from fedekd_app.config.sections import Task
 from fedekd_app.data.infer.draft import Draft
 from fedekd_app.data.infer.inputs import MOST_CATEGORIES
 from fedekd_app.data.infer.lexicon import TARGETS, asks_if_well, concern, in_order, meanings, plain
@@ -18,6 +17,7 @@ from fedekd_app.data.tables.kinds import written_as_lists
 from fedekd_app.data.tables.sheets import Sheet
 from fedekd_app.data.text import Vocabulary, folded, readings, split_list, words
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.interface import Task
 
 _DESCRIPTIVE = ("sex", "gender", "male", "female", "is male", "is female")
 _MOST_NUMBERED_CLASSES = 10
@@ -83,7 +83,7 @@ def infer_kind(task: Draft, sources: Sequence[Source]) -> None:
 
 def map_classes(task: Task, source: Source) -> None:
     """The site's spellings of a given task's classes."""
-    if task.kind == "classification" and len(source.targets) < 2 and not source.numbers_its_classes:
+    if task.exclusive and len(source.targets) < 2 and not source.numbers_its_classes:
         agree(task.target_name, [source], [_labels(source, task.target_name)[0]], task.classes, outcome=True)
 
 

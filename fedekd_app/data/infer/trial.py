@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedekd_app.config.loading import validate
+from fedekd_app.config.loading import read_task
 from fedekd_app.config.notation import toml_key, toml_value
-from fedekd_app.config.sections import Task
 from fedekd_app.data.infer.conversions import composed
 from fedekd_app.data.infer.draft import Draft
 from fedekd_app.data.infer.reversal import reversed_codes
@@ -21,6 +20,7 @@ from fedekd_app.data.validation.dictionary import between_sites, outside_the_tas
 from fedekd_app.data.validation.leakage import consequences_of_the_outcome
 from fedekd_app.data.validation.outliers import Distribution
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.interface import Task
 
 _MOST_PASSES = 12
 
@@ -50,7 +50,7 @@ class Trial:
 
     @property
     def agreed(self) -> Task:
-        return validate(Task, self.task.values)
+        return read_task(self.task.values)
 
     def settle(self) -> None:
         """One answer can uncover the next question, as a code for no value hides a second unit."""

@@ -4,13 +4,13 @@ import logging
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import SPLITS, TEST, TRAIN, Selection
 from fedekd_app.data.scaling import Scaling
 from fedekd_app.data.splits.partition import unit_of
 from fedekd_app.data.splits.register import NEW, Register, keys_of
 from fedekd_app.data.splits.splitters import SIXTY_TWENTY_TWENTY, Splitter
 from fedekd_app.errors import EarlierError
+from fedekd_app.tasks.interface import Task
 
 log = logging.getLogger("fedekd.site")
 

@@ -10,11 +10,11 @@ from typing import ClassVar, Self
 import numpy as np
 import torch
 
-from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import SPLITS, TEST, TRAIN, Pool, in_chunks, mapped
 from fedekd_app.data.scaling import Scaling, encode_rows
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.tensorfile import Tensors, group
+from fedekd_app.tasks.interface import Task
 
 NEW = len(SPLITS)
 _BEYOND_CHANCE = 5

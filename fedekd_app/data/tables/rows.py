@@ -4,8 +4,8 @@ import logging
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.data.tables.sheets import Sheet
+from fedekd_app.tasks.interface import Task
 
 _FEWEST_TO_JUDGE = 4
 

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.tables.categories import ask_of_merged_codes
 from fedekd_app.data.tables.sheets import Sheet
 from fedekd_app.data.text import column_key, split_list
 from fedekd_app.errors import DataError
+from fedekd_app.tasks.interface import Task
 
 log = logging.getLogger("fedekd.site")
 

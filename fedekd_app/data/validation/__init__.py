@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.config.site import Site
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import Question, unanswered
@@ -12,12 +11,13 @@ from fedekd_app.data.validation.dictionary import outside_the_task
 from fedekd_app.data.validation.duplicates import copied_images, repeated_ids, repeated_rows
 from fedekd_app.data.validation.leakage import copies_of_the_outcome
 from fedekd_app.data.validation.outliers import Distribution, odd_values
+from fedekd_app.tasks.interface import Task
 
 
 def distributions(task: Task, pool: Pool) -> dict[str, Distribution]:
     """Of each numeric input, and of a regression's target."""
     numbers = {name: pool.inputs[:, place] for place, name in enumerate(task.numeric)}
-    numbers |= {task.target_name: pool.targets} if task.regression else {}
+    numbers |= dict(zip(task.measures, pool.targets.reshape(len(pool), -1).T, strict=False))
     return {name: Distribution.of(column) for name, column in numbers.items()}
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from fedekd_app.config.sections import Task
 from fedekd_app.data.questions import Question
 from fedekd_app.data.text import words
 from fedekd_app.data.validation.analytes import quantity_named
+from fedekd_app.tasks.interface import Task
 
 _MOST_ROWS = 2000
 _BY_CHANCE = 1e-6
@@ -34,7 +34,7 @@ def copies_of_the_outcome(task: Task, inputs: np.ndarray, targets: np.ndarray) -
     """What no honest input does: be the outcome under another name, or be filled for one outcome alone."""
     for name, column, outcome in _columns(task, inputs, targets):
         known = ~np.isnan(column)
-        if task.regression:
+        if task.measures:
             if name in task.numeric and known.sum() >= 20 and _correlation(column[known], outcome[known]) > 0.9999:
                 yield _question(name, "rises and falls exactly with the outcome")
         elif (only := _only_class(known, outcome)) is not None:
@@ -51,7 +51,7 @@ def consequences_of_the_outcome(task: Task, inputs: np.ndarray, targets: np.ndar
         known, said, numeric = ~np.isnan(column), words(name), name in task.numeric
         if known.sum() < 20:
             continue
-        if task.regression:
+        if task.measures:
             if numeric and _correlation(column[known], outcome[known]) > 0.98:
                 yield _question(name, "rises and falls almost exactly with the outcome")
             continue
@@ -72,7 +72,7 @@ def consequences_of_the_outcome(task: Task, inputs: np.ndarray, targets: np.ndar
             yield _question(name, f"is {shown} for many patients with one outcome, and for no others")
         elif numeric and _marks_the_rarer(np.nan_to_num(column) != 0, outcome):
             yield _question(name, "is 0 for all patients but those with one outcome")
-    if task.regression and (names := _formula(task, inputs, targets)):
+    if task.measures and (names := _formula(task, inputs, targets)):
         seen = f"The outcome can be worked out exactly from {', '.join(names)}, which then give it away."
         yield Question("formula", f"{seen} Take out of the task any of them that is known only afterwards.")
 
@@ -86,12 +86,12 @@ def _is_follow_up(said: str, target: str, column: np.ndarray, outcome: np.ndarra
 
 
 def _columns(task: Task, inputs: np.ndarray, targets: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    if task.multi_label:
+    if task.target_shape:
         return
     rows = np.arange(len(targets))
     if len(rows) > _MOST_ROWS:  # every row of a rare class is kept
-        rank = rows if task.regression else pd.Series(rows).groupby(targets).cumcount().to_numpy()
-        sizes = len(rows) if task.regression else np.bincount(targets)[targets]
+        rank = rows if task.measures else pd.Series(rows).groupby(targets).cumcount().to_numpy()
+        sizes = len(rows) if task.measures else np.bincount(targets)[targets]
         rows = rows[rank % (sizes * task.outputs // _MOST_ROWS + 1) == 0]
     for name, column in zip(task.columns, inputs[rows].T, strict=True):
         yield name, column, targets[rows]

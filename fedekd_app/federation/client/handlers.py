@@ -132,7 +132,7 @@ def _introduction(site: ConfiguredSite) -> Reply:
         "num-validation": len(site.folds[0].splits["validation"]),
         "num-moved": site.data.moved,
     }
-    counts = splits["train"].class_counts(task) if site.own.share_class_counts and not task.regression else None
+    counts = (site.own.share_class_counts and task.counts(splits["train"].targets)) or None
     if counts and site.own.data and not site.settings.data.name and any(map(is_small, counts)):
         logging.getLogger("fedekd.site").warning("a class has under %d samples, so no class count leaves", FEWEST_SHOWN)
         counts = None

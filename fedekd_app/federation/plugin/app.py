@@ -20,8 +20,6 @@ from torch.utils.data import DataLoader
 
 from fedekd_app import invocation
 from fedekd_app.config.catalogue import METHODS
-from fedekd_app.config.loading import validate
-from fedekd_app.config.sections import Task
 from fedekd_app.errors import DataError, ModelError, SettingsError
 from fedekd_app.federation.allowlist import MOST_OWN_METRICS, OWN_NAME
 from fedekd_app.federation.plugin.app_plan import PluginPlan
@@ -78,8 +76,8 @@ class App:
         with self.engine.seeded(plan.seed):  # lazy layers draw their weights now
             shared = check_outputs(proxy.to(device), "the proxy", self.inputs, None)
             self.outputs = check_outputs(private, "the private model", self.inputs, shared)
-        self.ending, self.proxy_ending = (None if plan.task.regression else self._marked(m) for m in (private, proxy))
-        self.rule = TargetRule(plan.task.kind, self.outputs)
+        self.ending, self.proxy_ending = (self._marked(m) if plan.task.has_classes else None for m in (private, proxy))
+        self.rule = TargetRule(plan.task, self.outputs)
         self.samples = {
             split: LoaderSamples(loader, split, device, reader, None if split == "unlabelled" else self.rule)
             for split, loader in given.loaders.items()
@@ -88,7 +86,7 @@ class App:
         self.held: list[int] = []
         #: Why it has none, if it would need some.
         self._indivisible = ""
-        self.plan = plan.model_copy(update={"task": _task_for(plan.task, self.outputs)})
+        self.plan = plan.model_copy(update={"task": plan.task.for_outputs(self.outputs)})
         self.method = method_for(self.plan)
         shares_proxy = self.method.payload().down == "proxy"
         #: The proxy's frozen parameters that the server leaves out.
@@ -164,7 +162,7 @@ class App:
         if self._trains_on_soft_labels and not self.rule.is_soft(targets):
             targets = nn.functional.one_hot(targets.flatten().long(), self.outputs).float()
         if isinstance(loss, _Loss) and type(loss).__module__.startswith("torch."):
-            if self.rule.kind == "multi-label" and not (targets >= 0).all():
+            if self.rule.task.target_shape and not (targets >= 0).all():
                 raise DataError(f"{type(loss).__name__} would learn from masked labels: leave loss= out, or mask in it")
             # A user's loop converts the targets for these; a loss of their own gets them as they are.
             targets = targets.float() if targets.shape == outputs.shape else targets.flatten().long()
@@ -223,7 +221,7 @@ class App:
             raise SettingsError("goal: choosing a threshold needs scipy")
         try:
             if goal:
-                goal.sought(task.kind, task.classes or [str(number) for number in range(self.outputs)])
+                task.model_copy(update={"classes": task.classes or tuple(map(str, range(self.outputs)))}).sought(goal)
         except ValueError as error:
             raise SettingsError(str(error)) from None
 
@@ -267,15 +265,3 @@ def _first_inputs(samples: LoaderSamples) -> Inputs:
     for inputs, _ in samples.in_order():
         return inputs
     raise DataError(f"the {samples.split} loader gives no batch")
-
-
-def _task_for(task: Task, outputs: int) -> Task:
-    """One output for two classes is the log odds of the second, and so a multi-label task with one label."""
-    binary = task.kind == "classification" and outputs == 1
-    if task.classes and len(task.classes) != outputs + binary:
-        raise ModelError(f"the models have {outputs} output(s), and task.classes lists {len(task.classes)}")
-    if not binary:
-        return task
-    if task.metric == "kappa":
-        raise SettingsError("task.metric: kappa needs an output for each of the two classes")
-    return validate(Task, task.model_dump() | {"kind": "multi-label", "classes": task.classes[1:]})

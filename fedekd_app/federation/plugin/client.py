@@ -268,9 +268,4 @@ class _Site:
 
 def _plainly_labelled(split: Scored) -> Scored:
     """With targets of the shape and type that a site's own files give, whichever the user's loader chose."""
-    kind, targets = split.labels.kind, split.labels.targets.reshape(len(split), -1)
-    if kind == "multi-label":
-        targets = targets.astype(float).round()
-    elif targets.shape[1] == 1:
-        targets = targets[:, 0].astype(float if kind == "regression" else int)
-    return replace(split, labels=replace(split.labels, targets=targets))
+    return replace(split, labels=replace(split.labels, targets=split.labels.task.as_read(split.labels.targets)))

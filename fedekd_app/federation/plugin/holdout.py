@@ -146,7 +146,7 @@ def _strata(samples: LoaderSamples, rows: list[int]) -> np.ndarray:
     targets = replace(samples, loader=_over(samples.loader, rows), split="validation").targets.cpu().double().numpy()
     if len(targets) != len(rows):  # a loader may cut several patches from each row
         return np.zeros(len(rows))
-    if samples.rule.kind == "multi-label":
+    if samples.rule.task.target_shape:
         return label_strata(*[targets.reshape(len(rows), -1)] * 2)
     first = targets.reshape(len(rows), -1)[:, 0]
-    return label_strata(first, first) if samples.rule.kind == "regression" else first
+    return first if samples.rule.task.exclusive else label_strata(first, first)

@@ -6,7 +6,6 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
-from fedekd_app.distill.objective import EPSILON
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.baselines.fml import MutualConfig, MutualMethod
 from fedekd_app.methods.interface import PayloadSpec, SiteRound, State
@@ -14,6 +13,7 @@ from fedekd_app.methods.settings import Key
 from fedekd_app.models.wrappers import recording_features
 from fedekd_app.seeds import derive
 from fedekd_app.storage.tensorfile import Tensors
+from fedekd_app.tasks.interface import EPSILON
 from fedekd_app.training.loop import Learner, fit
 from fedekd_app.training.samples import Batch
 

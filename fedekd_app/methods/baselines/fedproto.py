@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedekd_app.config.sections import SMALLEST_CELL, Task
+from fedekd_app.config.plan import TaskTable
+from fedekd_app.config.sections import SMALLEST_CELL
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
@@ -18,7 +19,7 @@ from fedekd_app.training.samples import Batch
 
 
 class FedProtoConfig(MethodConfig):
-    task: Annotated[Task, Key("task")]
+    task: Annotated[TaskTable, Key("task")]
     pull: Annotated[float, Key("baseline.proto-lambda")]
     width: Annotated[int, Key("baseline.proto-width")]
 

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from fedekd_app.distill import conformal
-from fedekd_app.distill.multilabel import two_classes
-from fedekd_app.distill.tasks import MULTI_LABEL, REGRESSION
 from fedekd_app.methods.baselines.fml import MutualConfig, MutualMethod
 from fedekd_app.methods.interface import SiteRound, State
 from fedekd_app.methods.settings import Key
 from fedekd_app.seeds import derive
+from fedekd_app.tasks.classes import ClassTask
+from fedekd_app.tasks.interface import squared_difference
 from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.samples import Batch, Teacher, outputs_on
 
@@ -57,11 +57,12 @@ class FedTypeMethod(MutualMethod[FedTypeConfig]):
     def train(self, state: State, proxy: Learner, site: SiteRound) -> State:
         for epoch in map(site.local_epochs().epoch, range(site.training.epochs)):
             held_out = [outputs_on(site.validation, model.frozen()) for model in (state.private, proxy)]
-            if site.task is REGRESSION:
+            if not isinstance(site.task, ClassTask):
                 backward = self._intervals(*held_out)
             else:
-                sets = self._sets_by_label if site.task is MULTI_LABEL else self._sets
-                state, backward = sets(state, derive(epoch.seed, epoch.index, "u"), *held_out)
+                state, backward = self._sets_by_question(
+                    site.task, state, derive(epoch.seed, epoch.index, "u"), *held_out
+                )
             if backward:
                 site.metrics["train-loss"] = _distil(state.private, proxy, backward, site, epoch)
             else:
@@ -77,7 +78,7 @@ class FedTypeMethod(MutualMethod[FedTypeConfig]):
 
     def _intervals(self, *held_out: HeldOut) -> Distillation | None:
         private, proxy = (
-            conformal.conformal_quantile(REGRESSION.loss(*pair).sqrt(), self.config.epsilon) for pair in held_out
+            conformal.conformal_quantile(squared_difference(*pair).sqrt(), self.config.epsilon) for pair in held_out
         )
         if private is None or proxy is None:
             return None
@@ -94,19 +95,19 @@ class FedTypeMethod(MutualMethod[FedTypeConfig]):
             return state, None
         return state, lambda p, q: conformal.set_loss(p, proxy_sets(q), private_sets(p.detach()))
 
-    def _sets_by_label(
-        self, state: State, seed: int, private: HeldOut, proxy: HeldOut
+    def _sets_by_question(
+        self, task: ClassTask, state: State, seed: int, private: HeldOut, proxy: HeldOut
     ) -> tuple[State, Distillation | None]:
-        """Each label of each sample is a case of two classes, and the known ones calibrate them all."""
+        """Each question of each sample is a case, and the known ones calibrate them all."""
 
         def cases(logits: Tensor) -> Tensor:
-            return two_classes(logits).flatten(0, 1)
+            return task.log_chances(logits).flatten(0, 1)
 
         def known(logits: Tensor, targets: Tensor) -> HeldOut:
             return cases(logits)[targets.flatten() >= 0], targets[targets >= 0].round()
 
         state, term = self._sets(state, seed, known(*private), known(*proxy))
-        return state, term and (lambda p, q: term(cases(p), cases(q)).view_as(p).sum(1))
+        return state, term and (lambda p, q: term(cases(p), cases(q)).view(len(p), -1).sum(1))
 
     def _calibrate(self, logits: Tensor, targets: Tensor, penalty: float, generator: torch.Generator) -> Teacher | None:
         """A function from logits to prediction sets."""

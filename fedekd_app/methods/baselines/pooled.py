@@ -1,6 +1,5 @@
 """A reference, not a federation: the first site trains one model on every site's data, and all score it."""
 
-from fedekd_app.distill.tasks import REGRESSION
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
@@ -37,7 +36,7 @@ class PooledMethod(Method[MethodConfig]):
 
     def predictor(self, state: State, site: SiteRound) -> Candidates:
         """For classes, the pooled prior is swapped for the site's own."""
-        if site.task is REGRESSION:
+        if not site.task.has_classes:
             return {"private": Member(state.private.model)}
         outputs = state.private.frozen()(next(site.train.in_order())[0][:2]).shape[1]
         own, pooled = (site.task.prior(samples.targets, outputs) for samples in (site.train, _everyone(site)[0]))

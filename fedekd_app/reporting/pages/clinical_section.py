@@ -68,7 +68,7 @@ def clinical_parts(record: Json, charts: Charts, final: str = "joined") -> Json:
     ]
     undefined = scores["final"].get("undefined", {})
     return {
-        "point": classes["final"] and describe_point(record.get("operating_point"), "confusion" not in record),
+        "point": classes["final"] and describe_point(record.get("operating_point"), "confusion" in record),
         "cautions": [text[:1].upper() + text[1:] for text in _cautions(record, sought)],
         "diagnostics": [_diagnostics(name, arms, classes) for name in sought],
         "classes": classes["final"] and not (sought and len(classes["final"]) <= 2) and _classes(arms, classes),
@@ -99,7 +99,7 @@ def _cautions(record: Json, sought: list[str]) -> Iterator[str]:
         yield from point["cautions"]
         return
     for name, entry in record["scores"]["final"].get("per_class", {}).items():
-        rare = 0 < entry["support"] < _RARE * record["sizes"]["test"] and (sought or "confusion" not in record)
+        rare = 0 < entry["support"] < _RARE * record["sizes"]["test"] and (sought or "confusion" in record)
         if rare and entry["sensitivity"] < _SELDOM_FOUND:
             yield (
                 f"with no threshold, this model finds only {entry['sensitivity']:.0%} of {name!r}, which is rare here. "

@@ -121,13 +121,13 @@ _PARTS = """
 </div>
 {% endmacro %}
 
-{% macro leading(sites, task_kind, classes, show) %}
+{% macro leading(sites, exclusive, classes, show) %}
 {% set rows = discrimination_and_calibration(sites) %}{% if rows %}
 <h2>Ranking and calibration{{ ", alone → joined" if sites.values() | selectattr("baseline") | list }}</h2>
 {{ table(rows) }}
 <p class="note"><b>AUROC</b> says how well a model ranks patients: 0.5 is chance, and 1 is perfect.
 {% if sites.values() | rejectattr("calibration_ratio", "none") | list %}<b>Observed ÷ expected</b> is how often
-{% if task_kind == "multi-label" %}a label was present{% elif classes | length == 2 %}“{{ classes[1] }}” occurred
+{% if not exclusive %}a label was present{% elif classes | length == 2 %}“{{ classes[1] }}” occurred
 {%- else %}the likeliest class was right{% endif %}, over how often the probabilities said so: under 1, they are
 too high. A <b>slope</b> under 1 means that they are too extreme. Both are ideally 1, and vary widely with few
 patients.{% endif %}

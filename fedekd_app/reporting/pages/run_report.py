@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fedekd_app.config.catalogue import TASK_METRICS
+from fedekd_app.config.catalogue import kind_named
 from fedekd_app.config.identity import flatten
 from fedekd_app.evaluation.intervals import HARMED, HELPED, UNCLEAR
 from fedekd_app.evaluation.results import SiteResult, Summary
@@ -25,7 +25,7 @@ _BODY = """
 {% elif result.absent %}<p class="alert">No final model yet at {{ result.absent | join(", ") }}.</p>{% endif %}
 {% if privacy %}<p>{{ privacy }}</p>{% endif %}
 {% if withheld %}{{ parts.table(spent) }}{% elif sites %}
-{{ parts.leading(sites, result.config.task.kind, result.config.task.classes, show) }}
+{{ parts.leading(sites, kind.exclusive, result.config.task.classes, show) }}
 <p>The sites' mean {{ show.label }} is <b>{{ show.score(summary.mean_score) }}</b>
 {%- if summary.avg_delta is not none %}, against {{ show.score(summary.mean_local_score) }} alone{% endif %}.
 {% if show.metric.sign < 0 %}Lower is better.{% endif %} {{ by_site }}
@@ -77,7 +77,8 @@ def write_run_report(path: Path) -> None:
         spent=[["site", "ε"], *([name, f"{site.epsilon or 0:.3g}"] for name, site in sites.items())],
         show=show,
         misbehaving=[name for name, site in sites.items() if not site.honest],
-        models=_models(show, config["task"]["kind"], sites),
+        kind=(kind := kind_named(config["task"]["kind"])),
+        models=_models(show, kind.metrics, sites),
         curves=_curves(charts, show, result),
         mix=[(name, site.class_counts) for name, site in sites.items() if site.class_counts and few_classes],
         costs=_costs(charts, result["rounds"]) if result["rounds"] else [],
@@ -111,10 +112,10 @@ def _by_site(sites: dict[str, SiteResult], summary: Summary) -> str:
     return f"Site by site, joining helped {helped} and harmed {harmed}{unclear}.{same}"
 
 
-def _models(show: Display, kind: str, sites: dict[str, SiteResult]) -> list[list[str]]:
+def _models(show: Display, metrics: tuple[str, ...], sites: dict[str, SiteResult]) -> list[list[str]]:
     """Columns in which no site has anything to show are left out."""
     shown_above = (show.metric.name, "auroc", "log-loss")
-    results, others = sites.values(), [Display.of(name) for name in TASK_METRICS[kind] if name not in shown_above]
+    results, others = sites.values(), [Display.of(name) for name in metrics if name not in shown_above]
     columns = [
         ["site", *sites],
         *([other.label, *(other.change(*site.arms(other.metric)) for site in results)] for other in others),

@@ -26,7 +26,7 @@ _TOP = """
 {% if site.epsilon is not none %}<p>This is the gain under privacy. All that left this site in this run comes to
 <b>ε = {{ "%.3g" % site.epsilon }}</b> at δ = {{ "%g" % record.privacy.delta }} for each patient. The alone arm, this
 site's own model and these scores are exact, with no noise.</p>{% endif %}
-{{ parts.leading({record.site: site}, kind, record.classes, show) }}
+{{ parts.leading({record.site: site}, "confusion" in record, record.classes, show) }}
 {{ parts.answers({record.site: site}, show, record.get("folds"), dated="release" not in record) }}
 {% if previous %}<h2>New against previous</h2>
 <p>{% if site.kept_previous %}<b>This site keeps its previous model,</b> since the new one did worse on validation
@@ -66,7 +66,6 @@ def write_site_report(home: Path) -> None:
         alerts=list(clinical_section.groups_left_behind(record, site.verdict)),
         record=record,
         site=site,
-        kind="classification" if "confusion" in record else "multi-label",
         show=show,
         previous="since_previous" in record and _against_previous(record, show),
         predictor=describe_predictor(site),

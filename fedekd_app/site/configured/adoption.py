@@ -6,7 +6,6 @@ from fedekd_app.config.defaults import merge
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
-from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.errors import SettingsError
 from fedekd_app.inference.published_proxy import is_agreed_linear
 from fedekd_app.methods.consensus import totals_for
@@ -40,7 +39,7 @@ def adopt(site: ConfiguredSite, proxy: Tensors, publish: Callable[[Outcome], Non
     encoder = site.encoder and site.encoder.card
     initial = first_broadcast(settings, encoder.width if encoder else 0, pretrained=True)
     initial = unpack(initial, settings.cross_validation)[-1]
-    broadcast = totals_for(OBJECTIVES[settings.task.kind], proxy) if is_agreed_linear(proxy) else proxy
+    broadcast = totals_for(settings.task, proxy) if is_agreed_linear(proxy) else proxy
     if {key: value.shape for key, value in broadcast.items()} != {key: value.shape for key, value in initial.items()}:
         raise SettingsError("proxy.safetensors does not fit the task and the proxy of the settings.json beside it")
     site.join(0, initial, encoder.fingerprint if encoder else "")

@@ -7,16 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fedekd_app.config.sections import Task
 from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.site_data import SiteData
-from fedekd_app.distill.tasks import OBJECTIVES
 from fedekd_app.site.configured.configured_site import ConfiguredSite
 from fedekd_app.site.configured.export_trial import try_export
 from fedekd_app.site.configured.site_samples import read_samples
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import unwritable
+from fedekd_app.tasks.interface import Task
 from fedekd_app.training.loop import LocalEpochs, fit
 
 
@@ -45,7 +44,7 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
         card = site.encoder.card
         findings.notes.append(f"{card.name} gave {card.width} features an image, and has the hash {card.fingerprint}")
     try_export(site)
-    learner, objective = site.new_private(True), OBJECTIVES[task.kind]
+    learner, objective = site.new_private(True), task
     loss = fit(
         [learner],
         site.feed.samples(site.data, "train"),
@@ -72,11 +71,11 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
 def _counts(task: Task, data: SiteData) -> Iterator[list[str]]:
     targets = [data.splits[split].targets for split in SPLITS]
     yield ["", *SPLITS]
-    counts = [data.splits[split].class_counts(task) for split in SPLITS if task.classes]
+    counts = [task.counts(part) for part in targets]
     for index, name in enumerate(task.classes):
-        masked = [np.isnan(part[:, index]).sum() if task.multi_label else 0 for part in targets]
+        masked = [np.isnan(part[:, index]).sum() if task.target_shape else 0 for part in targets]
         yield [name, *(f"{own[index]}" + f" ({n} masked)" * bool(n) for own, n in zip(counts, masked, strict=True))]
-    if task.regression:
+    if task.scaled:
         digits = max(4, len(f"{np.abs(targets[0]).max():.0f}"))
         for label, statistic in (("least", np.min), ("mean", np.mean), ("most", np.max)):
             yield [f"{label} {task.target_name}", *(f"{statistic(part):.{digits}g}" for part in targets)]

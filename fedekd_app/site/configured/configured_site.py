@@ -257,9 +257,9 @@ class ConfiguredSite:
         task, feed, first = self.settings.task, self.feed, self.name == self.settings.site_names[0]
         fold = FoldData(
             samples={split: feed.samples(data, split) for split in data.splits},
-            units=target_scale(task, data.scaling) if task.regression else (0.0, 1.0),
+            units=target_scale(task, data.scaling),
             labels={
-                name: Labels(task.kind, part.targets, part.weights, part.patients) for name, part in data.splits.items()
+                name: Labels(task, part.targets, part.weights, part.patients) for name, part in data.splits.items()
             },
             shared_twin=self.twins and self.twins / f"{self._twin_key(data)}.safetensors",
             pooled=None if self.deployed else cache(lambda: (feed.pooled(self._everyones(index).values()), first)),

@@ -26,7 +26,7 @@ class Feed:
     def samples(self, data: SiteData, split: str) -> ArraySamples:
         part, task = data.splits[split], self.settings.task
         centre, scale = target_scale(task, data.scaling)
-        targets = ((part.targets - centre) / scale).astype(np.float32) if task.regression else part.targets
+        targets = ((part.targets - centre) / scale).astype(np.float32) if task.scaled else part.targets
         labels = torch.from_numpy(targets)
         if part.features is None:
             return ArraySamples(part.array, part.rows, labels, self.device)
@@ -44,7 +44,7 @@ class Feed:
             torch.cat([self.samples(data, name).targets for name in names]),
             torch.from_numpy(inner_folds(parts[0], data.splits.get("validation"), FOLDS, rng)),
             torch.tensor([data.scaling[name] for name in task.numeric], dtype=torch.float64).reshape(-1, 2),
-            target_scale(task, data.scaling)[1] if task.regression else 1.0,
+            target_scale(task, data.scaling)[1],
             tuple(len(categories) + 1 for categories in task.categorical.values()),
         )
 

@@ -11,17 +11,15 @@ import torch
 
 from fedekd_app import __version__
 from fedekd_app.config.plan import Plan
-from fedekd_app.config.sections import Task
 from fedekd_app.data.site_data import Split
-from fedekd_app.distill.tasks import OBJECTIVES
-from fedekd_app.evaluation.metrics import Labels, chances
-from fedekd_app.evaluation.operating_point import OperatingPoint
+from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.scored import Scored
-from fedekd_app.evaluation.scores import named
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import VERDICT_VERSION, write_csv
 from fedekd_app.storage.tensorfile import group, nest
+from fedekd_app.tasks.classes import ClassTask
+from fedekd_app.tasks.interface import Task
 
 VERDICT, OUTPUTS = "verdict.json", "state/outputs.safetensors"
 _DISAGREEMENTS = 12
@@ -60,16 +58,14 @@ def write_samples(path: Path, task: Task, test: Scored, calls: np.ndarray) -> No
     weights = np.ones(len(test)) if labels.weights is None else labels.weights
     columns = [
         ("id", test.ids),
-        ("label", named(task, labels.targets)),
-        ("prediction", named(task, calls)),
+        ("label", task.named(labels.targets)),
+        ("prediction", task.named(calls)),
         ("weight", weights.tolist()),
         *([("patient", test.patient_ids)] if test.patient_ids else []),
         ("fold", (test.folds + 1).tolist()),
         *test.groups.items(),
     ]
-    if not task.regression:
-        shares = chances(task.kind, test.outputs["final"]).T.tolist()
-        columns += [(f"p_{name}", own) for name, own in zip(task.classes, shares, strict=True)]
+    columns += list(task.output_columns(test.outputs["final"]).items())[1:]
     header, cells = zip(*columns, strict=True)
     write_csv(path, [header, *zip(*cells, strict=True)])
 
@@ -90,13 +86,13 @@ def save_outputs(home: Path, splits: Mapping[str, Scored], weights: str) -> None
     tensorfile.save(home / OUTPUTS, tensors, {"splits": notes, "weights": weights}, durable=True)
 
 
-def load_outputs(home: Path, kind: str, weights: str) -> dict[str, Scored]:
+def load_outputs(home: Path, task: Task, weights: str) -> dict[str, Scored]:
     """Nothing, where this is not that model's home, or the release that made it kept none."""
     tensors, note = tensorfile.load(home / OUTPUTS) if (home / OUTPUTS).exists() else ({}, {})
     splits = {}
     for name, about in note["splits"].items() if note.get("weights") == weights else ():
         own = {key: tensor.numpy() for key, tensor in group(tensors, name).items()}
-        labels = Labels(kind, own["targets"], own.get("weights"), own.get("patients"))
+        labels = Labels(task, own["targets"], own.get("weights"), own.get("patients"))
         outputs = {key: tensor.numpy() for key, tensor in group(tensors, f"{name}/outputs").items()}
         splits[name] = Scored(labels, outputs, own["folds"], **about)
     return splits
@@ -109,11 +105,11 @@ def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -
     )
     if own is None:
         return []
-    energy = OBJECTIVES[task.kind].energy(torch.from_numpy(own), torch.from_numpy(federation)).numpy()
+    energy = task.energy(torch.from_numpy(own), torch.from_numpy(federation)).numpy()
     rows = np.array(
         [row for row in np.argsort(-energy, kind="stable")[:_DISAGREEMENTS] if energy[row] > 0], dtype=np.int64
     )
-    likeliest = (named(task, OperatingPoint().calls(task.kind, outputs[rows])) for outputs in (own, federation))
+    likeliest = (task.named(task.calls(outputs[rows])) for outputs in (own, federation))
     cases = [
         {
             "id": test.ids[row],
@@ -122,11 +118,11 @@ def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -
             "federation": theirs,
             "png": task.image and _png(test.array[test.rows[row]]),
         }
-        for row, label, ours, theirs in zip(rows, named(task, test.targets[rows]), *likeliest, strict=True)
+        for row, label, ours, theirs in zip(rows, task.named(test.targets[rows]), *likeliest, strict=True)
     ]
-    if task.kind == "classification":  # two models can differ much and still call the same class
+    if isinstance(task, ClassTask) and task.exclusive:  # two models can differ much and still call the same class
         for side, logits in (("own", own), ("federation", federation)):
-            for case, chance in zip(cases, chances(task.kind, logits[rows]).max(1).tolist(), strict=True):
+            for case, chance in zip(cases, task.chances(logits[rows]).max(1).tolist(), strict=True):
                 case[f"{side}_chance"] = chance
     return cases
 

@@ -52,7 +52,7 @@ def compare_sites(settings: Settings, cache: Path) -> None:
     from fedekd_app.data.validation.dictionary import between_sites
 
     task, files = settings.task, {name: site.data for name, site in settings.sites.items() if site.data}
-    if len(files) < 2 or not (task.numeric or task.regression):
+    if len(files) < 2 or not (task.numeric or task.measures):
         return
     with collected_warnings():  # they have been shown
         numbers = {
@@ -77,9 +77,8 @@ def _gaps(settings: Settings, selections: Mapping[str, Selection]) -> Iterator[s
             yield f"a few patients have most of the samples, so the {split} split has only {share}"
     if not len(train):
         return
-    targets = pool.targets[train]
-    seen = np.flatnonzero((targets == 1).any(0)) if targets.ndim == 2 else np.unique(targets)
-    if lacking := [name for index, name in enumerate(task.classes) if index not in seen]:
+    counts = task.counts(pool.targets[train])
+    if lacking := [name for name, count in zip(task.classes, counts, strict=False) if not count]:
         yield f"no training sample of {', '.join(lacking)}"
     if empty := [name for place, name in enumerate(task.columns) if np.isnan(pool.inputs[train, place]).all()]:
         yield f"no training row has a value for {', '.join(empty)}"

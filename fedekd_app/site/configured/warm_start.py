@@ -155,7 +155,7 @@ class EarlierFit:
         """Its linear members were fitted on its validation rows too, so there its stored outputs stand in."""
         assert self.model
         home = self.site.home
-        stored = load_outputs(home, self.model.task.kind, checksum_of(home / "model")).get("validation")
+        stored = load_outputs(home, self.model.task, checksum_of(home / "model")).get("validation")
         if not stored or (self.fold is None and stored.folds.any()):
             return Previous(members, np.zeros(0, int), np.zeros(0))
         outputs = stored.outputs[arm][stored.folds == (self.fold or 0)]

@@ -18,8 +18,7 @@ def describe(settings: Settings, site: DeployedSite) -> Iterator[tuple[str, str]
     yield "Sites", _quoted(settings.site_names)
     folds = f", in {settings.folds}-fold cross-validation" * (settings.folds > 1)
     yield "Method", f"{settings.method!r}, for {settings.rounds} round(s){folds}"
-    classes = f"{'any' if task.multi_label else 'one'} of {_quoted(task.classes)}"
-    yield "Predicts", f"{task.target_name!r}, as {'a number' if task.regression else classes}"
+    yield "Predicts", f"{task.target_name!r}, as {task.in_words}"
     source = f" of the public benchmark {settings.data.name!r}" if settings.data.name else ""
     inputs = (
         f"images at {task.image[2]}×{task.image[1]} pixels" if task.image else f"the columns {_quoted(task.columns)}"

@@ -1,0 +1,213 @@
+"""What all sites agree on, and all that depends on the kind of outcome. A kind is a subclass of `Task`."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from fedekd_app.config.sections import IF_SET, Names, Positive, Real, Section, Side, refuse_repeats, suggest
+from fedekd_app.errors import ModelError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedekd_app.config.goal import Goal
+    from fedekd_app.evaluation.metrics import Labels
+    from fedekd_app.evaluation.operating_point import OperatingPoint
+    from fedekd_app.evaluation.scored import Scored
+
+EPSILON = 1e-8
+
+
+class OutcomeCells(Protocol):
+    """A table's outcome, in each way that it can be read. NaN stands for no label."""
+
+    def numbers(self) -> np.ndarray: ...
+    def one_class(self) -> np.ndarray: ...
+    def any_classes(self) -> np.ndarray: ...
+
+
+class Task(Section):
+    """The [task] table. A kind defines `loss`, `slope` and `metrics`; the rest suits any outcome that is one number."""
+
+    kind: str
+    classes: Names = ()
+    image: tuple[Literal[1, 3], Side, Side] | None = None
+    target: str | None = None
+    numeric: Names = ()
+    categorical: dict[str, Names] = {}
+    scale: dict[str, tuple[Real, Positive]] = {}
+    #: The data dictionary, which each site's numbers are held to: a column's unit, and its least and most.
+    units: Annotated[dict[str, str], IF_SET] = {}
+    range: Annotated[dict[str, tuple[Real, Real]], IF_SET] = {}
+    metric: str
+
+    #: The first is the default.
+    metrics: ClassVar[tuple[str, ...]]
+    #: A bound on the loss's second derivative in the outputs.
+    curvature: ClassVar[float]
+    #: Whether outputs are classes' logits, as in `ClassTask`.
+    has_classes: ClassVar[bool] = False
+    #: Whether a sample has exactly one of them.
+    exclusive: ClassVar[bool] = False
+    #: Whether models learn the target on a standard scale, and their outputs are turned back into its units.
+    scaled: ClassVar[bool] = False
+    target_type: ClassVar[type] = np.float64
+    #: The settings that the kind brings: under "any" method, and under one by its name.
+    defaults: ClassVar[dict[str, dict[str, Any]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _first_metric(cls, given: Any) -> Any:
+        return {"metric": cls.metrics[0], **given} if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.metric not in self.metrics:
+            raise ValueError(f"metric {self.metric!r} is not one for {self.kind}; {suggest(self.metric, self.metrics)}")
+        refuse_repeats(self.classes, "classes")
+        refuse_repeats([*self.columns, *filter(None, [self.target])], "the task")
+        for column, categories in self.categorical.items():
+            refuse_repeats(categories, f"column {column!r}")
+        if self.image and self.columns:
+            raise ValueError("give either image, or numeric and categorical columns")
+        tables = {"scale": self.scale.keys(), "units": self.units.keys(), "range": self.range.keys()}
+        for column in (name for own in tables.values() for name in own if name not in (*self.numeric, *self.measures)):
+            first, *more = (key for key, own in tables.items() if column in own)
+            problem = f"{first} names {column!r}, which is neither a numeric column nor a regression target"
+            raise ValueError(problem + f": take it out of {' and '.join(more)} too" * bool(more))
+        for column in (column for column, (least, most) in self.range.items() if least >= most):
+            raise ValueError(f"the range of {column!r} is [least, most], and the least must be the smaller")
+        return self
+
+    def check_complete(self) -> None:
+        """Raises ValueError for what a plug-in may leave out, and a site that reads files may not."""
+        if self.columns and not self.target:
+            raise ValueError("task.target: name the column to predict")
+
+    # Inputs and targets
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.numeric, *self.categorical)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """A table's row holds each number, a missing flag for each, and each category or missing, one-hot."""
+        return self.image or (2 * len(self.numeric) + sum(len(names) + 1 for names in self.categorical.values()),)
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    @property
+    def target_name(self) -> str:
+        return self.target or "label"
+
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        """One sample's."""
+        return ()
+
+    @property
+    def measures(self) -> tuple[str, ...]:
+        """The outcome's columns that hold numbers, and so can have a unit and a range."""
+        return (self.target_name,)
+
+    def targets(self, cells: OutcomeCells) -> np.ndarray:
+        return cells.numbers()
+
+    def mistaken(self, targets: np.ndarray, others: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Wrong labels, for a stress test."""
+        return rng.choice(others, len(targets))
+
+    # A plug-in's own models and loaders
+
+    def for_outputs(self, outputs: int) -> Task:
+        """The task that models with this many outputs learn."""
+        if self.classes and len(self.classes) != outputs:
+            raise ModelError(f"the models have {outputs} output(s), and task.classes lists {len(self.classes)}")
+        return self
+
+    def target_widths(self, outputs: int) -> tuple[int, ...]:
+        """How many numbers a loader may give for a sample."""
+        return (outputs,)
+
+    def target_fault(self, targets: Tensor, outputs: int) -> str | None:
+        return None if targets.isfinite().all() else f"a {self.kind} target is not finite"
+
+    def as_read(self, targets: np.ndarray) -> np.ndarray:
+        """A loader's targets, with the shape and type that a site's own files give."""
+        rows = targets.reshape(len(targets), -1)
+        return rows[:, 0].astype(self.target_type) if rows.shape[1] == 1 else targets
+
+    # Training. Every loss is per sample, in float32.
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss against the labels."""
+
+    @abstractmethod
+    def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss's derivative in outputs of shape … × outputs × samples, for many models at once."""
+
+    def distance(self, teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
+        """The distillation loss. No gradient reaches the teacher."""
+        return squared_difference(student, teacher.detach())
+
+    def energy(self, private: Tensor, proxy: Tensor) -> Tensor:
+        """How strongly the two models disagree."""
+        return squared_difference(private, proxy)
+
+    def prior(self, targets: Tensor, outputs: int) -> Tensor:
+        """The output of a model that knows these labels and nothing of the inputs."""
+        return targets.new_zeros(outputs).float()
+
+    def evidence(self, losses: Tensor, rows: float) -> Tensor:
+        """The log-likelihood that summed losses stand for, up to a constant."""
+        return -losses
+
+    # What a person reads. Outputs are in the target's units.
+
+    @property
+    def in_words(self) -> str:
+        """Completes "it predicts the target as …"."""
+        return "a number"
+
+    def counts(self, targets: np.ndarray) -> list[int]:
+        """The samples of each class."""
+        return []
+
+    def sought(self, goal: Goal | None) -> list[int]:
+        """The outputs that get a threshold."""
+        if goal:
+            raise ValueError(f"goal: a {self.kind} has no threshold")
+        return []
+
+    def calls(self, outputs: np.ndarray, point: OperatingPoint | None = None) -> np.ndarray:
+        """Predictions, in the form of the targets."""
+        return outputs[:, 0]
+
+    def named(self, targets: np.ndarray) -> list[Any]:
+        return list(targets.reshape(len(targets), -1)[:, 0].tolist()) if len(targets) else []
+
+    def output_columns(self, outputs: np.ndarray, point: OperatingPoint | None = None) -> dict[str, list[Any]]:
+        """What `predict` writes."""
+        return {"prediction": self.named(self.calls(outputs, point))}
+
+    def scores(self, labels: Labels, outputs: np.ndarray, calls: np.ndarray) -> dict[str, Any]:
+        """What a site keeps of one predictor, beside the metrics."""
+        return {}
+
+    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> dict[str, Any]:
+        """The sections of a site's report that only this kind has."""
+        return {}
+
+
+def squared_difference(first: Tensor, second: Tensor) -> Tensor:
+    # Flat targets against a column of outputs would otherwise broadcast to a square.
+    first = first.float().reshape(len(first), -1)
+    return (first - second.float().reshape(first.shape)).square().mean(-1)

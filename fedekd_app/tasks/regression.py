@@ -1,0 +1,50 @@
+"""A number for each sample."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from fedekd_app.tasks.interface import Task, squared_difference
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedekd_app.evaluation.scored import Scored
+
+_MOST_POINTS = 1000
+
+
+class Regression(Task):
+    kind: str = "regression"
+
+    metrics = ("rmse", "mae", "kappa")
+    curvature = 2.0
+    scaled = True
+    defaults = {"any": {"train": {"lr": 1e-3}}, "fedekd-plus": {"proxy": {"lr": 0.01}}}
+
+    @model_validator(mode="after")
+    def _classless(self) -> Self:
+        if self.classes:
+            raise ValueError("a regression task has no classes")
+        return self
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return squared_difference(outputs, targets)
+
+    def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return 2 * (outputs - targets.reshape(len(targets), -1).T)
+
+    def prior(self, targets: Tensor, outputs: int) -> Tensor:
+        return targets.float().reshape(-1, outputs).mean(0)
+
+    def evidence(self, losses: Tensor, rows: float) -> Tensor:
+        """Of normal errors whose variance is unknown."""
+        return (-0.5 * rows * losses.double().clamp(min=1e-300).log()).to(losses.dtype)
+
+    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> dict[str, Any]:
+        truth = test.labels.targets.reshape(len(test), -1)[:, 0]
+        residuals = np.stack([truth, calls["final"] - truth], 1)
+        return {"residuals": residuals[:: len(test) // _MOST_POINTS + 1].tolist()}
