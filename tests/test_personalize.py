@@ -13,7 +13,7 @@ from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.operating_point import OperatingPoint
 from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.personalize.evidence import Calibration, Scorer
-from fedekd_app.personalize.predictor import Choices, Personalizer
+from fedekd_app.personalize.personalizer import Choices, Personalizer
 from fedekd_app.personalize.stacking import blend_weights, fit_temperature
 
 

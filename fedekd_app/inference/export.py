@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ from fedekd_app.inference.trust import admit, outside_code, untrusted
 from fedekd_app.models import encoders
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.encoders import Encoded
+from fedekd_app.models.network import Network
+from fedekd_app.models.predictor import Loading, Predictor, predictor_class
 from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.seeds import derive
 from fedekd_app.storage import tensorfile
@@ -66,17 +69,14 @@ def export(folder: Path, name: str, plan: Plan, predictor: Blend, origin: Origin
     architectures, encoder, unused = origin.architectures, origin.encoder, set(origin.unused)
     members, weights = [], dict[str, Mapping[str, Tensor]]()
     for role, member in predictor.members.items():
-        if architectures and _kind(role) not in architectures:
-            raise ModelError(f"a predictor's models are called private and proxy, and one is called {role!r}")
-        architecture, model = architectures.get(_kind(role)), member.model
+        model = member.model
         if isinstance(model, Ignoring):  # an earlier run's, which was kept
             unused, model = unused.union(model.unused), model.model
-        built_as = architecture and architecture.name
-        members.append({"role": role, "weight": member.weight, "architecture": built_as, "seed": seed_of(role, plan)})
-        state = weights[role] = model.state_dict()
-        # A state_dict leaves these out, and a new model may draw them afresh.
-        buffers = model.named_buffers(remove_duplicate=False)
-        weights[f"{role}-buffers"] = {key: buffer for key, buffer in buffers if key not in state}
+        own = model if isinstance(model, Predictor) else _network(role, model, plan, architectures)
+        predictor_class(own.kind)  # which must be installed, or nobody could open the folder
+        about = {"role": role, "weight": member.weight, "kind": own.kind, "summary": own.summary()}
+        members.append({**own.description(), **about})
+        weights[role] = own.tensors()
         # Its digits tell the classes' sizes, so it goes with the weights and not on the card.
         weights[f"{role}-prior"] = {} if member.offset is None else {"offset": member.offset}
     scored = Ignoring(predictor, plan.task, unused) if unused else predictor
@@ -103,10 +103,18 @@ def export(folder: Path, name: str, plan: Plan, predictor: Blend, origin: Origin
         reopen(folder, origin)
 
 
+def _network(role: str, model: nn.Module, plan: Plan, architectures: Mapping[str, Architecture]) -> Network:
+    """A method's plain modules are the architectures that the site gave it."""
+    if architectures and _built_as(role) not in architectures:
+        raise ModelError(f"a method's networks are called private and proxy, and one is called {role!r}")
+    return Network(model, architectures[_built_as(role)].name if architectures else None, seed_of(role, plan))
+
+
 def reopen(folder: Path, origin: Origin) -> None:
     """Raises unless the site's own code rebuilds, from this folder, the predictor that was scored."""
     stored = Exported.open(folder)
-    members = [one | {"found_in": origin.architectures[_kind(one["role"])].folder} for one in stored.members]
+    folders = {role: architecture.folder for role, architecture in origin.architectures.items()}
+    members = [one | {"found_in": folders.get(_built_as(one["role"]))} for one in stored.members]
     replace(stored, members=members).heads(trust_code=True)
     if origin.encoder and (folder / local_encoder.WEIGHTS).exists():
         stored.frozen_encoder(origin.encoder.code_dir, trust_code=True)
@@ -144,7 +152,7 @@ def _probe(model: nn.Module, task: Task, features: int) -> Tensor:
     return outputs.float()
 
 
-def _kind(role: str) -> str:
+def _built_as(role: str) -> str:
     return "private" if role == "twin" else role
 
 
@@ -226,14 +234,14 @@ class Exported:
         weights, note = tensorfile.load(self.folder / WEIGHTS)
         members = {}
         for entry in self.members:
-            role, model = entry["role"], (given or {}).get(_kind(entry["role"]))
-            model = self._build(entry, code_dir, trust_code) if model is None else copy.deepcopy(model)
+            role, model = entry["role"], (given or {}).get(_built_as(entry["role"]))
+            admit = partial(self._admit, entry=entry, code_dir=code_dir, trust_code=trust_code)
+            # Versions 1 and 2 have only networks, and version 2 keeps their buffers apart.
+            kind, buffers = entry.get("kind", Network.kind), tensorfile.group(weights, f"{role}-buffers")
+            tensors = tensorfile.group(weights, role) | tensorfile.nest({"buffers": buffers})
             try:
-                model.load_state_dict(tensorfile.group(weights, role))
-                for name, buffer in tensorfile.group(weights, f"{role}-buffers").items():
-                    owner, _, attribute = name.rpartition(".")
-                    setattr(model.get_submodule(owner), attribute, buffer)
-            except (RuntimeError, AttributeError) as error:
+                model = predictor_class(kind).load(entry, tensors, Loading(self.task, self.features, admit, model))
+            except (RuntimeError, AttributeError, KeyError) as error:
                 detail = " ".join(str(error).split())
                 raise ModelError(f"the {role} model no longer fits the weights in {self.folder}: {detail}") from None
             # Versions 1 and 2 have the offset on the card.
@@ -250,24 +258,6 @@ class Exported:
                     "code has changed, or it keeps random values outside its parameters and buffers"
                 )
         return blend
-
-    def _build(self, entry: Mapping[str, Any], code_dir: Path | None, trust_code: bool) -> nn.Module:
-        if entry["architecture"] is None:
-            raise ModelError(
-                f"{self.folder} comes from your own Flower app: pass load_model its {_kind(entry['role'])}= module"
-            )
-        name = entry["architecture"]
-        # timm too takes a colon to mean that a model's definition lies elsewhere.
-        folder = self._admit(name, entry, code_dir, trust_code) if ":" in name else None
-        architecture = Architecture(name, folder, self.features, entry["role"] == "proxy")
-        try:
-            return architecture.build(self.task, entry.get("seed", 0))
-        except ModelError as error:
-            if not architecture.own:
-                raise
-            raise ModelError(
-                f"this model needs the code that built it; give that code's folder as --code-dir. {error}"
-            ) from None
 
     def _admit(self, name: str, entry: Mapping[str, Any], code_dir: Path | None, trust_code: bool) -> Path | None:
         """Versions 1 and 2 say where the code was."""

@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fedekd_app.errors import ModelError
 from fedekd_app.inference.export import Exported
+from fedekd_app.models.predictor import OPSET, Predictor
 from fedekd_app.storage.files import replacing
 
 _TOLERANCE = 1e-4  # of the largest output
@@ -96,6 +97,8 @@ def _traced(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor]) -
     inputs, shapes = tuple(batch[:2].clone() for batch in trial.values()), torch.export.ShapesCollection()
     for batch in inputs:
         shapes[batch] = {0: "batch"}
+    predictors = (module for module in model.modules() if isinstance(module, Predictor))
+    functions = {function.name: function for one in predictors for function in one.onnx_functions()}
     try:
         program = torch.onnx.export(
             model,
@@ -103,9 +106,21 @@ def _traced(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor]) -
             input_names=list(trial),
             output_names=names,
             dynamic_shapes=shapes.dynamic_shapes(model, inputs),
+            opset_version=OPSET[""] if functions else None,
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
         raise ModelError(f"PyTorch cannot export this model to ONNX: {error.__cause__ or error}") from None
     assert program
-    return program.model_proto
+    return _inlined(program.model_proto, functions.values()) if functions else program.model_proto
+
+
+def _inlined(proto: Any, functions: Iterable[Any]) -> Any:
+    """So that the file has only ONNX's own operators."""
+    from onnx import helper, inliner
+
+    proto.functions.extend(functions)
+    proto = inliner.inline_local_functions(proto)
+    del proto.opset_import[:]
+    proto.opset_import.extend(helper.make_opsetid(*one) for one in OPSET.items())
+    return proto

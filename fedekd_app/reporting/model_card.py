@@ -29,7 +29,9 @@ def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
     if unused:
         yield f"It ignores {_listed(unused)}, which no training row had."
     members = _listed(
-        f"{one['role']} ({one['architecture'] or 'own code'})" for one in model["members"] if one["weight"]
+        f"{one['role']} ({one.get('summary') or one['architecture'] or 'own code'})"  # version 2 has no summary
+        for one in model["members"]
+        if one["weight"]
     )
     encoder = f", on the frozen encoder {_text(model['encoder']['name'])}" if model.get("encoder") else ""
     yield (

@@ -13,7 +13,7 @@ from fedekd_app.evaluation.reliability import calibration
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.suppression import TELL_CLASS_SIZES, has_small_class
 from fedekd_app.models.wrappers import Blend, Member, adjustment_of
-from fedekd_app.personalize.predictor import Choices, Predictor, unseen_outputs
+from fedekd_app.personalize.personalizer import Choices, Personalized, unseen_outputs
 from fedekd_app.site.fold import Fold, Metrics
 from fedekd_app.site.outcome import Outcome, Previous
 from fedekd_app.tasks.interface import Task
@@ -50,7 +50,7 @@ _AS = {"joined": "final", "alone": "alone"}
 _RIVALS = {"final": ("previous", "new"), "alone": ("previous-alone", "new-alone")}
 
 
-def _choices(predictors: Mapping[str, Predictor]) -> Metrics:
+def _choices(predictors: Mapping[str, Personalized]) -> Metrics:
     fell_back = predictors["joined"].choices.fell_back
     choices = predictors["alone" if fell_back else "joined"].choices
     blend = {f"blend-{role}": weight for role, weight in choices.weights.items()} if len(choices.weights) > 1 else {}

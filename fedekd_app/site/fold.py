@@ -22,7 +22,7 @@ from fedekd_app.methods.local import LocalMethod
 from fedekd_app.methods.registry import method_for
 from fedekd_app.methods.settings import MethodConfig
 from fedekd_app.personalize.evidence import Scorer
-from fedekd_app.personalize.predictor import Choices, Personalizer, Predictor
+from fedekd_app.personalize.personalizer import Choices, Personalized, Personalizer
 from fedekd_app.site.arms import Arm, Note, SoloArm, Twin
 from fedekd_app.site.patience import stalled
 from fedekd_app.site.setup import OWN, FoldData, SiteSetup
@@ -130,11 +130,11 @@ class Fold:
             arm.load(*before)
             return {}
 
-    def predictors(self, metrics: Metrics, given: Mapping[str, Choices]) -> dict[str, Predictor]:
+    def predictors(self, metrics: Metrics, given: Mapping[str, Choices]) -> dict[str, Personalized]:
         """After the closing exchange: the "joined" predictor, and the "alone" one where there is that arm."""
         personalizer = self._personalizer()
 
-        def predictor(role: str, arm: Arm) -> Predictor:
+        def predictor(role: str, arm: Arm) -> Personalized:
             # Seeded, so that a user's shuffling loader shows both arms the validation samples in one order.
             with timed(metrics, "" if arm is self.joined else "alone-"), self.private.engine.seeded(self.plan.seed):
                 return personalizer.predictor(arm.candidates, given.get(role))
@@ -146,7 +146,7 @@ class Fold:
         if personalizer.settings.fall_back and (
             joined.choices.fell_back if given else personalizer.prefers(alone, joined)
         ):
-            joined = Predictor(alone.members, replace(joined.choices, fell_back=True))
+            joined = Personalized(alone.members, replace(joined.choices, fell_back=True))
         return {"joined": joined, "alone": alone}
 
     def evaluate(self, split: str, models: list[nn.Module], engine: Engine) -> tuple[list[np.ndarray], Labels]:

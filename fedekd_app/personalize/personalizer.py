@@ -48,7 +48,7 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Predictor:
+class Personalized:
     members: dict[str, Member]
     choices: Choices
 
@@ -68,7 +68,7 @@ class Personalizer:
         calibrated = self.scorer.metric.name in ("log-loss", *ADJUSTED_METRICS) and self.site.task.has_classes
         return any(asked) or calibrated
 
-    def predictor(self, candidates: Candidates, given: Choices | None = None) -> Predictor:
+    def predictor(self, candidates: Candidates, given: Choices | None = None) -> Personalized:
         """Fine-tune, blend and calibrate: on validation data, or as `given`."""
         blends, twin = self.settings.blend, self.site.twin
         members = {role: member for role, member in candidates.items() if blends or member.weight}
@@ -85,7 +85,7 @@ class Personalizer:
             choices = replace(choices, calibration=Calibration(self._temperature(self._as_chosen(members, choices))))
             tilt = self._tilt(self._as_chosen(members, choices))
             choices = replace(choices, calibration=choices.calibration._replace(tilt=tilt))
-        return Predictor(self._as_chosen(members, choices), choices)
+        return Personalized(self._as_chosen(members, choices), choices)
 
     def _as_chosen(self, members: Mapping[str, Member], choices: Choices) -> dict[str, Member]:
         temperature, tilt = choices.calibration
@@ -96,7 +96,7 @@ class Personalizer:
             for role, member in members.items()
         }
 
-    def prefers(self, first: Predictor, second: Predictor) -> bool:
+    def prefers(self, first: Personalized, second: Personalized) -> bool:
         outputs, targets = self._validated([first.members, second.members])
         return bool(self.scorer.marginal(outputs[:, 0], targets) > self.scorer.marginal(outputs[:, 1], targets))
 
