@@ -141,7 +141,7 @@ def test_a_report_is_rebuilt_without_the_runs_code(finished, sent, tmp_path):
 
 def test_a_model_folder_names_no_path(finished):
     files = list((finished / "out/sites/north/model").iterdir())
-    assert len(files) == 3 and not any(bytes(finished.parent) in file.read_bytes() for file in files)
+    assert len(files) == 4 and not any(bytes(finished.parent) in file.read_bytes() for file in files)
 
 
 @pytest.mark.slow
