@@ -47,7 +47,8 @@ def answer(message, context):
     torch.manual_seed(ord(context.node_config["site-name"][0]))
     train, test = (DataLoader(TensorDataset(x, (x.sum(1) > 0).long()), 8) for x in torch.randn(2, 32, 3))
     private, proxy = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
-    return respond(message, context, private=private, proxy=proxy, train=train, test=test, patients=range(32))
+    patients = dict.fromkeys(("train", "test"), range(32))
+    return respond(message, context, private=private, proxy=proxy, train=train, test=test, patients=patients)
 """
 
 

@@ -23,6 +23,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pages")]
 SECURE, NOISED = BY_LOSS | {"privacy.secure-sum": True}, BY_LOSS | {"privacy.epsilon": 8}
 
 
+def with_test(patients):
+    return {"train": patients, "test": range(16)}
+
+
 def watched(grid, watch):
     answer = grid.handler
     grid.handler = lambda message, context: watch(message, context, answer(message, context))
@@ -166,7 +170,10 @@ def test_under_epsilon_a_deployed_site_sends_noise_and_no_figure(outputs, tmp_pa
         return reply
 
     sent, strategy = set(), FedeKD(settings=NOISED)
-    own = {"patients": [row // 2 for row in range(16)], "metrics": lambda outputs, targets: {"rows": len(targets)}}
+    own = {
+        "patients": with_test([row // 2 for row in range(16)]),
+        "metrics": lambda outputs, targets: {"rows": len(targets)},
+    }
     grid = sites(tmp_path, lambda: linear(outputs), own=lambda _: own)
     strategy.start(watched(deployed(grid), watch), linear(outputs), 2)
     assert sent == {"epsilon"} and strategy.site_results["site-0"]["epsilon"] == pytest.approx(8, rel=1e-3)
@@ -176,7 +183,7 @@ def test_under_epsilon_a_deployed_site_sends_noise_and_no_figure(outputs, tmp_pa
 
 def test_one_patient_moves_an_update_by_at_most_one(tmp_path, monkeypatch):
     def update(data, patients):
-        own = {"train": DataLoader(data, 8, shuffle=True, collate_fn=mixing), "patients": patients}
+        own = {"train": DataLoader(data, 8, shuffle=True, collate_fn=mixing), "patients": with_test(patients)}
         results(tmp_path, strategy={"settings": NOISED}, own=lambda _: own)
         return torch.cat([value.flatten() for value in exact[-1].values()])
 
@@ -195,7 +202,7 @@ def test_under_epsilon_the_alone_arm_owes_nothing_to_the_servers_weights(tmp_pat
     def alone(scale):
         (initial := linear())[0].weight.data *= scale
         strategy = FedeKD(settings=NOISED)
-        strategy.start(sites(tmp_path, own=lambda _: {"patients": range(16)}), initial, 1)
+        strategy.start(sites(tmp_path, own=lambda _: {"patients": with_test(range(16))}), initial, 1)
         return strategy.site_results["site-0"]["local-score"]
 
     assert alone(1) == alone(-5)
@@ -213,7 +220,7 @@ def test_under_epsilon_the_alone_arm_owes_nothing_to_the_servers_weights(tmp_pat
     ],
 )
 def test_what_epsilon_cannot_cover_is_refused_by_name(model, form, own, said, tmp_path):
-    options = {"own": lambda _: {"patients": range(16)} | own} | ({"form": form} if form else {})
+    options = {"own": lambda _: {"patients": with_test(range(16))} | own} | ({"form": form} if form else {})
     assert said in refusal(tmp_path, model, {"settings": NOISED}, **options)
 
 

@@ -254,8 +254,9 @@ def test_a_run_under_epsilon_leaves_the_root_logger_alone(tmp_path):
     code = f"""
 import logging, pathlib, sys
 sys.path[:0] = {sys.path!r}
-from test_plugin_runs import NOISED, results
-site = results(pathlib.Path("state"), strategy={{"settings": NOISED}}, own=lambda _: {{"patients": range(16)}})
+from test_plugin_runs import NOISED, results, with_test
+own = {{"patients": with_test(range(16))}}
+site = results(pathlib.Path("state"), strategy={{"settings": NOISED}}, own=lambda _: own)
 print(round(site["epsilon"]), logging.root.handlers, logging.root.level)
 """
     assert python(code, cwd=tmp_path).split() == ["8", "[]", str(logging.WARNING)]

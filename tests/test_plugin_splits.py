@@ -71,22 +71,24 @@ def numbers(samples):
 def test_a_fifth_of_the_loaders_own_rows_is_held_out(options, own, tmp_path):
     loader = DataLoader(NUMBERED, 8, **options)
     found = held_out(tmp_path, loader)
-    train, validation = numbers(found.train), numbers(found.validation)
-    assert sorted(train + validation) == list(own) and validation == found.rows
-    assert len(validation) == len(found.validation) == len(own) / 5 and len(train) == len(found.train)
-    assert len(next(found.train.in_order())[0]) == 8 and len(loader.sampler) == len(own)
+    train, validation = numbers(found.samples["train"]), numbers(found.samples["validation"])
+    assert sorted(train + validation) == list(own) and validation == found.rows["validation"]
+    assert len(validation) == len(found.samples["validation"]) == len(own) / 5 and len(train) == len(
+        found.samples["train"]
+    )
+    assert len(next(found.samples["train"].in_order())[0]) == 8 and len(loader.sampler) == len(own)
 
 
 def test_a_weighted_sampler_goes_on_weighing_and_validation_has_the_true_mix(tmp_path):
     sampler = data.WeightedRandomSampler(1 + 8.0 * NUMBERED.tensors[1], 1000)
     found = held_out(tmp_path, DataLoader(NUMBERED, 100, sampler=sampler))
-    assert len(train := numbers(found.train)) == 800 and not set(train) & set(found.rows)
-    assert found.train.targets.float().mean() == pytest.approx(0.5, abs=0.06)
-    assert found.validation.targets.tolist().count(1) == 2
+    assert len(train := numbers(found.samples["train"])) == 800 and not set(train) & set(found.rows["validation"])
+    assert found.samples["train"].targets.float().mean() == pytest.approx(0.5, abs=0.06)
+    assert found.samples["validation"].targets.tolist().count(1) == 2
 
 
 def test_a_rare_class_has_its_share_and_the_seed_decides_the_rows(tmp_path):
-    dealt = [held_out(tmp_path / str(run), DataLoader(NUMBERED, 50), run // 2).rows for run in range(12)]
+    dealt = [held_out(tmp_path / str(run), DataLoader(NUMBERED, 50), run // 2).rows["validation"] for run in range(12)]
     assert dealt[::2] == dealt[1::2] and len({*map(tuple, dealt)}) == 6
     assert {sum(row % 10 == 0 for row in held) for held in dealt} == {2}
 
@@ -94,12 +96,15 @@ def test_a_rare_class_has_its_share_and_the_seed_decides_the_rows(tmp_path):
 @pytest.mark.parametrize("one_by_one", [False, True])
 def test_a_patient_is_never_divided(one_by_one, tmp_path):
     patients = torch.arange(100) % 25
-    held = held_out(tmp_path, DataLoader(NUMBERED, 50), 0, patients, one_by_one).rows
+    held = held_out(tmp_path, DataLoader(NUMBERED, 50), 0, patients, one_by_one).rows["validation"]
     assert held and len(held) == 4 * len(patients[held].unique())
 
 
 def test_the_rows_stay_as_first_dealt(tmp_path):
-    assert held_out(tmp_path, DataLoader(NUMBERED, 50)).rows == held_out(tmp_path, DataLoader(NUMBERED, 50), 1).rows
+    assert (
+        held_out(tmp_path, DataLoader(NUMBERED, 50)).rows["validation"]
+        == held_out(tmp_path, DataLoader(NUMBERED, 50), 1).rows["validation"]
+    )
     with pytest.raises(ForeignStateError, match="have changed"):
         held_out(tmp_path, DataLoader(NUMBERED, 50), patients=[row // 2 for row in range(100)])
 
@@ -108,7 +113,9 @@ def test_under_epsilon_one_more_patient_moves_no_other(tmp_path):
     def held(absent):
         present = [row for row in range(100) if row // 2 != absent]
         loader, patients = DataLoader(data.Subset(NUMBERED, present), 50), [f"p{row // 2}" for row in present]
-        return set(numbers(held_out(tmp_path / str(absent), loader, 0, patients, one_by_one=True).validation))
+        return set(
+            numbers(held_out(tmp_path / str(absent), loader, 0, patients, one_by_one=True).samples["validation"])
+        )
 
     everyone = held(None)
     assert 8 <= len(everyone) <= 36
@@ -178,7 +185,11 @@ def test_a_stream_goes_unblended_unless_a_setting_needs_validation(tmp_path):
 @pytest.mark.slow
 def test_under_epsilon_the_sum_moves_by_one_for_a_training_patient_and_not_for_another(tmp_path, monkeypatch):
     def update(samples, patients):
-        own = {"train": DataLoader(samples, 8, shuffle=True), "validation": None, "patients": patients}
+        own = {
+            "train": DataLoader(samples, 8, shuffle=True),
+            "validation": None,
+            "patients": {"train": patients, "test": range(16)},
+        }
         lone = {"settings": NOISED, "min_train_nodes": 1, "min_available_nodes": 1}
         results(tmp_path, strategy=lone, own=lambda _: own, count=1)
         return torch.cat([value.flatten() for value in exact[-1].values()])
@@ -194,7 +205,11 @@ def test_under_epsilon_the_sum_moves_by_one_for_a_training_patient_and_not_for_a
 @pytest.mark.slow
 def test_a_deployed_site_deals_by_secret_lots_and_none_for_validation_is_no_failure(tmp_path, monkeypatch):
     def held(name, patients):
-        own = {"train": DataLoader(rows(0) * 4, 32), "validation": None, "patients": patients}
+        own = {
+            "train": DataLoader(rows(0) * 4, 32),
+            "validation": None,
+            "patients": {"train": patients, "test": range(16)},
+        }
         (strategy := FedeKD(settings=NOISED)).start(deployed(sites(tmp_path / name, own=lambda _: own)), linear(), 1)
         assert len(strategy.site_results) == len(list(tmp_path.glob(f"{name}/*/*/model"))) == 2
         return load_file(next(tmp_path.glob(f"{name}/*/site-0/state/held-out.safetensors")))["rows"].tolist()

@@ -12,13 +12,14 @@ import typer
 from fedekd_app.api.preflight import site_messages
 from fedekd_app.cli.experiments import Overrides
 from fedekd_app.config.deployment import DeployedSite
-from fedekd_app.config.loading import load_settings, load_site, parse_overrides, received, settings_at
+from fedekd_app.config.loading import load_settings, load_site, parse_overrides, settings_at
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Privacy
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import LedgerError, SettingsError
 from fedekd_app.federation.startup import quick_imports
 from fedekd_app.privacy.accountant import epsilon_of
-from fedekd_app.site.governance.consent import Consent, hash_of, is_hash
+from fedekd_app.site.governance.consent import Consent, hash_of, is_hash, proposed_in
 from fedekd_app.site.governance.ledger import Entry, Ledger
 
 
@@ -32,7 +33,7 @@ def approve(
     revoke: Annotated[bool, typer.Option("--revoke", help="Withdraw an approval, even from a running plan.")] = False,
 ) -> None:
     """Show the plans that a site was asked to join, in plain words, and approve one by its hash."""
-    consent, account = Consent(load_site(_site_file(folder))), getpass.getuser()
+    consent, account = _consent_in(folder), getpass.getuser()
     who, plans = f"{by} (account {account})" if by else f"account {account}", consent.plans()
     if plan and is_hash(plan.lower()):
         plan = plan.lower()
@@ -44,7 +45,7 @@ def approve(
             consent.revoke(plan, who)
             typer.echo(f"plan {plan} is withdrawn by {who}")
         else:
-            show_plan(settings := received(plans[plan]["settings"]), consent.site)
+            show_plan(settings := proposed_in(plans[plan]), consent.site)
             _approve(consent, settings, who)
         return
     if revoke:
@@ -59,7 +60,7 @@ def approve(
         if stored["approved_by"]:
             typer.echo(f"plan {key} is approved by {stored['approved_by']}\n")
         else:
-            show_plan(settings := received(stored["settings"]), consent.site)
+            show_plan(settings := proposed_in(stored), consent.site)
             if sys.stdin.isatty() and sys.stdout.isatty() and typer.confirm("Approve this plan?"):
                 _approve(consent, settings, who)
             else:
@@ -68,8 +69,8 @@ def approve(
         typer.echo("no plan waits at this site")
 
 
-def _approve(consent: Consent, settings: Settings, who: str) -> None:
-    if settings.privacy.epsilon:
+def _approve(consent: Consent, settings: Plan, who: str) -> None:
+    if settings.privacy.epsilon and isinstance(settings, Settings):
         _check_data(settings, consent.site)
     consent.approve(settings, who)
     typer.echo(f"plan {hash_of(settings)} is approved by {who}")
@@ -87,7 +88,7 @@ def _check_data(settings: Settings, site: DeployedSite) -> None:
         check_named(site, selections["train"][0])
 
 
-def show_plan(settings: Settings, site: DeployedSite) -> None:
+def show_plan(settings: Plan, site: DeployedSite) -> None:
     with quick_imports():
         from fedekd_app.site.governance.plan_summary import describe
 
@@ -106,8 +107,10 @@ def ledger(
     file = _site_file(folder)
     site = load_site(file) if file.suffix == ".toml" and file.exists() else None
     book = Ledger(site.state if site else folder.parent if folder.is_file() else folder)
-    if not site and (whole := Ledger(book.folder.absolute().parent)).path.exists():  # this is one experiment's extract
-        book = whole
+    if not site:  # this may be one experiment's extract, which at an app's site lies a folder deeper
+        own = book.folder.absolute()
+        wholes = (own.parent, own.parent.parent / "sites" / own.name, own.parent.parent)
+        book = next((whole for whole in map(Ledger, wholes) if whole.path.exists()), book)
     if not (entries := book.verified()):
         raise LedgerError(f"{book.path} is missing or empty")
     if head and not any(entry.get("hash") == head.strip().lower() for entry in entries):
@@ -145,6 +148,13 @@ def _by_run(entries: list[Entry]) -> dict[tuple[str, ...], list[Entry]]:
         key = (entry.get("experiment", "–"), entry.get("plan", "–"), entry.get("approved_by", ""))
         runs.setdefault(key, []).append(entry)
     return runs
+
+
+def _consent_in(folder: Path) -> Consent:
+    """An app's node may have no site.toml. Its rules are then in its node config, and hold whatever is approved."""
+    if _site_file(folder).exists() or not Ledger(folder).path.exists():
+        return Consent.of(_site_file(folder))
+    return Consent(DeployedSite(name=folder.resolve().name, state=folder), folder, provisioned=False)
 
 
 def _site_file(folder: Path) -> Path:

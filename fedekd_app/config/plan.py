@@ -1,7 +1,7 @@
 """The part of the settings that a plug-in has too."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
@@ -116,6 +116,11 @@ class Plan(Section):
         return False
 
     @property
+    def site_names(self) -> list[str]:
+        """Empty where any site may join."""
+        return []
+
+    @property
     def is_benchmark(self) -> bool:
         return False
 
@@ -136,3 +141,10 @@ class Plan(Section):
         decisive = {key: value for key, value in flat if not key.startswith(_OPERATIONAL) and (key, value) not in unset}
         columns = {"task.categorical": list(self.task.categorical), "task.scale": sorted(self.task.scale)}
         return without_implied(decisive | columns)
+
+
+class PluginPlan(Plan):
+    """For sites whose data and models are a user's own app's."""
+
+    #: None in a run that release 0.2 began, whose sites hold out no rows and read no training key of a config.
+    plugin_version: Annotated[Literal[3] | None, IF_SET] = None

@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import model_validator
 
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Count, Delta, Epsilon, Names, Privacy, Section
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import RefusedError
@@ -31,20 +32,32 @@ class Policy(Section):
             raise ValueError("submitted-code: such code could ignore every other rule, so give no other")
         return self
 
-    def check(self, settings: Settings) -> None:
+    def check(self, plan: Plan) -> None:
         """The rules that a plan alone can break."""
-        task, privacy, peers = settings.task, settings.privacy, len(settings.site_names) - 1
-        self.check_names("methods", [settings.method])
+        privacy = plan.privacy
+        self.check_names("methods", [plan.method])
+        self._check_settings(plan) if isinstance(plan, Settings) else self._check_app(plan)
+        if self.secure_sum and not privacy.secure_sum:
+            raise broken("secure-sum", "the plan lacks privacy.secure-sum")
+        if self.max_epsilon and not privacy.epsilon:
+            raise broken("max-epsilon", "the plan lacks privacy.epsilon")
+
+    def _check_settings(self, settings: Settings) -> None:
+        task, peers = settings.task, len(settings.site_names) - 1
         self.check_names("columns", task.columns)
         # Labels are in the target's column or else in one for each class, and the reader says which.
         if not task.classes or self._others("targets", task.classes):
             self.check_names("targets", [task.target_name])
         if peers < (self.min_peers or 0):
             raise broken("min-peers", f"the plan has {peers} other site(s)")
-        if self.secure_sum and not privacy.secure_sum:
-            raise broken("secure-sum", "the plan lacks privacy.secure-sum")
-        if self.max_epsilon and not privacy.epsilon:
-            raise broken("max-epsilon", "the plan lacks privacy.epsilon")
+
+    def _check_app(self, plan: Plan) -> None:
+        """A rule that cannot be checked is not kept."""
+        for rule in ("columns", "targets"):
+            if getattr(self, rule) is not None:
+                raise broken(rule, "the app's own code reads the data, so its plan names no columns")
+        if self.min_peers and not plan.privacy.secure_sum:
+            raise broken("min-peers", "the app's plan names no sites, so only privacy.secure-sum can count them")
 
     def check_names(self, rule: str, asked: Iterable[str]) -> None:
         if others := self._others(rule, asked):

@@ -27,10 +27,6 @@ if TYPE_CHECKING:
 
 def publish(home: Path, name: str, plan: Plan, outcome: Outcome, trained: int) -> None:
     """For a site whose models and samples are its own code's. `trained` counts its training samples."""
-    scored = outcome.test or outcome.validation
-    if scored and plan.task.has_classes and not plan.task.classes:
-        classes = tuple(map(str, range(scored.outputs["final"].shape[1])))
-        plan = plan.model_copy(update={"task": plan.task.model_copy(update={"classes": classes})})
     export.export(home / "model", name, plan, outcome.predictor, export.Origin())
     _publish(
         home,

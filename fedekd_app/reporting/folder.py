@@ -14,6 +14,7 @@ from filelock import Timeout
 
 from fedekd_app.config.defaults import migrated
 from fedekd_app.config.loading import validate
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import DamagedStateError, FedeKDError, InTheWayError
 from fedekd_app.reporting import layout
@@ -126,7 +127,7 @@ class RunFolder:
         found = dict.fromkeys([*named, *(path for folder in self._folders() for path in recorded(folder))])
         return sorted(found, key=lambda path: path == self.path / "settings.json")
 
-    def check_free(self, settings: Settings, *, simulated: bool, overwrite: bool) -> None:
+    def check_free(self, settings: Plan, *, simulated: bool, overwrite: bool) -> None:
         """Raise unless a new run can be written here and lose nothing that it was not told to replace."""
         for sign, kind in (("study.json", "a study"), ("verdict.json", "a site's results")):
             if is_ours(self.path / sign):
@@ -170,7 +171,7 @@ class RunFolder:
         with self.claimed():
             return self.to_resume().settings()
 
-    def check_resumable(self, settings: Settings, *, simulated: bool) -> None:
+    def check_resumable(self, settings: Plan, *, simulated: bool) -> None:
         refuse_obstacles(self.path, *layout.run(settings.site_names, homes=simulated, state=False))
         self.rounds()
 

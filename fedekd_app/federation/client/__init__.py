@@ -1,6 +1,7 @@
 """The ClientApp. Its imports wait for a message, inside the guard that keeps their errors at home."""
 
 import os
+from pathlib import Path
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
@@ -17,8 +18,14 @@ def handle(message: Message, context: Context) -> Message:
     return answer(message, context)
 
 
+def site_file(context: Context) -> Path | None:
+    """A real node's site.toml."""
+    file = context.node_config.get("site") or os.environ.get("FEDEKD_SITE")
+    return Path(str(file)) if file else None
+
+
 def answer(message: Message, context: Context, bundle: bytes | None = None) -> Message:
-    file = str(context.node_config.get("site") or os.environ.get("FEDEKD_SITE", ""))
+    file = site_file(context)
     outbox = Outbox(message, console=bool(file))
 
     def work() -> Reply:

@@ -1,17 +1,16 @@
-"""From a message and a node's own config to a site's answer."""
+"""Which site a node is, where settings supply its data and models: a simulated one, or that of a site.toml."""
 
 import hashlib
 import json
 import logging
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from flwr.app import MessageType
 
-from fedekd_app.config.loading import load_site, received, settings_at, validate
+from fedekd_app.config.loading import received, settings_at, validate
 from fedekd_app.config.policy import broken
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
@@ -19,53 +18,38 @@ from fedekd_app.errors import OutsiderError, SettingsError
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN, is_small
 from fedekd_app.federation.allowlist import CONFIG
 from fedekd_app.federation.client.bundle import foreign_code
+from fedekd_app.federation.client.dispatcher import dispatch
 from fedekd_app.federation.client.egress import Outbox, Reply
-from fedekd_app.federation.client.replies import Protected, update
 from fedekd_app.federation.simulated import is_simulated
 from fedekd_app.federation.wire import CENSUS, Request
-from fedekd_app.methods.registry import protects_updates
-from fedekd_app.privacy.peers import Keyring
+from fedekd_app.privacy.release import Releases
 from fedekd_app.site.configured.configured_site import ConfiguredSite
-from fedekd_app.site.governance.consent import Consent, hash_of, terms_of
+from fedekd_app.site.governance.consent import Consent, hash_of
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.shared_model import first_broadcast
-from fedekd_app.site.store import locked
-
-_SITES_OWN_FOLDERS = ("cache", "flwr", "plans")
+from fedekd_app.storage.tensorfile import Tensors
 
 
-def serve(outbox: Outbox, node: Mapping[str, Any], file: str | None, bundle: bytes | None = None) -> Reply:
+def serve(outbox: Outbox, node: Mapping[str, Any], file: Path | None, bundle: bytes | None = None) -> Reply:
     """`file` is a deployed site's site.toml, and `bundle` the app that was submitted, where that is not what runs."""
-    message = outbox.request
     if not file and not is_simulated(node):
         raise SettingsError("this node has no site.toml: start it with `fedekd site`, or set FEDEKD_SITE")
-    consent = _consent(outbox, Path(file), bundle) if file else None
-    if CENSUS in message.content.config_records.get(CONFIG, {}):
+    consent = _consent(outbox, file, bundle) if file else None
+    if CENSUS in outbox.request.content.config_records.get(CONFIG, {}):
         return Reply({"num-nodes": int(node.get("num-partitions", 0))})
-    request = Request.of(message)
-    site = _deployed(outbox, request, consent) if consent else _simulated(outbox, request, int(node["partition-id"]))
-    settings = site.settings
-    torch.set_num_threads(settings.runtime.threads)
-    with outbox.logging(), locked(site.home / "state"):
-        protected = None
-        if protects_updates(settings):
-            simulated = partial(Keyring.simulated, site.name, settings.site_names)
-            keyring = partial(Keyring.provisioned, Path(file).parent) if file else simulated
-            protected = Protected(site.releases(outbox.about["plan"]), keyring, consent)
-        if message.metadata.message_type == MessageType.QUERY:
-            if consent:
-                consent.ledger.verified()
-            if protected:
-                protected.check(settings)
-            site.join(accepted := request.accepted_from(site.name), request.weights(message), request.encoder)
-            if protected and not accepted:
-                protected.releases.begin(first_broadcast(settings, site.width, pretrained=False))
-            return _introduction(site)
-        site.check_patients()
-        if protected and request.cohort:
-            return protected.masked(request)
-        participant = site.participant(lambda outcome: _publish(site, outcome))
-        return protected.update(participant, message) if protected else update(participant, message)
+    request = Request.of(outbox.request)
+    if file and consent:
+        return _deployed(outbox, request, consent, file.parent)
+    return _simulated(outbox, request, int(node["partition-id"]))
+
+
+def _consent(outbox: Outbox, file: Path, bundle: bytes | None) -> Consent:
+    consent = Consent.of(file)
+    outbox.name, outbox.ledger = consent.site.name, consent.ledger
+    if bundle is not None and (other := foreign_code(bundle)):
+        outbox.about["submitted_code"] = {"sha256": hashlib.sha256(bundle).hexdigest(), "differs_in": other}
+        raise broken("submitted-code", f"the submitted app is not the installed release, going by {other!r}")
+    return consent
 
 
 @lru_cache(maxsize=8)
@@ -73,17 +57,15 @@ def _settings(plan: str) -> Settings:
     return validate(Settings, json.loads(plan))
 
 
-def _simulated(outbox: Outbox, request: Request, partition: int) -> ConfiguredSite:
+def _simulated(outbox: Outbox, request: Request, partition: int) -> Reply:
     settings, places = _settings(request.plan), json.loads(request.simulation)
     if partition >= len(settings.site_names):
         raise OutsiderError
     name = outbox.name = settings.site_names[partition]
-    home = outbox.home = Path(places["sites"]) / name
-    _note_plan(outbox, request, settings)
     # A benchmark is public, so its class counts are no secret.
-    own = settings.sites.get(name, Site(share_class_counts=True))
+    own, home = settings.sites.get(name, Site(share_class_counts=True)), Path(places["sites"]) / name
     twins = Path(places["twins"]) if places.get("twins") else None
-    return ConfiguredSite(
+    site = ConfiguredSite(
         name,
         request.experiment,
         settings,
@@ -93,36 +75,42 @@ def _simulated(outbox: Outbox, request: Request, partition: int) -> ConfiguredSi
         twins=twins,
         precision=request.precision_at(name),
     )
+    return dispatch(outbox, request, settings, home, lambda: _Host(site, settings))
 
 
-def _consent(outbox: Outbox, file: Path, bundle: bytes | None) -> Consent:
-    """site.toml is read for every message, so a changed rule holds from the next one."""
-    consent = Consent(load_site(file), file.absolute().parent if file.name == "site.toml" else file.absolute())
-    outbox.name, outbox.ledger = consent.site.name, consent.ledger
-    if bundle is not None and (other := foreign_code(bundle)):
-        outbox.about["submitted_code"] = {"sha256": hashlib.sha256(bundle).hexdigest(), "differs_in": other}
-        raise broken("submitted-code", f"the submitted app is not the installed release, going by {other!r}")
-    return consent
-
-
-def _deployed(outbox: Outbox, request: Request, consent: Consent) -> ConfiguredSite:
-    if request.experiment.lower() in _SITES_OWN_FOLDERS:
-        raise SettingsError(f"an experiment cannot be called {request.experiment}")
+def _deployed(outbox: Outbox, request: Request, consent: Consent, keys: Path) -> Reply:
     own, proposed = consent.site, received(json.loads(request.plan))
-    home = outbox.home = own.state / request.experiment
-    _note_plan(outbox, request, proposed)
-    settings = settings_at(own, proposed)
-    outbox.about["approved_by"] = consent.given(proposed)
-    outbox.withholds = bool(settings.privacy.epsilon)
-    cache, precision = own.state / "cache", request.precision_at(own.name)
-    return ConfiguredSite(
-        own.name, request.experiment, settings, own, home, cache, True, precision=precision, policy=consent.policy
-    )
+    home, cache, precision = own.state / request.experiment, own.state / "cache", request.precision_at(own.name)
+
+    def host() -> _Host:
+        given = (own.name, request.experiment, settings_at(own, proposed), own, home, cache)
+        return _Host(ConfiguredSite(*given, deployed=True, precision=precision, policy=consent.policy), proposed)
+
+    return dispatch(outbox, request, proposed, home, host, consent=consent, keys=keys)
 
 
-def _note_plan(outbox: Outbox, request: Request, settings: Settings) -> None:
-    outbox.about |= {"experiment": request.experiment, "plan": hash_of(settings)}
-    outbox.terms = terms_of(settings)
+class _Host:
+    def __init__(self, site: ConfiguredSite, proposed: Settings) -> None:
+        self.site, self.plan, self._proposed = site, site.settings, proposed
+        self.check_patients, self.participant = site.check_patients, site.participant
+        torch.set_num_threads(self.plan.runtime.threads)
+
+    def first_broadcast(self) -> Tensors:
+        return first_broadcast(self.plan, self.site.width, pretrained=False)
+
+    def join(self, accepted: int, initial: Tensors, encoder: str) -> Reply:
+        self.site.join(accepted, initial, encoder)
+        return _introduction(self.site)
+
+    def releases(self) -> Releases:
+        return self.site.releases(hash_of(self._proposed))
+
+    def publish(self, outcome: Outcome) -> None:
+        """A study's cells, which share twins, keep their scores only."""
+        if self.site.twins is None:
+            from fedekd_app.federation.publication import publish_configured
+
+            publish_configured(self.site, outcome)
 
 
 def _introduction(site: ConfiguredSite) -> Reply:
@@ -142,13 +130,3 @@ def _introduction(site: ConfiguredSite) -> Reply:
         class_counts=counts,
         encoder=site.data.encoder,
     )
-
-
-def _publish(site: ConfiguredSite, outcome: Outcome) -> None:
-    """A study's cells, which share twins, keep their scores only."""
-    if site.settings.privacy.epsilon:
-        outcome.metrics["epsilon"] = site.releases().epsilon() if protects_updates(site.settings) else 0.0
-    if site.twins is None:
-        from fedekd_app.federation.publication import publish_configured
-
-        publish_configured(site, outcome)

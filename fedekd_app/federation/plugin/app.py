@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -12,6 +12,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
@@ -20,10 +21,10 @@ from torch.utils.data import DataLoader
 
 from fedekd_app import invocation
 from fedekd_app.config.catalogue import METHODS
+from fedekd_app.config.plan import PluginPlan
 from fedekd_app.errors import DataError, ModelError, SettingsError
 from fedekd_app.federation.allowlist import MOST_OWN_METRICS, OWN_NAME
-from fedekd_app.federation.plugin.app_plan import PluginPlan
-from fedekd_app.federation.plugin.holdout import Dealer, IndivisibleError
+from fedekd_app.federation.plugin.holdout import Dealer, Fit, IndivisibleError, with_patients
 from fedekd_app.invocation import SIGMOID, SOFTMAX, Ending, Inputs
 from fedekd_app.methods.registry import method_for
 from fedekd_app.models.build import check_outputs
@@ -55,6 +56,8 @@ class Given:
     loss: Loss | None
     metrics: OwnMetrics | None
     batch_keys: BatchKeys | None
+    #: By loader: the patient of each sample in its data set.
+    patients: Mapping[str, Sequence[Any]]
 
 
 class App:
@@ -78,37 +81,52 @@ class App:
             self.outputs = check_outputs(private, "the private model", self.inputs, shared)
         self.ending, self.proxy_ending = (self._marked(m) if plan.task.has_classes else None for m in (private, proxy))
         self.rule = TargetRule(plan.task, self.outputs)
-        self.samples = {
+        samples = {
             split: LoaderSamples(loader, split, device, reader, None if split == "unlabelled" else self.rule)
             for split, loader in given.loaders.items()
         }
-        #: The rows of the training set that serve for validation.
-        self.held: list[int] = []
-        #: Why it has none, if it would need some.
+        #: The folds of a cross-validation, if any, and last the fit that is exported.
+        self.fits = [Fit(samples)]
+        #: Why no rows are held out, if some would be needed.
         self._indivisible = ""
-        self.plan = plan.model_copy(update={"task": plan.task.for_outputs(self.outputs)})
+        task = plan.task.for_outputs(self.outputs)
+        if task.has_classes and not task.classes:
+            task = task.model_copy(update={"classes": tuple(map(str, range(self.outputs)))})
+        self.plan = plan.model_copy(update={"task": task})
         self.method = method_for(self.plan)
         shares_proxy = self.method.payload().down == "proxy"
         #: The proxy's frozen parameters that the server leaves out.
         self.kept = {key: value for key, value in frozen_in(proxy).items() if shares_proxy and key not in broadcast}
 
-    def hold_out(self, dealer: Dealer) -> None:
+    @property
+    def samples(self) -> dict[str, LoaderSamples]:
+        """The exported fit's."""
+        return self.fits[-1].samples
+
+    def divide(self, dealer: Dealer) -> None:
         """A verdict needs test samples, and choices need others. A second loader is the test, whatever its name."""
-        samples, personalize = self.samples, self.plan.personalize
-        if {"validation", "test"} <= samples.keys():
+        samples, ids, personalize = self.samples, self.given.patients, self.plan.personalize
+        own = Fit({split: samples[split] for split in samples if split in ("train", "unlabelled")})
+        own.patients.update({"train": np.asarray(ids["train"])} if "train" in ids else {})
+        if count := self.plan.cross_validation:
+            try:
+                folds = dealer.folds(samples["train"], count, validated=self.method.trains_with_validation)
+            except IndivisibleError as error:
+                raise DataError(f"folds: no rows can be held out of the training loader, since {error}") from None
+            self.fits = [own | fold for fold in folds]
             return
+        roles = {split: split for split in samples if split in ("validation", "test")}
         try:
-            found = dealer.hold_out(samples["train"])
+            if len(roles) < 2:
+                own, roles = own | dealer.hold_out(samples["train"]), dict.fromkeys(roles, "test")
         except IndivisibleError as error:
             self._indivisible = f"no rows can be held out of the training loader, since {error}"
             if "validation" not in samples and personalize.blend is None:
                 unblended = personalize.model_copy(update={"blend": False})
                 self.plan = self.plan.model_copy(update={"personalize": unblended})
-            return
-        if "validation" in samples:
-            samples["test"] = replace(samples["validation"], split="test")
-        samples |= {"train": found.train, "validation": found.validation}
-        self.held = found.rows
+        for split, role in roles.items():
+            own |= with_patients(role, replace(samples[split], split=role), ids.get(split))
+        self.fits = [own]
 
     @property
     def batch_size(self) -> int | None:
@@ -192,7 +210,7 @@ class App:
 
     def check(self, frozen: str) -> None:
         """At the handshake. `frozen` is the fingerprint of the parameters that the server leaves out."""
-        for split, samples in self.samples.items():
+        for split, samples in self.fits[0].samples.items():
             check_outputs(
                 self.given.private, f"the private model, on the {split} loader,", _first_inputs(samples), self.outputs
             )
@@ -202,8 +220,11 @@ class App:
         self._check_optimizer()
 
     def _tell_splits(self) -> None:
-        if self.held:
-            log.info("%d of the training loader's samples are held out for validation", len(self.held))
+        if self.plan.cross_validation:
+            if aside := [split for split in ("validation", "test") if split in self.given.loaders]:
+                log.warning("folds divide the training loader alone, so %s= takes no part", "= or ".join(aside))
+        elif held := self.fits[0].rows.get("validation"):
+            log.info("%d of the training loader's samples are held out for validation", len(held))
         if "test" in self.samples and "test" not in self.given.loaders:
             log.info("the validation loader serves as the test, and is scored only at the end")
         if self._indivisible and "validation" in self.samples:
@@ -215,13 +236,12 @@ class App:
 
     def _check_goal(self) -> None:
         goal, task = self.plan.goal, self.plan.task
-        if goal and "validation" not in self.samples:
+        if goal and "validation" not in self.fits[0].samples:
             raise SettingsError("goal: a threshold is chosen on validation data: pass validation=")
         if goal and not find_spec("scipy"):
             raise SettingsError("goal: choosing a threshold needs scipy")
         try:
-            if goal:
-                task.model_copy(update={"classes": task.classes or tuple(map(str, range(self.outputs)))}).sought(goal)
+            task.sought(goal)
         except ValueError as error:
             raise SettingsError(str(error)) from None
 

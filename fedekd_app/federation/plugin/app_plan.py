@@ -1,16 +1,24 @@
-"""From a script's choices to its run's plan, and from the plan to the settings that the run really used."""
+"""From a script's choices to its run's plan, and from the plan to a result with the settings that were really used."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from fedekd_app.config.defaults import Tree, merge
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import expand, validate
-from fedekd_app.config.plan import Plan
-from fedekd_app.config.sections import IF_SET
-from fedekd_app.errors import SettingsError
+from fedekd_app.config.plan import Plan, PluginPlan
+from fedekd_app.config.settings import Settings
+from fedekd_app.config.site import Site
+from fedekd_app.errors import DamagedStateError, SettingsError
 from fedekd_app.federation.plugin.hyperparameters import training_in
+from fedekd_app.federation.server.progress import Progress
 from fedekd_app.methods.registry import method_for
+from fedekd_app.reporting.run_result import Json, build_result
+from fedekd_app.site.setup import OWN
+from fedekd_app.storage import tensorfile
+from fedekd_app.storage.files import round_files
 
 VERSION = "plugin-version"
 _NEW: Tree = {VERSION: 3}
@@ -23,11 +31,6 @@ _OPTIMIZERS = ("optimizer", "lr", "momentum", "weight-decay", "schedule")
 _RUNTIME = ("precision", "compile")
 
 
-class PluginPlan(Plan):
-    #: None in a run that release 0.2 began, whose sites hold out no rows and read no training key of a config.
-    plugin_version: Annotated[Literal[3] | None, IF_SET] = None
-
-
 def plan_of(chosen: Tree, train_config: Mapping[str, Any]) -> PluginPlan:
     plan, asked = validate(PluginPlan, merge(_NEW, chosen)), training_in(train_config)
     own = plan.train.model_dump()
@@ -37,6 +40,13 @@ def plan_of(chosen: Tree, train_config: Mapping[str, Any]) -> PluginPlan:
             f"train.{name} is {own[name]} in settings=, and {asked[name]} in train_config: give it once"
         )
     return validate(PluginPlan, merge(_NEW, chosen, {"train": asked}))
+
+
+def began_with(out: Path) -> Json:
+    """The settings in a run's newest checkpoint. If there is no sound one, the resume will say so."""
+    with suppress(DamagedStateError, IndexError, KeyError):
+        return dict(tensorfile.load([*round_files(out / "checkpoints").values()][-1])[1]["settings"])
+    return {}
 
 
 def as_begun(chosen: Tree, stored: Mapping[str, Any]) -> PluginPlan:
@@ -61,7 +71,18 @@ def idle_in(chosen: Tree) -> list[str]:
     return [f"runtime.{key}" for key in chosen.get("runtime", {}) if key not in _RUNTIME]
 
 
-def used(plan: Plan, sites: Mapping[str, Mapping[str, Any]]) -> Tree:
+def result_of(plan: Plan, progress: Progress, rounds: list[Json], error: str | None = None) -> Json:
+    sites, closed = progress.introductions, progress.closed
+    # Unchecked, since the app and not the plan has the data and the models.
+    settings = Settings.model_construct(**dict(plan), sites=dict.fromkeys(sites, Site()))
+    result = build_result(settings, progress.experiment, sites, closed, rounds, error)
+    for name, metrics in closed.items():
+        if own := {key.removeprefix(OWN): value for key, value in metrics.items() if key.startswith(OWN)}:
+            result["sites"][name]["own_metrics"] = own
+    return result | {"config": _used(plan, sites), "absent": sorted(sites.keys() - closed.keys())}
+
+
+def _used(plan: Plan, sites: Mapping[str, Mapping[str, Any]]) -> Tree:
     """The settings for a run's result. `sites` has what each said at the handshake."""
     tree, method = plan.model_dump(mode="json", exclude={"plugin_version"}), method_for(plan)
     own = sorted(name for name, site in sites.items() if site.get("optimizer") == "own")

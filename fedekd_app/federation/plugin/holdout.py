@@ -1,10 +1,10 @@
-"""Validation rows for an app that has no loader to spare for them: a fifth of its training loader's."""
+"""Rows that are held out of an app's training loader: a fifth for validation, or the folds of a cross-validation."""
 
 import copy
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from fedekd_app.storage import tensorfile
 from fedekd_app.training.generators import drawing
 from fedekd_app.training.loaders import LoaderSamples
 
-_ONE_IN_FIVE = [0, 0, 1, 0, 0]
+_ONE_IN_FIVE, _ONE_IN_FOUR = [0, 0, 1, 0, 0], [0, 1, 0, 0]
 
 log = logging.getLogger("fedekd.site")
 
@@ -31,11 +31,28 @@ class IndivisibleError(DataError):
 
 
 @dataclass(frozen=True)
-class HoldOut:
-    train: LoaderSamples
-    validation: LoaderSamples
-    #: The validation samples' places in the data set.
-    rows: list[int]
+class Fit:
+    """One division of a site's samples. Cross-validation has one for each fold, and a last one that is exported."""
+
+    samples: dict[str, LoaderSamples]
+    #: For each split that came out of the training loader: its samples' places in that data set.
+    rows: dict[str, list[int]] = field(default_factory=dict)
+    #: For each split whose patients are known: each sample's, in the order in which they are scored.
+    patients: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def __or__(self, other: "Fit") -> "Fit":
+        return Fit(self.samples | other.samples, self.rows | other.rows, self.patients | other.patients)
+
+
+def with_patients(split: str, samples: LoaderSamples, ids: Sequence[Any] | None) -> Fit:
+    """A loader that is only scored. To be matched with its patients, it is read in the order of its rows."""
+    if ids is None:
+        return Fit({split: samples})
+    try:
+        rows = _rows_of(samples)
+    except IndivisibleError as error:
+        raise DataError(f"patients= cannot be matched with the {samples.split} loader, since {error}") from None
+    return Fit({split: replace(samples, loader=_over(samples.loader, rows))}, {}, {split: np.asarray(ids)[rows]})
 
 
 @dataclass(frozen=True)
@@ -49,45 +66,79 @@ class Dealer:
     #: Whether each patient is dealt without regard to any other, as ε needs.
     one_by_one: bool
 
-    def hold_out(self, samples: LoaderSamples) -> HoldOut:
-        loader, rows = samples.loader, _rows_of(samples)
-        held = self._stored(rows, lambda: self._deal(samples, rows))
-        if len(held) == len(rows):
-            raise DataError("every patient fell to validation, which leaves none to train on: pass validation=")
-        if not (held or self.one_by_one):
-            raise IndivisibleError("it has too few patients")
-        batches: Any = loader.batch_sampler
-        count = max(1, round(len(batches.sampler) * (1 - len(held) / len(rows))))
-        rest = _Without(batches.sampler, frozenset(held), count)
-        train = replace(
-            samples, loader=_over(loader, rest, drop_last=batches.drop_last and count >= batches.batch_size)
-        )
-        if not held:  # under ε, to refuse would tell of the patients
-            log.warning("no patient fell to validation, so the final model is chosen on its training samples")
-        return HoldOut(train, replace(samples, loader=_over(loader, held or rows), split="validation"), held)
+    def hold_out(self, samples: LoaderSamples) -> Fit:
+        rows = _rows_of(samples)
+        held = self._stored(rows, lambda: {"rows": self._dealer(samples, rows)(_ONE_IN_FIVE) == 1})["rows"]
+        return self._fit(samples, rows, validation=held)
 
-    def _stored(self, rows: list[int], deal: Callable[[], np.ndarray]) -> list[int]:
+    def folds(self, samples: LoaderSamples, count: int, *, validated: bool) -> list[Fit]:
+        """Each patient is tested in one fold. The last fit has them all, less validation rows if it is `validated`."""
+        rows = _rows_of(samples)
+        if not self.one_by_one and (units := len(set(self._ids(rows)))) < 2 * count:
+            raise DataError(f"{units} patients or samples are too few for {count} folds: each needs at least two")
+
+        def deal() -> dict[str, np.ndarray]:
+            dealt, chosen = self._dealer(samples, rows), {}
+            fold = dealt(list(range(count)), "folds")
+            for number in range(count + 1):
+                chosen[f"test-{number}"] = fold == number
+                chosen[f"validation-{number}"] = dealt(_ONE_IN_FOUR, "validation", among=fold != number) == 1
+            return chosen
+
+        held = self._stored(rows, deal)
+        fits = [
+            self._fit(samples, rows, validation=held[f"validation-{k}"], test=held[f"test-{k}"]) for k in range(count)
+        ]
+        return [*fits, self._fit(samples, rows, **({"validation": held[f"validation-{count}"]} if validated else {}))]
+
+    def _fit(self, samples: LoaderSamples, rows: list[int], **held: list[int]) -> Fit:
+        loader, gone = samples.loader, frozenset(itertools.chain(*held.values()))
+        if not (kept := [row for row in rows if row not in gone]):
+            raise DataError("every patient was held out, which leaves none to train on: pass validation=")
+        if not (all(held.values()) or self.one_by_one):
+            raise IndivisibleError("it has too few patients")
+        if held.get("validation") == []:  # under ε, to refuse would tell of the patients
+            log.warning("no patient fell to validation, so the final model is chosen on its training samples")
+        batches: Any = loader.batch_sampler
+        count = max(1, round(len(batches.sampler) * (1 - len(gone) / len(rows))))
+        whole_batches = batches.drop_last and count >= batches.batch_size
+        scored = {split: own or kept for split, own in held.items() if own or split == "validation"}
+        parts = {split: replace(samples, loader=_over(loader, own), split=split) for split, own in scored.items()}
+        train = replace(samples, loader=_over(loader, _Without(batches.sampler, gone, count), drop_last=whole_batches))
+        ids = {} if self.patients is None else scored | {"train": kept}
+        patients = {split: np.asarray(self.patients)[own] for split, own in ids.items()}
+        return Fit({"train": train} | parts, {"train": kept} | held, patients)
+
+    def _stored(self, rows: list[int], deal: Callable[[], dict[str, np.ndarray]]) -> dict[str, list[int]]:
         among = digest([rows, self._ids(rows)])
         if not self.file.exists():
-            tensorfile.save(self.file, {"rows": torch.tensor(rows)[deal()]}, {"among": among}, durable=True)
+            chosen = {key: torch.tensor(rows)[held] for key, held in deal().items()}
+            tensorfile.save(self.file, chosen, {"among": among}, durable=True)
         tensors, note = tensorfile.load(self.file)
         if note["among"] != among:
             raise ForeignStateError(
                 "the training loader's rows or patients= have changed since its validation rows were held out: "
                 "keep them the same, or start again with both validation= and test="
             )
-        return tensors["rows"].tolist()
+        return {key: held.tolist() for key, held in tensors.items()}
 
     def _ids(self, rows: list[int]) -> list[str]:
         return list(map(str, rows if self.patients is None else np.asarray(self.patients)[rows].tolist()))
 
-    def _deal(self, samples: LoaderSamples, rows: list[int]) -> np.ndarray:
-        """Whether each row is held out."""
-        ids = self._ids(rows)
-        if self.one_by_one:
-            return np.array([_ONE_IN_FIVE[derive(self.seed, id) % len(_ONE_IN_FIVE)] for id in ids], bool)
-        dealt = assign_splits(_strata(samples, rows), np.array(ids), _ONE_IN_FIVE, np.random.default_rng(self.seed))
-        return dealt.astype(bool)
+    def _dealer(self, samples: LoaderSamples, rows: list[int]) -> Callable[..., np.ndarray]:
+        ids, rng = np.array(self._ids(rows)), np.random.default_rng(self.seed)
+        strata = np.zeros(len(rows)) if self.one_by_one else _strata(samples, rows)
+
+        def dealt(pattern: list[int], *purpose: str, among: np.ndarray | slice = slice(None)) -> np.ndarray:
+            """Each row's lot from the pattern, and 0 for those that take no part."""
+            lots = np.zeros(len(rows), int)
+            if self.one_by_one:
+                lots[among] = [pattern[derive(self.seed, id, *purpose) % len(pattern)] for id in ids[among].tolist()]
+            else:
+                lots[among] = assign_splits(strata[among], ids[among], pattern, rng)
+            return lots
+
+        return dealt
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """FedeKD as a strategy for other people's Flower apps."""
 
 import copy
-import time
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,21 +16,25 @@ from torch import nn
 from fedekd_app.config.defaults import Tree, merge
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import expand, normalise
+from fedekd_app.config.plan import Plan, PluginPlan
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import METRICS
-from fedekd_app.federation.internals import end_with_the_cause
+from fedekd_app.federation.internals import end_with_the_cause, is_simulation
 from fedekd_app.federation.plugin import app_plan
 from fedekd_app.federation.plugin.hyperparameters import check_closing, name_of, training_in
-from fedekd_app.federation.plugin.recorder import Recording, began_with, tell_outcome
-from fedekd_app.federation.server.progress import SiteMetrics
+from fedekd_app.federation.server.driver import Driver
+from fedekd_app.federation.server.progress import Progress, SiteMetrics
 from fedekd_app.federation.server.protected import ProtectedStrategy
 from fedekd_app.federation.server.round_strategy import Exchange, Quorum, weighted_means
 from fedekd_app.federation.wire import to_record, to_tensors
 from fedekd_app.methods.registry import method_for, protects_updates
 from fedekd_app.models.frozen import fingerprint, frozen_in
 from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.reporting.pages import if_drawable
+from fedekd_app.reporting.run_result import describe_result
+from fedekd_app.site.fold_packs import pack, unpack
 from fedekd_app.site.setup import OWN
 from fedekd_app.site.updates import floats, integers
 from fedekd_app.storage.tensorfile import Tensors
@@ -118,8 +123,6 @@ class FedeKD(ProtectedStrategy):
         if not 0 <= fraction_evaluate <= 1 or min(min_train_nodes, min_available_nodes, min_replies) < 1:
             raise SettingsError("fraction_evaluate must be from 0 to 1, and every minimum at least 1")
         plan = app_plan.plan_of(self._chosen, {})
-        if plan.cross_validation:
-            raise SettingsError("folds: your own loaders decide the splits, so cross-validation needs `fedekd run`")
         if plan.privacy.secure_sum and plan.federation.fraction < 1:
             raise SettingsError("fraction_train: under privacy.secure-sum, sums over changing sites reveal them")
         protects_updates(plan)  # refuses a method that cannot be protected
@@ -133,13 +136,10 @@ class FedeKD(ProtectedStrategy):
         to_start = max(min_available_nodes, min_evaluate_nodes, to_sample)
         self._reset(plan, Quorum(None, to_start, to_sample, to_aggregate))
 
-    def _reset(self, plan: app_plan.PluginPlan, quorum: Quorum, grid: Grid | None = None) -> None:
+    def _reset(self, plan: PluginPlan, quorum: Quorum, grid: Grid | None = None) -> None:
         super().__init__(grid, plan, quorum)
         self._reads_config = bool(plan.plugin_version)
         self._frozen: Tensors = {}
-        self._recording: Recording | None = None
-        #: When the round under way began. Flower's loop also visits rounds that a resume or an early stop skips.
-        self._began: float | None = None
 
     @property
     def site_results(self) -> dict[str, dict[str, float]]:
@@ -153,7 +153,9 @@ class FedeKD(ProtectedStrategy):
 
     def with_counters(self, arrays: ArrayRecord) -> ArrayRecord:
         """Put the proxy's integer buffers back beside its weights. `start` does this; a wrapper's `start` does not."""
-        return ArrayRecord({**arrays, **to_record(self.progress.buffers | self._frozen)})
+        return to_record(
+            unpack(to_tensors(arrays) | self.progress.buffers, self.plan.cross_validation)[-1] | self._frozen
+        )
 
     def start(
         self,
@@ -167,8 +169,9 @@ class FedeKD(ProtectedStrategy):
         *,
         out: str | Path | None = None,
         resume: bool = False,
+        rewind: bool = False,
     ) -> Result:
-        """Flower's own `start`. `evaluate_fn` and the result get the global proxy.
+        """As Flower's own `start`, with checkpoints. `evaluate_fn` and the result get the global proxy.
 
         Parameters
         ----------
@@ -183,15 +186,19 @@ class FedeKD(ProtectedStrategy):
             A folder for a checkpoint after every round, result.json, report.html and the global proxy.
         resume : bool (default: False)
             Go on with the experiment in `out`, instead of starting a new one.
+        rewind : bool (default: False)
+            With `resume`, go on from the round before the last, as a damaged checkpoint needs.
         """
         if resume and not out:
             raise SettingsError("resume: name the interrupted experiment's folder in out=")
+        if rewind and not resume:
+            raise SettingsError("rewind: it goes with resume=True")
         if timeout is None:
             timeout = self.plan.federation.round_timeout
         if num_rounds is None:
             num_rounds = self.plan.rounds if "rounds" in self._chosen else _FLOWERS_DEFAULT_ROUNDS
         self._chosen = merge(self._chosen, {"rounds": num_rounds, "federation": {"round-timeout": timeout}})
-        if out and resume and (begun := began_with(Path(out))) and app_plan.VERSION not in begun:
+        if out and resume and (begun := app_plan.began_with(Path(out))) and app_plan.VERSION not in begun:
             notices.say("release 0.2 began this run, so it keeps its defaults and splits, and reads no train_config")
             self._reset(app_plan.as_begun(self._chosen, begun), self.quorum, grid)
         else:
@@ -199,34 +206,25 @@ class FedeKD(ProtectedStrategy):
             check_closing(self.app_config, evaluate_config or {})
             if unread := [key for key in {**self.app_config, **(evaluate_config or {})} if not self._reads(key)]:
                 notices.say(f"FedeKD does not read {', '.join(unread)}, and leaves that to your handler")
-        weights = self._first_broadcast(initial_arrays)
-
-        def evaluate(round: int, arrays: ArrayRecord) -> MetricRecord | None:
-            fresh = self._began is not None or round == self.progress.round == 0
-            return evaluate_fn(round, self.with_counters(arrays)) if evaluate_fn and fresh else None
-
+        weights, folder = self._first_broadcast(initial_arrays), RunFolder(Path(out).absolute()) if out else None
+        workers = os.cpu_count() if is_simulation(grid) else None
+        driver = Driver(self, folder, partial(app_plan.result_of, self.plan), workers=workers)
+        driver.train_config, driver.evaluate_config = train_config or ConfigRecord(), evaluate_config or ConfigRecord()
+        if evaluate_fn:
+            driver.evaluate_fn = lambda round, arrays: evaluate_fn(round, self.with_counters(arrays))
         with ExitStack() as stack:
-            if out:
-                weights = self._open(stack, RunFolder(Path(out).absolute()), weights, resume=resume)
+            if folder:
+                weights = _open(stack, driver, folder, weights, resume=resume, rewind=rewind)
+            self.summary()
             try:
-                if resume:
-                    self.begin(grid)
-                arrays = to_record(weights)
-                result = super().start(
-                    grid, arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn and evaluate
-                )
-            except FedeKDError as error:
+                result = driver.run(grid, weights)
+            except FederationError:
                 with suppress(FedeKDError):  # the run's own error is the one to tell
-                    if self._recording and not self._recording.folder.completed:
-                        self._recording.end(self.progress, str(error))
+                    _report(folder)
                 raise
-            if recording := self._recording:
-                weights = to_tensors(result.arrays) or weights
-                self.save_proxy(recording.folder.proxy, weights)
-                recording.checkpoints.save(weights, self.progress)
-                recording.end(self.progress)
-        tell_outcome(self.plan, self.progress)
-        result.arrays = self.with_counters(result.arrays or arrays)
+            _report(folder)
+        _tell_outcome(self.plan, self.progress)
+        result.arrays = self.with_counters(result.arrays)
         return result
 
     def _plan_by(self, chosen: Tree, train_config: Mapping[str, Any], grid: Grid | None) -> None:
@@ -250,20 +248,9 @@ class FedeKD(ProtectedStrategy):
         else:
             weights = to_tensors(initial)
         self.initial = method.first_broadcast(weights)
-        self.progress.buffers = integers(self.initial)
-        return floats(self.initial)
-
-    def _open(self, stack: ExitStack, folder: RunFolder, weights: Tensors, *, resume: bool) -> Tensors:
-        """Returns the weights to go on from."""
-        if resume:
-            folder.check_started()
-        stack.enter_context(folder.claimed())
-        self._recording = Recording(folder, self.plan)
-        if resume:
-            weights, self.progress = self._recording.resume()
-        else:
-            self._recording.begin(weights, self.progress)
-        return weights
+        packed = pack([self.initial] * (self.plan.cross_validation + 1))
+        self.progress.buffers = integers(packed)
+        return floats(packed)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -274,28 +261,25 @@ class FedeKD(ProtectedStrategy):
             )
         if not self._grid and protects_updates(self.plan):
             raise SettingsError("privacy: a wrapper would alter masked or noised updates, so call FedeKD's own start")
+        if not self._grid and self.plan.cross_validation:
+            raise SettingsError("folds: a wrapper knows of one model only, so call FedeKD's own start")
         if not (self._grid or self.roster.nodes):
             self._plan_by(merge(app_plan.UNDER_A_WRAPPER, self._chosen), config, None)
         if self._reads_config:
             self.app_config |= config  # a subclass may change it from round to round
-        if self.stopped or (self._grid and server_round <= self.progress.round):
-            self._began, self.exchange = None, Exchange()
+        if self.stopped:  # a wrapper's loop goes on to the last round all the same
+            self.exchange = Exchange()
             return []
-        messages = super().configure_train(server_round, arrays, config, grid)
-        self._began = time.perf_counter()
-        return messages
+        return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if self._began is None:
+        if self.stopped:
             return None, None
         arrays, _ = super().aggregate_train(server_round, replies)
-        if recording := self._recording:
-            recording.folder.log_round(self.exchange.row(server_round, time.perf_counter() - self._began))
-            recording.checkpoints.save(to_tensors(arrays) if arrays else self.exchange.weights, self.progress)
-        if self.stopped:
-            notices.say(f"stopping after round {server_round}: {self.plan.patience} round(s) brought no better score")
+        if self.stopped and not self._grid:
+            notices.say(self.why_stopped)
         return arrays, _summarised(self._summaries[0], self.exchange.metrics)
 
     def configure_evaluate(
@@ -309,16 +293,52 @@ class FedeKD(ProtectedStrategy):
         if server_round < self.plan.rounds:
             return None
         super().aggregate_evaluate(server_round, replies)
-        closed, left_out = self.progress.closed, self.exchange.left_out
-        absent = sorted(self.progress.introductions.keys() - closed.keys())
-        causes = "; ".join(f"{name} {left_out.get(name, 'is offline')}" for name in absent)
-        if not closed:
-            raise FederationError(f"no site has its final model: {causes}")
-        if absent:
-            notices.warn(f"not every site has its final model: {causes}")
         if not self._grid:
-            tell_outcome(self.plan, self.progress)
-        return _summarised(self._summaries[1], closed)
+            self.check_closed()
+            _tell_outcome(self.plan, self.progress)
+        return _summarised(self._summaries[1], self.progress.closed)
+
+
+def _open(
+    stack: ExitStack, driver: Driver, folder: RunFolder, weights: Tensors, *, resume: bool, rewind: bool
+) -> Tensors:
+    """Returns the weights to go on from."""
+    if resume:
+        folder.check_started()
+    stack.enter_context(folder.claimed())
+    if resume:
+        folder.check_resumable(driver.strategy.plan, simulated=False)
+        return driver.resume(rewind=rewind)
+    if folder.holds_work:
+        raise FedeKDError(f"{folder.path} already holds a run: choose another out=, or pass resume=True")
+    folder.check_free(driver.strategy.plan, simulated=False, overwrite=False)
+    folder.discard(folder.files())
+    driver.checkpoint(weights)
+    return weights
+
+
+def _report(folder: RunFolder | None) -> None:
+    if not folder:
+        return
+    with if_drawable(folder.path, notices.warn):
+        from fedekd_app.reporting.pages.run_report import write_run_report
+
+        write_run_report(folder.path)
+        notices.say(f"results are in {folder.path}; open report.html")
+
+
+def _tell_outcome(plan: Plan, progress: Progress) -> None:
+    closed = progress.closed
+    untested = sorted(name for name, site in closed.items() if "num-examples" in site and "num-test" not in site)
+    if len(untested) < len(closed):
+        notices.say(describe_result(app_plan.result_of(plan, progress, [])))
+    if untested:
+        notices.warn(f"without test samples there is no verdict at {', '.join(untested)}: pass test= to `respond`")
+    shared = {"proxy": "the shared proxy", "model": "the shared model"}.get(method_for(plan).payload().down)
+    notices.say(
+        f"the arrays that `start` returns are {shared or 'what the sites shared'}. Each site's own final model stays "
+        f"on its machine, in STATE/{progress.experiment}/NAME/model: its log has the path, and `load_model` opens it"
+    )
 
 
 def _summarised(summarise: Summarise | None, sites: SiteMetrics) -> MetricRecord | None:

@@ -6,9 +6,12 @@ import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from fedekd_app.config.defaults import Tree
 from fedekd_app.config.deployment import DeployedSite
+from fedekd_app.config.loading import load_site, received, validate
+from fedekd_app.config.plan import Plan, PluginPlan
 from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.config.settings import Settings
@@ -23,13 +26,13 @@ _ROUNDING = 1 + 1e-9
 _HASH = re.compile(r"[0-9a-f]{32}")
 
 
-def terms_of(settings: Settings) -> dict[str, Any]:
+def terms_of(settings: Plan) -> dict[str, Any]:
     """What a site agrees to: every setting that decides the result, apart from how each machine computes it."""
     decisive = {key: value for key, value in settings.identity().items() if not key.startswith("runtime.")}
     return {key: value for key, value in decisive.items() if value is not None}
 
 
-def hash_of(settings: Settings) -> str:
+def hash_of(settings: Plan) -> str:
     return hashlib.sha256(json.dumps(terms_of(settings), sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -37,12 +40,18 @@ def is_hash(text: str) -> bool:
     return bool(_HASH.fullmatch(text))
 
 
-def imports_of(settings: Settings, site: DeployedSite) -> list[str]:
+def imports_of(plan: Plan, site: DeployedSite) -> list[str]:
     """The names that the plan, and not the site, would have it import or fetch code by."""
-    model = settings.model
-    private = None if site.model else settings.private_model(site.name)
-    named = (settings.method, settings.gate.energy, model.proxy, model.encoder, private)
+    named: list[str | None] = [plan.method, plan.gate.energy]
+    if isinstance(plan, Settings):
+        named += [plan.model.proxy, plan.model.encoder, None if site.model else plan.private_model(site.name)]
     return [name for name in named if name and ":" in name and name != site.model]
+
+
+def proposed_in(stored: Tree) -> Plan:
+    """The plan in one of `Consent.plans`."""
+    tree = stored["settings"]
+    return received(tree) if "model" in tree else validate(PluginPlan, tree)
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,13 @@ class Consent:
     site: DeployedSite
     #: Where its site.toml is, as `fedekd approve` is to be given it.
     folder: Path = Path()
+    #: False where an app's node has no site.toml, and so only the rules of its node config.
+    provisioned: bool = True
+
+    @classmethod
+    def of(cls, file: Path) -> Self:
+        """site.toml is read for every message, so a changed rule holds from the next one."""
+        return cls(load_site(file), file.absolute().parent if file.name == "site.toml" else file.absolute())
 
     @property
     def policy(self) -> Policy:
@@ -59,12 +75,13 @@ class Consent:
     def ledger(self) -> Ledger:
         return Ledger(self.site.state, durable=True)
 
-    def given(self, settings: Settings) -> str:
+    def given(self, settings: Plan) -> str:
         """Who allowed this plan. An approval waives no rule, but does allow the names that the plan showed."""
         self.policy.check(settings)
         if approver := self._stored(plan := hash_of(settings)).get("approved_by"):
             return str(approver)
-        exposed = len(settings.site_names) >= FEWEST_IN_A_SUM and not settings.privacy.secure_sum
+        too_few_to_sum = 0 < len(settings.site_names) < FEWEST_IN_A_SUM
+        exposed = self.provisioned and not (too_few_to_sum or settings.privacy.secure_sum)
         if self.policy.require_approval or exposed:
             self.propose(settings)
             why = "" if self.policy.require_approval else ", since it has no secure sum"
@@ -84,7 +101,7 @@ class Consent:
             before, after = (epsilon_of(total, delta) for total in (spent, spent + cost))
             raise broken("max-epsilon", f"it would take this site's ε from {before:.3g} to {after:.3g}, past {most:g}")
 
-    def propose(self, settings: Settings) -> None:
+    def propose(self, settings: Plan) -> None:
         """Keep the plan for `approve` to show."""
         if not self._file(plan := hash_of(settings)).exists():
             if sum(not stored["approved_by"] for stored in self.plans().values()) >= _MOST_WAITING:
@@ -96,7 +113,7 @@ class Consent:
         files = sorted(self._file("").parent.glob("*.json"), key=lambda path: path.stat().st_mtime)
         return {path.stem: self._stored(path.stem) for path in files if is_hash(path.stem)}
 
-    def approve(self, settings: Settings, by: str) -> None:
+    def approve(self, settings: Plan, by: str) -> None:
         self.policy.check(settings)
         self.ledger.append({"type": "approval", "plan": hash_of(settings), "by": by, "terms": terms_of(settings)})
         self._store(settings, by)
@@ -114,7 +131,7 @@ class Consent:
     def _stored(self, plan: str) -> dict[str, Any]:
         return read_versioned(self._file(plan), FORMAT_VERSION) if self._file(plan).exists() else {}
 
-    def _store(self, settings: Settings, approver: str | None) -> None:
+    def _store(self, settings: Plan, approver: str | None) -> None:
         self.site.state.mkdir(mode=0o700, parents=True, exist_ok=True)
         stored = {"format_version": FORMAT_VERSION, "approved_by": approver}
         write_json(self._file(hash_of(settings)), stored | {"settings": settings.model_dump(mode="json")}, replacing)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import validate
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import Settings
 from fedekd_app.methods.registry import method_for
 from fedekd_app.site.governance.consent import imports_of, terms_of
@@ -13,19 +14,18 @@ from fedekd_app.site.governance.consent import imports_of, terms_of
 _TOLD = ("method", "rounds", "folds", "task.", "model.", "sites", "privacy.", "data.name")
 
 
-def describe(settings: Settings, site: DeployedSite) -> Iterator[tuple[str, str]]:
-    task, model, privacy = settings.task, settings.model, settings.privacy
-    yield "Sites", _quoted(settings.site_names)
+def describe(settings: Plan, site: DeployedSite) -> Iterator[tuple[str, str]]:
+    privacy = settings.privacy
+    yield "Sites", _quoted(settings.site_names) or "any that the coordinator admits"
     folds = f", in {settings.folds}-fold cross-validation" * (settings.folds > 1)
     yield "Method", f"{settings.method!r}, for {settings.rounds} round(s){folds}"
-    yield "Predicts", f"{task.target_name!r}, as {task.in_words}"
-    source = f" of the public benchmark {settings.data.name!r}" if settings.data.name else ""
-    inputs = (
-        f"images at {task.image[2]}×{task.image[1]} pixels" if task.image else f"the columns {_quoted(task.columns)}"
-    )
-    yield "From", inputs + source
-    yield "Models", f"{site.model or settings.private_model(site.name)!r} at this site, and the proxy {model.proxy!r}"
-    yield "Encoder", f"{model.encoder!r}, which is frozen and never travels" if model.encoder else "none"
+    if isinstance(settings, Settings):
+        yield from _data_and_models(settings, site)
+    else:
+        yield (
+            "Data and models",
+            "whatever the app's own code reads and builds here, with any metrics of its own: read it",
+        )
     yield "Imports", _quoted(imports_of(settings, site)) or "nothing"
     yield "Each round sends", _update(settings)
     seen = "only the sum over three sites or more" if privacy.secure_sum else "this site's update on its own"
@@ -44,20 +44,34 @@ def describe(settings: Settings, site: DeployedSite) -> Iterator[tuple[str, str]
     yield "Other settings", _others(settings) or "the defaults"
 
 
+def _data_and_models(settings: Settings, site: DeployedSite) -> Iterator[tuple[str, str]]:
+    task, model = settings.task, settings.model
+    yield "Predicts", f"{task.target_name!r}, as {task.in_words}"
+    source = f" of the public benchmark {settings.data.name!r}" if settings.data.name else ""
+    inputs = (
+        f"images at {task.image[2]}×{task.image[1]} pixels" if task.image else f"the columns {_quoted(task.columns)}"
+    )
+    yield "From", inputs + source
+    yield "Models", f"{site.model or settings.private_model(site.name)!r} at this site, and the proxy {model.proxy!r}"
+    yield "Encoder", f"{model.encoder!r}, which is frozen and never travels" if model.encoder else "none"
+
+
 def _quoted(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names))
 
 
-def _update(settings: Settings) -> str:
+def _update(settings: Plan) -> str:
     if settings.method not in METHODS:  # to ask it, we would have to import it
         return "whatever that method computes from the patients"
     return method_for(settings).payload().in_words
 
 
-def _others(settings: Settings) -> str:
+def _others(settings: Plan) -> str:
     tree = settings.model_dump(mode="json")
-    bare = {key: tree[key] for key in ("method", "task", "sites", "privacy")}
-    bare["model"] = {key: value for key, value in tree["model"].items() if key != "proxy"}
-    usual = terms_of(validate(Settings, bare | {"data": {key: tree["data"][key] for key in ("name", "sites")}}))
+    bare = {key: tree[key] for key in ("method", "task", "sites", "privacy", "plugin-version") if key in tree}
+    if isinstance(settings, Settings):
+        bare["model"] = {key: value for key, value in tree["model"].items() if key != "proxy"}
+        bare["data"] = {key: tree["data"][key] for key in ("name", "sites")}
+    usual = terms_of(validate(type(settings), bare))
     changed = {key: value for key, value in terms_of(settings).items() if usual.get(key) != value}
     return ", ".join(f"{json.dumps(k)[1:-1]} = {json.dumps(v)}" for k, v in changed.items() if not k.startswith(_TOLD))
