@@ -13,11 +13,12 @@ from fedekd_app.config.loading import cache_dir, normalise, parse_overrides, val
 from fedekd_app.config.site import Site
 from fedekd_app.errors import FedeKDError, SettingsError
 from fedekd_app.evaluation.results import SiteResult
-from fedekd_app.reporting import ownership
+from fedekd_app.reporting import layout
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, answer, describe_point, headline, with_interval
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.run_result import Json, aligned
 from fedekd_app.storage.files import VERDICT_VERSION, read_versioned, replacing
+from fedekd_app.storage.manifest import is_ours, refuse_obstacles
 
 ModelDir = Annotated[Path, typer.Argument(help="A site's model folder.")]
 CodeDir = Annotated[Path | None, typer.Option(help="Your own folder with a module:factory model's code.")]
@@ -74,9 +75,9 @@ def evaluate(
     from fedekd_app.cli.evaluation_files import write_evaluation
     from fedekd_app.inference import external_validation
 
-    if ownership.ours(out, {**ownership.SETTINGS, **ownership.MANIFEST, **ownership.VERDICT}, empty=False):
+    if any(is_ours(out / name) for name in ("settings.json", "study.json", "verdict.json")):
         raise FedeKDError(f"{out} holds a run's, a study's or a site's results: choose another --out")
-    ownership.refuse_obstacles(out, ownership.EVALUATION)
+    refuse_obstacles(out, *layout.EVALUATION)
     if inputs.resolve() == (out / "test.csv").resolve():
         raise FedeKDError(f"{inputs} is the input, and would be replaced: choose another --out")
     with _warning() as warnings:

@@ -15,10 +15,11 @@ from fedekd_app.evaluation.operating_point import OperatingPoint, as_scored
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.suppression import made_public, public_groups, public_scores
 from fedekd_app.inference import export
-from fedekd_app.reporting import model_card, ownership
+from fedekd_app.reporting import layout, model_card
 from fedekd_app.site.configured import record
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.storage.files import VERDICT_VERSION, read_versioned, write_json, write_text
+from fedekd_app.storage.manifest import refuse_obstacles
 from fedekd_app.tasks.interface import Task
 
 if TYPE_CHECKING:
@@ -76,9 +77,9 @@ def set_goal(folder: Path, goal: Goal, data: tuple[str, Scored] | None = None) -
     """
     task, home = export.Exported.open(folder).task, folder.resolve().parent
     splits = record.load_outputs(home, task, export.checksum_of(folder)) if folder.resolve().name == "model" else {}
-    ownership.refuse_obstacles(folder, ownership.MODEL)
+    refuse_obstacles(folder, export.CARD, model_card.NAME)
     if "test" in splits:
-        ownership.refuse_obstacles(home, {**ownership.VERDICT, **ownership.SAMPLES, **ownership.SITE_REPORT})
+        refuse_obstacles(home, *layout.SITE_RESULTS)
     point = _chosen(goal, task, data[1] if data else splits.get("validation"))
     if not point.thresholds:
         raise SettingsError("; ".join(point.cautions))

@@ -8,7 +8,6 @@ from fedekd_app.config.catalogue import task_of
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN, UNCOUNTED, made_public
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_point, with_interval
-from fedekd_app.reporting.seal import sealed
 from fedekd_app.tasks.interface import Task
 
 NAME = "card.md"
@@ -16,7 +15,7 @@ NAME = "card.md"
 
 def model_card(model: Mapping[str, Any]) -> str:
     model = {**model, **made_public(model)} if model["format_version"] < 3 else model
-    return sealed("\n\n".join(_paragraphs(model, task_of(model["task"]))) + "\n")
+    return "\n\n".join(_paragraphs(model, task_of(model["task"]))) + "\n"
 
 
 def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
