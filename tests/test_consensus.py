@@ -46,9 +46,9 @@ def federate(sites, task, rounds, absent=lambda round, site: False):
     kind = {"task.kind": task.kind, "task.classes": [] if task is REGRESSION else ["no", "yes"]}
     method = method_for(load_settings(None, expand(TABLE | kind | {"gate.lambda-kd": 0})))
     _, state, site = begin({"task.kind": task.kind}, [[0.0] * outputs], [0])
-    site = replace(site, new_proxy=lambda: ZOO["linear"]((width,), outputs))
+    site = replace(site, new_linear=lambda: ZOO["linear"]((width,), outputs))
     states = [replace(state, private=Learner.copy(state.private)) for _ in sites]
-    totals = method.first_broadcast(site.new_proxy().state_dict())
+    totals = method.first_broadcast(site.new_linear().state_dict())
     for round in range(1, rounds + 1):
         sent = []
         for index in (index for index in range(len(sites)) if not absent(round, index)):

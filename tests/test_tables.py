@@ -239,7 +239,7 @@ def test_a_site_has_its_own_names_labels_and_missing_values(tmp_path):
 
 def test_an_id_finds_its_row_past_empty_ones(tmp_path):
     (tmp_path / "t.csv").write_text(NOTED.format('"a\nb"', "\n", "").replace("1200", ",,,,\n1200"))
-    assert read_table(tmp_path / "t.csv", TASK, Site())[0] == ["0", "1", "4"]
+    assert read_table(tmp_path / "t.csv", TASK, Site())[0].ids == ["0", "1", "4"]
 
 
 def test_a_totals_row_is_left_out_and_a_total_operation_is_not(tmp_path):

@@ -39,7 +39,7 @@ def test_held_out_rows_are_as_blank_as_the_training_rows():
         data = assembled([[2, 7, 0], [2, 7, 1], [1, np.nan, np.nan], [3, np.nan, np.nan]])
     assert data.unused == ("dose", "ward") and len(found) == 2 and "'dose' is blank in all training rows" in found[0]
     for split in ("validation", "test"):
-        assert data.splits[split].array.tolist() == [[0, 0, 0, 1, 0, 0, 1]]
+        assert data.splits[split].array.tolist() == [[0] * 7]
 
 
 def test_under_epsilon_one_patients_cell_changes_no_other_patients_row():
@@ -66,7 +66,7 @@ def test_filled_blank_and_absent_give_one_prediction(finished):
     with collected_warnings() as said:
         filled = predict(model, finished / "filled.csv")
     assert [text for text in said if "ignored" in text] == [
-        f"column {name!r} was blank in all of this model's training rows, so its values are ignored"
+        f"{finished / 'filled.csv'} has values in column {name!r}, but the site's model lacks it, so they are ignored"
         for name in ("dose", "ward")
     ]
     assert not filled.outside.any()

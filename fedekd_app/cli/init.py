@@ -4,6 +4,7 @@ import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -174,8 +175,7 @@ def _site_file(trial: "Trial", file: "SettingsFile", questions: Sequence[str]) -
     earlier, text = (read_toml(file.path), file.path.read_text("utf-8")) if file.path.exists() else ({}, "")
     own = {"format-version": 1, "name": source.name, "state": "state"}
     own |= {key: earlier[key] for key in ("name", "coordinator", "state") if key in earlier}
-    source.draft.values = own | source.draft.values
-    yield from (*file.table("", source.draft), *questions)
+    yield from (*file.table("", replace(source.draft, values=own | source.draft.values)), *questions)
     for policy in _POLICIES:  # as provisioned, since an edited file is never replaced
         yield from policy.splitlines() if policy in text else ()
     if not trial.fixed:

@@ -59,7 +59,8 @@ def first_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str |
         before.setdefault("plus.consensus", False)
     if "rounds" in before:
         before = without_implied(before)
-    for key, value in (dict.fromkeys(key for key in now if key.startswith(_SET_OR_ABSENT)) | dict(before)).items():
+    added = (key for key in now if key.startswith(_SET_OR_ABSENT) or key.endswith(".lacks"))
+    for key, value in (dict.fromkeys(added) | dict(before)).items():
         if now.get(key) != value:
             return f"{key} was {json.dumps(value)} and is now {json.dumps(now.get(key))}"
     return None

@@ -7,10 +7,12 @@ from typing import Annotated, Any, Self
 from pydantic import model_validator
 
 from fedekd_app.config import catalogue, defaults
+from fedekd_app.config.holdings import Holdings
 from fedekd_app.config.plan import Plan, sample_size
 from fedekd_app.config.sections import FEWEST_IN_A_SUM, IF_SET, Data, Earlier, Models, SiteName, Stress, refuse_repeats
 from fedekd_app.config.site import Site
 from fedekd_app.errors import SettingsError
+from fedekd_app.tasks.interface import Columns
 
 DEFAULT_SITES = 6
 _DEFAULT_FEWEST_REPLIES = 2
@@ -114,6 +116,21 @@ class Settings(Plan):
         return self
 
     @model_validator(mode="after")
+    def _columns_fit(self) -> Self:
+        for name, site in self.sites.items():
+            self.check_columns(site, f"sites.{name}")
+        self.check_columns(self.source or Site(), "source")
+        return self
+
+    def check_columns(self, site: Site, where: str) -> None:
+        try:
+            if self.partitioned and (site.lacks or site.own_columns):
+                raise ValueError("lacks and own-columns are for a site that has its own data")
+            self.task.check_site(site)
+        except ValueError as error:
+            raise SettingsError(f"{where}: {error}") from None
+
+    @model_validator(mode="after")
     def _stressable(self) -> Self:
         stress = self.stress
         for name in (*stress.shuffled_labels, *stress.noise_proxy, *stress.noisy_labels, *stress.shifted_images):
@@ -175,6 +192,26 @@ class Settings(Plan):
         usual = FEWEST_IN_A_SUM if self.privacy.secure_sum else _DEFAULT_FEWEST_REPLIES
         return self.federation.min_sites or min(usual, len(self.site_names))
 
+    @property
+    def peers(self) -> dict[str, frozenset[str]]:
+        """Under a secure sum: the columns that each site lacks."""
+        return {name: frozenset(site.lacks) for name, site in self.sites.items()} if self.privacy.secure_sum else {}
+
+    @property
+    def at_home(self) -> list[str]:
+        """The task's columns that too few sites hold for a secure sum."""
+        holdings = Holdings(peers=tuple(self.peers.values()))
+        return [name for name in self.task.columns if not holdings.summable(name)]
+
+    def with_columns(self, own: Columns) -> Self:
+        """As a site reads its files."""
+        return self.model_copy(update={"task": self.task.with_columns(own)})
+
+    def without_own_columns(self) -> Self:
+        """Any of a site's keys could name one of them, so a site that has some is given `as_sent`."""
+        sites = {name: site.as_sent() if site.own_columns else site for name, site in self.sites.items()}
+        return self.model_copy(update={"sites": sites})
+
     def unprotected(self) -> Self:
         """Nor does the alone arm start from an earlier federation's proxy."""
         return super().unprotected().model_copy(update={"earlier": None})
@@ -227,7 +264,8 @@ class Settings(Plan):
 
     def identity(self) -> dict[str, Any]:
         models = {f"sites.{name}.model": site.model for name, site in self.sites.items()}
-        identity = super().identity() | {"sites": self.site_names} | models
+        lacks = {f"sites.{name}.lacks": sorted(site.lacks) for name, site in self.sites.items() if site.lacks}
+        identity = super().identity() | {"sites": self.site_names} | models | lacks
         if self.federation.fraction < 1:
             sampled = sample_size(len(self.site_names), self.federation.fraction, self.fewest_replies)
             identity["federation.fraction and min-sites (sites a round)"] = sampled

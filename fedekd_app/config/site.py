@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from fedekd_app.config.sections import IF_SET, ModelName, Names, Positive, Real, Section, suggest
+from fedekd_app.config.sections import IF_SET, ModelName, Names, Positive, Real, Section, refuse_repeats, suggest
 
 
 def _pattern(text: str | None) -> str | None:
@@ -27,7 +27,7 @@ Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_more)]
 _IF_SET = Field(exclude_if=lambda value: not value)
 _NOT_READING = {
     "data", "join", "unlabelled", "model", "code_dir", "encoder_weights", "image_dir", "share_class_counts",
-    "confirmed", "withheld",
+    "confirmed", "withheld", "lacks", "own_columns",
 }  # fmt: skip
 
 
@@ -80,6 +80,8 @@ class Site(Section):
     join: Annotated[Path | None, _IF_SET] = None
     join_on: Annotated[Texts, _IF_SET] = ()
     join_sheet: Annotated[str | None, _IF_SET] = None
+    lacks: Annotated[Texts, _IF_SET] = ()
+    own_columns: Annotated[Texts, _IF_SET] = ()
     rename: Annotated[dict[str, str], _IF_SET] = {}
     values: Annotated[dict[str, dict[str, str]], _IF_SET] = {}
     #: The `values` of the outcome, which class folders and a column for each class give no one name.
@@ -119,6 +121,7 @@ class Site(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        refuse_repeats(self.own_columns, "own-columns")
         if self.window and self.window[0] >= self.window[1]:
             raise ValueError("window is [black, white], and black must be the smaller")
         for name, entries in self.values.items():
@@ -131,10 +134,10 @@ class Site(Section):
         return self
 
     def as_sent(self) -> "Site":
-        """For other machines: which keys it sets, so that none is forgotten in site.toml, but not what they hold."""
-        return Site(model=self.model, withheld=tuple(Site().lacks(self)))
+        """For others: which keys it sets, so that none is forgotten in site.toml, but not what they hold."""
+        return Site(model=self.model, lacks=self.lacks, withheld=tuple(Site().unset_keys(self)))
 
-    def lacks(self, other: "Site") -> list[str]:
+    def unset_keys(self, other: "Site") -> list[str]:
         """The keys for reading data that only `other` sets. Paths are not among them, since they differ by machine."""
         own = self.model_dump(exclude_defaults=True).keys() | {key.replace("_", "-") for key in self.model_fields_set}
         theirs = other.model_dump(exclude_defaults=True, exclude=_NOT_READING)

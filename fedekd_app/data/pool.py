@@ -36,6 +36,8 @@ class Pool:
     numbered_folds: bool = False
     #: Each sample's patient as the file writes it, where a column or the site's pattern names one.
     patient_names: np.ndarray | None = None
+    #: The places in `inputs` of the site's own columns, whose kinds and categories depend on every row.
+    own: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return len(self.targets)

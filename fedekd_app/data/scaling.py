@@ -11,7 +11,7 @@ Scaling = Mapping[str, tuple[float, float]]
 
 _LARGEST_SCORE = 1e4  # keeps a wild cell from overflowing the model
 _VALUES_AT_ONCE = 250_000
-_NEVER_SEEN = (0.0, 1e300)  # a column that training rows lack has no scale, so any later value becomes 0
+NEVER_SEEN = (0.0, 1e300)  # a column that training rows lack has no scale, so any later value becomes 0
 
 
 def fit_scaling(
@@ -25,7 +25,7 @@ def fit_scaling(
     for name, column in columns.items():
         values = column[rows]
         known = values[~np.isnan(values)].astype(np.float64)
-        fitted = (float(known.mean()), float(known.std()) if np.ptp(known) else 1.0) if len(known) else _NEVER_SEEN
+        fitted = (float(known.mean()), float(known.std()) if np.ptp(known) else 1.0) if len(known) else NEVER_SEEN
         scaling[name] = task.scale.get(name, fitted)
     return scaling
 

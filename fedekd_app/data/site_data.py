@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from fedekd_app.data.pool import READER_VERSION, SPLITS, Pool, Selection, in_chunks, mapped
-from fedekd_app.data.scaling import Scaling, encode_rows, fit_scaling
+from fedekd_app.data.scaling import NEVER_SEEN, Scaling, encode_rows, fit_scaling
 from fedekd_app.data.splits.register import Register
 from fedekd_app.data.unused import blank_columns, blanked
 from fedekd_app.errors import DataError, ForeignStateError, MissingStateError, StateError
 from fedekd_app.storage import tensorfile
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.interface import Columns, Task
 
 _FEWEST = {"train": 2, "validation": 1, "test": 1}
 
@@ -60,8 +60,10 @@ class SiteData:
     encoder: str = ""
     #: For a run that goes on from this one, where the site has files of its own.
     register: Register | None = None
-    #: The columns that are blank in all training rows, and are therefore made blank in all others.
+    #: The columns that the site lacks or that are blank in all training rows. They are left out of all others too.
     unused: tuple[str, ...] = ()
+    #: The site's `own-columns`, as they were when its first run began.
+    own: Columns = field(default_factory=dict)
 
     @classmethod
     def assemble(
@@ -79,7 +81,8 @@ class SiteData:
             found = ", ".join(f"{size} {split}" for split, size in sizes.items())
             raise DataError(f"site {name} has {found} samples, and needs at least 2, 1 and 1")
         pool, rows, _ = selections["train"]
-        scaling = scaling or fit_scaling(task, pool.inputs, pool.targets, rows)
+        kept = {name: own for name, own in (scaling or {}).items() if own != NEVER_SEEN}
+        scaling = fit_scaling(task, pool.inputs, pool.targets, rows) | kept
 
         def split(pool: Pool, rows: np.ndarray, weights: np.ndarray | None) -> Split:
             ids = [pool.ids[row] if pool.ids else str(row) for row in rows]
@@ -128,7 +131,7 @@ class SiteData:
         arrays["register"] = self.register.stored() if self.register else {}
         note = {"splits": notes, "scaling": self.scaling, "checksum": self.checksum, "moved": self.moved}
         note |= {"reader_version": self.reader_version, "encoder": self.encoder, "unused": self.unused}
-        tensorfile.save(path, tensorfile.nest(arrays), note)
+        tensorfile.save(path, tensorfile.nest(arrays), note | {"own": list(self.own.items())})
 
     @classmethod
     def load(cls, path: Path) -> "SiteData":
@@ -152,6 +155,7 @@ class SiteData:
             note.get("encoder", ""),
             Register.restore(tensors),
             tuple(note.get("unused", ())),
+            dict(note.get("own", ())),
         )
 
     @classmethod

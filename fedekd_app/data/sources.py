@@ -18,7 +18,7 @@ from fedekd_app.data.pool import SPLITS, Pool, mapped
 from fedekd_app.data.splits.declared import numbered_folds, read_splits, split_column, split_named
 from fedekd_app.data.tables import joins, unmatched_keys
 from fedekd_app.data.tables.delimited import SHEETS
-from fedekd_app.data.tables.rows import input_columns, read_rows
+from fedekd_app.data.tables.rows import input_columns, read_rows, widened
 from fedekd_app.data.tables.sheets import Sheet, read_sheet
 from fedekd_app.data.text import Vocabulary, folded
 from fedekd_app.errors import DataError
@@ -29,7 +29,11 @@ _COLUMN_KEYS = ("patient", "split_column", "image_column", "groups", "join", "un
 
 def read_labelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     check_kind(path, task)
-    if not task.image or not (path.is_dir() or path.suffix.lower() == ".npz"):
+    if not task.image:
+        pool = _labelled_sheet(path, held := task.without(site.lacks), site, cache)
+        own = tuple(place for place, name in enumerate(task.columns) if name in site.own_columns)
+        return replace(pool, inputs=widened(task, held, pool.inputs), own=own)
+    if not (path.is_dir() or path.suffix.lower() == ".npz"):
         return _labelled_sheet(path, task, site, cache)
     for key in (*_COLUMN_KEYS, *([] if path.is_dir() else ["patient_pattern"])):
         if getattr(site, key):
@@ -46,7 +50,8 @@ def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     check_kind(path, task)
     ids = None
     if not task.image:
-        ids, inputs = read_table(path, task, site)
+        sheet, inputs = read_table(path, task, site)
+        ids = sheet.ids
     elif path.suffix.lower() == ".npy":
         shape = task.image
         entry = cached(
@@ -63,11 +68,12 @@ def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     return Pool(inputs, np.zeros((len(inputs), *task.target_shape), task.target_type), ids)
 
 
-def read_table(path: Path, task: Task, site: Site) -> tuple[list[str], np.ndarray]:
-    """A table's row numbers and inputs."""
+def read_table(path: Path, task: Task, site: Site) -> tuple[Sheet, np.ndarray]:
+    """A table's samples and their inputs."""
     check_kind(path, task)
-    sheet, inputs = read_rows(read_sheet(path, _alone(site), [[name] for name in task.columns]), task)
-    return sheet.ids, inputs
+    held = task.without(site.lacks)
+    sheet, inputs = read_rows(read_sheet(path, _alone(site), [[name] for name in held.columns]), held)
+    return sheet, widened(task, held, inputs)
 
 
 def list_images(path: Path, site: Site) -> tuple[list[str], list[Path]]:

@@ -40,7 +40,12 @@ def publish(home: Path, name: str, plan: Plan, outcome: Outcome, trained: int) -
 
 def publish_configured(site: "ConfiguredSite", outcome: Outcome) -> None:
     assert outcome.test
-    settings, data, test, train = site.settings, site.data, site.splits["test"], site.data.splits["train"]
+    settings, data, test, train = (
+        site.settings.with_columns(site.data.own),
+        site.data,
+        site.splits["test"],
+        site.data.splits["train"],
+    )
     outcome = replace(
         outcome, test=replace(outcome.test, ids=test.ids, groups=test.groups, patient_ids=test.patient_ids)
     )

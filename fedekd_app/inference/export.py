@@ -25,7 +25,7 @@ from fedekd_app.inference import local_encoder
 from fedekd_app.inference.local_encoder import LocalEncoder, read_encoder
 from fedekd_app.inference.trust import admit, outside_code, untrusted
 from fedekd_app.models import encoders
-from fedekd_app.models.build import Architecture
+from fedekd_app.models.build import Architecture, view_of
 from fedekd_app.models.encoders import Encoded
 from fedekd_app.models.network import Network
 from fedekd_app.models.predictor import Loading, Predictor, predictor_class
@@ -40,7 +40,7 @@ CARD, WEIGHTS = "model.json", "weights.safetensors"
 # These say how a site trains, or what to do with the one file that it trained on.
 _NOT_READING = {
     "model", "share_class_counts", "sheet", "join_on", "join_sheet", "split_column", "skip_unlabelled",
-    "skip_unreadable",
+    "skip_unreadable", "lacks", "own_columns",
 }  # fmt: skip
 _PROBE_TOLERANCE = 1e-3  # of the largest output, which leaves room for another CPU's rounding
 _MOST_SCALES_IN_FLOAT32 = 1e4  # of a target's centre, beyond which float32 blurs its differences
@@ -60,7 +60,7 @@ class Origin:
     reader_version: int = READER_VERSION
     encoder: LocalEncoder | None = None
     ranges: Ranges | None = None
-    #: The columns that were blank in all its training rows.
+    #: The columns that the site lacks, or that were blank in all its training rows.
     unused: tuple[str, ...] = ()
 
 
@@ -79,6 +79,8 @@ def export(folder: Path, name: str, plan: Plan, predictor: Blend, origin: Origin
         weights[role] = own.tensors()
         # Its digits tell the classes' sizes, so it goes with the weights and not on the card.
         weights[f"{role}-prior"] = {} if member.offset is None else {"offset": member.offset}
+    if all(views := [view_of(member.model) for member in predictor.members.values()]) and views[0]:
+        unused.update(*views[0])  # it is the averaged model alone, as under FedAvg
     scored = Ignoring(predictor, plan.task, unused) if unused else predictor
     note = {"probe": _probe(scored, plan.task, encoder.card.width if encoder else 0).tolist()} if architectures else {}
     tensorfile.save(folder / WEIGHTS, tensorfile.nest(weights), note, durable=True)

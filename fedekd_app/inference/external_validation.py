@@ -2,27 +2,26 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedekd_app.config.loading import cache_dir, validate
+from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.site import Site
 from fedekd_app.data.pool import TEST, Pool
 from fedekd_app.data.site_data import patient_ids
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.data.splits.register import Register
 from fedekd_app.data.tables.delimited import SHEETS
-from fedekd_app.data.unused import widened
 from fedekd_app.errors import DataError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.operating_point import with_adjusted
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.inference.export import Exported
-from fedekd_app.inference.prediction import open_table, outputs_of, stored_batches, warn_of_units
+from fedekd_app.inference.prediction import open_table, outputs_of, reading_of, stored_batches, warn_of_units
 
 log = logging.getLogger("fedekd.site")
 
@@ -65,11 +64,9 @@ def evaluate(
 def _read(model: Exported, source: Path, given: Mapping[str, Any]) -> Pool:
     reading, pattern = _reading(model, source, given), model.reading.patient_pattern
     warn_of_units(model, reading)
-    task = open_table(model, reading, source)[1] if model.unused and source.is_file() else model.task
 
     def read(site: Site) -> Pool:
-        pool = read_labelled(source, task, site, cache_dir())
-        return replace(pool, inputs=widened(model.task, task, pool.inputs))
+        return read_labelled(source, model.task, site, cache_dir())
 
     if not pattern or given.keys() & {"patient", "patient-pattern"}:
         return read(reading)
@@ -86,12 +83,12 @@ def _reading(model: Exported, source: Path, given: Mapping[str, Any]) -> Site:
     own = model.reading
     no_patients = own.patient is False and "patient-pattern" not in given
     unset = {"groups": (), "patient": False if no_patients else None, "patient-pattern": None}
-    reading = validate(Site, own.model_dump() | unset | dict(given))
+    reading = reading_of(model, unset | dict(given))
     patient = [own.patient] if isinstance(own.patient, str) else own.patient or ()
     wanted = {key: names for key, names in (("groups", own.groups), ("patient", patient)) if key not in given}
     if not (source.is_file() and source.suffix.lower() in SHEETS and (own.groups or own.patient)):
         return reading
-    sheet = open_table(model, reading, source)[0]
+    sheet = open_table(model, reading, source)
     found = {key: [name for name in names if sheet.find(name) is not None] for key, names in wanted.items()}
     if lacking := [name for key, names in wanted.items() for name in names if name not in found[key]]:
         log.warning("%s has no column %s, which the model's site had", source.name, ", ".join(map(repr, lacking)))

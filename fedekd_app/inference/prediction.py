@@ -135,7 +135,7 @@ def predict(
     given: dict[str, Any] = {"decimal": decimal, "encoding": encoding, "sheet": sheet, "window": window}
     given["image-dir"] = image_dir and Path(image_dir).absolute()
     given = {key: value for key, value in given.items() if value} | dict(site_keys or {})
-    reading = validate(Site, exported.reading.model_dump() | given)
+    reading = reading_of(exported, given)
     warn_of_units(exported, reading)
     source = inputs if isinstance(inputs, np.ndarray) else Path(inputs)
     batches, patients = _read(exported, reading, source)
@@ -190,21 +190,21 @@ def stored_batches(exported: Exported, ids: list[str], inputs: np.ndarray) -> It
     task, size = exported.task, _batch_size(exported.task)
     if exported.reader_version == 1 and not task.image:
         _merge_categories(task, inputs := inputs.copy())
-    if exported.unused:
-        blank = unused.blank_columns(task, inputs, np.arange(len(ids)))
-        for column in (column for column in exported.unused if column not in blank):
-            log.warning("column %r was blank in all of this model's training rows, so its values are ignored", column)
     for rows in np.split(np.arange(len(ids)), range(size, len(ids), size)):
         batch = inputs[rows] if task.image else encode_rows(task, exported.scaling, inputs, rows)
         yield [ids[row] for row in rows], unused.blanked(task, exported.unused, batch)
 
 
-def open_table(exported: Exported, reading: Site, source: Path) -> tuple["Sheet", Task]:
-    """The sheet, and the task without any unused columns that it lacks."""
+def reading_of(exported: Exported, given: Mapping[str, Any]) -> Site:
+    """The keys of the model's site, with these in their place. Any input may lack what the model does not use."""
+    reading = validate(Site, exported.reading.model_dump() | dict(given))
+    return reading.model_copy(update={"lacks": tuple(dict.fromkeys([*exported.unused, *reading.lacks]))})
+
+
+def open_table(exported: Exported, reading: Site, source: Path) -> "Sheet":
     from fedekd_app.data.tables.sheets import read_sheet
 
-    sheet = read_sheet(source, reading, [[name] for name in exported.task.columns if name not in exported.unused])
-    return sheet, unused.without(exported.task, [name for name in exported.unused if sheet.find(name) is None])
+    return read_sheet(source, reading, [[name] for name in exported.task.without(reading.lacks).columns])
 
 
 def _batch_size(task: Task) -> int:
@@ -214,7 +214,6 @@ def _batch_size(task: Task) -> int:
 def _read(exported: Exported, reading: Site, source: Path | np.ndarray) -> tuple[Iterator[Batch], dict[str, str]]:
     """The inputs, and the patient of each id where there are any."""
     from fedekd_app.data import sources  # which brings pandas, and importing `predict` should not
-    from fedekd_app.data.tables.rows import read_rows
 
     task, size = exported.task, _batch_size(exported.task)
     if isinstance(source, Path) and not source.exists():
@@ -222,11 +221,8 @@ def _read(exported: Exported, reading: Site, source: Path | np.ndarray) -> tuple
     if not task.image:
         if isinstance(source, np.ndarray):
             raise DataError("this model takes a table: pass the path of a CSV file")
-        sources.check_kind(source, task)
-        sheet, present = open_table(exported, reading, source)
-        sheet, rows = read_rows(sheet, present)
-        batches = stored_batches(exported, sheet.ids, unused.widened(task, present, rows))
-        return batches, dict(zip(sheet.ids, _patients_in(sheet, present), strict=False))
+        sheet, rows = sources.read_table(source, task, reading)
+        return stored_batches(exported, sheet.ids, rows), dict(zip(sheet.ids, _patients_in(sheet, task), strict=False))
     if isinstance(source, np.ndarray) or source.suffix.lower() == ".npy":
         images = channels_last(source, "the array") if isinstance(source, np.ndarray) else sources.open_npy(source)
         shape, ids = task.image, list(map(str, range(len(images))))
@@ -257,7 +253,7 @@ def _patients_of_images(exported: Exported, source: Path, reading: Site, names: 
     from fedekd_app.data.tables.delimited import SHEETS
 
     if source.suffix.lower() in SHEETS and source.is_file() and reading.patient is not False:
-        sheet = open_table(exported, reading, source)[0]
+        sheet = open_table(exported, reading, source)
         if _patients_in(sheet, exported.task):
             if reading.image_column and sheet.find(reading.image_column) is None:
                 sheet = replace(sheet, site=reading.model_copy(update={"image_column": None}))

@@ -2,6 +2,7 @@
 
 This is consensus ADMM (Boyd et al., 2011, section 7) in its Douglas–Rachford form. The server only keeps running
 totals. A site sends the change in its own part of them, so one that misses a round still counts as it last stood.
+Each weight is agreed among the sites that hold its input (section 7.2).
 """
 
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import Annotated
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedekd_app.config.plan import TaskTable
 from fedekd_app.config.sections import Personalize, Plus
@@ -22,12 +24,13 @@ from fedekd_app.methods.settings import Key
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors, group, nest
 from fedekd_app.tasks.interface import Task
-from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, blend_of_penalties, no_weights
+from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, Tuned, blend_of_penalties, no_weights
 from fedekd_app.training.vectors import Standard
 
 _PULL = 1.6
 _RELAXATION = 1.7
 _STEPS = 8
+_REFIT_PULLS = PENALTIES[2:]
 _SECRET_PART = (0.25, 0.75)
 
 
@@ -50,7 +53,7 @@ class ConsensusMethod(Method[ConsensusConfig]):
 
     def first_broadcast(self, weights: Tensors) -> Tensors:
         outputs, inputs = weights["1.weight"].shape
-        sums = {"moments": (3, inputs), "pool": (), "rows": (), "losses": (len(PENALTIES),)}
+        sums = {"moments": (3, inputs), "pool": (), "rows": (), "lacking": (inputs + 1,), "losses": (len(PENALTIES),)}
         totals = {key: torch.zeros(shape, dtype=torch.float64) for key, shape in sums.items()}
         return totals | {"weights": no_weights(outputs, inputs)}
 
@@ -60,12 +63,14 @@ class ConsensusMethod(Method[ConsensusConfig]):
         if totals["pool"] > 0:
             agreed = _ADMMState(totals, state, site)
             self._teach(state, agreed, site)
-            own = before | agreed.shared.next_part(before["weights"])
+            part = agreed.shared.next_part(before["weights"])
+            own = {key: part.get(key, total) for key, total in before.items()}
             kept = {one.kept_as: one.intercepts for one in (agreed, agreed.shared)}
         else:  # the first round settles the scale
             site.metrics["train-loss"] = site.fit_labels(state.private, site.local_epochs())
             site.validate(state.private.model)
-            vectors = site.vectors().without_small_cells() if site.exposed else site.vectors()
+            vectors = site.vectors().shared()
+            vectors = vectors.without_small_cells() if site.exposed else vectors
             own, kept = before | {"moments": vectors.moments(), "pool": _count(vectors.inputs)}, {}
         if self.config.secure_sum:
             kept["round"] = torch.tensor(site.round)
@@ -82,8 +87,10 @@ class ConsensusMethod(Method[ConsensusConfig]):
     def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
         agreed = _ADMMState(broadcast if self.config.plus.share else group(state.tensors, "own"), state, site)
         self._teach(state, agreed, site)
-        proxy, held_out = agreed.proxy(FOLDS)
-        return {"private": Member(state.private.model), "proxy": Member(proxy, 0.0, held_out=held_out)}
+        vectors = site.vectors()
+        tuned = agreed.refitted() if (vectors.home | ~vectors.held).any() else agreed.tuned(FOLDS)
+        proxy = Member(agreed.model(tuned), 0.0, held_out=tuned.held_out)
+        return {"private": Member(state.private.model), "proxy": proxy}
 
     def published(self, broadcast: Tensors) -> Tensors:
         task = self.config.task
@@ -95,7 +102,7 @@ class ConsensusMethod(Method[ConsensusConfig]):
     def _teach(self, state: State, agreed: "_ADMMState", site: SiteRound) -> None:
         """The teacher is the fit that left the validation rows out, so that they still judge its pupil fairly."""
         untaught = replace(state, fresh=state.fresh or not agreed.totals["rows"])
-        backward(self.config, untaught, agreed.proxy(0)[0], torch.zeros(1, device=site.engine.device), site)
+        backward(self.config, untaught, agreed.model(agreed.tuned(0)), torch.zeros(1, device=site.engine.device), site)
         site.validate(state.private.model)
 
 
@@ -109,7 +116,8 @@ def _pull(task: Task, totals: Tensors) -> Tensor:
 
 
 def agreed_weights(task: Task, totals: Tensors) -> Tensor:
-    pull, present = _pull(task, totals), float(totals["rows"].clamp(min=0) / totals["pool"].clamp(min=1))
+    rows = totals["rows"] - totals.get("lacking", 0)  # a run that release 0.2 began has no such total
+    pull, present = _pull(task, totals), (rows.clamp(min=0) / totals["pool"].clamp(min=1)).float()
     return pull * totals["weights"] / (PENALTIES.reshape(-1, 1, 1) + pull * present)
 
 
@@ -124,6 +132,7 @@ def totals_for(task: Task, published: Tensors) -> Tensors:
     moments = torch.stack([torch.ones_like(centre), centre, scale**2 + centre**2])
     totals = {"moments": moments, "pool": one, "rows": one, "losses": torch.ones(len(PENALTIES), dtype=torch.float64)}
     weights = torch.cat([published["1.weight"] * known, published["1.bias"][:, None] / BIAS_INPUT], 1)
+    totals["lacking"] = torch.zeros(len(centre) + 1, dtype=torch.float64)
     ones = torch.ones_like(no_weights(len(weights), len(centre)))
     return totals | {"weights": weights / agreed_weights(task, totals | {"weights": ones})}
 
@@ -148,9 +157,15 @@ class _ADMMState:
 
     @cached_property
     def fits(self) -> LinearFits:
-        return LinearFits(
-            self.site.vectors(), Standard.of(self.totals["moments"]), self.site.task, self.weights.shape[2]
-        )
+        return LinearFits(self.site.vectors().shared(), self.standard, self.site.task, self.weights.shape[2])
+
+    @cached_property
+    def standard(self) -> Standard:
+        return Standard.of(self.totals["moments"])
+
+    @cached_property
+    def blend(self) -> Tensor:
+        return blend_of_penalties(self.site.task, self.totals["losses"], float(self.totals["rows"]))
 
     @cached_property
     def weights(self) -> Tensor:
@@ -171,11 +186,23 @@ class _ADMMState:
         losses = self.fits.held_out_losses(weights, self.intercepts)
         if self.site.task.has_classes:  # only their differences count, and their level tells the classes' sizes
             losses = losses - losses[-1]
-        return {"weights": share * (last + _RELAXATION * (fitted - weights)), "rows": rows, "losses": losses}
+        held = functional.pad(self.fits.vectors.held, (0, 1), value=True)
+        part = share * (last + _RELAXATION * (fitted - weights))
+        return {"weights": part.where(held, 0), "rows": rows, "lacking": rows * ~held, "losses": losses}
 
-    def proxy(self, fit: int) -> tuple[nn.Module, Tensor]:
-        """That fit as a model of the site's own inputs, and each row's outputs from the fold that held it out."""
-        blend = blend_of_penalties(self.site.task, self.totals["losses"], float(self.totals["rows"]))
-        tuned, model = self.fits.tuned(self.weights, self.intercepts, blend, fit), self.site.new_proxy()
+    def tuned(self, fit: int) -> Tuned:
+        """That fit as a model of the site's inputs."""
+        tuned = self.fits.tuned(self.weights, self.intercepts, self.blend, fit)
+        weight = self.site.vectors().widened(tuned.state_dict["1.weight"])
+        return tuned._replace(state_dict=tuned.state_dict | {"1.weight": weight})
+
+    def refitted(self) -> Tuned:
+        """With the columns that stay at home, and with the others making up for those that the site lacks."""
+        fits = LinearFits.at_site(self.site.vectors(), self.standard, self.site.task, self.weights.shape[2])
+        start = fits.widened(torch.einsum("fpoi,p->foi", self.weights, self.blend))[:, None]
+        return fits.refitted(start.expand(-1, len(_REFIT_PULLS), -1, -1), _REFIT_PULLS)
+
+    def model(self, tuned: Tuned) -> nn.Module:
+        model = self.site.new_linear()
         model.load_state_dict(tuned.state_dict)
-        return model, tuned.held_out
+        return model

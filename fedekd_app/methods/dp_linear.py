@@ -24,7 +24,7 @@ from fedekd_app.methods.settings import Key
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.tasks.interface import Task
-from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, Tuned, blend_of_penalties
+from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, Tuned
 from fedekd_app.training.vectors import Standard
 
 #: A number of undeclared scale is counted under the nearest of these, which are √2 apart.
@@ -44,7 +44,6 @@ _RATE, _MOMENTUM = 3.0, 0.8
 _OUTPUT_NOISE = 0.5  # the most that all the rounds' noise should add to an output
 #: A site's refit starts from this multiple of the noisy proxy, and is pulled towards it this hard.
 _TRUST, _PULLS = torch.cartesian_prod(torch.tensor([0, 0.5, 1, 1.5]), PENALTIES[1::2]).T
-_REFIT_STEPS = 30
 
 
 class DPLinearConfig(DPConfig):
@@ -131,7 +130,9 @@ class DPLinearMethod(DPMethod[DPLinearConfig]):
 
     def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
         noisy = _Noisy(self.config, broadcast, site)
-        if hidden := [name for name, place in self.config.undeclared.items() if not broadcast["stretch"][place]]:
+        unsummed = site.vectors().holdings.shared().lacks
+        hidden = [name for name, place in self.config.undeclared.items() if not broadcast["stretch"][place]]
+        if hidden := [name for name in hidden if name not in unsummed]:
             logging.getLogger("fedekd.site").warning(
                 "the noise hid the scale of %s, so the proxy went without: declare it in task.scale", ", ".join(hidden)
             )
@@ -260,14 +261,10 @@ class _Noisy:
         return self._fits.tuned(weights, self._intercepts(weights), torch.ones(1), 0)
 
     def refitted(self) -> Tuned:
-        fits, start = self._fits, self._weights(_TRUST)
-        intercepts = self._intercepts(start)
-        weights = fits.minimise(start, start, _PULLS.reshape(-1, 1, 1), intercepts, _REFIT_STEPS)
-        losses = fits.held_out_losses(weights, intercepts)
-        return fits.tuned(weights, intercepts, blend_of_penalties(self.site.task, losses, len(fits.vectors.inputs)))
+        return self._fits.refitted(self._weights(_TRUST), _PULLS)
 
     def model(self, tuned: Tuned) -> nn.Module:
-        model = self.site.new_proxy()
+        model = self.site.new_linear()
         model.load_state_dict(tuned.state_dict)
         return model
 
@@ -289,7 +286,7 @@ class _Noisy:
         )
 
     def _weights(self, multiples: Tensor) -> Tensor:
-        weights = multiples[:, None, None] * _on_the_standard(self.agreed, self.config.task)
+        weights = multiples[:, None, None] * self._fits.widened(_on_the_standard(self.agreed, self.config.task))
         return weights.expand(FOLDS + 1, -1, -1, -1)
 
     def _intercepts(self, weights: Tensor) -> Tensor:
@@ -297,4 +294,6 @@ class _Noisy:
 
     @cached_property
     def _fits(self) -> LinearFits:
-        return LinearFits(self.site.vectors(), _standard(self.agreed), self.site.task, len(self.agreed["weights"]))
+        return LinearFits.at_site(
+            self.site.vectors(), _standard(self.agreed), self.site.task, len(self.agreed["weights"])
+        )

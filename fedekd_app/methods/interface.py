@@ -78,7 +78,7 @@ class SiteRound:
     samples: Mapping[str, Samples]
     #: The batch-mean loss of outputs against labels.
     label_loss: Callable[[Tensor, Tensor], Tensor]
-    #: Builds the proxy's architecture.
+    #: Builds the proxy's architecture. It takes the site's inputs, and sees only the federation's.
     new_proxy: Callable[[], nn.Module]
     #: A model's validation score, where there is one.
     score: Callable[[nn.Module], float | None]
@@ -88,7 +88,9 @@ class SiteRound:
     pooled: Callable[[], tuple[Samples, bool]] | None = None
     #: Gives the training and validation rows as vectors, where the site has a table or an encoder.
     vectors: Callable[[], Vectors] = no_vectors
-    #: Gives the same rows as a patient-level bound needs them.
+    #: Builds a linear model of all their inputs.
+    new_linear: Callable[[], nn.Module] = no_vectors
+    #: Gives the same rows as a patient-level bound needs them, in the federation's layout.
     patients: Callable[[], Patients] = no_vectors
     #: For a method that pools data: every site's, by name.
     pooled_vectors: Callable[[], dict[str, Vectors]] = no_vectors

@@ -72,19 +72,25 @@ class Boosting(Linear):
 
 
 class PooledLinear(Linear):
-    """The same on all sites' rows, with an intercept for each site."""
+    """The same on all sites' rows, with an intercept for each site, and weights for its own columns."""
 
     def payload(self) -> PayloadSpec:
         return PayloadSpec(up="nothing", down="nothing", pools_data=True)
 
     def fitted(self, site: SiteRound, own: Vectors, outputs: int) -> Callable[[Tensor], Tensor]:
         sites = site.pooled_vectors()
-        standard = Standard.of(torch.stack([vectors.moments() for vectors in sites.values()]).sum(0))
+        shared = Standard.of(torch.stack([vectors.shared().moments() for vectors in sites.values()]).sum(0))
+        standards = {name: vectors.standard(shared) for name, vectors in sites.items()}
 
         def pooled(name: str, inputs: Tensor) -> Tensor:
+            inputs, own = sites[name].on(standards[name], inputs), sites[name].home
+            apart = [
+                inputs[:, own] if other == name else torch.zeros(len(inputs), int(vectors.home.sum()))
+                for other, vectors in sites.items()
+            ]
             # The flags are large, so that the penalty leaves each site's intercept nearly free.
             flags = 10.0 * torch.tensor([name == other for other in sites]).expand(len(inputs), -1)
-            return torch.cat([sites[name].on(standard, inputs), flags], 1)
+            return torch.cat([inputs[:, ~own], *apart, flags], 1)
 
         inputs = torch.cat([pooled(name, vectors.inputs) for name, vectors in sites.items()])
         scales = {name: vectors.target_scale if site.task.scaled else 1 for name, vectors in sites.items()}

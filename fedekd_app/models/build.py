@@ -2,12 +2,12 @@
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from fedekd_app.tasks.interface import Task
 
 # Initial weights come from torch's one global generator, and a study builds in several threads.
 _SEEDING = threading.RLock()
+_VIEW = "_fedekd_view"
 
 
 @contextmanager
@@ -28,6 +29,13 @@ def seeded(seed: int) -> Iterator[None]:
     with _SEEDING, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
+
+
+class View(NamedTuple):
+    """What a network that is averaged sees of a site's row: none of its own columns, and 0 for the hidden ones."""
+
+    own: Sequence[str]
+    hidden: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class Architecture:
     #: An encoder's width. Each input then holds that many features and, where a model needs them, the pixels.
     features: int = 0
     is_proxy: bool = False
+    view: View | None = None
 
     @property
     def is_head(self) -> bool:
@@ -50,6 +59,13 @@ class Architecture:
 
     def build(self, task: Task, seed: int = 0, *, pretrained: bool = False) -> nn.Module:
         """`pretrained` is for a first build only: later ones are about to load stored weights."""
+        if self.view:
+            model = replace(self, view=None).build(task.without(self.view.own), seed, pretrained=pretrained)
+            places = [place for place, name in enumerate(task.inputs) if name not in self.view.own]
+            hidden = torch.tensor([task.inputs[place] in self.view.hidden for place in places])
+            model.register_forward_pre_hook(partial(_in_view, torch.tensor(places), hidden), prepend=True)
+            vars(model)[_VIEW] = self.view
+            return model
         shape = (self.features,) if self.is_head else task.input_shape
         model = self._build(task, shape, seed, pretrained)
         if self.features:
@@ -105,6 +121,14 @@ def timm_sizing(name: str, shape: tuple[int, ...]) -> dict[str, Any]:
 
 def _own_columns(start: int, shape: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     return inputs[0][:, start : start + math.prod(shape)].reshape(-1, *shape)
+
+
+def view_of(model: nn.Module) -> View | None:
+    return getattr(model, _VIEW, None)
+
+
+def _in_view(places: Tensor, hidden: Tensor, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return inputs[0][:, places].masked_fill(hidden.to(inputs[0].device), 0)
 
 
 def _in_usual_layout(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fedekd_app.errors import ModelError
 from fedekd_app.invocation import call, gathered
-from fedekd_app.models.build import Architecture
+from fedekd_app.models.build import Architecture, View, view_of
 from fedekd_app.models.predictor import Description, Loading, Predictor
 from fedekd_app.storage.tensorfile import Tensors, group, nest
 
@@ -26,7 +26,8 @@ class Network(Predictor):
         return self.architecture or "own code"
 
     def description(self) -> Description:
-        return {"architecture": self.architecture, "seed": self.seed}
+        view = view_of(self.model)
+        return {"architecture": self.architecture, "seed": self.seed} | ({"view": view._asdict()} if view else {})
 
     def tensors(self) -> Tensors:
         state, buffers = dict(self.model.state_dict()), self.model.named_buffers(remove_duplicate=False)
@@ -48,8 +49,9 @@ def _built(description: Description, loading: Loading) -> nn.Module:
     if name is None:
         argument = "proxy" if is_proxy else "private"
         raise ModelError(f"this model comes from your own Flower app: pass load_model its {argument}= module")
+    view = View(**description["view"]) if "view" in description else None
     # timm too takes a colon to mean that a model's definition lies elsewhere.
-    architecture = Architecture(name, loading.admit(name) if ":" in name else None, loading.features, is_proxy)
+    architecture = Architecture(name, loading.admit(name) if ":" in name else None, loading.features, is_proxy, view)
     try:
         return architecture.build(loading.task, description.get("seed", 0))
     except ModelError as error:

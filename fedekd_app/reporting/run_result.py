@@ -44,7 +44,7 @@ def build_result(
         "status": "failed" if error else "completed",
         "error": error,
         "experiment": experiment,
-        "config": settings.model_dump(mode="json"),
+        "config": settings.without_own_columns().model_dump(mode="json"),
         "versions": {"fedekd": __version__, "python": platform.python_version(), **packages},
         "metric": metric.name,
         "absent": [name for name in settings.site_names if name not in closed],

@@ -54,11 +54,13 @@ class Fold:
         shares, is_twin = self.method.payload().up != "nothing", self.method == _TWINS_METHOD
         stops = partial(stalled, self.plan)
         shared = None if self.plan.patience else self.data.shared_twin  # when it stops depends on the federation
+        whole = self.setup.alone
+        private = whole.new_private(True) if whole else self.private
         if self.plan.twin or is_twin:
-            self.arms["twin"] = Twin(_TWINS_METHOD, State(self.private.copy()), stops=stops, shared=shared)
+            self.arms["twin"] = Twin(_TWINS_METHOD, State(private.copy()), stops=stops, shared=shared)
         if (self.plan.twin or not shares) and not is_twin:
-            exact = method_for(self.plan.unprotected())
-            self.arms["alone"] = SoloArm(exact, State(self.private.copy() if shares else self.private), stops=stops)
+            exact = method_for(self.plan.unprotected().model_copy(update={"task": whole.task} if whole else {}))
+            self.arms["alone"] = SoloArm(exact, State(private.copy() if shares else private), stops=stops)
         if shares:
             self.arms["joined"] = Arm(self.method, State(self.private))
 
@@ -90,7 +92,8 @@ class Fold:
         if self.plan.patience and "validation" not in self.data.samples:
             raise SettingsError("patience: early stopping follows the validation score: pass validation=")
         for arm in self.arms.values():
-            arm.state = arm.method.init(arm.state.private, self._site(0))
+            site = self._site_alone(0) if isinstance(arm, SoloArm) else self._site(0)
+            arm.state = arm.method.init(arm.state.private, site)
         if isinstance(alone := self.arms.get("alone"), SoloArm):
             alone.broadcast = initial
 
@@ -121,10 +124,10 @@ class Fold:
 
     def _caught_up(self, role: str, arm: SoloArm, round: int) -> Metrics:
         if not self.hides_failure or round > self.plan.rounds:
-            return arm.catch_up(round, self._site)
+            return arm.catch_up(round, self._site_alone)
         before = deepcopy(arm.stored())
         try:
-            return arm.catch_up(round, self._site)
+            return arm.catch_up(round, self._site_alone)
         except Exception as error:
             logging.getLogger("fedekd.site").warning("the %s arm failed, and tries again next round: %s", role, error)
             arm.load(*before)
@@ -200,11 +203,18 @@ class Fold:
             mean_samples=float(Fraction(self.mean_samples) * len(samples["train"]) / self.setup.size),
             pooled=self.data.pooled,
             vectors=self.data.vectors,
+            new_linear=self.setup.new_linear,
             patients=self.data.patients,
             pooled_vectors=self.data.pooled_vectors,
             exposed=self.setup.exposed,
             twin=twin.state.private.model if twin and twin.candidates and twin is not self.joined else None,
         )
+
+    def _site_alone(self, round: int) -> SiteRound:
+        site = self._site(round)
+        if not (whole := self.setup.alone):
+            return site
+        return replace(site, task=whole.task, new_proxy=whole.new_proxy, vectors=lambda: site.vectors().alone())
 
     def _personalizer(self) -> Personalizer:
         asked = {key: value for key, value in self.plan.personalize if value is not None}

@@ -10,6 +10,7 @@ from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.methods.interface import no_vectors
 from fedekd_app.site.arms import Arm
 from fedekd_app.site.outcome import Outcome, Previous
+from fedekd_app.tasks.interface import Task
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.patient_sums import Patients
 from fedekd_app.training.samples import Samples
@@ -39,6 +40,15 @@ class FoldData:
 
 
 @dataclass(frozen=True)
+class Alone:
+    """The site as a federation of one, whose task and models take every column that it has."""
+
+    task: Task
+    new_private: Callable[[bool], Learner]
+    new_proxy: Callable[[], nn.Module]
+
+
+@dataclass(frozen=True)
 class SiteSetup:
     #: The private model and its optimiser. It is passed True for the initial weights, False before a load.
     new_private: Callable[[bool], Learner]
@@ -53,6 +63,8 @@ class SiteSetup:
     own_metrics: Callable[[Tensor, Tensor], dict[str, float]] | None = None
     #: A new linear model of the `vectors`, where there are any.
     new_linear: Callable[[], nn.Module] = no_vectors
+    #: Where the site has columns that the federation's models do not see.
+    alone: Alone | None = None
     sends_noise: bool = False
     #: Whether `publish` wants the global proxy's test outputs too.
     compares_proxy: bool = False

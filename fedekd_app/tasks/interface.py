@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
@@ -15,11 +16,17 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fedekd_app.config.goal import Goal
+    from fedekd_app.config.site import Site
     from fedekd_app.evaluation.metrics import Labels
     from fedekd_app.evaluation.operating_point import OperatingPoint
     from fedekd_app.evaluation.scored import Scored
 
 EPSILON = 1e-8
+#: Each category is an input of its own, so thousands of them would exhaust a site's memory.
+MAX_CATEGORIES = 500
+
+#: By name: a categorical column's categories, or None for a number.
+Columns = Mapping[str, Sequence[str] | None]
 
 
 class OutcomeCells(Protocol):
@@ -95,9 +102,37 @@ class Task(Section):
         return (*self.numeric, *self.categorical)
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        """The column of each place in a row: each number, a missing flag for each, then each category or missing."""
+        one_hot = (name for name, categories in self.categorical.items() for _ in (*categories, None))
+        return (*self.numeric, *self.numeric, *one_hot)
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
-        """A table's row holds each number, a missing flag for each, and each category or missing, one-hot."""
-        return self.image or (2 * len(self.numeric) + sum(len(names) + 1 for names in self.categorical.values()),)
+        return self.image or (len(self.inputs),)
+
+    def with_columns(self, columns: Columns) -> Self:
+        """A site's task: these follow the federation's numbers, or its categorical columns."""
+        numeric = (*self.numeric, *(name for name, categories in columns.items() if categories is None))
+        categorical = self.categorical | {name: tuple(own) for name, own in columns.items() if own is not None}
+        return self.model_copy(update={"numeric": numeric, "categorical": categorical})
+
+    def without(self, columns: Collection[str]) -> Self:
+        numeric = tuple(name for name in self.numeric if name not in columns)
+        categorical = {name: values for name, values in self.categorical.items() if name not in columns}
+        return self.model_copy(update={"numeric": numeric, "categorical": categorical})
+
+    def check_site(self, site: Site) -> None:
+        """Raises ValueError where its `lacks` or `own-columns` do not fit."""
+        if self.image and (site.lacks or site.own_columns):
+            raise ValueError("lacks and own-columns are for a table, and the task has images")
+        for name in (name for name in site.lacks if name not in self.columns):
+            raise ValueError(f"lacks names {name!r}, which is no column of the task; {suggest(name, self.columns)}")
+        taken = {name.strip().casefold() for name in (*self.columns, self.target_name, *self.measures)}
+        for name in (name for name in site.own_columns if name.strip().casefold() in taken):
+            raise ValueError(f"own-columns names {name!r}, which the task has already")
+        if site.lacks and not (self.without(site.lacks).columns or site.own_columns):
+            raise ValueError("lacks names every column of the task")
 
     @property
     def outputs(self) -> int:

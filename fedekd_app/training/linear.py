@@ -18,7 +18,9 @@ PENALTIES = 4.0 ** torch.arange(-1, 7)
 BIAS_INPUT = 10.0
 _INTERCEPT_PENALTY = 0.25
 _INTERCEPT_STEPS = 6
-_STEPS_ALONE = 120
+_STEPS_ALONE, _STEPS_OF_A_REFIT = 120, 30
+#: No other site has fitted an input that stays at home, so a refit stretches it, which weakens its pull towards 0.
+_STRETCH_AT_HOME = 3.0
 
 
 class Tuned(NamedTuple):
@@ -47,10 +49,27 @@ class LinearFits:
     task: Task
     outputs: int
 
+    @classmethod
+    def at_site(cls, vectors: Vectors, agreed: Standard, task: Task, outputs: int) -> "LinearFits":
+        """On the federation's scale, with the inputs that stay at home beside its own."""
+        centre, scale = vectors.standard(agreed)
+        return cls(vectors, Standard(centre, scale.where(~vectors.home, scale / _STRETCH_AT_HOME)), task, outputs)
+
+    def widened(self, weights: Tensor) -> Tensor:
+        """The federation's, for the site's inputs."""
+        return torch.cat([self.vectors.widened(weights[..., :-1]), weights[..., -1:]], -1)
+
     def tuned_alone(self) -> Tuned:
         start, penalties = no_weights(self.outputs, self.vectors.inputs.shape[1]), PENALTIES.reshape(-1, 1, 1)
         intercepts = self._priors.expand(-1, len(PENALTIES), -1, -1)
         weights = self.minimise(start, start, penalties, intercepts, _STEPS_ALONE)
+        losses = self.held_out_losses(weights, intercepts)
+        return self.tuned(weights, intercepts, blend_of_penalties(self.task, losses, len(self._inputs)))
+
+    def refitted(self, start: Tensor, pulls: Tensor) -> Tuned:
+        """On all the site's inputs, from each of these fits and pulled towards it so hard, as held-out rows favour."""
+        intercepts = self.intercepts(start, self.intercepts(start, None))
+        weights = self.minimise(start, start, pulls.reshape(-1, 1, 1), intercepts, _STEPS_OF_A_REFIT)
         losses = self.held_out_losses(weights, intercepts)
         return self.tuned(weights, intercepts, blend_of_penalties(self.task, losses, len(self._inputs)))
 

@@ -80,6 +80,9 @@ class Vectors:
             holdings=holdings.shared(),
         )
 
+    def alone(self) -> "Vectors":
+        return replace(self, holdings=self.holdings.alone())
+
     def widened(self, values: Tensor, rest: Tensor | float = 0.0) -> Tensor:
         """From the federation's layout to the site's, along the last axis, with `rest` where the site sums nothing."""
         summed = self.held & ~self.home

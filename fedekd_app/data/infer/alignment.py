@@ -3,12 +3,12 @@
 import re
 from collections.abc import Collection, Sequence
 from difflib import SequenceMatcher
-from itertools import combinations
+from itertools import combinations, product
 
 import numpy as np
 
 from fedekd_app.config.notation import toml_value
-from fedekd_app.data.infer.lexicon import TARGETS, plain, same_header
+from fedekd_app.data.infer.lexicon import TARGETS, meanings, plain, same_header
 from fedekd_app.data.infer.profiles import Profile
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.spellings import translated, variants
@@ -21,8 +21,14 @@ _LIKELY, _POSSIBLE = 1.5, -1.0
 _NEVER = -100.0
 
 
-def align(source: Source, own: Sequence[Profile], wanted: Sequence[Profile], needed: Collection[str]) -> None:
-    """Give the site its `rename`. A column that is `needed` takes the best match that is possible at all."""
+def align(
+    source: Source, wanted: Sequence[Profile], needed: Collection[str], tables: Sequence[Collection[str]] = ()
+) -> None:
+    """Give the site its `rename`. A column that is `needed` takes the best match that is possible at all.
+
+    `tables` are the keys of each site's headers: two columns that one site has side by side are two things.
+    """
+    own = source.profiles()
     _mend_swaps(source, own, wanted)
     ours, theirs = ({column_key(profile.name) for profile in side} for side in (own, wanted))
     spare = [profile for profile in own if column_key(profile.name) not in theirs]
@@ -33,10 +39,18 @@ def align(source: Source, own: Sequence[Profile], wanted: Sequence[Profile], nee
 
     names = np.array([[_alike_names(first, second) for second in lacking] for first in spare])
     values = np.array([[_alike_values(first, second) for second in lacking] for first in spare])
+    # Sites hold different columns, and any two that say yes or no look alike.
+    same_form = 2 * len(spare) <= len(own)
+    for (row, first), (column, second) in product(enumerate(spare), enumerate(lacking)):
+        keys = column_key(first.name), column_key(second.name)
+        unrelated = same_form and names[row, column] <= 0 and _is_generic(first) and second.name not in needed
+        if unrelated or any(keys[0] in table and keys[1] in table for table in tables):
+            names[row, column] = _NEVER
     # Files that were made from one form keep its order.
     places = np.abs(np.linspace(0, 1, len(spare))[:, None] - np.linspace(0, 1, len(lacking)))
     scores = names + values + (0.6 * (places < 1e-9) + 0.3 * (1 - places)) * (len(lacking) > 1)
-    least = np.array([_POSSIBLE if profile.name in needed else _LIKELY for profile in lacking])
+    foreign = not same_form and not tables  # and onto a given task, which the site was asked to supply
+    least = np.array([_POSSIBLE if foreign or profile.name in needed else _LIKELY for profile in lacking])
     renamed, doubtful = {}, {}
     for row, column in zip(*linear_sum_assignment(np.maximum(scores - least, 0), maximize=True), strict=True):
         if scores[row, column] > least[column]:
@@ -52,6 +66,11 @@ def align(source: Source, own: Sequence[Profile], wanted: Sequence[Profile], nee
             f"These columns were matched by their values, names and order. Is each the same thing as the task's: "
             f"{toml_value(doubtful)}? If not, correct the site's rename.",
         )
+
+
+def _is_generic(profile: Profile) -> bool:
+    answers = any(family == "answer" for family, _ in meanings(profile.counts).values())
+    return bool(profile.counts) and (answers or all(map(readings, profile.counts)))
 
 
 def _mend_swaps(source: Source, own: Sequence[Profile], wanted: Sequence[Profile]) -> None:
@@ -80,6 +99,8 @@ def _alike_names(own: Profile, other: Profile) -> float:
     if first == second or words(other.name) == words(own.description):
         return _SAME_NAME - 0.5
     numbers = [re.findall(r"\d+", name) for name in (first, second)]
+    if all(numbers) and numbers[0] != numbers[1] and re.sub(r"\d+", "", first) == re.sub(r"\d+", "", second):
+        return _NEVER  # two items of one list
     numbered = (1.0 if numbers[0] == numbers[1] else -1.0) if all(numbers) else 0.0
     short, long = sorted((first, second), key=len)
     initials = "".join(word[0] for word in long.split())
@@ -90,10 +111,10 @@ def _alike_names(own: Profile, other: Profile) -> float:
 
 
 def _alike_values(own: Profile, other: Profile) -> float:
-    """From -1 to 2, where they are of one kind."""
+    """From -1 to about 2, where they are of one kind."""
     if own.items or other.items:
         ours, theirs = (profile.items or set(map(folded, profile.counts)) for profile in (own, other))
-        return 1 + len(ours & theirs) / len(ours | theirs) if ours & theirs else _NEVER
+        return _LIKELY + len(ours & theirs) / len(ours | theirs) if ours & theirs else _NEVER
     if own.counts and other.counts:
         return _alike_categories(own, other)
     if own.numeric and other.numeric:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from fedekd_app.tasks.interface import Task
 MOST_CATEGORIES = 50
 _MOST_LISTED = 200  # texts in a site's missing
 _MOST_NUMBERED_CATEGORIES = 5
+_CAUTION = "take out any that is not known at the time of prediction"
+_TOO_MANY = f"they have too many categories (over {MOST_CATEGORIES})"
+_NUMBERED_CODES = "they look like codes (to use one, name its codes in the site's values)"
 _CODE = re.compile(
     r"(.* )?(icd ?\d*( cm)?|drg|cpt|opcs|snomed|zip|zipcode|postcode|plz|fips|code|codice|kode|id)( \d+)?"
 )
@@ -35,46 +38,43 @@ _COUNT = re.compile(r"(n|no|num|number|count|days?|hours|time|years|age) .*")
 
 
 def infer_inputs(task: Draft, sources: Sequence[Source]) -> None:
-    by_name: dict[str, dict[int, int]] = {}
-    for at, source in enumerate(sources):
+    """The task takes each column that two sites or more have. One that a single site has is that site's own."""
+    by_name: dict[str, list[tuple[Source, int]]] = {}
+    for source in sources:
         for place in source.free:
-            by_name.setdefault(column_key(source.columns[place].name), {})[at] = place
-    shared = [list(zip(sources, own.values(), strict=True)) for own in by_name.values() if len(own) == len(sources)]
-    for source in {source for columns in shared for source in _spare_numbers(columns)}:
+            by_name.setdefault(column_key(source.columns[place].name), []).append((source, place))
+    for source in {source for columns in by_name.values() for source in _spare_numbers(columns)}:
         source.reread()
     numeric, categorical, left_out = [], {}, dict[str, list[str]]()
-    lists = {column_key(name) for name in sources[0].site.lists if all(name in own.site.lists for own in sources)}
-    for places in by_name.values():
-        first, place = next(iter(places.items()))
-        name, owners = sources[first].columns[place].name, [sources[at] for at in places]
-        profiles = [sources[at].profile(place) for at, place in places.items()]
-        kinds = {sources[at].columns[place].kind for at, place in places.items()}
-        ticked = any(sources[at].is_ticked(place) for at, place in places.items())
-        if column_key(name.partition(":")[0]) in lists and ":" in name:
+    own: dict[Source, list[int]] = {source: [] for source in sources}
+    for columns in by_name.values():
+        first, place = columns[0]
+        name = first.columns[place].name
+        listing = [source for source in sources if _is_item(source, name)]
+        if len(sources) > 1 and len(listing or columns) == 1:
+            own[first].append(place)
+        elif listing:
             categorical[name] = ["0", "1"]
-        elif column_key(name) in lists or "pair" in kinds:
+        elif any(_is_taken_apart(*column) for column in columns):
             continue
-        elif len(places) < len(sources):
-            lacking = ", ".join(source.name for at, source in enumerate(sources) if at not in places)
-            left_out.setdefault(f"they are not at {lacking} (a site's rename gives its own names)", []).append(name)
-        elif why := _unfit(name, profiles, kinds, is_id=sources[first].is_id(place), ticked=ticked):
-            if not _ask_of_odd_site(task, name, [(sources[at], place) for at, place in places.items()]):
+        elif why := _unfit_at(columns):
+            if not _ask_of_odd_site(task, name, columns):
                 left_out.setdefault(why, []).append(name)
-        elif _is_number(task, name, profiles):
+        elif _is_number(task, name, [source.profile(place) for source, place in columns]):
             numeric.append(name)
+        elif _too_many(counts := [source.texts(place) for source, place in columns]):
+            left_out.setdefault(_TOO_MANY, []).append(name)
         else:
-            counts = [sources[at].texts(place) for at, place in places.items()]
-            if _too_many(counts):
-                left_out.setdefault(f"they have too many categories (over {MOST_CATEGORIES})", []).append(name)
-            else:
-                categorical[name] = in_order(agree(name, owners, counts, outcome=False))
+            categorical[name] = in_order(agree(name, [source for source, _ in columns], counts, outcome=False))
     if not numeric and not categorical:
         table = sources[0].draft.values["data"]
-        raise DataError(f"{table} names no images, and has no column that all sites could use as an input")
-    caution = "take out any that is not known at the time of prediction"
-    task.guess("numeric", numeric, caution)
-    task.guess("categorical", categorical, caution)
-    task.remarks += [f"Left out, since {why}: {', '.join(names)}" for why, names in left_out.items()]
+        raise DataError(f"{table} names no images, and has no column that the sites could share as an input")
+    task.guess("numeric", numeric, _CAUTION)
+    task.guess("categorical", categorical, _CAUTION)
+    task.remarks += _left_out(left_out)
+    for source in sources:
+        infer_lacks(source, [*numeric, *categorical])
+        infer_own_columns(source, own[source])
 
 
 def map_inputs(task: Task, source: Source) -> None:
@@ -82,6 +82,67 @@ def map_inputs(task: Task, source: Source) -> None:
     for name, categories in task.categorical.items():
         if (place := source.place_of(name)) is not None:
             agree(name, [source], [source.texts(place)], categories, outcome=False)
+
+
+def infer_lacks(source: Source, columns: Sequence[str]) -> None:
+    def holds(name: str) -> bool:
+        place = source.place_of(name)
+        return _is_item(source, name) or (place is not None and source.columns[place].kind != "empty")
+
+    if lacks := [name for name in columns if not holds(name)]:
+        source.extend({"lacks": lacks}, "absent or empty here; if one is under another name, give that in rename")
+
+
+def infer_own_columns(source: Source, places: Sequence[int]) -> None:
+    """Of these columns, which are not the task's, those that could be inputs."""
+    names, left_out = [], dict[str, list[str]]()
+    for place in places if "own-columns" not in source.draft.values else ():
+        name, kind = source.columns[place].name, source.columns[place].kind
+        if _is_taken_apart(source, place):
+            continue
+        if why := _unfit_at([(source, place)]) or _unfit_as_own(source, place):
+            left_out.setdefault(why, []).append(name)
+            continue
+        if kind != "number":
+            agree(name, [source], [source.texts(place)], outcome=False)
+        names.append(name)
+    if names:
+        source.draft.guess("own-columns", names, f"for this site's model alone; {_CAUTION}")
+    source.draft.remarks += _left_out(left_out)
+
+
+def _left_out(names_by_reason: Mapping[str, Sequence[str]]) -> list[str]:
+    return [f"Left out, since {why}: {', '.join(names)}" for why, names in names_by_reason.items()]
+
+
+def _is_item(source: Source, name: str) -> bool:
+    """Whether this is an item of one of the site's lists, even one that no patient here has."""
+    return ":" in name and column_key(name.partition(":")[0]) in map(column_key, source.site.lists)
+
+
+def _is_taken_apart(source: Source, place: int) -> bool:
+    column = source.columns[place]
+    return column.kind == "pair" or column_key(column.name) in map(column_key, source.site.lists)
+
+
+def _unfit_at(columns: Sequence[tuple[Source, int]]) -> str:
+    first, place = columns[0]
+    return _unfit(
+        first.columns[place].name,
+        [source.profile(place) for source, place in columns],
+        {source.columns[place].kind for source, place in columns},
+        is_id=first.is_id(place),
+        ticked=any(source.is_ticked(place) for source, place in columns),
+    )
+
+
+def _unfit_as_own(source: Source, place: int) -> str:
+    """No setting gives an own column its kind, so one that holds numbers is read as a measurement."""
+    column, profile = source.columns[place], source.profile(place)
+    if column.kind != "number":
+        return _TOO_MANY if _too_many([source.texts(place)]) else ""
+    few = 0 < len(profile.counts) <= _MOST_NUMBERED_CATEGORIES
+    return "" if few or _is_number(Draft(), column.name, [profile]) else _NUMBERED_CODES
 
 
 def _measured(source: Source, place: int) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from fedekd_app.data.infer.alignment import align
 from fedekd_app.data.infer.conversions import infer_header_units, infer_unit_columns, unit_in, with_factors
 from fedekd_app.data.infer.draft import Draft
-from fedekd_app.data.infer.inputs import infer_inputs, map_inputs
+from fedekd_app.data.infer.inputs import infer_inputs, infer_lacks, infer_own_columns, map_inputs
 from fedekd_app.data.infer.profiles import Profile, lists_in
 from fedekd_app.data.infer.row_groups import infer_patient, infer_patient_pattern
 from fedekd_app.data.infer.source import Source
@@ -63,11 +63,15 @@ def _map_columns(task: Task, source: Source) -> None:
     lists = [name for name in lists_in(task) if name in lacking]
     inputs = [name for name in task.columns if name.partition(": ")[0] not in lists]
     names = [*inputs, *lists, *[task.target_name] * single]
-    align(source, source.profiles(), [Profile.in_task(task, name) for name in names], names)
-    if lists:
-        source.extend({"lists": lists}, _LISTS)
+    align(source, [Profile.in_task(task, name) for name in names], [task.target_name])
     source.reread()
-    _take_proposals(source, set(map(column_key, [*inputs, *task.measures])))
+    if held := [name for name in lists if source.place_of(name) is not None]:
+        source.extend({"lists": held}, _LISTS)
+    source.reread()
+    spare = [
+        own.name for own in source.profiles() if column_key(own.name) not in map(column_key, [*names, *task.classes])
+    ]
+    _take_proposals(source, set(map(column_key, [*inputs, *task.measures, *spare * bool(task.columns)])))
     assert source.sheet
     remedy = f"if this file has another name for it, give that with --set rename.NAME={task.target_name!r}"
     source.targets = [source.sheet.require(task.target_name, remedy)] if single else by_class
@@ -76,6 +80,9 @@ def _map_columns(task: Task, source: Source) -> None:
     infer_header_units(source, {name: task.units.get(name) or stated_unit(name) for name in names})
     map_inputs(task, source)
     source.taken += [place for name in (*task.columns, *lists) if (place := source.place_of(name)) is not None]
+    if task.columns:
+        infer_lacks(source, task.columns)
+        infer_own_columns(source, source.free)
 
 
 def _infer_image_labels(task: Draft, sources: Sequence[Source], target: str | None) -> None:
@@ -102,22 +109,28 @@ def _infer_columns(task: Draft, sources: Sequence[Source], target: str | None) -
     first = max(sources, key=standing)
     name = first.columns[label_columns(task, first, target)[0]].name
     task.guess("target", name, "the column to predict; --target names another")
-    wanted = first.profiles()
+    wanted, tables = first.profiles(), list(map(_keys_at, sources))
     for source in sources:
         if source is not first:
-            align(source, source.profiles(), wanted, [name])
+            align(source, wanted, [name], tables)
             source.reread()
-    shared = set.intersection(*({column_key(own.name) for own in source.profiles()} for source in sources))
+            known = {column_key(own.name) for own in wanted}
+            wanted += [own for own in source.profiles() if column_key(own.name) not in known]
     lists = {column_key(own.name) for source in sources for own in source.columns.values() if own.kind == "list"}
     for source in sources:
-        listed = [own.name for own in wanted if column_key(own.name) in lists & shared and own.name != name]
+        held = _keys_at(source)
+        listed = [own.name for own in wanted if column_key(own.name) in lists & held and own.name != name]
         if listed:
             source.extend({"lists": listed}, _LISTS)
-        _take_proposals(source, shared - lists)
+        _take_proposals(source, held - lists)
         source.targets = label_columns(task, source, name)
         source.taken += source.targets
         infer_unit_columns(source)
         infer_header_units(source, {own.name: unit_in(own.name, own.description) for own in wanted})
+
+
+def _keys_at(source: Source) -> set[str]:
+    return {column_key(own.name) for own in source.profiles()}
 
 
 def _take_proposals(source: Source, names: set[str]) -> None:
@@ -143,7 +156,7 @@ def _find_patients(source: Source) -> None:
 def add_dictionary(trial: Trial) -> None:
     """Each number's scale, unit and range. They travel to every site, so they are round figures and no patient's."""
     task, readings = trial.task, list(trial.readings.values())
-    for name in readings[0].numbers:
+    for name in trial.shared_numbers:
         if not len(column := Distribution.pooled([own.numbers[name] for own in readings])):
             continue
         mean = float(np.average(column.values, weights=column.counts))

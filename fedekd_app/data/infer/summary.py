@@ -12,13 +12,18 @@ _MOST_SHOWN = 8
 
 def summary(trial: Trial) -> Iterator[str]:
     task, width = trial.agreed, max(map(len, trial.readings))
-    for name in (task.target_name, *task.columns):
-        yield f"{name}: {_kind(task, name)}"
-        for source in trial.sources:
+    columns = [(task, name, trial.sources) for name in (task.target_name, *task.columns)]
+    columns += [(trial.readings[own.name].task, name, [own]) for own in trial.sources for name in own.site.own_columns]
+    for task, name, sources in columns:
+        yield f"{name}: {_kind(task, name)}" + ", for this site alone" * (name in sources[0].site.own_columns)
+        for source in sources:
+            if name in source.site.lacks:
+                yield f"  {source.name:{width}}  lacks it"
+                continue
             place = source.place_of(name)
             own = source.sheet.header[place] if source.sheet and place is not None else name
             remarks = [f"from {own!r}"] * (own != name) + (source.columns[place].remarks if place is not None else [])
-            yield f"  {source.name:{width}}  " + "; ".join([*_read(task, name, trial.readings[source.name]), *remarks])
+            yield f"  {source.name:{width}}  " + "; ".join([*_read(name, trial.readings[source.name]), *remarks])
 
 
 def _kind(task: Task, name: str) -> str:
@@ -29,8 +34,8 @@ def _kind(task: Task, name: str) -> str:
     return f"the outcome, for {task.kind}{unit}" + (f"; the class to find is {task.classes[1]!r}" if two else "")
 
 
-def _read(task: Task, name: str, reading: Reading) -> Iterator[str]:
-    pool = reading.pool
+def _read(name: str, reading: Reading) -> Iterator[str]:
+    task, pool = reading.task, reading.pool
     if name in reading.numbers:
         column = reading.numbers[name]
         known = len(column)

@@ -15,6 +15,8 @@ from fedekd_app.data.infer.source import Source
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import Question, collected_questions, collected_warnings, unanswered
 from fedekd_app.data.sources import read_labelled
+from fedekd_app.data.tables.own_columns import own_columns
+from fedekd_app.data.tables.rows import narrowed
 from fedekd_app.data.validation import distributions, validate_samples
 from fedekd_app.data.validation.dictionary import between_sites, outside_the_task
 from fedekd_app.data.validation.leakage import consequences_of_the_outcome
@@ -30,10 +32,16 @@ class Reading:
     """A site's samples under its settings so far."""
 
     settings: str
+    #: With the site's own columns.
+    task: Task
     pool: Pool
     numbers: dict[str, Distribution]
     questions: list[Question]
     warnings: list[str]
+
+    def under(self, task: Task) -> Pool:
+        """With only this task's columns."""
+        return replace(self.pool, inputs=narrowed(self.task, task, self.pool.inputs))
 
 
 @dataclass
@@ -51,6 +59,12 @@ class Trial:
     @property
     def agreed(self) -> Task:
         return read_task(self.task.values)
+
+    @property
+    def shared_numbers(self) -> list[str]:
+        """The task's numeric columns, and a regression's target."""
+        first = self.sources[0]
+        return [name for name in self.readings[first.name].numbers if name not in first.site.own_columns]
 
     def settle(self) -> None:
         """One answer can uncover the next question, as a code for no value hides a second unit."""
@@ -91,15 +105,16 @@ class Trial:
         assert path
         try:
             with collected_warnings() as warnings, collected_questions() as questions:
-                pool = source.despite_doubt(lambda: read_labelled(path, task, source.site, self.cache))
-                questions += validate_samples(task, source.site, pool, np.arange(len(pool)))
+                own = task.with_columns(source.despite_doubt(lambda: own_columns(task, source.site)))
+                pool = source.despite_doubt(lambda: read_labelled(path, own, source.site, self.cache))
+                questions += validate_samples(own, source.site, pool, np.arange(len(pool)))
         except DataError as error:
             raise DataError(f"site {source.name}: {error}") from None
-        self.readings[source.name] = Reading(settings(), pool, distributions(task, pool), questions, warnings)
+        self.readings[source.name] = Reading(settings(), own, pool, distributions(own, pool), questions, warnings)
 
     def _take_up(self, source: Source, question: Question) -> None:
         name, _, doubt = question.key.rpartition(": ")
-        if name and not self.fixed and name in self._dropped:
+        if name in self._dropped:
             return
         if self._was_tried(source, question):
             if doubt not in ("units", "outliers"):
@@ -110,7 +125,9 @@ class Trial:
             failed = f"Even {first.change} leaves it unlike the rest. Is it another thing here?"
             question = Question(question.key, f"{first.text} {failed}", drop=name)
         if question.drop and question.drop not in self._dropped:
-            if not self.fixed and question.drop in self.agreed.columns and len(self.agreed.columns) > 1:
+            if question.drop in source.site.own_columns:
+                self._drop_own(source, question)
+            elif not self.fixed and question.drop in self.agreed.columns and len(self.agreed.columns) > 1:
                 self._drop(source, question)
             elif not question.guess:
                 source.leave_open(question)
@@ -131,6 +148,8 @@ class Trial:
     def _drop(self, source: Source, question: Question) -> None:
         name, values = question.drop, self.task.values
         self._dropped.add(name)
+        for other in (other for other in self.sources if name in other.site.lacks):
+            other.draft.values["lacks"] = [own for own in other.site.lacks if own != name]
         if name in values["numeric"]:
             values["numeric"].remove(name)
             back = f"add {toml_value(name)} to numeric"
@@ -140,22 +159,39 @@ class Trial:
         confirm = "" if question.guess else f", and {toml_value(question.key)} to each site's confirmed"
         self.task.ask(name, f"{where}{question.text} The guess is yes, so it is no input. If not, {back}{confirm}.")
 
+    def _drop_own(self, source: Source, question: Question) -> None:
+        self._dropped.add(name := question.drop)
+        source.draft.values["own-columns"] = [own for own in source.site.own_columns if own != name]
+        confirm = "" if question.guess else f", and {toml_value(question.key)} to confirmed"
+        back = f"add {toml_value(name)} to own-columns{confirm}"
+        source.draft.ask(name, f"{question.text} The guess is yes, so it is no input. If not, {back}.")
+
     def _within_sites(self) -> Iterator[tuple[Source, Question]]:
         return ((source, question) for source in self.sources for question in self.readings[source.name].questions)
 
     def _leaks(self) -> Iterator[tuple[Source, Question]]:
         if (task := self.agreed).columns and not self.fixed:
-            pools = [self.readings[source.name].pool for source in self.sources]
+            pools = [self.readings[source.name].under(task) for source in self.sources]
             inputs = np.concatenate([pool.inputs for pool in pools]) if pools[1:] else pools[0].inputs
             targets = np.concatenate([pool.targets for pool in pools])
             yield from ((self.sources[0], found) for found in consequences_of_the_outcome(task, inputs, targets))
+        for source in (source for source in self.sources if source.site.own_columns):
+            own = self.readings[source.name]
+            found = consequences_of_the_outcome(own.task, own.pool.inputs, own.pool.targets)
+            yield from ((source, question) for question in found if _is_about(question, source.site.own_columns))
 
     def _between_sites(self) -> Iterator[tuple[Source, Question]]:
         by_name = {source.name: source for source in self.sources}
-        for name in self.readings[self.sources[0].name].numbers if self.sources[1:] else ():
+        for name in self.shared_numbers if self.sources[1:] else ():
             for site, question in between_sites(name, {site: self.readings[site].numbers[name] for site in by_name}):
                 yield by_name[site], question
 
     def _reversed(self) -> Iterator[tuple[Source, Question]]:
-        pools = [self.readings[source.name].pool for source in self.sources]
-        yield from reversed_codes(self.agreed, self.sources, pools) if pools[1:] else ()
+        task = self.agreed
+        pools = [self.readings[source.name].under(task) for source in self.sources]
+        yield from reversed_codes(task, self.sources, pools) if pools[1:] else ()
+
+
+def _is_about(question: Question, columns: Sequence[str]) -> bool:
+    name, _, _ = question.key.rpartition(": ")
+    return name in columns if name else any(column in question.text for column in columns)

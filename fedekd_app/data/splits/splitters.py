@@ -47,7 +47,9 @@ def _by_hash(keys: Iterator[int], pool: Pool, rows: np.ndarray, pattern: list[in
 
     def place(row: int) -> int:
         if ids is None or not (own := str(ids[row]).encode()):
-            content = hashlib.blake2b(pool.inputs[row].tobytes() + pool.targets[row].tobytes()).digest()
+            content = hashlib.blake2b(
+                np.delete(pool.inputs[row], list(pool.own)).tobytes() + pool.targets[row].tobytes()
+            ).digest()
             seen[content] += 1  # equal rows are dealt apart, and it is all one which of them is absent
             own = content + seen[content].to_bytes(8)
         return int.from_bytes(hashlib.blake2b(own, digest_size=8, key=key).digest()) % len(pattern)

@@ -13,13 +13,41 @@ log = logging.getLogger("fedekd.site")
 
 
 def input_columns(sheet: Sheet, task: Task) -> list[int]:
-    remedy = 'if this file has another name for it, set the site\'s rename = {{ "THAT NAME" = "{}" }}'
+    remedy = (
+        'if this file has another name for it, set the site\'s rename = {{ "THAT NAME" = "{}" }}, '
+        "and if it was never recorded, add it to the site's lacks"
+    )
     return [sheet.require(name, remedy.format(name)) for name in task.columns]
+
+
+def _warn_of_lacked(sheet: Sheet) -> None:
+    for name in sheet.site.lacks:
+        for column in sheet.places(name):
+            if not all(map(sheet.missing(column).matches, sheet.text(column).unique())):
+                log.warning(
+                    "%s has values in column %r, but the site's model lacks it, so they are ignored", sheet.path, name
+                )
+
+
+def widened(task: Task, read: Task, inputs: np.ndarray) -> np.ndarray:
+    """The rows that were `read` without some of the task's columns, with those blank."""
+    if read.columns == task.columns:
+        return inputs
+    rows = np.full((len(inputs), len(task.columns)), np.nan)
+    rows[:, [task.columns.index(name) for name in read.columns]] = inputs
+    return rows
+
+
+def narrowed(task: Task, wanted: Task, inputs: np.ndarray) -> np.ndarray:
+    if wanted.columns == task.columns:
+        return inputs
+    return inputs[:, [task.columns.index(name) for name in wanted.columns]]
 
 
 def read_rows(sheet: Sheet, task: Task, target: int | None = None) -> tuple[Sheet, np.ndarray]:
     """The rows that are samples, and their numbers, then category indices, then any regression `target`."""
     columns = input_columns(sheet, task)
+    _warn_of_lacked(sheet)
     numeric, categorical = columns[: len(task.numeric)], columns[len(task.numeric) :]
     numeric += [] if target is None else [target]
     sheet.preload(categorical, numeric)

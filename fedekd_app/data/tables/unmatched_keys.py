@@ -27,7 +27,7 @@ def check_names(sheet: Sheet, task: Task) -> None:
     }
     for key, names in named.items():
         for name in names:
-            if not sheet.places(name):
+            if not sheet.places(name) and name not in site.lacks:
                 raise sheet.lacks(repr(name), f"correct the site's {key}")
     headings = {column_key(name) for cells in map(sheet.source, range(len(sheet.header))) for name in cells.header}
     for own, shared in site.rename.items():

@@ -1,12 +1,14 @@
 """What could make a site's scores mislead, as questions. They are asked at the site, and stay there."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from fedekd_app.config.site import Site
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import Question, unanswered
+from fedekd_app.data.tables.rows import narrowed
 from fedekd_app.data.validation.dictionary import outside_the_task
 from fedekd_app.data.validation.duplicates import copied_images, repeated_ids, repeated_rows
 from fedekd_app.data.validation.leakage import copies_of_the_outcome
@@ -23,6 +25,9 @@ def distributions(task: Task, pool: Pool) -> dict[str, Distribution]:
 
 def validate_samples(task: Task, site: Site, pool: Pool, rows: np.ndarray) -> Iterator[Question]:
     """`rows` are the site's share of the pool. A table is judged whole, since that costs little."""
+    if site.lacks:
+        held = task.without(site.lacks)
+        task, pool = held, replace(pool, inputs=narrowed(task, held, pool.inputs))
     for name, column in distributions(task, pool).items():
         odd = list(odd_values(name, column))
         yield from unanswered(odd, site) or _outside_too(task, name, column, odd)

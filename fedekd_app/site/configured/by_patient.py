@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedekd_app.config.holdings import Holdings
 from fedekd_app.config.site import Site
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.site_data import SiteData
@@ -23,7 +24,8 @@ def check_named(site: Site, pool: Pool) -> None:
         )
 
 
-def by_patient(data: SiteData, scaled_targets: Callable[[str], Tensor]) -> Patients:
+def by_patient(data: SiteData, scaled_targets: Callable[[str], Tensor], holdings: Holdings | None = None) -> Patients:
+    """`holdings` lack only what the settings say, since whether a column is blank depends on every patient."""
     names = [name for name in ("train", "validation") if name in data.splits]
     parts = [data.splits[name] for name in names]
     summed = np.ones(sum(map(len, parts)), bool)
@@ -42,6 +44,9 @@ def by_patient(data: SiteData, scaled_targets: Callable[[str], Tensor]) -> Patie
     if parts[0].numbers is not None:
         inputs, numbers = joined("array"), joined("numbers")
         inputs[:, : numbers.shape[1]] = numbers
+        if holdings:
+            inputs[:, holdings.places(set(holdings.columns) - holdings.summed)] = torch.nan
+            inputs = inputs[:, holdings.federation_places]
         return Patients(of_row, inputs.__getitem__, joined("targets"))
     rows = joined("rows")
 

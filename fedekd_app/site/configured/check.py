@@ -10,6 +10,7 @@ import numpy as np
 from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.site_data import SiteData
+from fedekd_app.methods.registry import as_rehearsed
 from fedekd_app.site.configured.configured_site import ConfiguredSite
 from fedekd_app.site.configured.export_trial import try_export
 from fedekd_app.site.configured.site_samples import read_samples
@@ -40,6 +41,7 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
     elif not site.settings.data.name and site.own.patient is not False:
         findings.notes.append("no patients were found: if one has several samples, set patient or patient-pattern")
 
+    findings.notes += _columns(site)
     if site.encoder:
         card = site.encoder.card
         findings.notes.append(f"{card.name} gave {card.width} features an image, and has the hash {card.fingerprint}")
@@ -66,6 +68,18 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
         raise unwritable(state, error) from None
     findings.notes.append(f"a checkpoint can be written under {state}")
     return findings
+
+
+def _columns(site: ConfiguredSite) -> Iterator[str]:
+    settings, lacks = site.settings, site.own.lacks
+    if lacks:
+        yield f"it lacks {', '.join(lacks)}"
+    kinds = [f"{name} ({', '.join(own) if own else 'a number'})" for name, own in site.data.own.items()]
+    if kinds:
+        yield f"it adds its own {', '.join(kinds)}"
+    summed = settings if site.deployed else as_rehearsed(settings)
+    if home := [name for name in summed.at_home if name not in lacks]:
+        yield f"it keeps {', '.join(home)} at home, since a secure sum needs three sites that hold a column"
 
 
 def _counts(task: Task, data: SiteData) -> Iterator[list[str]]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -20,22 +21,24 @@ from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.site_data import SiteData, Split
 from fedekd_app.data.splits.cross_validation import every_test_row, into_folds
 from fedekd_app.data.splits.splitters import splitter
-from fedekd_app.errors import ModelError, SettingsError
+from fedekd_app.errors import ModelError, SettingsError, StateError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.methods.registry import ignored_settings, method_for
-from fedekd_app.models.build import Architecture
+from fedekd_app.models.build import Architecture, View
 from fedekd_app.privacy.release import Releases
 from fedekd_app.seeds import derive
 from fedekd_app.site.configured.by_patient import by_patient, check_named
 from fedekd_app.site.configured.feed import Feed
+from fedekd_app.site.configured.lacks import check_filled, check_lacks
 from fedekd_app.site.fold_packs import unpack
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
-from fedekd_app.site.setup import FoldData, SiteSetup
+from fedekd_app.site.setup import Alone, FoldData, SiteSetup
 from fedekd_app.site.shared_model import check_shared, first_broadcast, shared_architecture
 from fedekd_app.site.store import Store
 from fedekd_app.storage.tensorfile import Tensors
+from fedekd_app.tasks.interface import Columns, Task
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner
 
@@ -91,6 +94,22 @@ class ConfiguredSite:
         return 0 if features is None else features.shape[1]
 
     @property
+    def task(self) -> Task:
+        """The federation's, with the site's own columns."""
+        return self.settings.task.with_columns(self.data.own)
+
+    @property
+    def alone(self) -> Settings:
+        """Of a federation of this one site."""
+        return self.settings.unprotected().with_columns(self.data.own)
+
+    @property
+    def view(self) -> View | None:
+        """What a network that is averaged may see of this site's rows, unless that is all of them."""
+        own, hidden = tuple(self.data.own), tuple(self.settings.at_home)
+        return View(own, hidden) if own or hidden else None
+
+    @property
     def private(self) -> Architecture:
         name = self.own.model or self.settings.private_model(self.name)
         return Architecture(name, self.own.code_dir or self.settings.code_dir, self.width)
@@ -136,11 +155,13 @@ class ConfiguredSite:
         if ignored := ignored_settings(settings):
             log.warning("%s", ignored)
         begun = self._snapshots(self.home)[-1].exists()
-        if self.deployed and not begun and (lacking := self.own.lacks(settings.sites.get(self.name, Site()))):
+        if self.deployed and not begun and (lacking := self.own.unset_keys(settings.sites.get(self.name, Site()))):
             raise SettingsError(
                 f"the experiment sets {', '.join(lacking)} for this site, but only site.toml counts here: "
                 "write each there too, empty if this site's files need none"
             )
+        if self.deployed:
+            check_lacks(settings, self.name, self.own)
         if shared:
             check_shared(settings, shared[0])
         split = cache(self.split)
@@ -163,28 +184,39 @@ class ConfiguredSite:
     def split(self) -> list[SiteData]:
         """The site's files as folds, with the splits and the scaling of any earlier run."""
         from fedekd_app.site.configured.assembly import assemble
-        from fedekd_app.site.configured.site_samples import read_samples
+        from fedekd_app.site.configured.site_samples import own_columns_of, read_samples
 
         settings = self.settings
         # A stored run goes on as it began. Under ε no reply may depend on the data, so `approve` has asked instead.
         strict = not (self.deployed and settings.privacy.epsilon) and not self._snapshots(self.home)[-1].exists()
-        selections, moved = read_samples(settings, self.name, self.own, self.cache, strict=strict)
+        own = own_columns_of(settings, self.own, self._fixed_columns())
+        selections, moved = read_samples(settings, self.name, self.own, self.cache, strict=strict, own=own)
+        if self.deployed and strict:
+            check_filled(settings, self.own, settings.task.with_columns(own), selections["train"][0])
         if self.deployed and settings.privacy.epsilon and not settings.partitioned:
             check_named(self.own, selections["train"][0])
         if settings.earlier:
             from fedekd_app.site.configured.warm_start import check_not_anothers
 
-            check_not_anothers(settings, selections, self.home.parent if self.deployed else None)
+            check_not_anothers(settings, selections, own, self.home.parent if self.deployed else None)
         if self.earlier:
-            self.earlier.check(settings, self.own.model or settings.private_model(self.name), self.encoder)
+            self.earlier.check(settings, self.own.model or settings.private_model(self.name), self.encoder, list(own))
         parts = [selections]
         if settings.cross_validation:
             assign, hold_out = splitter(settings, self.name, "folds"), method_for(settings).trains_with_validation
             parts = into_folds(selections, settings.cross_validation, assign, hold_out=hold_out)
+        whole = settings.with_columns(own)
         return [
-            assemble(settings, self.name, self.own, part, moved, self._earlier_fit(index))
+            replace(assemble(whole, self.name, self.own, part, moved, self._earlier_fit(index)), own=own)
             for index, part in enumerate(parts)
         ]
+
+    def _fixed_columns(self) -> Columns:
+        """The own columns that this run began with, or else the earlier run's."""
+        with suppress(StateError):  # a snapshot that is missing or damaged is made anew
+            if self.own.own_columns:
+                return SiteData.load(self._snapshots(self.home)[-1]).own
+        return self.earlier.fit(None).own if self.earlier else {}
 
     def _earlier_fit(self, index: int) -> "EarlierFit | None":
         fold = index if index < self.settings.cross_validation else None
@@ -207,8 +239,9 @@ class ConfiguredSite:
         if self.encoder:
             self.encoder.require(encoder)
         self.read()
-        if self.settings.privacy.epsilon:  # weights that the server chose could probe for a patient, at no cost
-            exact = first_broadcast(self.settings.unprotected(), self.width, pretrained=True)
+        # Under ε, weights that the server chose could probe for a patient, at no cost.
+        if self.settings.privacy.epsilon or self.data.own:
+            exact = first_broadcast(self.alone, self.width, pretrained=True)
             initial = unpack(exact, self.settings.cross_validation)[-1]
         if not accepted:
             from fedekd_app.site.configured.export_trial import try_export
@@ -218,8 +251,10 @@ class ConfiguredSite:
         for fold, path in zip(self.folds, self._snapshots(self.home), strict=True):
             fold.save(path)
 
-    def new_private(self, initial: bool) -> Learner:
-        model = self.private.build(self.settings.task, derive(self.settings.seed, "private"), pretrained=initial)
+    def new_private(self, initial: bool, view: View | None = None) -> Learner:
+        model = replace(self.private, view=view).build(
+            self.task, derive(self.settings.seed, "private"), pretrained=initial
+        )
         return Learner.fresh(self._place(self.private, model), self.settings.train, self.engine)
 
     def _place(self, architecture: Architecture, model: torch.nn.Module) -> torch.nn.Module:
@@ -231,10 +266,17 @@ class ConfiguredSite:
 
     def participant(self, publish: Callable[[Outcome], None]) -> Participant:
         settings, has_peers = self.settings, len(self.settings.site_names) > 1
+        task, view = self.task, self.view
+
+        def new(architecture: Architecture) -> torch.nn.Module:
+            return self._place(architecture, architecture.build(task))
+
+        travels = method_for(settings).payload().down == "model"
         setup = SiteSetup(
-            new_private=self.new_private,
-            new_proxy=lambda: self._place(self.proxy, self.proxy.build(settings.task)),
-            new_linear=lambda: self._place(self.linear, self.linear.build(settings.task)),
+            new_private=partial(self.new_private, view=view if travels else None),
+            new_proxy=partial(new, replace(self.proxy, view=view)),
+            new_linear=partial(new, self.linear),
+            alone=view and Alone(task, self.new_private, partial(new, self.proxy)),
             folds=[self._fold(index, fold) for index, fold in enumerate(self.folds)],
             publish=publish,
             sends_noise=self.name in settings.stress.noise_proxy,
@@ -255,6 +297,7 @@ class ConfiguredSite:
 
     def _fold(self, index: int, data: SiteData) -> FoldData:
         task, feed, first = self.settings.task, self.feed, self.name == self.settings.site_names[0]
+        declared = replace(feed.holdings(data), lacks=frozenset(self.own.lacks))
         fold = FoldData(
             samples={split: feed.samples(data, split) for split in data.splits},
             units=target_scale(task, data.scaling),
@@ -262,9 +305,11 @@ class ConfiguredSite:
                 name: Labels(task, part.targets, part.weights, part.patients) for name, part in data.splits.items()
             },
             shared_twin=self.twins and self.twins / f"{self._twin_key(data)}.safetensors",
-            pooled=None if self.deployed else cache(lambda: (feed.pooled(self._everyones(index).values()), first)),
+            pooled=None
+            if self.deployed
+            else cache(lambda: (feed.pooled(self._everyones(index).values(), data), first)),
             vectors=cache(partial(feed.vectors, data, self.name)),
-            patients=cache(lambda: by_patient(data, lambda split: feed.samples(data, split).targets)),
+            patients=cache(lambda: by_patient(data, lambda split: feed.samples(data, split).targets, declared)),
             pooled_vectors=lambda: {name: feed.vectors(data, name) for name, data in self._everyones(index).items()},
         )
         if not (earlier := self._earlier_fit(index)):

@@ -54,7 +54,7 @@ def _try(site: "ConfiguredSite", members: dict[str, Member], refusal: str) -> No
     origin = Origin({"private": site.private, "proxy": site.proxy, "linear": site.linear}, encoder=site.encoder)
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            export(Path(scratch), site.name, site.settings, Blend(members), origin)
+            export(Path(scratch), site.name, site.alone, Blend(members), origin)
             with _imported_anew(origin.architectures.values()):
                 reopen(Path(scratch), origin)
         except ModelError as error:
@@ -63,7 +63,7 @@ def _try(site: "ConfiguredSite", members: dict[str, Member], refusal: str) -> No
 
 def _stand_in(site: "ConfiguredSite", role: str, architecture: Architecture) -> Member:
     """As training might leave it: a layer that starts at zero would hide all that comes before it."""
-    model = architecture.build(site.settings.task, seed_of(role, site.settings))
+    model = architecture.build(site.task, seed_of(role, site.settings))
     with seeded(0), torch.no_grad():
         for parameter in model.parameters():
             if parameter.is_floating_point() and not parameter.any():
@@ -96,7 +96,7 @@ def _rehearsed(site: "ConfiguredSite") -> dict[str, Member]:
     """The predictor after one short round in a federation of one. Nothing of it is kept or sent."""
     settings, setup = site.settings, site.participant(lambda _: None).setup
     short = {"rounds": 1, "patience": None, "twin": True, "train": settings.train.model_copy(update={"epochs": 1})}
-    plan, data = settings.unprotected().model_copy(update=short), setup.folds[0]
+    plan, data = site.alone.model_copy(update=short), setup.folds[0]
     data = replace(data, pooled_vectors=lambda: {site.name: setup.folds[0].vectors()})
     fold = Fold(site.name, plan, method_for(plan), setup, data, setup.new_private(False), setup.size)
     fold.arms = {"alone": fold.arms.get("alone") or fold.arms["twin"]}

@@ -1,11 +1,12 @@
 """A site's stored data as the tensors that training takes."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from fedekd_app.config.holdings import Holdings
 from fedekd_app.config.settings import Settings
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.site_data import SiteData
@@ -35,7 +36,8 @@ class Feed:
         return ArraySamples(part.array, part.rows, labels, self.device, torch.from_numpy(part.features))
 
     def vectors(self, data: SiteData, site: str) -> Vectors:
-        task, names = self.settings.task, [name for name in ("train", "validation") if name in data.splits]
+        task = self.settings.task.with_columns(data.own)
+        names = [name for name in ("train", "validation") if name in data.splits]
         parts = [data.splits[name] for name in names]
         inputs = np.concatenate([part.array if part.features is None else part.features for part in parts])
         rng = np.random.default_rng(derive(self.settings.seed, site, "inner folds"))
@@ -46,10 +48,16 @@ class Feed:
             torch.tensor([data.scaling[name] for name in task.numeric], dtype=torch.float64).reshape(-1, 2),
             target_scale(task, data.scaling)[1],
             tuple(len(categories) + 1 for categories in task.categorical.values()),
+            self.holdings(data),
         )
 
-    def pooled(self, sites: Iterable[SiteData]) -> ArraySamples:
-        parts = [self.samples(data, "train") for data in sites]
+    def holdings(self, data: SiteData) -> Holdings:
+        inputs, peers = self.settings.task.with_columns(data.own).inputs, tuple(self.settings.peers.values())
+        return Holdings(inputs, frozenset(data.own), frozenset(data.unused), peers)
+
+    def pooled(self, sites: Iterable[SiteData], here: SiteData) -> ArraySamples:
+        """As rows of the site that is `here`, though with only the federation's columns."""
+        parts = [self.samples(self._as_at(data, here), "train") for data in sites]
         targets = torch.cat([part.targets for part in parts])
         if len({getattr(part.array, "filename", None) or id(part.array) for part in parts}) == 1:  # all read one file
             array, rows = parts[0].array, np.concatenate([part.rows for part in parts])
@@ -57,3 +65,11 @@ class Feed:
             array, rows = np.concatenate([part.array[part.rows] for part in parts]), np.arange(len(targets))
         features = [part.features for part in parts if part.features is not None]
         return ArraySamples(array, rows, targets, self.device, torch.cat(features) if features else None)
+
+    def _as_at(self, data: SiteData, here: SiteData) -> SiteData:
+        if not (data.own or here.own):
+            return data
+        train, ours = data.splits["train"], self.holdings(here)
+        rows = np.zeros((len(train), len(ours.inputs)), np.float32)
+        rows[:, ours.federation_places] = train.array[:, self.holdings(data).federation_places]
+        return replace(data, splits={"train": replace(train, array=rows)})

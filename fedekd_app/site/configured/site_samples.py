@@ -14,6 +14,7 @@ from fedekd_app.data.questions import Question, collected_questions, collected_w
 from fedekd_app.data.splits.splitters import folded_rows
 from fedekd_app.datasets import selection
 from fedekd_app.evaluation.intervals import FEWEST_FOR_INTERVAL
+from fedekd_app.tasks.interface import Columns
 
 _LEAST_SHARE = 0.08  # of the samples, in a split that should have a fifth
 
@@ -21,28 +22,42 @@ log = logging.getLogger("fedekd.site")
 
 
 def read_samples(
-    settings: Settings, name: str, site: Site, cache: Path, *, strict: bool = True
+    settings: Settings, name: str, site: Site, cache: Path, *, strict: bool = True, own: Columns | None = None
 ) -> tuple[dict[str, Selection], int]:
-    """With `strict`, a question that the site's settings do not answer is a refusal. Otherwise it is a warning."""
+    """With `strict`, a question that the site's settings do not answer is a refusal. Otherwise it is a warning.
+
+    The samples have the site's own columns: as in `own`, where those are known already.
+    """
+    settings = settings.with_columns(own_columns_of(settings, site) if own is None else own)
     with collected_questions() as questions:
         selections, moved = selection.select(settings, name, site, cache)
     if not settings.data.name:  # a benchmark's user can change nothing about it
         from fedekd_app.data.validation import validate_samples
 
-        own, pool = settings.source or site, selections["train"][0]
+        reading, pool = settings.source or site, selections["train"][0]
         rows = np.sort(np.concatenate([selections[split][1] for split in SPLITS if split in selections]))
-        questions += validate_samples(settings.task, own, pool, rows)
+        questions += validate_samples(settings.task, reading, pool, rows)
         if strict:
-            refuse(unanswered(questions, own))
-        for question in unanswered(questions, own):
+            refuse(unanswered(questions, reading))
+        for question in unanswered(questions, reading):
             log.warning("%s", printable(question.text))
-    for gap in _gaps(settings, selections):
+    for gap in _gaps(settings, site, selections):
         log.warning("%s", gap)
     pool, tested, _ = selections["test"]
     tested = folded_rows(selections) if settings.cross_validation else tested
     if len(tested if pool.patients is None else set(pool.patients[tested])) < FEWEST_FOR_INTERVAL:
         log.warning("with fewer than %d test samples or patients, this site's Δ gets no interval", FEWEST_FOR_INTERVAL)
     return selections, moved
+
+
+def own_columns_of(settings: Settings, site: Site, fixed: Columns | None = None) -> Columns:
+    if not (site.own_columns and site.data):
+        return {}
+    from fedekd_app.data.sources import check_kind
+    from fedekd_app.data.tables.own_columns import own_columns
+
+    check_kind(site.data, settings.task)
+    return own_columns(settings.task, site, fixed)
 
 
 def compare_sites(settings: Settings, cache: Path) -> None:
@@ -67,7 +82,7 @@ def compare_sites(settings: Settings, cache: Path) -> None:
         refuse(unanswered(questions, settings.sites[name]), f"site {name}: ")
 
 
-def _gaps(settings: Settings, selections: Mapping[str, Selection]) -> Iterator[str]:
+def _gaps(settings: Settings, site: Site, selections: Mapping[str, Selection]) -> Iterator[str]:
     """What makes a result weaker, and its interval wider, but not wrong."""
     task, (pool, train, _) = settings.task, selections["train"]
     sizes = {split: len(rows) for split, (_, rows, _) in selections.items() if split in SPLITS}
@@ -80,5 +95,7 @@ def _gaps(settings: Settings, selections: Mapping[str, Selection]) -> Iterator[s
     counts = task.counts(pool.targets[train])
     if lacking := [name for name, count in zip(task.classes, counts, strict=False) if not count]:
         yield f"no training sample of {', '.join(lacking)}"
-    if empty := [name for place, name in enumerate(task.columns) if np.isnan(pool.inputs[train, place]).all()]:
-        yield f"no training row has a value for {', '.join(empty)}"
+    empty = [name for place, name in enumerate(task.columns) if np.isnan(pool.inputs[train, place]).all()]
+    if empty := [name for name in empty if name not in site.lacks]:
+        remedy = ". A column of the task that the site never records goes in its lacks" * bool(site.data)
+        yield f"no training row has a value for {', '.join(empty)}{remedy}"

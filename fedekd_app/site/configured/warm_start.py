@@ -1,7 +1,7 @@
 """What an earlier run left at a site, for the run that goes on from it. It is only ever read."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from fedekd_app.data.pool import SPLITS, TEST, VALIDATION, Selection
 from fedekd_app.data.scaling import Scaling
 from fedekd_app.data.site_data import SiteData
 from fedekd_app.data.splits.register import Register
+from fedekd_app.data.tables.rows import narrowed
 from fedekd_app.errors import EarlierError
 from fedekd_app.inference.export import CARD, Exported, checksum_of
 from fedekd_app.inference.local_encoder import LocalEncoder
@@ -28,6 +29,7 @@ from fedekd_app.site.outcome import Previous
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import RESULT_VERSION, read_versioned, round_files
 from fedekd_app.storage.tensorfile import Tensors, group
+from fedekd_app.tasks.interface import Columns
 
 log = logging.getLogger("fedekd.site")
 
@@ -62,12 +64,14 @@ class EarlierSite:
                 return tensors, note
         raise EarlierError(f"{self.home / 'state'} no longer holds the earlier run's models: restore it")
 
-    def check(self, settings: Settings, private: str, encoder: LocalEncoder | None) -> None:
+    def check(self, settings: Settings, private: str, encoder: LocalEncoder | None, own: Sequence[str]) -> None:
         stamp = self.state[1]["stamp"]
         changeable = ("task.metric", *DICTIONARY)
         before = {key: stamp[key] for key in stamp if key.startswith("task.") and not key.startswith(changeable)}
         before |= {"the private model": stamp["private model"], "the encoder's hash": stamp.get("encoder", "")}
+        before["own-columns"] = list(self.fit(None).own)
         now = settings.identity() | {
+            "own-columns": list(own),
             "the private model": private,
             "the encoder's hash": encoder.card.fingerprint if encoder else "",
         }
@@ -97,6 +101,10 @@ class EarlierFit:
     @property
     def scaling(self) -> Scaling:
         return {name: (centre, scale) for name, (centre, scale) in self._snapshot["scaling"].items()}
+
+    @property
+    def own(self) -> Columns:
+        return dict(self._snapshot.get("own", ()))
 
     @cached_property
     def model(self) -> Exported | None:
@@ -167,7 +175,9 @@ class EarlierFit:
         return Previous(members, rows, outputs[[place[key] for key in now[rows]]])
 
 
-def check_not_anothers(settings: Settings, selections: Mapping[str, Selection], state: Path | None) -> None:
+def check_not_anothers(
+    settings: Settings, selections: Mapping[str, Selection], own: Columns, state: Path | None
+) -> None:
     """A site that was renamed, or took in another's patients, would test on what the proxy has learned from."""
     assert settings.earlier
     for name in sorted(settings.earlier.sites.keys() - settings.site_names):
@@ -178,8 +188,13 @@ def check_not_anothers(settings: Settings, selections: Mapping[str, Selection], 
         if not absent or (state and absent.state[1]["stamp"]["site"] != name):
             continue
         fit = absent.fit(None)
-        parts = [selections[split][:2] for split in SPLITS]
-        known = sum(fit.register.learned_among(settings.task, fit.scaling, *part) for part in parts)
+        if not fit.own.keys() <= own.keys():  # its rows are known by all their cells, and these have others
+            continue
+        ours, theirs = (settings.task.with_columns(columns) for columns in (own, fit.own))
+        known = 0
+        for pool, rows, _ in (selections[split] for split in SPLITS):
+            as_theirs = replace(pool, inputs=narrowed(ours, theirs, pool.inputs))
+            known += fit.register.learned_among(theirs, fit.scaling, as_theirs, rows)
         if 2 * known > (fit.register.splits[~fit.register.gone] < TEST).sum():
             raise EarlierError(
                 f"{known:,} of its samples were learned from at the site {name}, and could now be tested on: "
