@@ -85,12 +85,16 @@ class Classification(ClassTask):
     def balanced_loss(self, prior: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
         return _cross_entropy(outputs.float() - prior, targets, 1 / (len(prior) * prior.exp())).mean()
 
-    def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def slope(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
         from torch.nn import functional
 
         classes = outputs.shape[-2]
         shares = targets if _soft(targets, classes) else functional.one_hot(targets.flatten().long(), classes)
-        return outputs.softmax(-2) - shares.float().T
+        return (outputs.softmax(-2) - shares.float().T) * used
+
+    def weight(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
+        chances = outputs.softmax(-2)
+        return chances * (1 - chances) * used
 
     def log_chances(self, outputs: Tensor) -> Tensor:
         return outputs.float().log_softmax(-1).unsqueeze(-2)

@@ -186,8 +186,15 @@ class Task(Section):
         """The loss against the labels."""
 
     @abstractmethod
-    def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss's derivative in outputs of shape … × outputs × samples, for many models at once."""
+    def slope(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
+        """The loss's derivative in outputs of shape … × outputs × samples, for many models at once.
+
+        `used` is 1 for each sample that a model is fitted on, and 0 for the others, whose slope is 0.
+        """
+
+    def weight(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
+        """As `slope`, but the second derivative in each output alone, or a bound on it."""
+        return outputs.new_full(outputs.shape, self.curvature) * used
 
     def distance(self, teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
         """The distillation loss. No gradient reaches the teacher."""

@@ -63,9 +63,12 @@ class MultiLabel(ClassTask):
         shares = prior.where(targets.reshape(outputs.shape) > 0, -prior).sigmoid()
         return (_cross_entropies(outputs.float() - prior, targets) * 0.5 / shares).sum(-1).mean()
 
-    def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def slope(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
         targets = targets.reshape(len(targets), -1).T
-        return (outputs.sigmoid() - targets.float()).where(targets >= 0, 0)
+        return (outputs.sigmoid() - targets.float()).where(targets >= 0, 0) * used
+
+    def weight(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
+        return outputs.sigmoid() * (-outputs).sigmoid() * (targets.reshape(len(targets), -1).T >= 0) * used
 
     def log_chances(self, outputs: Tensor) -> Tensor:
         """Of absent and of present."""

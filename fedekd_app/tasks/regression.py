@@ -34,8 +34,8 @@ class Regression(Task):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return squared_difference(outputs, targets)
 
-    def slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return 2 * (outputs - targets.reshape(len(targets), -1).T)
+    def slope(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
+        return 2 * (outputs - targets.reshape(len(targets), -1).T) * used
 
     def prior(self, targets: Tensor, outputs: int) -> Tensor:
         return targets.float().reshape(-1, outputs).mean(0)

@@ -115,7 +115,7 @@ class LinearFits:
         return (weights[:FOLDS] @ self._inputs.T + intercepts[:FOLDS])[folds, :, :, torch.arange(len(folds))]
 
     def _slopes(self, outputs: Tensor) -> Tensor:
-        return self.task.slope(outputs, self._targets) * self._used
+        return self.task.slope(outputs, self._targets, self._used)
 
     @cached_property
     def _inputs(self) -> Tensor:
