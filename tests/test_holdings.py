@@ -1,8 +1,17 @@
 """Which of a site's inputs go into the federation's sums."""
 
-import torch
+from dataclasses import replace
 
-from fedekd_app.config.holdings import Holdings
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+from test_consensus import features, federate
+
+from fedekd_app.config.holdings import Holdings, exposed_sites
+from fedekd_app.distill import REGRESSION
+from fedekd_app.methods.consensus import agreed_weights
+from fedekd_app.training.linear import PENALTIES
 from fedekd_app.training.vectors import Standard, Vectors
 
 INPUTS = ("age", "dose", "crp", "age", "dose", "crp", "ward", "ward", "ward", "arm", "arm")
@@ -35,3 +44,23 @@ def test_the_federations_values_take_their_places_among_the_sites():
     assert vectors().widened(torch.arange(1.0, 8)).tolist() == [1, 0, 0, 3, 0, 0, 5, 6, 7, 0, 0]
     standard = vectors().standard(Standard(torch.full((7,), 50.0).double(), torch.full((7,), 9.0).double()))
     assert standard.centre[[0, 2]].tolist() == [50, 4] and standard.scale[[0, 2]].tolist() == [9, 1]
+
+
+def test_a_cohort_exposes_the_last_holders_of_a_column_or_of_a_pair():
+    peers = {"a": set(), "b": set(), "c": set(), "d": {"dose"}, "e": {"ward"}, "f": {"dose", "ward"}}
+    assert exposed_sites(peers, "abcdef") == exposed_sites(peers, "abc") == {}
+    assert exposed_sites(peers, "abdef") == dict.fromkeys("ab", "'dose' and 'ward'")
+    assert exposed_sites(peers, "def") == {"e": "'dose'", "d": "'ward'"}
+    assert exposed_sites({"a": set(), "b": set(), "c": {"dose"}, "d": {"dose"}}, "acd") == {}  # it stays at home
+
+
+def test_admm_fits_each_input_from_the_sites_that_hold_it():
+    sites = [features(rows, seed, REGRESSION) for seed, rows in enumerate((60, 150, 300))]
+    sites[2] = replace(sites[2], holdings=Holdings(tuple("abcdef"), lacks=frozenset("b")))
+    totals = federate(sites, REGRESSION, 30)
+    assert totals["lacking"].tolist() == [0, 300, 0, 0, 0, 0, 0]
+    rows = np.hstack(
+        [torch.cat([own.inputs * own.held for own in sites]), np.repeat(30 * np.eye(3), (60, 150, 300), 0)]
+    )
+    expected = Ridge(float(PENALTIES[3]) / 2).fit(rows, torch.cat([own.targets for own in sites])).coef_[:6]
+    assert agreed_weights(REGRESSION, totals)[-1, 3, 0, :-1].numpy() == pytest.approx(expected, abs=0.01)

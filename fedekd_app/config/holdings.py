@@ -1,8 +1,9 @@
 """Which columns a site has, and which of them go into the federation's sums."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations_with_replacement
 
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
 
@@ -55,3 +56,19 @@ class Holdings:
     def alone(self) -> "Holdings":
         """In a federation of this one site, whose columns are all the federation's."""
         return Holdings(self.inputs, lacks=self.lacks)
+
+
+def exposed_sites(peers: Mapping[str, frozenset[str]], cohort: Collection[str]) -> dict[str, str]:
+    """The sites whose part a sum over only this cohort would not hide, each with a column, or a pair, that shows it.
+
+    `peers` are what each of the plan's sites lacks. A pair counts since a Hessian sums over the sites that hold both.
+    """
+    lacked = sorted(frozenset[str]().union(*peers.values()))
+    holders = {frozenset(site for site in peers if name not in peers[site]): name for name in lacked}
+    exposed: dict[str, str] = {}
+    for first, second in combinations_with_replacement(holders, 2):
+        present = (both := first & second).intersection(cohort)
+        if len(present) < FEWEST_IN_A_SUM <= len(both):
+            names = " and ".join(map(repr, dict.fromkeys([holders[first], holders[second]])))
+            exposed = dict.fromkeys(sorted(present), names) | exposed
+    return exposed

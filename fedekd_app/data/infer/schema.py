@@ -83,6 +83,8 @@ def _map_columns(task: Task, source: Source) -> None:
     if task.columns:
         infer_lacks(source, task.columns)
         infer_own_columns(source, source.free)
+    if source.site.lacks:
+        source.draft.remarks.append("Send lacks to the coordinator: the experiment must give this site the same.")
 
 
 def _infer_image_labels(task: Draft, sources: Sequence[Source], target: str | None) -> None:

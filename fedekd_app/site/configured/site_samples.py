@@ -13,8 +13,9 @@ from fedekd_app.data.pool import SPLITS, Selection
 from fedekd_app.data.questions import Question, collected_questions, collected_warnings, refuse, unanswered
 from fedekd_app.data.splits.splitters import folded_rows
 from fedekd_app.datasets import selection
+from fedekd_app.errors import DataError
 from fedekd_app.evaluation.intervals import FEWEST_FOR_INTERVAL
-from fedekd_app.tasks.interface import Columns
+from fedekd_app.tasks.interface import MAX_CATEGORIES, Columns
 
 _LEAST_SHARE = 0.08  # of the samples, in a split that should have a fifth
 
@@ -29,6 +30,12 @@ def read_samples(
     The samples have the site's own columns: as in `own`, where those are known already.
     """
     settings = settings.with_columns(own_columns_of(settings, site) if own is None else own)
+    for column, categories in settings.task.categorical.items() if strict else ():
+        if len(categories) > MAX_CATEGORIES:
+            raise DataError(
+                f"column {column!r} has {len(categories):,} categories, over the limit of {MAX_CATEGORIES}: "
+                "group them with the site's values, or take the column out of the task"
+            )
     with collected_questions() as questions:
         selections, moved = selection.select(settings, name, site, cache)
     if not settings.data.name:  # a benchmark's user can change nothing about it
