@@ -135,5 +135,6 @@ def table_experiment(folder, sites=("north", "south"), head="rounds = 2", task=T
     for seed, name in enumerate(sites):
         table(folder / f"{name}.csv", seed=seed, note=note)
     listed = "".join(f'\n[sites.{name}]\ndata = "{name}.csv"\n' for name in sites)
+    head = head if "analyses" in head else f"analyses = []\n{head}"  # they would add exchanges to every short run
     (folder / "experiment.toml").write_text(head + "\n" + task + listed)
     return folder / "experiment.toml"

@@ -10,6 +10,7 @@ from fedekd_app.config import catalogue
 #: The data dictionary. A site approves it, since its data is held to it, but no model rests on it.
 DICTIONARY = ("task.range.", "task.units.")
 _SET_OR_ABSENT = (
+    "analyses",
     "goal.",
     "earlier.",
     "patience",

@@ -204,7 +204,7 @@ def received(plan: Tree) -> Settings:
     """A coordinator's settings. They are whole, so no default may have the site fetch or import anything."""
     if not isinstance(task := plan.get("task"), dict) or "image" not in task:
         raise SettingsError("the plan does not give its whole task")
-    return validate(Settings, plan).across_machines()
+    return validate(Settings, plan).with_analyses(()).across_machines()
 
 
 def settings_at(own: DeployedSite, proposed: Settings) -> Settings:

@@ -1,5 +1,6 @@
 """An experiment's settings as a whole."""
 
+from collections.abc import Iterable
 from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -9,7 +10,17 @@ from pydantic import model_validator
 from fedekd_app.config import catalogue, defaults
 from fedekd_app.config.holdings import Holdings
 from fedekd_app.config.plan import Plan, sample_size
-from fedekd_app.config.sections import FEWEST_IN_A_SUM, IF_SET, Data, Earlier, Models, SiteName, Stress, refuse_repeats
+from fedekd_app.config.sections import (
+    FEWEST_IN_A_SUM,
+    IF_SET,
+    Data,
+    Earlier,
+    Models,
+    Names,
+    SiteName,
+    Stress,
+    refuse_repeats,
+)
 from fedekd_app.config.site import Site
 from fedekd_app.errors import SettingsError
 from fedekd_app.tasks.interface import Columns
@@ -35,6 +46,8 @@ class Settings(Plan):
     source: Annotated[Site | None, IF_SET] = None
     stress: Stress = Stress()
     earlier: Annotated[Earlier | None, IF_SET] = None
+    #: What is summed for the paper, beside the method's updates. Unset, the run decides: see `with_usual_analyses`.
+    analyses: Annotated[Names | None, IF_SET] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -96,6 +109,10 @@ class Settings(Plan):
     @model_validator(mode="after")
     def _workable(self) -> Self:
         refuse_repeats(self.sites, "sites")
+        if self.analyses and not self.task.columns:
+            raise ValueError("analyses: they need a table, and the task has images")
+        if {"table1", "table1-by-site"} <= set(self.analyses or ()):
+            raise ValueError("analyses: table1-by-site takes the place of table1, so name only one")
         suggested = zip(self.site_names, cycle(self.model.private))
         private = {(name in self.sites and self.sites[name].model) or model for name, model in suggested}
         for name in (*private, self.model.proxy):
@@ -172,6 +189,11 @@ class Settings(Plan):
         return bool(self.data.name or self.source)
 
     @property
+    def exposes_updates(self) -> bool:
+        """Whether the server reads each site's sums on their own, and they are of patients of the site's own."""
+        return not (self.privacy.secure_sum or self.partitioned)
+
+    @property
     def shared_test_set(self) -> bool:
         """Whether sites may be scored on the same samples, so that their errors are not independent."""
         return self.partitioned and self.data.test != "split"
@@ -225,11 +247,19 @@ class Settings(Plan):
     def with_secure_sum(self, on: bool) -> "Settings":
         return self.model_copy(update={"privacy": self.privacy.model_copy(update={"secure_sum": on})})
 
+    def with_analyses(self, names: Iterable[str]) -> "Settings":
+        """Unless the settings name their own."""
+        return self.model_copy(update={"analyses": tuple(names)}) if self.analyses is None else self
+
+    def with_usual_analyses(self, *, by_site: bool) -> "Settings":
+        return self.with_analyses(("flow", "table1-by-site" if by_site else "table1") if self.task.columns else ())
+
     def across_machines(self) -> "Settings":
         """There the sum of three sites or more is secure, unless the settings say that it is not."""
+        settings = self.with_usual_analyses(by_site=False)
         if self.privacy.secure_sum is not None:
-            return self
-        settings = self.with_secure_sum(len(self.site_names) >= FEWEST_IN_A_SUM)
+            return settings
+        settings = settings.with_secure_sum(len(self.site_names) >= FEWEST_IN_A_SUM)
         if settings.privacy.secure_sum and (obstacle := settings.obstacle_to_a_secure_sum()):
             raise SettingsError(obstacle + WITHOUT_A_SECURE_SUM)
         return settings
@@ -266,6 +296,8 @@ class Settings(Plan):
         models = {f"sites.{name}.model": site.model for name, site in self.sites.items()}
         lacks = {f"sites.{name}.lacks": sorted(site.lacks) for name, site in self.sites.items() if site.lacks}
         identity = super().identity() | {"sites": self.site_names} | models | lacks
+        if not self.analyses:  # as in a run from before there were any
+            identity.pop("analyses", None)
         if self.federation.fraction < 1:
             sampled = sample_size(len(self.site_names), self.federation.fraction, self.fewest_replies)
             identity["federation.fraction and min-sites (sites a round)"] = sampled

@@ -7,7 +7,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from fedekd_app.config.sections import IF_SET, ModelName, Names, Positive, Real, Section, refuse_repeats, suggest
+from fedekd_app.config.sections import (
+    IF_SET,
+    SMALLEST_CELL,
+    ModelName,
+    Names,
+    Positive,
+    Real,
+    Section,
+    Whole,
+    refuse_repeats,
+    suggest,
+)
 
 
 def _pattern(text: str | None) -> str | None:
@@ -105,6 +116,7 @@ class Site(Section):
     window: tuple[Real, Real] | None = None
     skip_unreadable: bool = False
     share_class_counts: bool = False
+    smallest_cell: Annotated[Whole, Field(ge=SMALLEST_CELL, exclude_if=lambda n: n == SMALLEST_CELL)] = SMALLEST_CELL
     confirmed: Annotated[Texts, _IF_SET] = ()
     #: Only in a plan that is sent: see `as_sent`.
     withheld: Annotated[tuple[str, ...], _IF_SET] = ()

@@ -11,6 +11,8 @@ SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
 #: Raised whenever files that an earlier release read would now give a model other inputs or other splits.
 READER_VERSION = 3
+#: Why a row of a site's file may be in none of its splits.
+REASONS = NO_PARTNER, NO_OUTCOME, SET_ASIDE = ("no single partner in the joined file", "no outcome", "set aside unseen")
 _BYTES_AT_ONCE = 2**24
 
 
@@ -38,6 +40,8 @@ class Pool:
     patient_names: np.ndarray | None = None
     #: The places in `inputs` of the site's own columns, whose kinds and categories depend on every row.
     own: tuple[int, ...] = ()
+    #: How many of a table's rows are not here, by the reason.
+    left_out: Mapping[str, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.targets)

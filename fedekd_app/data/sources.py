@@ -14,7 +14,7 @@ from fedekd_app.data.images.image_lists import IMAGE_COLUMNS, ImageFolder, liste
 from fedekd_app.data.images.npz import channels_last, read_npz
 from fedekd_app.data.images.pictures import Shape, blank
 from fedekd_app.data.labels import LabelColumns, folder_target, target_names
-from fedekd_app.data.pool import SPLITS, Pool, mapped
+from fedekd_app.data.pool import NO_OUTCOME, NO_PARTNER, SPLITS, Pool, mapped
 from fedekd_app.data.splits.declared import numbered_folds, read_splits, split_column, split_named
 from fedekd_app.data.tables import joins, unmatched_keys
 from fedekd_app.data.tables.delimited import SHEETS
@@ -129,14 +129,16 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     sheet = joins.settled(sheet, taken[: len(task.columns)], others)
     measured = [*numeric, *(labels.columns if task.measures else [])]
     unmatched_keys.check_entries(sheet, measured, [column for column in taken if column not in measured])
-    sheet = sheet.keep(~labels.unlabelled(sheet))
+    unlabelled = labels.unlabelled(sheet)
+    left_out = {NO_PARTNER: len(sheet.layout.lines) - len(sheet), NO_OUTCOME: int(unlabelled.sum())}
+    sheet = sheet.keep(~unlabelled)
 
     def finished(pool: Pool, sheet: Sheet) -> Pool:
         splits = None if declared is None else read_splits(sheet, declared)
         named = {name: _groups(sheet, column) for name, column in groups.items()}
         others = [column for column in ids if column != declared]
         numbered = declared is not None and bool(numbered_folds(sheet, declared))
-        pool = replace(pool, splits=splits, groups=named, numbered_folds=numbered)
+        pool = replace(pool, splits=splits, groups=named, numbered_folds=numbered, left_out=left_out)
         return patients.with_column(pool, sheet, patient, others)
 
     if not task.image:

@@ -15,7 +15,8 @@ ALLOWED_METRICS = frozenset({
     "accuracy", "balanced-accuracy", "auroc", "log-loss", "kappa", "rmse", "mae",
     "local-accuracy", "local-balanced-accuracy", "local-auroc", "local-log-loss", "local-kappa", "local-rmse",
     "local-mae", "calibration-ratio", "calibration-slope", "local-calibration-ratio", "local-calibration-slope",
-    "blend-private", "blend-proxy", "blend-twin", "blend-linear", "fine-tuned-epochs", "fell-back", "epsilon",
+    "blend-private", "blend-proxy", "blend-twin", "blend-linear", "blend-boosting", "blend-boosted",
+    "fine-tuned-epochs", "fell-back", "epsilon",
     "previous-score", "kept-previous", "batch-size",
 })  # fmt: skip
 #: A plug-in site's own code may add metrics of its own, each for two arms and two splits.
@@ -40,6 +41,7 @@ REFUSALS = {
     "device": "lacks the device that was asked for",
     "memory": "ran out of memory: lower runtime.workers, runtime.sites-per-gpu or the batch size",
     "diverged": "reached a loss that is not finite",
+    "analysis": "cannot compute one of the plan's analyses, and its site.log says why",
     "state-unwritable": "cannot write to its state folder",
     "state-missing": "has lost its state for this experiment",
     "state-foreign": "holds state from another experiment, or from other data or settings",

@@ -48,6 +48,7 @@ def protects_updates(plan: Plan) -> bool:
 
 def as_rehearsed(settings: Settings) -> Settings:
     """Simulated sites with files of their own use the secure sum that they would across machines, where it can work."""
+    settings = settings.with_usual_analyses(by_site=True)
     if settings.privacy.secure_sum is not None:
         return settings
     payload = method_for(settings).payload()

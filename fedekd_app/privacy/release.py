@@ -18,6 +18,7 @@ from fedekd_app.config.plan import Plan
 from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.errors import RefusedError, SettingsError
+from fedekd_app.methods.statistics.analyses import Analyses, apart, extra_rounds
 from fedekd_app.privacy import fixedpoint
 from fedekd_app.privacy.accountant import cost_of, epsilon_of
 from fedekd_app.privacy.masks import Masking
@@ -75,12 +76,15 @@ class Releases:
     def admit(self, round: int, accepted: int, broadcast: Tensors, mean_samples: float) -> Asked:
         """Before any training. Other keys or types could steer a part of the update past the noise or the mask."""
         note, hasher = self._load()[1], hashlib.sha256(repr(mean_samples).encode())
-        if _layout(broadcast) != note["layout"]:
+        extra = round in extra_rounds(self.plan)
+        if _layout(apart(broadcast)[0]) != ({} if extra else note["layout"]):
             raise SettingsError("the weights that were sent do not have the plan's keys, shapes and types")
         for key in sorted(broadcast):
             hasher.update(broadcast[key].numpy().tobytes())
+        if request := apart(broadcast)[1]:
+            hasher.update(repr(sorted(_layout(request).items())).encode())
         asked = Asked(round, accepted, hasher.hexdigest())
-        if round <= min(note["round"], self.plan.rounds) and list(asked) != note["request"]:
+        if round <= note["round"] and (extra or round <= self.plan.rounds) and list(asked) != note["request"]:
             raise RefusedError("given", f"asked for round {round}, after making an update for round {note['round']}")
         return asked
 
@@ -116,12 +120,17 @@ class Releases:
             Asked(*note["request"]), X25519PrivateKey.from_private_bytes(bytes.fromhex(note.pop("secret")))
         )
         keys = masking.keys_of(cohort, keyring.peers)
+        update, sums = apart(update)
         if self.cost:
             update = with_noise(update, self._deviation(note, 1 if self.policy.whole_noise else len(cohort)))
         words = fixedpoint.encode(update | {WEIGHT: torch.ones(())}, note["weight"])
         # The difference between two sums that hold this very update would be that of the other sites alone.
-        if note["sums"].setdefault(hashlib.sha256(words.data).hexdigest(), sorted(cohort)) != sorted(cohort):
+        earlier = note["sums"].setdefault(hashlib.sha256(words.data).hexdigest(), sorted(cohort))
+        if update and earlier != sorted(cohort):
             raise RefusedError("given", "this very update is already in a sum with other sites")
+        if sums:  # for the same reason, these go only into a sum over all the sites
+            whole = sorted(cohort) == Analyses.of(self.plan).sites
+            words = np.concatenate([words, fixedpoint.encode(sums, weight=int(whole))])
         words = masking.masked(words, keys)
         given = {"masked": torch.from_numpy(words.view(np.int64))}
         self._save(given, note | {"cohort": cohort, "count": note["count"] + 1})

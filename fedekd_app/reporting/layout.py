@@ -30,6 +30,7 @@ _SITE = (
     *_within("state/alone", *MODEL),
     *(name for fold in _numbered("state/fold-{}") for name in _within(fold, *MODEL)),
     *_within("state", "outputs.safetensors", "data.safetensors", *_numbered("data-fold-{}.safetensors"), ".lock"),
+    "state/cohort.safetensors",
 )
 #: What a resume goes on with. It adds to the logs, and has its own way with a damaged checkpoint.
 _SITE_STATE = (*_within("state", *_ROUNDS, "release.safetensors"), ".ledger.lock", "site.log", "ledger.jsonl")
@@ -39,8 +40,7 @@ EVENTS = "tensorboard/events.out.tfevents.*"
 
 def run_report(sites: list[str]) -> tuple[str, ...]:
     learning = (f"learning-{name}" for name in sites)
-    tables = _within("tables", "table1.csv", "effects.csv", "validation.csv")
-    return ("report.html", *tables, *_figures("deltas", "gate", "bytes", "seconds", "learning", *learning))
+    return ("report.html", *_figures("deltas", "gate", "bytes", "seconds", "learning", *learning))
 
 
 def run(sites: list[str], *, homes: bool = True, state: bool = True) -> tuple[str, ...]:
@@ -50,6 +50,8 @@ def run(sites: list[str], *, homes: bool = True, state: bool = True) -> tuple[st
         "result.json",
         "proxy.safetensors",
         *run_report(sites),
+        "paper.html",
+        *_within("tables", "flow.csv", "table1.csv", "effects.csv", "validation.csv"),
         *(_within("checkpoints", *_ROUNDS) if state else ()),
         *(f"sites/{name}/{file}" for name in sites if homes for file in site),
         "rounds.jsonl",

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from fedekd_app.config.plan import Plan
-from fedekd_app.errors import StateError
+from fedekd_app.errors import SettingsError, StateError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.suppression import TELL_CLASS_SIZES, blurred, has_small_class
 from fedekd_app.methods.registry import method_for
+from fedekd_app.methods.statistics.analyses import Analyses, extra_rounds
 from fedekd_app.seeds import derive
 from fedekd_app.site import migration
 from fedekd_app.site.arms import Note
@@ -63,6 +64,15 @@ class Participant:
             reply, history, request = {}, [*history, {"round": round, "metrics": {}}], ""
         self._save(round, accepted, [] if closing else folds, reply, {"history": history, "request": request})
         return reply, self._to_send(history[-1]["metrics"])
+
+    def sums(self, round: int, request: Tensors) -> Tensors:
+        """This site's part of what the plan's analyses ask for."""
+        extra = round in extra_rounds(self.plan)
+        if not (request or extra):
+            return {}
+        if not (extra or round <= self.plan.rounds) or not (analyses := Analyses.of(self.plan)).like(request):
+            raise SettingsError(f"the plan has no such analyses in round {round}")
+        return analyses.answer(request, self.setup.cohort())
 
     def _to_send(self, metrics: Metrics) -> Metrics:
         task = self.plan.task

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.methods.interface import no_vectors
+from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.site.arms import Arm
 from fedekd_app.site.outcome import Outcome, Previous
 from fedekd_app.tasks.interface import Task
@@ -65,6 +66,8 @@ class SiteSetup:
     new_linear: Callable[[], nn.Module] = no_vectors
     #: Where the site has columns that the federation's models do not see.
     alone: Alone | None = None
+    #: The rows that the analyses sum over.
+    cohort: Callable[[], Cohort] = no_vectors
     sends_noise: bool = False
     #: Whether `publish` wants the global proxy's test outputs too.
     compares_proxy: bool = False

@@ -148,6 +148,11 @@ class Task(Section):
         return ()
 
     @property
+    def outcomes(self) -> dict[str, tuple[str, ...]]:
+        """For Table 1: each column of the targets, with its levels, or none for a number."""
+        return {self.target_name: self.classes}
+
+    @property
     def measures(self) -> tuple[str, ...]:
         """The outcome's columns that hold numbers, and so can have a unit and a range."""
         return (self.target_name,)

@@ -46,6 +46,10 @@ class MultiLabel(ClassTask):
     def target_shape(self) -> tuple[int, ...]:
         return (self.outputs,)
 
+    @property
+    def outcomes(self) -> dict[str, tuple[str, ...]]:
+        return dict.fromkeys(self.classes, ("no", "yes"))
+
     def targets(self, cells: OutcomeCells) -> np.ndarray:
         return cells.any_classes()
 

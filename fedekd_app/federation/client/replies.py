@@ -14,6 +14,7 @@ from fedekd_app.errors import RefusedError
 from fedekd_app.federation.client.egress import Reply, check_layout
 from fedekd_app.federation.wire import Request
 from fedekd_app.methods.registry import method_for
+from fedekd_app.methods.statistics.analyses import apart, extra_rounds
 from fedekd_app.privacy.peers import NAME, Keyring
 from fedekd_app.privacy.release import Releases
 from fedekd_app.site.governance.consent import Consent
@@ -33,15 +34,18 @@ def _trained(participant: Participant, message: Message, epsilon: float = 0.0) -
     """`epsilon` is what the run has spent, which the closing reply gives whether or not the closing failed."""
     request = Request.of(message)
     accepted = request.accepted_from(participant.name)
-    broadcast = request.weights(message)
-    like = update_like(participant.plan, broadcast)
+    broadcast, asked = apart(request.weights(message))
+    sums = participant.sums(request.round, asked)
+    if request.round in extra_rounds(participant.plan):
+        return sums, Reply({"num-examples": participant.setup.size}, like=_arrays(sums))
+    like = update_like(participant.plan, broadcast) | sums
     weights, metrics = participant.update(request.round, accepted, broadcast, request.mean_samples)
     if participant.plan.privacy.epsilon and request.round > participant.plan.rounds:
         metrics = metrics | {"epsilon": epsilon}
     exchange = f"round {request.round}" if request.round <= participant.plan.rounds else "closing"
     log.info("%s, from round %d: %s", exchange, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
     reply = Reply({**metrics, "num-examples": participant.setup.size}, like=_arrays(like))
-    return {key: value.detach().cpu().contiguous() for key, value in weights.items()}, reply
+    return {key: value.detach().cpu().contiguous() for key, value in weights.items()} | sums, reply
 
 
 def _arrays(weights: Tensors) -> dict[str, Any]:
@@ -71,7 +75,7 @@ class Protected:
         request, plan, releases = Request.of(message), participant.plan, self.releases
         accepted = request.accepted_from(participant.name)
         asked = releases.admit(request.round, accepted, request.weights(message), request.mean_samples)
-        if request.round > plan.rounds:
+        if request.round > plan.rounds and request.round not in extra_rounds(plan):
             return _trained(participant, message, releases.epsilon())[1]
         paid = self._paid(request)
         weights, reply = _trained(participant, message)

@@ -10,7 +10,9 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 from safetensors import SafetensorError
 
+from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FedeKDError, FederationError, StateError
+from fedekd_app.evaluation.exhibits import Chapter
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import REFUSALS
 from fedekd_app.federation.server.checkpoints import Checkpoints
@@ -20,11 +22,14 @@ from fedekd_app.federation.server.round_strategy import RoundStrategy
 from fedekd_app.federation.server.transport import exchange
 from fedekd_app.federation.wire import to_record, to_tensors
 from fedekd_app.methods.registry import ignored_settings
+from fedekd_app.methods.statistics.analyses import MOST_EXTRA_EXCHANGES, why_withheld
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.run_result import Json, describe_round
 from fedekd_app.site.governance.consent import hash_of
 from fedekd_app.storage.files import unwritable
 from fedekd_app.storage.tensorfile import Tensors
+
+_MOST_LOST_EXCHANGES = 2  # of those that carry only analyses: each may be waited out
 
 
 @dataclass
@@ -109,6 +114,7 @@ class Driver:
             watch.begin(round)
             self._train(grid, round, result)
             self._evaluate(result, round)
+        self._finish_analyses(grid, to_tensors(result.arrays))
 
         started = time.perf_counter()
         watch.begin(plan.rounds + 1)
@@ -153,6 +159,27 @@ class Driver:
             self.checkpoint(to_tensors(result.arrays))
         self.on_round(row)
         self.say(describe_round(row, strategy.plan))
+
+    def _finish_analyses(self, grid: Grid, weights: Tensors) -> None:
+        strategy, plan = self.strategy, self.strategy.plan
+        if not (self.folder and isinstance(plan, Settings) and plan.analyses):
+            return
+        from fedekd_app.reporting.pages.paper import write_paper
+
+        lost = 0
+        while lost < _MOST_LOST_EXCHANGES and (messages := strategy.configure_analyses(grid)):
+            self.say(f"one more exchange, for {', '.join(strategy.inquiry.unfinished)}")
+            strategy.aggregate_analyses(self._ask(grid, messages))
+            lost += not strategy.exchange.totals
+            self.checkpoint(weights)
+        why = f"the rounds and {MOST_EXTRA_EXCHANGES} more exchanges were too few for it"
+        if away := {*plan.site_names} - strategy.roster.nodes.keys() | strategy.exchange.left_out.keys():
+            why = f"every site must take part, and {', '.join(sorted(away))} did not"
+        if unfinished := strategy.inquiry.unfinished:
+            notices.warn(f"{', '.join(unfinished)} did not finish: {why}")
+        withheld = why_withheld(plan)
+        chapters = [Chapter("Withheld", [f"The analyses ({', '.join(plan.analyses)}) are withheld: {withheld}."])]
+        write_paper(self.folder.path, plan, chapters if withheld else strategy.inquiry.chapters(why))
 
     def _evaluate(self, result: Result, round: int) -> None:
         if (metrics := self.evaluate_fn(round, result.arrays)) is not None:

@@ -20,6 +20,7 @@ from fedekd_app.federation.server.round_strategy import Quorum, RoundStrategy
 from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.inference.published_proxy import is_agreed_linear, read_proxy
 from fedekd_app.methods.registry import as_rehearsed
+from fedekd_app.methods.statistics.analyses import Analyses
 from fedekd_app.reporting.earlier_run import going_on_from_earlier
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.run_result import Json, build_result
@@ -64,7 +65,7 @@ class Experiment:
             else:
                 if work:
                     self.say("the run had not reached its first checkpoint, so it starts afresh")
-                self._settle_secure_sum()
+                self._settle()
                 weights = self._first_weights()
                 work = self.folder.start(self.settings, simulated=self._simulated, overwrite=overwrite or resume)
                 (driver := self._driver(grid, work)).checkpoint(weights)
@@ -81,8 +82,11 @@ class Experiment:
     def _simulated(self) -> bool:
         return self.workers is not None
 
-    def _settle_secure_sum(self) -> None:
-        self.settings = as_rehearsed(self.settings) if self._simulated else self.settings.across_machines()
+    def _settle(self) -> None:
+        """The defaults that depend on where the sites are. A study's cells keep only their scores."""
+        settings = self.settings.with_analyses(()) if self.twins else self.settings
+        self.settings = as_rehearsed(settings) if self._simulated else settings.across_machines()
+        Analyses.of(self.settings)
 
     def _first_weights(self) -> Tensors:
         """An earlier run's proxy, unless it is a linear one on an agreed scale: that is fitted afresh."""
@@ -103,7 +107,9 @@ class Experiment:
     def _resume(self, grid: Grid, work: RunFolder, *, rewind: bool) -> tuple[Driver, Tensors]:
         if work.has_settings and self.settings.privacy.secure_sum is None:
             self.settings = self.settings.with_secure_sum(work.settings()["privacy"]["secure-sum"])
-        self._settle_secure_sum()
+        if work.has_settings:
+            self.settings = self.settings.with_analyses(work.settings().get("analyses", ()))
+        self._settle()
         work.check_resumable(self.settings, simulated=self._simulated)
         weights = (driver := self._driver(grid, work)).resume(rewind=rewind)
         if (unbegun := self.folder.newest()) != work:

@@ -33,6 +33,9 @@ class Progress:
     #: The shared model's integer buffers.
     buffers: Tensors = field(default_factory=dict)
     server_state: Tensors = field(default_factory=dict)
+    #: The analyses' sums so far, and how many exchanges have carried nothing else.
+    totals: Tensors = field(default_factory=dict)
+    extra_exchanges: int = 0
 
     def note_scores(self, metrics: SiteMetrics) -> None:
         """A site that missed the round counts as it last stood, so that its absence is no gain or loss."""
@@ -44,6 +47,9 @@ class Progress:
         """Under the names that format version 1 gave them."""
         plain = dict(vars(self))
         tensors = nest({"counters": plain.pop("buffers"), "memory": plain.pop("server_state")})
+        tensors |= nest({"totals": plain.pop("totals")})
+        if not self.extra_exchanges:  # release 0.2 knows no such key
+            del plain["extra_exchanges"]
         plain["facts"] = plain.pop("introductions")
         return tensors, plain
 
@@ -51,4 +57,5 @@ class Progress:
     def restore(cls, tensors: Tensors, plain: dict[str, Any]) -> "Progress":
         plain = dict(plain)
         plain["introductions"] = plain.pop("facts")
-        return cls(**plain, buffers=group(tensors, "counters"), server_state=group(tensors, "memory"))
+        stored = {"buffers": "counters", "server_state": "memory", "totals": "totals"}
+        return cls(**plain, **{name: group(tensors, key) for name, key in stored.items()})

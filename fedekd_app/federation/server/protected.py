@@ -32,6 +32,8 @@ class ProtectedStrategy(RoundStrategy):
     def _collect(self, round: int, replies: Iterable[Message]) -> Updates:
         if not protects_updates(self.plan):
             return super()._collect(round, replies)
+        if round > self.plan.rounds:
+            return self._summed(round, replies)
         try:
             updates = (self._summed if self.plan.privacy.secure_sum else super()._collect)(round, replies)
         except FederationError as error:
@@ -58,13 +60,17 @@ class ProtectedStrategy(RoundStrategy):
         )
         assert self._grid
         replies = exchange(self._grid, asked, self.plan.federation.round_timeout, awaiting=self.roster.awaiting_nodes)
-        masked = dict(self._accept(replies, lambda reply: read_masked(reply, fixedpoint.length(like))))
+        ends = [fixedpoint.length(like), fixedpoint.length(like | self.exchange.sums_like)]
+        masked = dict(self._accept(replies, lambda reply: read_masked(reply, ends[1])))
         if masked.keys() != offers.keys():
             raise FederationError(f"round {round}'s sum lacks a part: {self._causes()}")
-        total = fixedpoint.decode(fixedpoint.total(masked.values()), like)
+        words = fixedpoint.total(masked.values())
+        total = fixedpoint.decode(words[: ends[0]], like)
         by_samples = method_for(self.plan).payload().mean == "weighted"
         weight = sum(self.progress.introductions[name]["num-examples"] if by_samples else 1 for name in offers)
         if total.pop(WEIGHT) != weight:
             raise FederationError(f"round {round}'s masks did not cancel")
+        if len(offers) == len(self.inquiry.analyses.sites):
+            self.exchange.totals = fixedpoint.decode(words[ends[0] :], self.exchange.sums_like)
         mean = {key: (value / weight).to(like[key].dtype) for key, value in total.items()}
         return {name: (mean, own) for name, (_, own) in offers.items()}

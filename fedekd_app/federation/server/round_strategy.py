@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,13 +18,14 @@ from safetensors.torch import save_file
 from fedekd_app.config.plan import Plan, sample_size
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
-from fedekd_app.federation.allowlist import ARRAYS, CONFIG
+from fedekd_app.federation.allowlist import ARRAYS, CONFIG, REFUSALS
 from fedekd_app.federation.client.egress import size_of
 from fedekd_app.federation.server.progress import Progress, SiteMetrics
 from fedekd_app.federation.server.roster import Roster
 from fedekd_app.federation.wire import BadReplyError, Request, read_metrics, read_weights, to_record, to_tensors
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.registry import ignored_settings, method_for
+from fedekd_app.methods.statistics.analyses import Analyses, Inquiry, added, apart, extra_rounds
 from fedekd_app.seeds import derive
 from fedekd_app.site.fold_packs import pack, unpack
 from fedekd_app.site.patience import stalled
@@ -53,6 +55,9 @@ class Exchange:
     weights: Tensors = field(default_factory=dict)
     #: The keys, shapes and types that an update must have.
     like: Tensors = field(default_factory=dict)
+    #: Likewise for the analyses' sums, which ride beside it, and their totals if every site gave its part.
+    sums_like: Tensors = field(default_factory=dict)
+    totals: Tensors = field(default_factory=dict)
     sent: dict[str, Message] = field(default_factory=dict)
     metrics: SiteMetrics = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
@@ -89,6 +94,10 @@ class RoundStrategy(Strategy):
         self.initial: Tensors = {}
         #: A plug-in's own config. It goes with every message, since one handler reads them all.
         self.app_config: dict[str, Any] = {}
+
+    @cached_property
+    def inquiry(self) -> Inquiry:
+        return Inquiry(Analyses.of(self.plan), self.progress.totals)
 
     @property
     def stopped(self) -> bool:
@@ -152,7 +161,9 @@ class RoundStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         progress, exchange = self.progress, self.exchange
-        if not (updates := self._collect(server_round, replies)):
+        updates = self._collect(server_round, replies)
+        self._take_totals()
+        if not updates:
             progress.round, exchange.lost = server_round, True
             exchange.metrics.clear()
             return None, None
@@ -167,12 +178,37 @@ class RoundStrategy(Strategy):
         return to_record(combined), weighted_means(exchange.metrics)
 
     def _collect(self, round: int, replies: Iterable[Message]) -> Updates:
-        like = self.exchange.like
+        like = self.exchange.like | self.exchange.sums_like
         updates = dict(self._accept(replies, lambda reply: read_weights(reply, floats(like), integers(like))))
         if len(updates) < self.quorum.to_aggregate:
             count = f"{len(updates)} of the {self.quorum.to_aggregate}"
             raise FederationError(f"round {round} has {count} replies that it needs: {self._causes()}")
-        return updates
+        if len(updates) == len(self.inquiry.analyses.sites):
+            self.exchange.totals = added([apart(weights)[1] for weights, _ in updates.values()])
+        return {name: (apart(weights)[0], buffers) for name, (weights, buffers) in updates.items()}
+
+    def _take_totals(self) -> None:
+        """A site that cannot compute an analysis would otherwise be left out of every round that asks for it."""
+        if REFUSALS["analysis"] in self.exchange.left_out.values():
+            raise FederationError(f"the analyses cannot go on: {self._causes()}")
+        if self.exchange.totals:
+            self.inquiry.take(self.exchange.totals)
+
+    def configure_analyses(self, grid: Grid) -> list[Message]:
+        """An exchange that carries only the analyses. There is none if they are done, or cannot be."""
+        numbers, sites = extra_rounds(self.plan)[self.progress.extra_exchanges :], self.inquiry.analyses.sites
+        if not (self.inquiry.request and numbers) or len(self.handshake(grid, wanted=1, needed=1)) < len(sites):
+            return []
+        self.exchange = Exchange()
+        return self._with_analyses(sites, numbers[0], MessageType.TRAIN, ArrayRecord(), ConfigRecord())
+
+    def aggregate_analyses(self, replies: Iterable[Message]) -> None:
+        try:
+            self._collect(extra_rounds(self.plan)[self.progress.extra_exchanges], replies)
+        except FederationError as error:
+            notices.warn(f"{error}. That exchange is lost")
+        self._take_totals()
+        self.progress.extra_exchanges += 1
 
     def _causes(self) -> str:
         away = {name: "is offline" for name in self.quorum.names or () if name not in self.roster.nodes}
@@ -249,6 +285,14 @@ class RoundStrategy(Strategy):
     ) -> list[Message]:
         weights = to_tensors(arrays)
         self.exchange = Exchange(weights, update_like(self.plan, weights | self.progress.buffers))
+        return self._with_analyses(names, round, kind, arrays, config)
+
+    def _with_analyses(
+        self, names: Sequence[str], round: int, kind: str, arrays: ArrayRecord, config: ConfigRecord
+    ) -> list[Message]:
+        analyses, request = self.inquiry.analyses, self.inquiry.request
+        if request and kind == MessageType.TRAIN and len(names) == len(analyses.sites):
+            self.exchange.sums_like, arrays = analyses.like(request), ArrayRecord({**arrays, **to_record(request)})
         return self.exchange.send(self._messages(names, round, kind, arrays, config))
 
     def _messages(

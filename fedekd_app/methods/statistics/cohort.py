@@ -19,11 +19,11 @@ class Cohort:
     numeric: int
     #: As the task reads them, in their own units.
     targets: Tensor
-    #: Each row's index into `SPLITS`.
+    #: Each row's index into `SPLITS`, before any folds or earlier run moved it.
     splits: Tensor
     #: Each row's patient, as a number.
     patients: Tensor
-    #: The task's columns that the site does not record. They are missing in every row.
+    #: The columns that it lacks, or that too few sites hold for a secure sum. They are missing in every row.
     lacks: tuple[str, ...] = ()
     #: How many rows of the site's file are not here, by the reason.
     left_out: Mapping[str, int] = field(default_factory=dict)
@@ -35,6 +35,10 @@ class Cohort:
     def __len__(self) -> int:
         return len(self.inputs)
 
+    @property
+    def is_small(self) -> bool:
+        return len(self.patients.unique()) < self.smallest_cell
+
     def keep(self, rows: Tensor) -> "Cohort":
         kept = {name: getattr(self, name)[rows] for name in ("inputs", "targets", "splits", "patients")}
         return replace(self, **kept)
@@ -42,7 +46,7 @@ class Cohort:
     def without_small_cells(self, smallest: int = SMALLEST_CELL) -> "Cohort":
         """The few rows of a small cell take the commonest value instead. A site that is itself one has no rows."""
         smallest = max(smallest, self.smallest_cell)
-        if len(self.patients.unique()) < smallest:
+        if replace(self, smallest_cell=smallest).is_small:
             return self.keep(torch.zeros(len(self), dtype=torch.bool))
         inputs, targets = self.inputs.clone(), self.targets.clone()
         for values in inputs.T[: self.numeric]:

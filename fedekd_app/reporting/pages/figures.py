@@ -60,7 +60,7 @@ class Charts:
     drawn: dict[str, Chart] = field(default_factory=dict)
 
     @contextmanager
-    def _axes(self, name: str, caption: str, size: tuple[float, float]) -> Iterator[Axes]:
+    def axes(self, name: str, caption: str, size: tuple[float, float]) -> Iterator[Axes]:
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the page itself shows every name
             figure, svg = Figure(size, layout="constrained"), io.StringIO()
@@ -82,7 +82,7 @@ class Charts:
         closing: int | None = None,
     ) -> Chart:
         """The first line is solid, and any second one is its grey, dashed reference."""
-        with self._axes(name, caption, (3.6, 2.4)) as axes:
+        with self.axes(name, caption, (3.6, 2.4)) as axes:
             for (key, line), colour, dashes in zip(lines.items(), (_BLUE, _GREY), ("-", "--"), strict=False):
                 axes.plot(line.x, line.y, dashes, color=colour, label=key, marker="o" if len(line.x) == 1 else "")
                 if line.band:
@@ -117,7 +117,7 @@ class Charts:
         """Several arms' Δ against a setting, side by side so that their intervals don't cover each other."""
         values = sorted({x for line in lines.values() for x in line.x})
         gap = min(0.04, 0.4 / len(lines))
-        with self._axes(name, caption, (5.2, 3.2)) as axes:
+        with self.axes(name, caption, (5.2, 3.2)) as axes:
             axes.axhline(0, color=_GREY, linewidth=0.8)
             handles = []
             for index, line in enumerate(lines.values()):
@@ -132,7 +132,7 @@ class Charts:
         return self.drawn[name]
 
     def deltas(self, show: Display, sites: Mapping[str, SiteResult]) -> None:
-        with self._axes("deltas", "Δ by site", (5.2, 0.9 + 0.3 * len(sites))) as axes:
+        with self.axes("deltas", "Δ by site", (5.2, 0.9 + 0.3 * len(sites))) as axes:
             axes.axvline(0, color=_GREY, linewidth=0.8)
             for row, site in enumerate(sites.values()):
                 if site.delta is not None and site.verdict:
@@ -146,7 +146,7 @@ class Charts:
     def roc(self, name: str, caption: str, curves: Curves, points: Sequence[tuple[float, float]]) -> Chart:
         from sklearn.metrics import RocCurveDisplay
 
-        with self._axes(name, caption, _SQUARE) as axes:
+        with self.axes(name, caption, _SQUARE) as axes:
             axes.plot([0, 1], [0, 1], ":", color=_GREY, linewidth=0.8)
             for (arm, (false, true)), point, style in zip(curves.items(), points, _ARMS[-len(curves) :], strict=True):
                 RocCurveDisplay(fpr=np.array(false), tpr=np.array(true)).plot(axes, name=arm, curve_kwargs=style)
@@ -157,7 +157,7 @@ class Charts:
     def calibration(self, name: str, caption: str, curves: Curves) -> Chart:
         from sklearn.calibration import CalibrationDisplay
 
-        with self._axes(name, caption, _SQUARE) as axes:
+        with self.axes(name, caption, _SQUARE) as axes:
             most = min(1.0, 1.1 * max(max(values) for curve in curves.values() for values in curve))
             axes.plot([0, most], [0, most], ":", color=_GREY, linewidth=0.8)
             for (arm, curve), style in zip(curves.items(), _ARMS[-len(curves) :], strict=True):
@@ -166,7 +166,7 @@ class Charts:
         return self.drawn[name]
 
     def residuals(self, points: Sequence[Sequence[float]]) -> Chart:
-        with self._axes("residuals", "Each test sample's error", (5.2, 3.2)) as axes:
+        with self.axes("residuals", "Each test sample's error", (5.2, 3.2)) as axes:
             axes.axhline(0, color=_GREY, linewidth=0.8)
             axes.scatter([x for x, _ in points], [y for _, y in points], s=14, color=_BLUE, alpha=0.45, linewidths=0)
             axes.set(xlabel="true value", ylabel="prediction − true value")

@@ -16,7 +16,7 @@ from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import Stress
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
-from fedekd_app.data.pool import SPLITS
+from fedekd_app.data.pool import SPLITS, Selection
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.site_data import SiteData, Split
 from fedekd_app.data.splits.cross_validation import every_test_row, into_folds
@@ -25,12 +25,14 @@ from fedekd_app.errors import ModelError, SettingsError, StateError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.methods.registry import ignored_settings, method_for
+from fedekd_app.methods.statistics.analyses import Analyses
 from fedekd_app.models.build import Architecture, View
 from fedekd_app.privacy.release import Releases
 from fedekd_app.seeds import derive
 from fedekd_app.site.configured.by_patient import by_patient, check_named
 from fedekd_app.site.configured.feed import Feed
 from fedekd_app.site.configured.lacks import check_filled, check_lacks
+from fedekd_app.site.configured.site_cohort import load_cohort, save_cohort
 from fedekd_app.site.fold_packs import unpack
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
@@ -63,6 +65,8 @@ class ConfiguredSite:
     #: What "auto" came to when the experiment began, perhaps on another machine.
     precision: str | None = None
     policy: Policy = field(default_factory=Policy)
+    #: The rows by split, once the files have been read.
+    _selections: dict[str, Selection] = field(default_factory=dict, init=False)
 
     @cached_property
     def engine(self) -> Engine:
@@ -141,6 +145,10 @@ class ConfiguredSite:
         names = [*(f"data-fold-{number + 1}" for number in range(self.settings.cross_validation)), "data"]
         return [home / "state" / f"{name}.safetensors" for name in names]
 
+    @property
+    def _cohort(self) -> Path:
+        return self.home / "state" / "cohort.safetensors"
+
     def read(self) -> SiteData:
         """Read the site's files, and check that its models suit the task. Returns the first fold."""
         settings, method, encoder = self.settings, method_for(self.settings), self.encoder
@@ -201,7 +209,7 @@ class ConfiguredSite:
             check_not_anothers(settings, selections, own, self.home.parent if self.deployed else None)
         if self.earlier:
             self.earlier.check(settings, self.own.model or settings.private_model(self.name), self.encoder, list(own))
-        parts = [selections]
+        self._selections, parts = selections, [selections]
         if settings.cross_validation:
             assign, hold_out = splitter(settings, self.name, "folds"), method_for(settings).trains_with_validation
             parts = into_folds(selections, settings.cross_validation, assign, hold_out=hold_out)
@@ -250,6 +258,8 @@ class ConfiguredSite:
         self.participant(lambda _: None).join(accepted, initial)
         for fold, path in zip(self.folds, self._snapshots(self.home), strict=True):
             fold.save(path)
+        if Analyses.of(self.settings) and self._selections:
+            save_cohort(self._cohort, self.settings, self.task, self._selections)
 
     def new_private(self, initial: bool, view: View | None = None) -> Learner:
         model = replace(self.private, view=view).build(
@@ -279,10 +289,11 @@ class ConfiguredSite:
             alone=view and Alone(task, self.new_private, partial(new, self.proxy)),
             folds=[self._fold(index, fold) for index, fold in enumerate(self.folds)],
             publish=publish,
+            cohort=partial(load_cohort, self._cohort, settings, self.name, self.own),
             sends_noise=self.name in settings.stress.noise_proxy,
             compares_proxy=self.twins is None,
             discreet=self.deployed,
-            exposed=not (settings.privacy.secure_sum or settings.partitioned) and (self.deployed or has_peers),
+            exposed=settings.exposes_updates and (self.deployed or has_peers),
         )
         own = {
             "experiment": self.experiment,

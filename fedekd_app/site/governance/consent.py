@@ -16,6 +16,7 @@ from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import RefusedError, SettingsError
+from fedekd_app.methods.statistics.analyses import Analyses
 from fedekd_app.privacy.accountant import cost_of, epsilon_of
 from fedekd_app.site.governance.ledger import Ledger
 from fedekd_app.storage.files import read_versioned, replacing, write_json
@@ -82,9 +83,11 @@ class Consent:
             return str(approver)
         too_few_to_sum = 0 < len(settings.site_names) < FEWEST_IN_A_SUM
         exposed = self.provisioned and not (too_few_to_sum or settings.privacy.secure_sum)
-        if self.policy.require_approval or exposed:
+        by_site = any(one.by_site for one in Analyses.named_in(settings).statistics)
+        if self.policy.require_approval or exposed or by_site:
             self.propose(settings)
-            why = "" if self.policy.require_approval else ", since it has no secure sum"
+            cause = "has no secure sum" if exposed else "shows this site's own figures"
+            why = "" if self.policy.require_approval else f", since it {cause}"
             read = shlex.join(["fedekd", "approve", str(self.folder)])
             raise RefusedError(
                 "unapproved", f"plan {plan} waits for approval{why}. `{read}` shows it. To approve it: {read} {plan}"

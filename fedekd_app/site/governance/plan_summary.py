@@ -9,9 +9,10 @@ from fedekd_app.config.loading import validate
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import Settings
 from fedekd_app.methods.registry import method_for
+from fedekd_app.methods.statistics.analyses import Analyses, why_withheld
 from fedekd_app.site.governance.consent import imports_of, terms_of
 
-_TOLD = ("method", "rounds", "folds", "task.", "model.", "sites", "privacy.", "data.name")
+_TOLD = ("analyses", "method", "rounds", "folds", "task.", "model.", "sites", "privacy.", "data.name")
 
 
 def describe(settings: Plan, site: DeployedSite) -> Iterator[tuple[str, str]]:
@@ -28,6 +29,8 @@ def describe(settings: Plan, site: DeployedSite) -> Iterator[tuple[str, str]]:
         )
     yield "Imports", _quoted(imports_of(settings, site)) or "nothing"
     yield "Each round sends", _update(settings)
+    if isinstance(settings, Settings):
+        yield from _analyses(settings)
     seen = "only the sum over three sites or more" if privacy.secure_sum else "this site's update on its own"
     yield "Coordinator sees", seen
     if privacy.epsilon:
@@ -64,6 +67,16 @@ def _update(settings: Plan) -> str:
     if settings.method not in METHODS:  # to ask it, we would have to import it
         return "whatever that method computes from the patients"
     return method_for(settings).payload().in_words
+
+
+def _analyses(settings: Settings) -> Iterator[tuple[str, str]]:
+    if settings.analyses and (settings.privacy.epsilon or settings.method in METHODS) and why_withheld(settings):
+        yield "Analyses", f"withheld: {why_withheld(settings)}"
+        return
+    for name, analysis in Analyses.named_in(settings).by_name.items():
+        for by_site, how in ((False, "sums"), (True, "shows of this site alone")):
+            if words := [one.in_words for one in analysis.statistics() if one.by_site == by_site]:
+                yield f"{name!r} {how}", "; ".join(dict.fromkeys(words))
 
 
 def _others(settings: Plan) -> str:

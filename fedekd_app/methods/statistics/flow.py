@@ -1,0 +1,48 @@
+"""The flow of rows: how many were read, left out and why, and analysed."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from fedekd_app.config.sections import SMALLEST_CELL
+from fedekd_app.data.pool import REASONS, SPLITS
+from fedekd_app.evaluation.characteristics import WITHHELD
+from fedekd_app.evaluation.exhibits import Chapter, Table
+from fedekd_app.methods.statistics.cohort import Cohort
+from fedekd_app.methods.statistics.statistic import Analysis, Ask, Stages, Statistic
+from fedekd_app.storage.tensorfile import Tensors
+
+
+class Flow(Analysis):
+    def statistics(self) -> Sequence[Statistic[Cohort]]:
+        words = "the rows that were left out for each reason, the rows of each split, and the patients"
+        return [Statistic("rows", (len(REASONS) + len(SPLITS) + 1,), words, _rows, smallest_cell=0)]
+
+    def stages(self) -> Stages:
+        *counts, patients = map(int, (yield Ask(["rows"]))["rows"])
+        left_out, splits = counts[: len(REASONS)], counts[len(REASONS) :]
+        shown = [None if 0 < count < SMALLEST_CELL else count for count in left_out]
+        read = "Rows shared out among the sites" if self.settings.partitioned else "Rows read"
+        steps = {read: None if None in shown else sum(counts)}
+        steps |= {f"Left out: {why}": count for why, count in zip(REASONS, shown, strict=True) if count != 0}
+        steps |= {"Rows analysed": sum(splits), "Patients analysed": patients}
+        if not (self.settings.cross_validation or self.settings.earlier):
+            steps |= {f"Rows in the {split} split": count for split, count in zip(SPLITS, splits, strict=True)}
+        frame = pd.DataFrame({"step": list(steps), "count": pd.array(list(steps.values()), "Int64")})
+        page = {"Step": list(steps), "Count": [WITHHELD if n is None else f"{n:,}" for n in steps.values()]}
+        notes = ["A row with a missing input stays in. Where a site names no patients, each row counts as one."]
+        if None in shown:
+            notes.append(f"{WITHHELD} Fewer than {SMALLEST_CELL} were left out for that reason, so it is withheld.")
+        if self.settings.exposes_updates:
+            notes.append("With no secure sum, a site reports a count under its smallest cell as 0.")
+        return [Chapter("The flow of rows", [Table("flow", "Over all sites.", frame, pd.DataFrame(page)), *notes])]
+
+
+def _rows(cohort: Cohort, _: Tensors) -> Tensor:
+    left_out = torch.tensor([cohort.left_out.get(why, 0) for why in REASONS])
+    splits = torch.bincount(cohort.splits, minlength=len(SPLITS))
+    if cohort.exposed:  # the splits' sizes leave with every run's scores
+        left_out *= left_out >= cohort.smallest_cell
+    return torch.cat([left_out, splits, torch.tensor([len(cohort.patients.unique())])])
