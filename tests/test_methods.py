@@ -127,7 +127,7 @@ def test_such_a_setting_is_a_warning_and_changes_nothing(tmp_path):
     said = []
     run(tmp_path / "median", tiny(settings | {"federation.aggregation": "median"}), say=said.append)
     assert weights_in(tmp_path / "plain") == weights_in(tmp_path / "median")
-    assert said[0].startswith("warning: feddyn has no use for proxy.epochs, federation.aggregation")
+    assert said[0].shown().startswith("warning: feddyn has no use for proxy.epochs, federation.aggregation")
 
 
 @pytest.mark.slow

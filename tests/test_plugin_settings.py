@@ -244,7 +244,7 @@ def test_flowers_log_ends_with_our_cause_and_keeps_any_other_traceback(error, ca
     logging.getLogger("flwr").error("Exit Code: 201\nAn unhandled exception occurred in the ServerApp.")
     if isinstance(error, FedeKDError):
         assert [(record.levelname, record.exc_info) for record in caplog.records] == [("ERROR", None)]
-        assert notices.read(caplog.text) == ["failed: rounds: too few"]
+        assert [(event.kind, event) for event in notices.read(caplog.text)] == [("failed", "rounds: too few")]
     else:
         assert "KeyError" in caplog.text and "Exit Code: 201" in caplog.text
 

@@ -31,25 +31,38 @@ def test_the_server_says_what_has_changed(monkeypatch):
         watch.awaiting(awaited)
     sites = "waiting for site-1; online: site-0, site-1; offline: site-2"
     assert said == [
-        f"status: round 2/5; about 50 min left; {sites}",  # rounds 2 to 5, and the closing exchange
-        f"status: round 2/5, for 4 min; about 46 min left; {sites}",
-        f"status: round 2/5, for 1 h 40 min; about 40 min left; {sites}",
+        f"round 2/5; about 50 min left; {sites}",  # rounds 2 to 5, and the closing exchange
+        f"round 2/5, for 4 min; about 46 min left; {sites}",
+        f"round 2/5, for 1 h 40 min; about 40 min left; {sites}",
     ]
+
+
+def test_an_event_comes_back_from_the_log_as_it_was_said(caplog):
+    said = [notices.Event("step", "round 2/5  1 s", (2, 5)), notices.Event("completed"), "round 9/9 of the cup"]
+    with caplog.at_level("INFO", "flwr"):
+        for event in said:
+            notices.say(event)
+    heard = notices.read(caplog.text)
+    assert heard == said
+    assert [(event.kind, event.progress) for event in heard] == [("step", (2, 5)), ("completed", None), ("note", None)]
 
 
 def logged(out, *lines):
     out.mkdir(parents=True)
-    (out / "flower.log").write_text("".join(f"\x1b[92mINFO \x1b[0m: {notices.PREFIX}{line}\n" for line in lines))
+    (out / "flower.log").write_text("".join(f"\x1b[92mINFO \x1b[0m: FedeKD: {line}\n" for line in lines))
     return out
 
 
 @pytest.mark.parametrize(
     ("lines", "shown"),
     [
-        (["round 1/1", "status: closing", "a table", "completed"], ["completed", "a table"]),
-        (["round 1/9", "failed: no room", "north: why"], ["failed", "no room", "north: why", "last: round 1/9"]),
+        (["step 1/1: round 1/1", "status: closing", "a table", "completed"], ["completed", "a table"]),
         (
-            ["failed: once", notices.STARTING, "resuming after round 4"],
+            ["step 1/9: round 1/9", "failed: no room", "north: why"],
+            ["failed", "no room", "north: why", "last: round 1/9"],
+        ),
+        (
+            ["failed: once", "started: again", "step: resuming after round 4"],
             ["stopped", "last: resuming after round 4", "fedekd run --resume --out 'results/a b' goes on"],
         ),
     ],
@@ -62,7 +75,9 @@ def test_how_a_simulation_ended(lines, shown, tmp_path, monkeypatch):
 
 
 def test_a_running_simulation_is_found_by_its_own_mark_alone(tmp_path):
-    out = logged(tmp_path / "out", "status: round 1/3", "round 1/3  9 s", "status: round 2/3; waiting for north")
+    out = logged(
+        tmp_path / "out", "status: round 1/3", "step 1/3: round 1/3  9 s", "status: round 2/3; waiting for north"
+    )
     marks = (f"{os.getpid()}:{out}", f"{os.getppid()}:{tmp_path}")
     children = [subprocess.Popen(["sleep", "60"], env=os.environ | {SIMULATING: mark}) for mark in marks]
     try:

@@ -17,6 +17,7 @@ from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.validation.outliers import Distribution, odd_values
 from fedekd_app.deploy import launch
 from fedekd_app.errors import FederationError
+from fedekd_app.federation.notices import Event
 from fedekd_app.site.configured.configured_site import ConfiguredSite
 from fedekd_app.site.configured.site_samples import read_samples
 
@@ -234,14 +235,14 @@ def test_too_many_sites_are_refused_before_any_node_starts(tmp_path, monkeypatch
 
 @pytest.mark.parametrize("fatal", [False, True])
 def test_a_simulation_shows_the_cause_that_a_site_withheld(fatal, tmp_path, monkeypatch, capsys):
-    def simulate(job, runtime, nodes, log, show):
+    def simulate(job, runtime, nodes, log, hear):
         (tmp_path / "sites/north").mkdir(parents=True)
         entry = logging.Formatter("%(asctime)s ERROR %(message)s").format(logging.makeLogRecord({"msg": "two:\n- 999"}))
         (tmp_path / "sites/north/site.log").write_text(f"{entry}\n")
         refusal = "site north cannot use its data; its own log has the cause"
         if fatal:
             raise FederationError(refusal)
-        show(f"warning: {refusal}")
+        hear(Event("warning", refusal))
 
     monkeypatch.setattr(launch, "simulate", simulate)
     try:

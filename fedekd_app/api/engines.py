@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, TextIO
 from fedekd_app.config import catalogue
 from fedekd_app.config.sections import Runtime
 from fedekd_app.config.settings import Settings
-from fedekd_app.deploy import Show, launch
+from fedekd_app.deploy import launch
 from fedekd_app.errors import FedeKDError, FederationError
 from fedekd_app.federation import notices
 from fedekd_app.federation.internals import check_launchable
+from fedekd_app.federation.notices import Event, Hear
 from fedekd_app.federation.startup import quick_imports
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def choose_engine(runtime: Runtime, nodes: int, seconds: Iterable[float]) -> str
     return "ray" if "RAY_ADDRESS" in os.environ or sum(seconds) * (1 - 1 / workers) > _RAY else "direct"
 
 
-def simulate_here(job: Mapping[str, Any], nodes: int, log: Path, show: Show) -> None:
+def simulate_here(job: Mapping[str, Any], nodes: int, log: Path, hear: Hear) -> None:
     """Run the job through the same server and client as on Ray, with the same log, threads and errors."""
     check_launchable()
     with quick_imports():
@@ -66,7 +67,7 @@ def simulate_here(job: Mapping[str, Any], nodes: int, log: Path, show: Show) -> 
         if deployed := os.environ.pop("FEDEKD_SITE", None):
             stack.callback(os.environ.__setitem__, "FEDEKD_SITE", deployed)
         file = stack.enter_context(log.open("a", encoding="utf-8", errors="backslashreplace", buffering=1))
-        flower = stack.enter_context(_relayed(file, show))
+        flower = stack.enter_context(_relayed(file, hear))
         try:
             carry_out(DirectGrid.simulating(site, nodes), job, workers=1)
         except (FedeKDError, OSError) as error:
@@ -76,28 +77,27 @@ def simulate_here(job: Mapping[str, Any], nodes: int, log: Path, show: Show) -> 
             flower.exception("the run ended in an error")
             notices.fail(text := f"{type(error).__name__}: {error}; {log} has more")
             raise FederationError(text) from error
-        notices.say(notices.COMPLETED)
+        notices.say(Event("completed"))
 
 
 class _Relay(logging.StreamHandler[TextIO]):
-    def __init__(self, file: TextIO, show: Show) -> None:
+    def __init__(self, file: TextIO, hear: Hear) -> None:
         super().__init__(file)
-        self.show = show
+        self.hear = hear
 
     def emit(self, record: logging.LogRecord) -> None:
         super().emit(record)
-        for notice in notices.read(record.getMessage()) if record.levelno < logging.ERROR else ():
-            if notice != notices.COMPLETED and not notice.startswith(notices.STATUS):
-                self.show(notice)
+        for event in notices.read(record.getMessage()) if record.levelno < logging.ERROR else ():
+            self.hear(event)
 
     def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802 (logging's name)
         """On a full disk the run's own error is the one to tell."""
 
 
 @contextmanager
-def _relayed(file: TextIO, show: Show) -> Iterator[logging.Logger]:
+def _relayed(file: TextIO, hear: Hear) -> Iterator[logging.Logger]:
     """Flower's logger writes to the file, and our notices among its lines are shown."""
-    flower, relay = logging.getLogger("flwr"), _Relay(file, show)
+    flower, relay = logging.getLogger("flwr"), _Relay(file, hear)
     before = flower.handlers, flower.propagate
     relay.setLevel(logging.INFO)
     flower.handlers, flower.propagate = [relay], False

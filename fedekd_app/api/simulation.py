@@ -13,7 +13,7 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.deploy import Show, launch
 from fedekd_app.deploy.launch import LOG
 from fedekd_app.errors import FedeKDError, FederationError
-from fedekd_app.federation import notices
+from fedekd_app.federation.notices import Event
 from fedekd_app.reporting.folder import RunFolder
 
 _WITHHELD = "; its own log has the cause"
@@ -25,20 +25,25 @@ def simulate(job: Mapping[str, Any], runtime: Runtime, out: Path, logs: Path, sh
     """`logs` is the folder somewhere under which the sites write theirs."""
     causes, direct = _Causes(logs), job["engine"] == "direct"
 
-    def show_with_causes(notice: str) -> None:
-        show(notice.replace(_WITHHELD, ""))
-        for cause in causes.new() if notice.startswith(notices.WARNING) or "FAILED" in notice else ():
+    def hear(event: Event) -> None:
+        if text := event.shown():
+            show(text.replace(_WITHHELD, "") if _WITHHELD in text else text)
+        for cause in causes.new() if event.kind == "warning" or (event.kind == "step" and "study" in job) else ():
             show(cause)
-            _note(out, cause)
+            _note(out, Event("note", cause))
 
-    show(starting := notices.STARTING_HERE if direct else notices.STARTING)
-    _note(out, starting)
+    show(
+        started := Event(
+            "started", "simulating the sites in this process" if direct else "starting Flower's simulation"
+        )
+    )
+    _note(out, started)
     try:
         with launch.findable(out):
             if direct:
-                simulate_here(job, job["nodes"], out / LOG, show_with_causes)
+                simulate_here(job, job["nodes"], out / LOG, hear)
             else:
-                launch.simulate(job, runtime, job["nodes"], out / LOG, show_with_causes)
+                launch.simulate(job, runtime, job["nodes"], out / LOG, hear)
     except FederationError as error:
         found = list(causes.new())
         text = str(error).replace(_WITHHELD, "" if causes.seen else f"; {out / LOG} has the cause")
@@ -54,16 +59,16 @@ def attend(job: Mapping[str, Any], show: Show) -> None:
     except (FedeKDError, OSError) as error:
         kept = [f"the earlier result in {folder.path} is untouched"] if work != folder and work.path.exists() else []
         text = "\n".join([str(error), *kept])
-        _note(folder.path, f"{notices.FAILED}{text}")
+        _note(folder.path, Event("failed", text))
         if isinstance(error, FederationError):
             raise FederationError(text) from error.__cause__
         raise
 
 
-def _note(out: Path, text: str) -> None:
+def _note(out: Path, event: Event) -> None:
     """For `status`. On a full disk the run's own error is the one to tell."""
     with suppress(OSError), (out / LOG).open("a", encoding="utf-8", errors="backslashreplace") as log:
-        log.writelines(f"{notices.PREFIX}{line}\n" for line in text.splitlines())
+        log.writelines(f"{line}\n" for line in event.lines())
 
 
 class _Causes:

@@ -4,7 +4,7 @@ import os
 import shlex
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,13 +17,12 @@ from fedekd_app.deploy.guard import alive
 from fedekd_app.deploy.launch import LOG, flwr, flwr_json, simulations
 from fedekd_app.errors import FedeKDError, FederationError
 from fedekd_app.federation import notices
+from fedekd_app.federation.notices import Event
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage.manifest import is_ours
 
 _STOP_SECONDS = 120
 _RECENT_WARNINGS = 3
-_STARTS = (notices.STARTING, notices.STARTING_HERE)
-_STEPS = ("round ", "cell ", "resuming after ")
 
 
 @dataclass(frozen=True)
@@ -32,21 +31,25 @@ class Standing:
     lines: list[str]
 
 
-def standing(said: list[str], *, running: bool, way_on: str) -> Standing:
-    """From a run's notices."""
-    steps = [index for index, line in enumerate(said) if line.startswith(_STEPS)]
-    last = [f"last: {said[index]}" for index in steps[-1:]]
+def standing(events: list[Event], *, running: bool, way_on: str) -> Standing:
+    last = [f"last: {step}" for step in _from_last("step", events)[:1]]
     if running:
-        status = [line.removeprefix(notices.STATUS) for line in said if line.startswith(notices.STATUS)]
-        warnings = [line for line in said if line.startswith(notices.WARNING)][-_RECENT_WARNINGS:]
-        return Standing("running", [*(status[-1].split("; ") if status else []), *last, *warnings] or ["starting"])
-    if said[-1:] == [notices.COMPLETED]:
-        ending = said[steps[-1] + 1 if steps else 0 : -1]
-        return Standing("completed", [line for line in ending if not line.startswith(notices.STATUS)])
-    if failures := [index for index, line in enumerate(said) if line.startswith(notices.FAILED)]:
-        cause, *more = said[failures[-1] :]
-        return Standing("failed", [cause.removeprefix(notices.FAILED), *more, *last])
+        status = [part for event in _from_last("status", events)[:1] for part in event.split("; ")]
+        warnings = _shown(event for event in events if event.kind == "warning")[-_RECENT_WARNINGS:]
+        return Standing("running", [*status, *last, *warnings] or ["starting"])
+    if events and events[-1].kind == "completed":
+        return Standing("completed", _shown(_from_last("step", events)[1:] if last else events))
+    if failure := _from_last("failed", events):
+        return Standing("failed", [failure[0], *_shown(failure), *last])
     return Standing("stopped", [*last, way_on])
+
+
+def _from_last(kind: notices.Kind, events: list[Event]) -> list[Event]:
+    return events[max((index for index, event in enumerate(events) if event.kind == kind), default=len(events)) :]
+
+
+def _shown(events: Iterable[Event]) -> list[str]:
+    return [text for event in events if (text := event.shown())]
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,11 @@ class SimulatedRun:
     def look(self) -> Standing:
         running = self._running()
         said = notices.read((self.out / LOG).read_text(encoding="utf-8", errors="replace"))
-        first = max((index for index, line in enumerate(said) if line in _STARTS), default=-1) + 1
         way_on = f"fedekd run --resume --out {shlex.quote(str(self.out))} goes on"
         if is_ours(self.out / "study.json"):
             way_on = "running the study again goes on"
-        return standing(said[first:], running=running, way_on=way_on)
+        latest = _from_last("started", said) or said
+        return standing(latest, running=running, way_on=way_on)
 
     def stop(self) -> None:
         if self._attendant:
@@ -102,17 +105,17 @@ class DeployedRun:
         now = standing(said, running=not run["status"].startswith("finished"), way_on=way_on)
         if now.state == "stopped" and run["status"] != "finished:stopped":
             return Standing("failed", [f"{run['status']} ({run['status-details']})", *now.lines])
-        return Standing(now.state, [*now.lines, f"{notices.RESULTS}{out}"]) if now.state == "running" and out else now
+        return Standing(now.state, [*now.lines, f"results go to {out}"]) if now.state == "running" and out else now
 
-    def said(self) -> list[str]:
+    def said(self) -> list[Event]:
         done = flwr(["log", self.id, self.connection, "--show"], self.environment)
         if done.returncode:
             raise FederationError(f"flwr log: {' '.join((done.stdout + done.stderr).split())}")
         return notices.read(done.stdout)
 
     @staticmethod
-    def out(said: list[str]) -> Path | None:
-        return next((Path(x.removeprefix(notices.RESULTS)) for x in said if x.startswith(notices.RESULTS)), None)
+    def out(said: list[Event]) -> Path | None:
+        return next((Path(str(event)) for event in said if event.kind == "results"), None)
 
     def stop(self) -> None:
         flwr_json(["stop", self.id, self.connection], self.environment)

@@ -1,6 +1,5 @@
 """Showing progress."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fedekd_app.deploy import Show
+from fedekd_app.federation.notices import Event
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def progress() -> Iterator[Show]:
 
         def show(notice: str) -> None:
             console.print(notice)
-            if step := re.match(r"(round|cell) (\d+)/(\d+)", notice):
-                bar.update(task, description=f"{step[1]}s", completed=int(step[2]), total=int(step[3]))
+            if isinstance(notice, Event) and notice.progress:
+                bar.update(task, description="done", completed=notice.progress[0], total=notice.progress[1])
 
         yield show

@@ -24,6 +24,7 @@ from fedekd_app.deploy.processes import ProcessGroup, free_port, listening, quie
 from fedekd_app.errors import DeviceError, FederationError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.internals import RAY_CRASH, check_launchable
+from fedekd_app.federation.notices import Event, Hear
 
 LOG = "flower.log"
 #: The id of the process that attends to a simulation, a colon, and its folder.
@@ -98,7 +99,7 @@ def simulations() -> dict[Path, psutil.Process]:
     return found
 
 
-def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, show: Show) -> None:
+def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, hear: Hear) -> None:
     """Run the job on a SuperLink of its own, which ends with it."""
     check_launchable()
     proxies.check_usable()
@@ -129,17 +130,22 @@ def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, sh
             arguments = _arguments(scratch, job, "own")
             await_port(port, superlink, f"see {log}")
             sizing = " ".join(f"{key}={value}" for key, value in config.items())
-            _follow(family, [*arguments, "--federation-config", sizing], environment, "own", show, file.write)
+            _follow(family, [*arguments, "--federation-config", sizing], environment, "own", hear, file.write)
 
 
 def submit(job: Mapping[str, Any], connection: str, show: Show, *, detach: bool = False) -> bool:
     """Run the job on the SuperLink that Flower's configuration knows by this name. Returns whether it has ended."""
+
+    def hear(event: Event) -> None:
+        if text := event.shown():
+            show(text)
+
     check_launchable()
     proxies.check_usable()
     with tempfile.TemporaryDirectory() as scratch, ProcessGroup() as family:
         family.if_killed(remove=scratch)
         command = _arguments(Path(scratch), job, connection)
-        return _follow(family, command, quiet_environment(), connection, show, len, stop=True, detach=detach)
+        return _follow(family, command, quiet_environment(), connection, hear, len, stop=True, detach=detach)
 
 
 def await_port(port: int, process: "subprocess.Popen[str]", hint: str) -> None:
@@ -192,7 +198,7 @@ def _follow(
     command: list[str],
     environment: Mapping[str, str],
     connection: str,
-    show: Show,
+    hear: Hear,
     keep: Callable[[str], Any],
     *,
     stop: bool = False,
@@ -206,8 +212,7 @@ def _follow(
     try:
         for raw in stream.stdout:
             keep(line := notices.COLOUR.sub("", raw))
-            _, ours, notice = line.rstrip().partition(notices.PREFIX)
-            if not ours:
+            if not (events := notices.read(line)):
                 others = [*others[-5:], line.strip(" \n│╭╮╰╯─")]
                 if not run_id and (started := re.search(r"started run (\d+)", line)):
                     run_id = started[1]
@@ -215,15 +220,12 @@ def _follow(
                         family.if_killed(run=["flwr", "stop", run_id, connection])
                 if crash := RAY_CRASH.search(line):
                     raise FederationError(_ray_failure(crash[1].strip()))
-            elif notice == notices.COMPLETED:
-                return True
-            elif notice.startswith(notices.STATUS):
-                if detach:
-                    return False
-            elif notice.startswith(notices.FAILED):
-                raise FederationError(notice.removeprefix(notices.FAILED))
-            else:
-                show(notice)
+            for event in events:
+                if event.kind == "failed":
+                    raise FederationError(str(event))
+                if event.kind == "completed" or (detach and event.kind == "status"):
+                    return event.kind == "completed"
+                hear(event)
     except (KeyboardInterrupt, SystemExit) as leaving:
         if stop and run_id and (isinstance(leaving, KeyboardInterrupt) or leaving.code == 128 + signal.SIGTERM):
             flwr_json(["stop", run_id, connection], environment)

@@ -6,6 +6,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedekd_app.errors import FedeKDError
 from fedekd_app.federation import notices
 from fedekd_app.federation.internals import end_with_the_cause
+from fedekd_app.federation.notices import Event
 from fedekd_app.federation.startup import quick_imports
 
 app = ServerApp()
@@ -22,4 +23,4 @@ def main(grid: Grid, context: Context) -> None:
     except (FedeKDError, OSError) as error:
         notices.fail(str(error))  # at once, since Flower tells of it only when Ray has stopped
         raise FedeKDError(str(error)) from error
-    notices.say(notices.COMPLETED)
+    notices.say(Event("completed"))

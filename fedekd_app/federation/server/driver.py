@@ -15,6 +15,7 @@ from fedekd_app.errors import FedeKDError, FederationError, StateError
 from fedekd_app.evaluation.exhibits import Chapter
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import REFUSALS
+from fedekd_app.federation.notices import Event
 from fedekd_app.federation.server.checkpoints import Checkpoints
 from fedekd_app.federation.server.monitor import Watch
 from fedekd_app.federation.server.progress import Progress
@@ -67,7 +68,7 @@ class Driver:
         self.strategy.progress = progress
         if lost := set(range(1, progress.round + 1)) - {row["round"] for row in self.folder.rounds()}:
             notices.warn(f"{self.folder.path / 'rounds.jsonl'} lacks {len(lost)} round(s), and so will the report")
-        self.say(f"resuming after round {progress.round}")
+        self.say(Event("step", f"resuming after round {progress.round}"))
         return weights
 
     def run(self, grid: Grid, weights: Tensors) -> Result:
@@ -129,7 +130,7 @@ class Driver:
     def _assemble(self, grid: Grid) -> None:
         strategy, plan = self.strategy, self.strategy.plan
         if ignored := ignored_settings(plan):
-            self.say(f"{notices.WARNING}{ignored}")
+            self.say(Event("warning", ignored))
         if strategy.progress.closed:  # only the sites that missed the closing exchange need be online for it
             rest = strategy.unclosed
             self.say(f"waiting for {', '.join(rest)} to collect a final model")
@@ -158,7 +159,7 @@ class Driver:
             self.folder.log_round(row)
             self.checkpoint(to_tensors(result.arrays))
         self.on_round(row)
-        self.say(describe_round(row, strategy.plan))
+        self.say(Event("step", describe_round(row, strategy.plan), (round, strategy.plan.rounds)))
 
     def _finish_analyses(self, grid: Grid, weights: Tensors) -> None:
         strategy, plan = self.strategy, self.strategy.plan

@@ -19,6 +19,7 @@ from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import CONFIG, METRICS
 from fedekd_app.federation.internals import is_simulation
+from fedekd_app.federation.notices import Event
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.federation.server.transport import exchange
 from fedekd_app.federation.wire import CENSUS
@@ -49,7 +50,7 @@ def carry_out(grid: Grid, job: Mapping[str, Any], workers: int | None) -> None:
     if not settings.sized:
         settings = settings.with_sites(_count_nodes(grid, settings.federation.start_timeout))
     folder = RunFolder(Path(job["out"]).absolute()) if job["out"] else RunFolder.new(settings)
-    notices.say(f"results go to {folder.path}")
+    notices.say(Event("results", str(folder.path)))
     try:
         result = Experiment(settings, folder, workers, cache).run(grid, **{key: job[key] for key in _SWITCHES})
     except FederationError:

@@ -8,6 +8,7 @@ from statistics import median
 from flwr.serverapp import Grid
 
 from fedekd_app.federation import notices
+from fedekd_app.federation.notices import Event
 from fedekd_app.federation.server.roster import Roster
 
 _LOOK_SECONDS = 2.0
@@ -41,7 +42,7 @@ class Watch:
         self._looked = now
         if (text := "; ".join(filter(None, self._describe(sites, now - self._began)))) != self._said:
             self._said = text
-            notices.say(f"{notices.STATUS}{text}")
+            notices.say(Event("status", text))
 
     def _describe(self, awaited: Collection[str], spent: float) -> list[str]:
         rounds, names, online = self.rounds, self.roster.expected or (), self.roster.online(self.grid)

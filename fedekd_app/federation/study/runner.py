@@ -13,6 +13,7 @@ from fedekd_app.config.study import Cell, read_manifest
 from fedekd_app.errors import DamagedStateError, FederationError, StateError
 from fedekd_app.federation import notices
 from fedekd_app.federation.direct import DirectGrid
+from fedekd_app.federation.notices import Event
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.methods.registry import method_for
 from fedekd_app.reporting.folder import RunFolder
@@ -75,7 +76,7 @@ def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None
     @functools.cache
     def warn_once(line: str) -> None:
         """Of all that a cell says, only its warnings are shown."""
-        if line.startswith("warning: "):
+        if isinstance(line, Event) and line.kind == "warning":
             notices.say(line)
 
     def run(cell: Cell) -> str | None:
@@ -107,7 +108,8 @@ def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None
         failed += error is not None
         minutes = (time.monotonic() - started) / done * (len(todo) - done) / 60
         outcome = f"FAILED, {error}" if error else "done"
-        notices.say(f"cell {done}/{len(todo)}  {cell.label}: {outcome}; about {minutes:.0f} min left")
+        text = f"cell {done}/{len(todo)}  {cell.label}: {outcome}; about {minutes:.0f} min left"
+        notices.say(Event("step", text, (done, len(todo))))
         if not error:
             hardware.note(cell, RunFolder(home / cell.key))
     if failed:
