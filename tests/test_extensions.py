@@ -81,7 +81,7 @@ def test_they_go_through_a_run_a_resume_a_secure_sum_and_an_export(settings, tmp
     centre, scale = np.array([described["scaling"][name] for name in ("age", "days")]).T
     inputs = np.pad((rows[["age", "days"]] - centre) / scale, ((0, 0), (0, 2))).astype(np.float32)
     exported = session.run(None, {session.get_inputs()[0].name: inputs})[0][:, 0]
-    assert exported == pytest.approx(predict(model, tmp_path / "east.csv").outputs[:, 0], abs=1e-4)
+    assert exported == pytest.approx(predict(model, tmp_path / "east.csv").predictions, abs=1e-4)
 
 
 @pytest.mark.slow
