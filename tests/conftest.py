@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from fedekd_app.deploy.processes import QUIET
 
 os.environ.update(QUIET)
 torch.set_num_threads(1)
+gc.set_threshold(100_000, 20, 20)  # passes over torch's many objects would take a tenth of the time
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

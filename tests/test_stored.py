@@ -40,7 +40,8 @@ def test_an_interrupted_run_resumes_with_an_alone_arm_that_has_trained_every_rou
     assert scores(resumed, "local_log_loss") == pytest.approx(scores(afresh, "local_log_loss"), abs=1e-5)
 
 
-def test_a_run_goes_on_with_the_proxy_that_it_began_with_whatever_is_now_the_default(stored):
+def test_a_run_goes_on_with_the_proxy_that_it_began_with_whatever_is_now_the_default(stored, monkeypatch):
+    monkeypatch.setattr("fedekd_app.reporting.pages.site_report.write_site_report", lambda home: None)
     file = stored / "experiment.toml"
     file.write_text(file.read_text().replace(', proxy = "linear"', ""))
     assert load_settings(file).plus.consensus

@@ -32,11 +32,8 @@ def simulate(job: Mapping[str, Any], runtime: Runtime, out: Path, logs: Path, sh
             show(cause)
             _note(out, Event("note", cause))
 
-    show(
-        started := Event(
-            "started", "simulating the sites in this process" if direct else "starting Flower's simulation"
-        )
-    )
+    started = Event("started", "simulating the sites in this process" if direct else "starting Flower's simulation")
+    show(started)
     _note(out, started)
     try:
         with launch.findable(out):

@@ -3,15 +3,13 @@
 import logging
 import re
 from collections.abc import Callable
-from typing import Literal, Self, cast
+from typing import Literal, Self, cast, get_args
 
 Kind = Literal["note", "started", "results", "step", "status", "warning", "failed", "completed"]
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PREFIX = "FedeKD: "
-_LINE = re.compile(
-    _PREFIX + r"(?:(started|results|step|status|warning|failed|completed)(?: (\d+)/(\d+))?(?:: |$))?(.*)"
-)
+_LINE = re.compile(rf"{_PREFIX}(?:({'|'.join(get_args(Kind))})(?: (\d+)/(\d+))?(?:: |$))?(.*)")
 _LEVELS = {"warning": logging.WARNING, "failed": logging.ERROR}
 
 _log = logging.getLogger("flwr")
