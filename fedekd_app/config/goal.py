@@ -10,10 +10,13 @@ Rate = Annotated[Real, Field(gt=0, lt=1)]
 
 
 class Goal(Section):
+    #: The share of positives to find, between 0 and 1.
     sensitivity: Rate | None = None
+    #: The share of negatives to clear, between 0 and 1.
     specificity: Rate | None = None
+    #: True asks for the highest sum of the two.
     balance: bool = False
-    #: The class to find.
+    #: The class to find. Of two, it is the second unless set.
     positive: str | None = None
 
     @model_validator(mode="after")
