@@ -234,7 +234,8 @@ def follow_up(frame):
     ],
 )
 def test_an_input_that_gives_the_outcome_away_is_left_out_with_a_question(name, make, tmp_path):
-    found = drafted(tmp_path, cohort(**{name: make}).rename(columns={"outcome": "status"}))
+    frame = cohort(**{name: make}).rename(columns={"outcome": "status"})
+    found = drafted(tmp_path, frame, arguments=["--time", "none"])
     assert (found.task.columns, list(found.questions)) == (("age", "sbp", "sex"), [name])
 
 

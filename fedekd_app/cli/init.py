@@ -39,6 +39,9 @@ def init(
         typer.Option(help="The file to write: experiment.toml, or with --task a deployed site's site.toml."),
     ] = None,
     target: Annotated[str | None, typer.Option(help="The column to predict, if the guess is wrong.")] = None,
+    time: Annotated[
+        str | None, typer.Option(help="For survival, the column with the time of follow-up; or none, for no survival.")
+    ] = None,
     task: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Map one site's data onto the [task] in the coordinator's file.")
     ] = None,
@@ -61,7 +64,7 @@ def init(
     file = SettingsFile(out := out or Path(_SITE_FILE if task else "experiment.toml"))
     if out.suffix.lower() != ".toml":
         raise SettingsError(f"--out: {out} should end in .toml")
-    if task and (target or task.resolve() == out.resolve()):
+    if task and (target or time or task.resolve() == out.resolve()):
         raise SettingsError("--task names the coordinator's file, which decides the target and is not written to")
     agreed, one_site = load_task(task) if task else None, bool(task) or out.name == _SITE_FILE
     given = _given_keys(names := _site_names(data), assignments or [])
@@ -73,13 +76,13 @@ def init(
             except DataError as error:  # there is no file yet in which to set a key
                 how = f"\nTo set one of its keys, run init again with --set sites.{toml_key(name)}.KEY=VALUE"
                 raise DataError(f"{error}{how * ('the site' in str(error))}") from None
-        sources = with_joins(sources, agreed.target if agreed else target)
+        sources = with_joins(sources, agreed.coarse.target if agreed else target)
         if one_site and len(sources) > 1:
             raise SettingsError(f"{out} is one site's file, and {len(sources)} sites' data is given")
         if agreed:
             trial = map_onto(agreed, sources[0], cache_dir())
         else:
-            trial = infer_task(sources, target, cache_dir(), encoded=bool(find_spec(_ENCODERS_LIBRARY)))
+            trial = infer_task(sources, target, cache_dir(), time=time, encoded=bool(find_spec(_ENCODERS_LIBRARY)))
         failure = None
         try:
             trial.settle()

@@ -49,6 +49,7 @@ KINDS = {
     "classification": "fedekd_app.tasks.classification:Classification",
     "regression": "fedekd_app.tasks.regression:Regression",
     "multi-label": "fedekd_app.tasks.multi_label:MultiLabel",
+    "survival": "fedekd_app.tasks.survival:Survival",
 }
 
 ENERGIES = {

@@ -45,8 +45,9 @@ class Policy(Section):
     def _check_settings(self, settings: Settings) -> None:
         task, peers = settings.task, len(settings.site_names) - 1
         self.check_names("columns", task.columns)
+        self.check_names("targets", task.measures)
         # Labels are in the target's column or else in one for each class, and the reader says which.
-        if not task.classes or self._others("targets", task.classes):
+        if not task.has_classes or self._others("targets", task.classes):
             self.check_names("targets", [task.target_name])
         if peers < (self.min_peers or 0):
             raise broken("min-peers", f"the plan has {peers} other site(s)")

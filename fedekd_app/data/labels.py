@@ -22,7 +22,11 @@ log = logging.getLogger("fedekd.site")
 
 
 def target_names(task: Task) -> tuple[str, ...]:
-    return (task.target,) if task.target else TARGET_NAMES
+    return (task.target_name,) if task.target or task.target_name != TARGET_NAMES[0] else TARGET_NAMES
+
+
+def _renaming(name: str) -> str:
+    return f'correct that name in the task, or set the site\'s rename = {{ "ITS NAME HERE" = "{name}" }}'
 
 
 def outcome_recoding(site: Site, target: str = TARGET_NAMES[0]) -> Recoding:
@@ -40,59 +44,73 @@ def folder_target(name: str, classes: Vocabulary, task: Task, site: Site) -> flo
 
 @dataclass(frozen=True)
 class LabelColumns:
-    """One column that names each row's class, or one column for each class."""
+    """One column that names each row's class or number, or one column for each class."""
 
     task: Task
     single: int | None
     by_class: Mapping[int, int]
+    #: The column of the outcome's number, which is `single` itself or, as a time is, one beside it.
+    measured: int | None = None
 
     @classmethod
     def of(cls, sheet: Sheet, task: Task) -> "LabelColumns":
         if (single := sheet.find(*target_names(task))) is not None:
-            sheet.site.admit_targets([task.target_name])
-            return cls(task, single, {})
+            beside = [name for name in task.measures if name != task.target_name]
+            sheet.site.admit_targets([*beside, task.target_name])
+            measured = sheet.require(beside[0], _renaming(beside[0])) if beside else single
+            return cls(task, single, {}, measured if task.measures else None)
+        if not task.has_classes:
+            raise sheet.lacks(" or ".join(map(repr, target_names(task))), _renaming(task.target_name))
         classes, spelled = Vocabulary(task.classes), outcome_recoding(sheet.site, task.target_name)
         renamed = {classes.find(spelled(name)): name for name in sheet.header if name and spelled(name) != name}
         found = {index: sheet.find(renamed.get(index, name)) for index, name in enumerate(task.classes)}
         by_class = {index: column for index, column in found.items() if column is not None}
         if len(by_class) < 1 + task.exclusive:
-            one_each = ", nor a column for each class" * task.has_classes
-            remedy = f'set task.target, or the site\'s rename = {{ "ITS NAME HERE" = "{task.target_name}" }}'
-            raise sheet.lacks(" or ".join(map(repr, target_names(task))) + one_each, remedy)
+            names = " or ".join(map(repr, target_names(task)))
+            raise sheet.lacks(f"{names}, nor a column for each class", _renaming(task.target_name))
         sheet.site.admit_targets([task.classes[index] for index in by_class])
         return cls(task, None, by_class)
 
     @property
     def columns(self) -> list[int]:
+        beside = [] if self.measured is None or self.measured == self.single else [self.measured]
+        return [*self._named, *beside]
+
+    @property
+    def _named(self) -> list[int]:
+        """Those that go by the name of the task's target."""
         return list(self.by_class.values()) if self.single is None else [self.single]
 
     def marked(self, sheet: Sheet) -> Sheet:
         """The sheet that `read` and `unlabelled` take, in which the outcome's `values` apply to these columns."""
         entries = outcome_recoding(sheet.site, self.task.target_name).entries
-        return replace(sheet, outcome=dict.fromkeys(self.columns, entries))
+        return replace(sheet, outcome=dict.fromkeys(self._named, entries))
 
-    def read(self, sheet: Sheet) -> np.ndarray:
-        """Class indices or values, or rows × classes for multi-label. NaN stands for no label."""
-        sheet.preload(self.columns)
-        return self.task.targets(_Cells(self, sheet))
+    def read(self, sheet: Sheet, numbers: np.ndarray | None = None) -> np.ndarray:
+        """The task's targets, where NaN stands for no label. `numbers` are the measured column's, if already read."""
+        sheet.preload([column for column in self.columns if numbers is None or column != self.measured])
+        return self.task.targets(_Cells(self, sheet, numbers))
 
     def unlabelled(self, sheet: Sheet) -> np.ndarray:
         """Which rows have no label, if the site lets them be left out."""
-        if self.task.measures:  # told from the text, since the table's other columns may settle the decimal mark
-            missing, cells = sheet.missing(self.columns[0]), sheet.number_texts(self.columns[0])
-            blank = sheet.convert(self.columns[0], lambda text: bool(missing.matches(text)), bool, cells)
+        column = self.columns[0]
+        if self.measured is not None:  # from the text, since the table's other columns may settle the decimal mark
+            missing, cells = sheet.missing(self.measured), sheet.number_texts(self.measured)
+            blank = sheet.convert(self.measured, lambda text: bool(missing.matches(text)), bool, cells)
+            column = self.measured if blank.any() else column
+            blank = blank | np.isnan(self.read(sheet, np.zeros(len(sheet)))).reshape(len(sheet), -1).any(1)
         elif self.task.target_shape and not sheet.site.skip_unlabelled:
             return np.zeros(len(sheet), bool)
         else:
             blank = np.isnan(self.read(sheet)).reshape(len(sheet), -1).all(1)
         if blank.all():
-            raise DataError(f"{sheet.path}: no row has a label in column {sheet.header[self.columns[0]]!r}")
+            raise DataError(f"{sheet.path}: no row has a label in column {sheet.header[column]!r}")
         if blank.any() and not sheet.site.skip_unlabelled:
             row = int(blank.argmax())
             remedy = f"set the site's skip-unlabelled = true to leave out the {blank.sum()} such row(s)"
             if self.single is None:
                 raise DataError(f"{sheet.path}, line {sheet.line(row)} marks none of the task's classes: {remedy}")
-            raise sheet.error(self.single, row, f"is a missing label: {remedy}, or give it a class in its values")
+            raise sheet.error(column, row, f"is a missing label: {remedy}, or give it a meaning in its values")
         if blank.any():
             log.warning("%s: %d of %d rows have no label, and are left out", sheet.path, blank.sum(), len(sheet))
         return blank
@@ -102,14 +120,20 @@ class LabelColumns:
 class _Cells:
     columns: LabelColumns
     sheet: Sheet
+    read: np.ndarray | None
 
     def numbers(self) -> np.ndarray:
-        return self.sheet.numbers(self.columns.columns)[:, 0]
+        return self.sheet.numbers(self.columns.columns[-1:])[:, 0] if self.read is None else self.read
 
-    def one_class(self) -> np.ndarray:
+    def refuse_numbers(self, wrong: np.ndarray, problem: str) -> None:
+        if wrong.any():
+            raise self.sheet.error(self.columns.columns[-1], int(wrong.argmax()), f"{problem} ({wrong.sum()} row(s))")
+
+    def one_class(self, expected: str = "") -> np.ndarray:
         if self.columns.single is None:
             return self._one_hot()
-        return codes_of(self.sheet, self.columns.single, Vocabulary(self.columns.task.classes), outcome=True)
+        classes = Vocabulary(self.columns.task.classes)
+        return codes_of(self.sheet, self.columns.single, classes, outcome=True, expected=expected)
 
     def any_classes(self) -> np.ndarray:
         return self._marks() if self.columns.single is None else self._findings(self.columns.single)

@@ -35,6 +35,10 @@ def read_labelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
         return replace(pool, inputs=widened(task, held, pool.inputs), own=own)
     if not (path.is_dir() or path.suffix.lower() == ".npz"):
         return _labelled_sheet(path, task, site, cache)
+    if task.measures and task.target_shape:
+        raise DataError(
+            f"{path} has no columns, and a {task.kind} task's outcome takes several: list the images in a CSV"
+        )
     for key in (*_COLUMN_KEYS, *([] if path.is_dir() else ["patient_pattern"])):
         if getattr(site, key):
             raise DataError(
@@ -127,7 +131,7 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     patient = patients.patient_column(sheet, taken)
     others = [*labels.columns, *groups.values(), *(column for column in (declared, patient) if column is not None)]
     sheet = joins.settled(sheet, taken[: len(task.columns)], others)
-    measured = [*numeric, *(labels.columns if task.measures else [])]
+    measured = [*numeric, *([] if labels.measured is None else [labels.measured])]
     unmatched_keys.check_entries(sheet, measured, [column for column in taken if column not in measured])
     unlabelled = labels.unlabelled(sheet)
     left_out = {NO_PARTNER: len(sheet.layout.lines) - len(sheet), NO_OUTCOME: int(unlabelled.sum())}
@@ -144,14 +148,14 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     if not task.image:
         if site.patient_pattern and patient is None:
             raise DataError(f"{path} lists no images, so patient-pattern needs the site's patient to name a column")
-        sheet, rows = read_rows(sheet, task, labels.single if task.measures else None)
-        targets = rows[:, -1].copy() if task.measures else labels.read(sheet).astype(task.target_type)
+        sheet, rows = read_rows(sheet, task, labels.measured)
+        targets = labels.read(sheet, rows[:, -1] if task.measures else None).astype(task.target_type)
         return finished(Pool(rows[:, : len(task.columns)], targets, sheet.ids), sheet)
 
     sheet, column, names, files = listed_images(sheet, taken)
     targets = labels.read(sheet).astype(task.target_type)
     splits = None if declared is None else read_splits(sheet, declared)
-    first, targets = one_row_an_image(sheet, column, files, targets, splits)
+    first, targets = one_row_an_image(sheet, column, files, targets, splits, merges=task.has_classes)
     decoded = read_images(path, [files[row] for row in first], task.image, site, cache)
     rows = first[decoded.kept]
     pool = finished(Pool(decoded.pixels, targets[decoded.kept], [names[row] for row in rows]), sheet.keep(rows))

@@ -105,7 +105,8 @@ def _tested(settings: Settings, train: Pool, first: np.ndarray, shuffled: np.nda
 
 def _scheme(settings: Settings, pools: Pools, rng: np.random.Generator) -> Scheme:
     data, sites, train = settings.data, len(settings.site_names), pools["train"]
-    labels = {split: partition.label_strata(pool.targets, train.targets) for split, pool in pools.items()}
+    targets = {split: settings.task.coarsened(pool.targets) for split, pool in pools.items()}
+    labels = {split: partition.label_strata(own, targets["train"]) for split, own in targets.items()}
 
     def dirichlet(over: np.ndarray, alpha: float | None) -> Callable[[np.ndarray], tuple[np.ndarray, int]]:
         return lambda rows: partition.assign_sites(over[rows], sites, alpha, data.min_samples, rng)

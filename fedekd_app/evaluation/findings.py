@@ -45,6 +45,7 @@ def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> d
     labels, outputs = test.labels, test.outputs
     sought = task.sought(point.goal)
     found: dict[str, Any] = {
+        "kind": task.kind,
         "operating_point": point.stored(task),
         "sought": [task.classes[index] for index in sought],
         "scores": {

@@ -78,3 +78,21 @@ def known_by(targets: np.ndarray, horizon: float) -> tuple[np.ndarray, np.ndarra
     """Whether the event came by then, and weights by which the rows where that is known stand in for the others."""
     times, happened = targets[:, 0], (targets[:, 1] > 0) & (targets[:, 0] <= horizon)
     return happened, (happened | (times >= horizon)) / followed_until(targets, np.minimum(times, horizon))
+
+
+def chances(log_hazards: np.ndarray) -> np.ndarray:
+    """Of the event, from log cumulative hazards."""
+    return np.asarray(-np.expm1(-np.exp(log_hazards.astype(np.float64).clip(max=10))))
+
+
+def squared_errors(targets: np.ndarray, log_hazards: np.ndarray, horizon: float) -> np.ndarray:
+    """Their mean is the Brier score at that horizon (Graf et al., 1999)."""
+    happened, weights = known_by(targets, horizon)
+    return np.asarray(weights * (happened - chances(log_hazards)) ** 2)
+
+
+def unknown(targets: np.ndarray, log_hazards: np.ndarray, horizon: float) -> str:
+    """Why these forecasts for this horizon cannot be judged, if that is so."""
+    if np.isnan(log_hazards).any():
+        return f"the horizon {horizon:g} is past all follow-up of the patients that the model learned from"
+    return f"the horizon {horizon:g} is past all follow-up of the test patients" * bool(targets[:, 0].max() < horizon)

@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
+from fedekd_app.evaluation import concordance, hazards
+
 if TYPE_CHECKING:
     from fedekd_app.tasks.classes import ClassTask
     from fedekd_app.tasks.interface import Task
+    from fedekd_app.tasks.survival import Survival
 
 _MOST_GRADES = 20
 _TINY = 1e-12
@@ -36,6 +39,10 @@ class Labels:
     patients: np.ndarray | None = None
     #: Under cross-validation, which fold's model scored each sample, from 0. None where one model scored them all.
     folds: np.ndarray | None = None
+
+    @property
+    def horizons(self) -> tuple[float, ...]:
+        return cast("Survival", self.task).horizons
 
     @property
     def shares(self) -> np.ndarray:
@@ -230,6 +237,41 @@ def mae(labels: Labels, outputs: np.ndarray) -> Measured:
     return _mean(labels, np.abs(_errors(labels, outputs)).mean(1))
 
 
+def harrell_c(labels: Labels, risk: np.ndarray) -> Measured:
+    return _concordance(labels, risk, np.ones(len(risk)))
+
+
+def uno_c(labels: Labels, risk: np.ndarray) -> Measured:
+    """Of the events up to the last horizon, weighted so that censoring does not bear on it (Uno et al., 2011)."""
+    happened, weights = hazards.known_by(labels.targets, labels.horizons[-1])
+    return _concordance(labels, risk, happened * weights**2)
+
+
+def _concordance(labels: Labels, risk: np.ndarray, weights: np.ndarray) -> Measured:
+    """Two folds' models score on different scales, so a pair lies within a fold."""
+    folds = np.zeros(len(risk)) if labels.folds is None else labels.folds
+    found, shares = np.zeros((2, len(risk))), labels.shares
+    for rows in (folds == fold for fold in np.unique(folds)):
+        found[:, rows] = concordance.pairs(labels.targets[rows], risk[rows, 0], (shares * weights)[rows], shares[rows])
+    right, judged = found
+    if not judged.any():
+        raise UndefinedError("no test patient is known to have had the event before another")
+    value, leverage = round(float(right.sum() / judged.sum()), 12), 2 * judged / judged.sum()
+    marks = right / np.where(judged > 0, judged, 1)
+    return Measured(value, leverage * (marks - value), marks, leverage)
+
+
+def brier(labels: Labels, log_hazards: np.ndarray) -> Measured:
+    """Of log cumulative hazards, as a mean over the horizons that can give it."""
+    columns = list(zip(log_hazards.T, labels.horizons, strict=True))
+    errors = [
+        hazards.squared_errors(labels.targets, *one) for one in columns if not hazards.unknown(labels.targets, *one)
+    ]
+    if not errors:
+        raise UndefinedError(hazards.unknown(labels.targets, *columns[0]))
+    return _mean(labels, np.mean(errors, 0))
+
+
 @dataclass(frozen=True)
 class Metric:
     name: str
@@ -243,6 +285,8 @@ class Metric:
     step: float = 0.0
     #: The power at which sites' scores average to the score over all their samples, where one does.
     pooling_power: int | None = None
+    #: Whether it measures the outputs with the site's baseline added.
+    with_baseline: bool = False
 
     @property
     def key(self) -> str:
@@ -266,5 +310,8 @@ METRICS = {
         Metric("kappa", "κ", kappa, step=1),
         Metric("rmse", "RMSE", rmse, sign=-1, pooling_power=2),
         Metric("mae", "MAE", mae, sign=-1, pooling_power=1),
+        Metric("harrell-c", "Harrell's C", harrell_c),
+        Metric("uno-c", "Uno's C", uno_c),
+        Metric("brier", "Brier score", brier, sign=-1, pooling_power=1, with_baseline=True),
     )
 }

@@ -34,7 +34,8 @@ def adjusted(outputs: Outputs, name: str) -> np.ndarray:
 
 def as_scored(task: Task, metric: Metric, outputs: Outputs, name: str) -> np.ndarray:
     """What this metric measures of that predictor. One that counts mistakes counts those that the task asked for."""
-    return adjusted(outputs, name) if metric.step and task.metric in ADJUSTED_METRICS else outputs[name]
+    adjusts = metric.with_baseline or (metric.step and task.metric in ADJUSTED_METRICS)
+    return adjusted(outputs, name) if adjusts else outputs[name]
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class OperatingPoint:
     chosen_on: str = VALIDATION
     #: Where those samples were too few for the goal.
     cautions: tuple[str, ...] = ()
-    #: Without thresholds, this is added to the logits before the likeliest class is called.
+    #: Without thresholds, this is added to the logits before the likeliest class is called. Or it is a baseline.
     adjustment: tuple[float, ...] = ()
 
     @classmethod
@@ -76,7 +77,7 @@ class OperatingPoint:
         return outputs + np.array(self.adjustment) if self.adjustment and not self.thresholds else outputs
 
     def stored(self, task: Task) -> dict[str, Any] | None:
-        if not (self.goal or any(self.adjustment)):
+        if not (task.has_classes and (self.goal or any(self.adjustment))):
             return None
         thresholds = {
             task.classes[index]: {"log_odds": odds, "probability": float(label_probabilities(np.array(odds)))}
@@ -95,13 +96,14 @@ class OperatingPoint:
 
     @classmethod
     def restore(
-        cls, stored: Mapping[str, Any] | None, classes: tuple[str, ...], adjustment: Sequence[float] = ()
+        cls, stored: Mapping[str, Any] | None, classes: tuple[str, ...], adjustment: Sequence[float | None] = ()
     ) -> Self:
+        added = tuple(math.nan if value is None else value for value in adjustment)
         if not (stored and stored["goal"]):
-            return cls(adjustment=tuple(adjustment))
+            return cls(adjustment=added)
         thresholds = {classes.index(name): entry["log_odds"] for name, entry in stored["thresholds"].items()}
         cautions = tuple(stored["cautions"])
-        return cls(Goal(**stored["goal"]), thresholds, stored["chosen_on"], cautions, tuple(adjustment))
+        return cls(Goal(**stored["goal"]), thresholds, stored["chosen_on"], cautions, added)
 
 
 def _just_below(score: float, scores: np.ndarray) -> float:

@@ -64,6 +64,12 @@ class SiteResult(_Stored):
     local_rmse: float | None = None
     mae: float | None = None
     local_mae: float | None = None
+    harrell_c: float | None = None
+    local_harrell_c: float | None = None
+    uno_c: float | None = None
+    local_uno_c: float | None = None
+    brier: float | None = None
+    local_brier: float | None = None
     calibration_ratio: float | None = None
     local_calibration_ratio: float | None = None
     calibration_slope: float | None = None

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from fedekd_app.tasks.interface import Task
 
 FEWEST_SHOWN = 10
-#: Each is a fraction over the classes' sizes, which its digits give away.
-TELL_CLASS_SIZES = ("balanced-accuracy", "auroc", "kappa")
+#: Each is a fraction over the classes' sizes, or the count of events, which its digits give away.
+TELL_CLASS_SIZES = ("balanced-accuracy", "auroc", "kappa", "harrell-c", "uno-c", "brier")
 #: These rest on no count of right and wrong calls.
-UNCOUNTED = ("auroc", "log_loss", "rmse", "mae")
+UNCOUNTED = ("auroc", "log_loss", "rmse", "mae", "harrell_c", "uno_c", "brier")
 _SMALL = range(1, FEWEST_SHOWN)
 _FEWEST_LEFT_OPEN = 3  # values that a small count could still have, given every figure that is shown
 _DIGITS, _ROUNDING = 2, 0.005 + 1e-9
@@ -33,6 +33,8 @@ def is_small(count: int) -> bool:
 
 
 def has_small_class(labels: Labels, classes: int) -> bool:
+    if not labels.task.has_classes:
+        return any(map(is_small, labels.task.counts(labels.targets)))
     marks = (labels.of_class(index)[1] for index in range(classes))
     return any(is_small(int(side.sum())) for present in marks for side in (present, ~present))
 
@@ -101,7 +103,7 @@ def public_scores(
     if is_small(len(outputs)):
         return _without(values, scores, values)
     if not task.has_classes:
-        return _without(values, scores, ())
+        return _without(values, scores, values if has_small_class(labels, task.outputs) else ())
     rows = {name: _Row.both(labels, calls, index) for index, name in enumerate(task.classes)}
     rare = {name for name, both in rows.items() if any(is_small(row.size) for row in both)}
     rare |= set() if not task.exclusive else withheld({name: both[0].size for name, both in rows.items()})

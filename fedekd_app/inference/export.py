@@ -96,7 +96,7 @@ def export(folder: Path, name: str, plan: Plan, predictor: Blend, origin: Origin
         "reader_version": origin.reader_version,
         "encoder": encoder and encoder.description,
         "members": members,
-        "adjustment": adjustment_of(predictor.members),
+        "adjustment": [None if math.isnan(value) else value for value in adjustment_of(predictor.members)],
         "ranges": origin.ranges and origin.ranges.stored(),
         "scores": {},
     }

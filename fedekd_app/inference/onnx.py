@@ -44,6 +44,16 @@ class _Calling(nn.Module):
         return outputs, outputs.softmax(1), torch.where(found, sought, others[outputs[:, others].argmax(1)])
 
 
+class _Beside(nn.Module):
+    def __init__(self, model: nn.Module, exported: Exported) -> None:
+        super().__init__()
+        self.model, self.task, self.point = model, exported.task, exported.point
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.model(*inputs)
+        return outputs, *self.task.beside_outputs(outputs, self.point).values()
+
+
 def write_onnx(
     folder: Path, path: Path, code_dir: Path | None = None, card: str = "", trust_code: bool = False
 ) -> float:
@@ -75,7 +85,7 @@ def save_onnx(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor],
         difference = float(np.abs(outputs - expected).max())
         if not difference <= _TOLERANCE * max(1.0, float(np.abs(expected).max())):
             raise ModelError(f"onnxruntime's outputs differ from PyTorch's by {difference:.3g}, so nothing was written")
-        if decided and not np.array_equal(decided[1], exported.task.calls(outputs, exported.point)):
+        if decided[1:] and not np.array_equal(decided[1], exported.task.calls(outputs, exported.point)):
             raise ModelError("onnxruntime's calls differ from those of `predict`, so nothing was written")
     return difference
 
@@ -92,7 +102,9 @@ def _forget_sources(message: Any) -> None:
 
 def _traced(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor]) -> Any:
     names: Sequence[str] = ["outputs"]
-    if exported.point.thresholds or any(exported.point.adjustment):
+    if beside := exported.task.beside_outputs(model(*trial.values()), exported.point):
+        model, names = _Beside(model, exported).eval(), ["outputs", *beside]
+    elif exported.point.thresholds or any(exported.point.adjustment):
         model, names = _Calling(model, exported).eval(), ["outputs", "probabilities", "prediction"]
     inputs, shapes = tuple(batch[:2].clone() for batch in trial.values()), torch.export.ShapesCollection()
     for batch in inputs:

@@ -65,7 +65,7 @@ class Predictions:
     def probabilities(self) -> np.ndarray | None:
         """Inputs × the columns that hold a probability, or None where there is none."""
         chances = [own for name, own in self.columns.items() if name.startswith("p_")]
-        return np.array(chances).T if chances else None
+        return np.array(chances, float).T if chances else None
 
     def to_csv(self, path: str | Path) -> None:
         columns = {"id": self.ids, **self.columns}

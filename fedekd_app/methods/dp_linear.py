@@ -88,7 +88,7 @@ class DPLinearMethod(DPMethod[DPLinearConfig]):
             "stretch": stretch,
             "radius": torch.tensor(float(len(task.columns) or inputs)).sqrt(),
             "patients": torch.zeros(()),
-            "weights": torch.zeros(outputs, inputs + 1),
+            "weights": torch.zeros(outputs, inputs + task.pieces),
         }
 
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
@@ -199,7 +199,8 @@ def _on_the_standard(agreed: Tensors, task: Task) -> Tensor:
     """The weights as `LinearFits` takes them."""
     weights, stretch = agreed["weights"], agreed["stretch"][-1]
     units = (1 / float(stretch) if stretch else 0) if task.scaled else 1
-    return units * torch.cat([weights[:, :-1] / agreed["radius"], weights[:, -1:] * _BIAS / BIAS_INPUT], 1)
+    bias = weights[:, -1:] * (0 if task.has_baseline else _BIAS)  # a site fits its own baseline, on its exact data
+    return units * torch.cat([weights[:, : -task.pieces] / agreed["radius"], bias / BIAS_INPUT], 1)
 
 
 @dataclass(frozen=True)
@@ -247,11 +248,13 @@ class _Noisy:
         patients, agreed = self.site.patients(), self.agreed
 
         def gradients(rows: Tensor) -> Tensor:
-            inputs, targets = functional.pad(self._inputs(rows), (0, 1), value=_BIAS), patients.targets[rows]
+            inputs, targets = self._inputs(rows), patients.targets[rows]
             if self.config.task.scaled:
                 targets = ((targets - agreed["centre"][-1]) * agreed["stretch"][-1]).float()
-            slopes = self.site.task.slope(agreed["weights"] @ inputs.T, targets)
-            return (slopes.T[:, :, None] * inputs[:, None]).flatten(1)
+            weights, biases = agreed["weights"].tensor_split([inputs.shape[1]], dim=1)
+            outputs = (weights @ inputs.T)[:, None] + _BIAS * biases[:, :, None]
+            slopes = self.site.task.lone_slope(outputs, targets).permute(2, 0, 1)
+            return torch.cat([slopes.sum(2, True) * inputs[:, None], _BIAS * slopes], 2).flatten(1)
 
         return {"weights": patients.clipped_sum(gradients).reshape(agreed["weights"].shape)}
 

@@ -104,7 +104,7 @@ def clipped_gradient(model: nn.Module, site: SiteRound) -> Tensors:
     weights = {key: value.detach() for key, value in model.eval().named_parameters() if value.requires_grad}
 
     def loss(weights: Tensors, inputs: Tensor, target: Tensor) -> Tensor:
-        return site.task.loss(functional_call(model, weights, inputs[None]).reshape(1, -1), target[None]).sum()
+        return site.task.lone_loss(functional_call(model, weights, inputs[None]).reshape(1, -1), target[None]).sum()
 
     def gradients(rows: Tensor) -> Tensor:
         inputs, targets = patients.inputs(rows), patients.targets[rows]

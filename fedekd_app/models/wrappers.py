@@ -20,7 +20,8 @@ class Member:
     offset: Tensor | None = None
     #: For a model fitted on the validation rows too: each of the site's `Vectors`' outputs, by cross-validation.
     held_out: Tensor | None = None
-    #: Added to the whole predictor's logits for a call, and never for a probability. All its members hold the same.
+    #: Added to the whole predictor's logits for a call, and never for a probability; or else the task's baseline.
+    #: All its members hold the same.
     adjustment: tuple[float, ...] = ()
 
     def outputs(self, inputs: Inputs) -> Tensor:

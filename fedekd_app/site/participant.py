@@ -76,7 +76,7 @@ class Participant:
 
     def _to_send(self, metrics: Metrics) -> Metrics:
         task = self.plan.task
-        if self.setup.discreet and task.has_classes and task.metric in TELL_CLASS_SIZES:
+        if self.setup.discreet and task.classes and task.metric in TELL_CLASS_SIZES:
             for split in ("validation", "test"):
                 parts = [fold.labels[split].targets for fold in self.setup.folds if split in fold.labels]
                 if parts and has_small_class(Labels(task, np.concatenate(parts)), task.outputs):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from fedekd_app.config.goal import Goal
     from fedekd_app.config.site import Site
+    from fedekd_app.evaluation.exhibits import Chapter
     from fedekd_app.evaluation.metrics import Labels
     from fedekd_app.evaluation.operating_point import OperatingPoint
     from fedekd_app.evaluation.scored import Scored
@@ -33,8 +34,9 @@ class OutcomeCells(Protocol):
     """A table's outcome, in each way that it can be read. NaN stands for no label."""
 
     def numbers(self) -> np.ndarray: ...
-    def one_class(self) -> np.ndarray: ...
+    def one_class(self, expected: str = "") -> np.ndarray: ...
     def any_classes(self) -> np.ndarray: ...
+    def refuse_numbers(self, wrong: np.ndarray, problem: str) -> None: ...
 
 
 class Task(Section):
@@ -62,6 +64,10 @@ class Task(Section):
     exclusive: ClassVar[bool] = False
     #: Whether models learn the target on a standard scale, and their outputs are turned back into its units.
     scaled: ClassVar[bool] = False
+    #: Whether outputs mean nothing in absolute terms until a site adds its `baseline`.
+    has_baseline: ClassVar[bool] = False
+    #: Under ε: how many intercepts each output has in `lone_slope`.
+    pieces: ClassVar[int] = 1
     target_type: ClassVar[type] = np.float64
     #: The settings that the kind brings: under "any" method, and under one by its name.
     defaults: ClassVar[dict[str, dict[str, Any]]] = {}
@@ -160,6 +166,19 @@ class Task(Section):
     def targets(self, cells: OutcomeCells) -> np.ndarray:
         return cells.numbers()
 
+    @property
+    def coarse(self) -> Task:
+        """The simpler task by which splits are balanced, and inputs that give the outcome away are found."""
+        return self
+
+    def coarsened(self, targets: np.ndarray) -> np.ndarray:
+        return targets
+
+    def gaps(self, targets: np.ndarray) -> Iterator[str]:
+        """What these training targets cannot teach."""
+        if lacking := [name for name, count in zip(self.classes, self.counts(targets), strict=False) if not count]:
+            yield f"no training sample of {', '.join(lacking)}"
+
     def mistaken(self, targets: np.ndarray, others: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Wrong labels, for a stress test."""
         return rng.choice(others, len(targets))
@@ -201,6 +220,14 @@ class Task(Section):
         """As `slope`, but the second derivative in each output alone, or a bound on it."""
         return outputs.new_full(outputs.shape, self.curvature) * used
 
+    def lone_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss under ε, where a sample's may depend on no other sample."""
+        return self.loss(outputs, targets)
+
+    def lone_slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Its derivative, in outputs × `pieces` × samples."""
+        return self.slope(outputs[:, 0], targets)[:, None]
+
     def distance(self, teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
         """The distillation loss. No gradient reaches the teacher."""
         return squared_difference(student, teacher.detach())
@@ -216,6 +243,14 @@ class Task(Section):
     def evidence(self, losses: Tensor, rows: float) -> Tensor:
         """The log-likelihood that summed losses stand for, up to a constant."""
         return -losses
+
+    def baseline(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[float, ...]:
+        """From a predictor's outputs on a site's own samples. NaN stands for what they cannot tell."""
+        return ()
+
+    def beside_outputs(self, outputs: Tensor, point: OperatingPoint) -> dict[str, Tensor]:
+        """What else an ONNX file gives."""
+        return {}
 
     # What a person reads. Outputs are in the target's units.
 
@@ -245,13 +280,23 @@ class Task(Section):
         """What `predict` writes."""
         return {"prediction": self.named(self.calls(outputs, point))}
 
+    def sample_columns(self, test: Scored, calls: np.ndarray) -> dict[str, list[Any]]:
+        """What test.csv says of each sample."""
+        label = {"label": self.named(test.labels.targets)}
+        return label | self.output_columns(test.outputs["final"]) | {"prediction": self.named(calls)}
+
     def scores(self, labels: Labels, outputs: np.ndarray, calls: np.ndarray) -> dict[str, Any]:
         """What a site keeps of one predictor, beside the metrics."""
         return {}
 
     def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> dict[str, Any]:
-        """The sections of a site's report that only this kind has."""
+        """What a site stores for the sections of its report that only this kind has."""
         return {}
+
+    @classmethod
+    def chapters(cls, record: Mapping[str, Any], arms: Mapping[str, str]) -> Iterator[Chapter]:
+        """Those sections, from a record that holds the `findings`. `arms` has each shown predictor's heading."""
+        return iter(())
 
 
 def squared_difference(first: Tensor, second: Tensor) -> Tensor:

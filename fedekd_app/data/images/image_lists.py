@@ -156,7 +156,7 @@ def listed_images(sheet: Sheet, taken: Collection[int] = ()) -> tuple[Sheet, int
 
 
 def one_row_an_image(
-    sheet: Sheet, column: int, files: Sequence[Path], targets: np.ndarray, splits: np.ndarray | None
+    sheet: Sheet, column: int, files: Sequence[Path], targets: np.ndarray, splits: np.ndarray | None, *, merges: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each image's first row and its target. Under multi-label, an image has every finding of any of its rows."""
     image, distinct = pd.factorize(np.array([os.path.normpath(file) for file in files], object))
@@ -167,9 +167,9 @@ def one_row_an_image(
     if splits is not None and (moved := splits != splits[first][image]).any():
         row = int(moved.argmax())
         raise sheet.error(column, row, f"is in another split on line {sheet.line(first[image[row]])}: keep one")
-    if targets.ndim == 2:
+    if merges and targets.ndim == 2:
         return first, pd.DataFrame(targets).groupby(image).max().to_numpy(copy=True)
-    differs = targets != targets[first][image]
+    differs = (targets != targets[first][image]).reshape(len(targets), -1).any(1)
     disputed = np.unique(image[differs])
     if len(disputed):
         row = int(differs.argmax())

@@ -37,7 +37,7 @@ class Profile:
 
     @classmethod
     def in_task(cls, task: Task, name: str) -> "Profile":
-        if name not in (*task.columns, task.target_name):
+        if name not in (*task.columns, task.target_name, *task.measures):
             return cls(name, items=frozenset(map(folded, lists_in(task)[name])))
         if names := task.categorical.get(name, task.classes if name == task.target_name else ()):
             return cls(name, Counter(dict.fromkeys(names, 0)))

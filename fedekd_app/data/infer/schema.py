@@ -15,6 +15,7 @@ from fedekd_app.data.infer.row_groups import infer_patient, infer_patient_patter
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.survey import image_shape
 from fedekd_app.data.infer.target import infer_kind, label_columns, map_classes, named_target
+from fedekd_app.data.infer.time_to_event import follow_up, infer_survival, take_time
 from fedekd_app.data.infer.trial import Trial
 from fedekd_app.data.text import column_key
 from fedekd_app.data.validation.analytes import measured_in, stated_unit
@@ -25,17 +26,20 @@ from fedekd_app.tasks.interface import Task
 _LISTS = "each item of these lists becomes a column"
 
 
-def infer_task(sources: Sequence[Source], target: str | None, cache: Path, *, encoded: bool = False) -> Trial:
+def infer_task(
+    sources: Sequence[Source], target: str | None, cache: Path, *, time: str | None = None, encoded: bool = False
+) -> Trial:
     """Also gives each source the site keys that this task needs. With `encoded`, large images stay large."""
     task = Draft({"target": target} if target else {})
     if len({bool(source.images) for source in sources}) > 1:
         table = next(source for source in sources if not source.images).draft.values["data"]
         raise DataError(f"{table} names no images that can be found, and other sites have images: set its image-dir")
     if sources[0].images:
-        _infer_image_labels(task, sources, target)
+        _infer_image_labels(task, sources, follow_up(task, sources[0], target, time) or target)
     else:
-        _infer_columns(task, sources, target)
-    infer_kind(task, sources)
+        _infer_columns(task, sources, target, time)
+    take_time(task.values.get("time"), sources)
+    infer_survival(task, sources) if "time" in task.values else infer_kind(task, sources)
     for source in sources:
         _find_patients(source)
     if sources[0].images:
@@ -62,8 +66,9 @@ def _map_columns(task: Task, source: Source) -> None:
     lacking = {name.partition(": ")[0] for name in task.columns if source.place_of(name) is None}
     lists = [name for name in lists_in(task) if name in lacking]
     inputs = [name for name in task.columns if name.partition(": ")[0] not in lists]
-    names = [*inputs, *lists, *[task.target_name] * single]
-    align(source, [Profile.in_task(task, name) for name in names], [task.target_name])
+    outcome = list(dict.fromkeys([*task.measures, task.target_name]))
+    names = [*inputs, *lists, *outcome * single]
+    align(source, [Profile.in_task(task, name) for name in names], outcome)
     source.reread()
     if held := [name for name in lists if source.place_of(name) is not None]:
         source.extend({"lists": held}, _LISTS)
@@ -76,6 +81,7 @@ def _map_columns(task: Task, source: Source) -> None:
     remedy = f"if this file has another name for it, give that with --set rename.NAME={task.target_name!r}"
     source.targets = [source.sheet.require(task.target_name, remedy)] if single else by_class
     source.taken += source.targets
+    take_time(outcome[0] if outcome[1:] else None, [source])
     infer_unit_columns(source)
     infer_header_units(source, {name: task.units.get(name) or stated_unit(name) for name in names})
     map_inputs(task, source)
@@ -100,7 +106,7 @@ def _infer_image_labels(task: Draft, sources: Sequence[Source], target: str | No
                 source.extend({"rename": {name: shared}}, "this site's name for the target")
 
 
-def _infer_columns(task: Draft, sources: Sequence[Source], target: str | None) -> None:
+def _infer_columns(task: Draft, sources: Sequence[Source], target: str | None, time: str | None) -> None:
     """The task takes its names from the site whose headers are the most usual."""
     usage = Counter(column_key(profile.name) for source in sources for profile in source.profiles())
 
@@ -109,12 +115,12 @@ def _infer_columns(task: Draft, sources: Sequence[Source], target: str | None) -
         return named_target(source, target) is not None, shared
 
     first = max(sources, key=standing)
-    name = first.columns[label_columns(task, first, target)[0]].name
+    name = first.columns[label_columns(task, first, follow_up(task, first, target, time) or target)[0]].name
     task.guess("target", name, "the column to predict; --target names another")
     wanted, tables = first.profiles(), list(map(_keys_at, sources))
     for source in sources:
         if source is not first:
-            align(source, wanted, [name], tables)
+            align(source, wanted, [name, task.values.get("time", name)], tables)
             source.reread()
             known = {column_key(own.name) for own in wanted}
             wanted += [own for own in source.profiles() if column_key(own.name) not in known]

@@ -157,10 +157,12 @@ class Source:
         return sheet, describe(sheet)
 
     def skip_unlabelled(self, task: Task) -> None:
-        if len(self.targets) == 1 and not task.target_shape:
+        if len(self.targets) == 1 and not task.coarse.target_shape:
             recoded = "" in outcome_recoding(self.site, task.target_name).entries.values()
             coded = isinstance(missing := self.site.missing, dict) and task.target_name in missing
             blank = 0 if outcome_recoding(self.site, task.target_name)("") else self.columns[self.targets[0]].missing
+            for place in (self.place_of(name) for name in task.measures if name != task.target_name):
+                blank = max(blank, 0 if place is None else self.columns[place].missing)
             if blank or recoded or coded:
                 count = f"{blank} of {len(self.sheet or ())}" if blank else "some"
                 self.draft.guess("skip-unlabelled", True, f"{count} rows have no label")

@@ -12,7 +12,7 @@ _MOST_SHOWN = 8
 
 def summary(trial: Trial) -> Iterator[str]:
     task, width = trial.agreed, max(map(len, trial.readings))
-    columns = [(task, name, trial.sources) for name in (task.target_name, *task.columns)]
+    columns = [(task, name, trial.sources) for name in dict.fromkeys((task.target_name, *task.measures, *task.columns))]
     columns += [(trial.readings[own.name].task, name, [own]) for own in trial.sources for name in own.site.own_columns]
     for task, name, sources in columns:
         yield f"{name}: {_kind(task, name)}" + ", for this site alone" * (name in sources[0].site.own_columns)
@@ -30,7 +30,7 @@ def _kind(task: Task, name: str) -> str:
     unit = f", in {task.units[name]}" if task.units.get(name) else ""
     if name != task.target_name:
         return "category" if name in task.categorical else f"number{unit}"
-    two = task.exclusive and task.outputs == 2
+    two = task.coarse.exclusive and len(task.classes) == 2
     return f"the outcome, for {task.kind}{unit}" + (f"; the class to find is {task.classes[1]!r}" if two else "")
 
 

@@ -65,7 +65,7 @@ def label_columns(task: Draft, source: Source, target: str | None) -> list[int]:
 
 def infer_kind(task: Draft, sources: Sequence[Source]) -> None:
     name = task.values.get("target", "label")
-    found = [_labels(source, name) for source in sources]
+    found = [labels_of(source, name) for source in sources]
     if reason := next((why for _, why in found if why), ""):
         findings = {item for own, _ in found for text in own for item in split_list(text)}
         task.guess("kind", "multi-label", reason)
@@ -77,17 +77,17 @@ def infer_kind(task: Draft, sources: Sequence[Source]) -> None:
         task.guess("metric", "rmse", "the typical error, in the target's units")
     else:
         task.guess("kind", "classification", "each sample has one of a few labels")
-        _infer_classes(task, name, sources, [own for own, _ in found])
+        infer_classes(task, name, sources, [own for own, _ in found])
         task.guess("metric", "log-loss", "it tells a gain from chance with fewer patients than accuracy or auroc do")
 
 
 def map_classes(task: Task, source: Source) -> None:
     """The site's spellings of a given task's classes."""
-    if task.exclusive and len(source.targets) < 2 and not source.numbers_its_classes:
-        agree(task.target_name, [source], [_labels(source, task.target_name)[0]], task.classes, outcome=True)
+    if task.coarse.exclusive and len(source.targets) < 2 and not source.numbers_its_classes:
+        agree(task.target_name, [source], [labels_of(source, task.target_name)[0]], task.classes, outcome=True)
 
 
-def _infer_classes(task: Draft, name: str, sources: Sequence[Source], counts: Sequence[Counter[str]]) -> None:
+def infer_classes(task: Draft, name: str, sources: Sequence[Source], counts: Sequence[Counter[str]]) -> None:
     distinct = len({folded(text) for own in counts for text in own})
     tabulated = any(source.sheet for source in sources)
     if distinct < 2 or (tabulated and distinct > max(MOST_CATEGORIES, sum(map(len, sources)) // 2)):
@@ -142,7 +142,7 @@ def _are_measured(sources: Sequence[Source], counts: Sequence[Counter[str]]) -> 
     return len(values) > most or any(value % 1 for value in values)
 
 
-def _labels(source: Source, name: str) -> tuple[Counter[str], str]:
+def labels_of(source: Source, name: str) -> tuple[Counter[str], str]:
     """How often a source has each label, unless they are many numbers, and why it is multi-label if it is."""
     sheet, several, recoding = source.sheet, "a sample can have several labels", outcome_recoding(source.site, name)
     if sheet is None:

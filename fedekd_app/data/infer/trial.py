@@ -174,7 +174,10 @@ class Trial:
             pools = [self.readings[source.name].under(task) for source in self.sources]
             inputs = np.concatenate([pool.inputs for pool in pools]) if pools[1:] else pools[0].inputs
             targets = np.concatenate([pool.targets for pool in pools])
-            yield from ((self.sources[0], found) for found in consequences_of_the_outcome(task, inputs, targets))
+            yield from (
+                (self.sources[0], found)
+                for found in consequences_of_the_outcome(task.coarse, inputs, task.coarsened(targets))
+            )
         for source in (source for source in self.sources if source.site.own_columns):
             own = self.readings[source.name]
             found = consequences_of_the_outcome(own.task, own.pool.inputs, own.pool.targets)
@@ -189,7 +192,8 @@ class Trial:
     def _reversed(self) -> Iterator[tuple[Source, Question]]:
         task = self.agreed
         pools = [self.readings[source.name].under(task) for source in self.sources]
-        yield from reversed_codes(task, self.sources, pools) if pools[1:] else ()
+        pools = [replace(pool, targets=task.coarsened(pool.targets)) for pool in pools]
+        yield from reversed_codes(task.coarse, self.sources, pools) if pools[1:] else ()
 
 
 def _is_about(question: Question, columns: Sequence[str]) -> bool:

@@ -12,6 +12,7 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.data.pool import SPLITS, TEST, TRAIN, VALIDATION, Pool, Selection
 from fedekd_app.data.splits import partition
 from fedekd_app.seeds import derive
+from fedekd_app.tasks.interface import Task
 
 SIXTY_TWENTY_TWENTY = [TRAIN, TEST, TRAIN, VALIDATION, TRAIN]
 #: From a pool, some of its rows and a pattern of splits, to each of those rows' split.
@@ -23,7 +24,7 @@ def splitter(settings: Settings, site: str, purpose: str, rng: np.random.Generat
     return (
         partial(_by_hash, itertools.count(seed))
         if settings.privacy.epsilon
-        else partial(_stratified, rng or np.random.default_rng(seed))
+        else partial(_stratified, settings.task, rng or np.random.default_rng(seed))
     )
 
 
@@ -34,8 +35,8 @@ def folded_rows(selections: Mapping[str, Selection]) -> np.ndarray:
     return rows if declared is None else rows[declared[rows] != TEST]
 
 
-def _stratified(rng: np.random.Generator, pool: Pool, rows: np.ndarray, pattern: list[int]) -> np.ndarray:
-    targets = pool.targets[rows]
+def _stratified(task: Task, rng: np.random.Generator, pool: Pool, rows: np.ndarray, pattern: list[int]) -> np.ndarray:
+    targets = task.coarsened(pool.targets[rows])
     patients = None if pool.patients is None else pool.patients[rows]
     return partition.assign_splits(partition.label_strata(targets, targets), patients, pattern, rng)
 

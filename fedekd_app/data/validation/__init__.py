@@ -30,13 +30,15 @@ def validate_samples(task: Task, site: Site, pool: Pool, rows: np.ndarray) -> It
         task, pool = held, replace(pool, inputs=narrowed(task, held, pool.inputs))
     for name, column in distributions(task, pool).items():
         odd = list(odd_values(name, column))
+        if name not in (*task.numeric, *task.coarse.measures):  # early events and late censorings are two clusters
+            odd = [question for question in odd if "units" not in question.guess and "outliers" not in question.key]
         yield from unanswered(odd, site) or _outside_too(task, name, column, odd)
     yield from repeated_ids(pool)
     if task.image:
         yield from copied_images(site, pool, rows)
     else:
         yield from repeated_rows(task, site, pool)
-        yield from copies_of_the_outcome(task, pool.inputs, pool.targets)
+        yield from copies_of_the_outcome(task.coarse, pool.inputs, task.coarsened(pool.targets))
 
 
 def _outside_too(task: Task, name: str, column: Distribution, confirmed: list[Question]) -> Iterator[Question]:

@@ -16,7 +16,7 @@ _BY_CHANCE = 1e-6
 #: Of those that calling the commonest class would make: by a category, and by thresholds that are fitted to a number.
 _MOST_ERRORS, _MOST_ERRORS_OF_A_NUMBER = 0.08, 0.03
 _STATUS = re.compile(r".*\b(status|event|death|died|dead|censor\w*|relapse|recurrence|os|pfs|dfs)\b.*")
-_FOLLOW_UP = re.compile(
+FOLLOW_UP = re.compile(
     r"(t|time|times|tempo|tiempo|temps|zeit|days|months|years|weeks|duration|tte|stop|last contact.*)( in)?"
     r"( days| months| years| weeks)?"
     r"|.*\b(fu|f u|follow ?up|futime|fup|surv|survival|survtime|stime|lenfol|los|length of stay|censor\w*)\b.*"
@@ -78,7 +78,7 @@ def consequences_of_the_outcome(task: Task, inputs: np.ndarray, targets: np.ndar
 
 
 def _is_follow_up(said: str, target: str, column: np.ndarray, outcome: np.ndarray) -> bool:
-    if _FOLLOW_UP.fullmatch(said) and "age" not in said.split():
+    if FOLLOW_UP.fullmatch(said) and "age" not in said.split():
         return bool(_STATUS.fullmatch(target)) or _correlation(column, outcome) * len(column) ** 0.5 > 2
     if _SPAN.fullmatch(said) and not _EARLIER.fullmatch(said):
         return _correlation(column, outcome) > max(0.25 if _STATUS.fullmatch(target) else 0.4, 3 / len(column) ** 0.5)

@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Iterator
 from typing import Any
 
+from fedekd_app.config.catalogue import kind_named
+from fedekd_app.evaluation.exhibits import Plot, Table
 from fedekd_app.evaluation.intervals import HARMED, HELPED
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.operating_point import ADJUSTED_METRICS
@@ -38,6 +40,9 @@ common as in these samples.</p>{% endif %}
 {% for arm, rows in confusions %}<div>{{ parts.heat(arm, record.classes, rows) }}</div>{% endfor %}</div>
 {% endif %}
 {% if plots %}{{ parts.gallery(plots, "wide") }}{% endif %}
+{% for title, shown in chapters %}<h3>{{ title }}</h3>{% for part in shown %}
+{% if part is string %}<p class="note">{{ part }}</p>{% elif part.rows is defined %}{{ parts.table(part.rows) }}
+<p class="note">{{ part.caption }}</p>{% else %}{{ parts.gallery([part], "wide") }}{% endif %}{% endfor %}{% endfor %}
 <h3>Overall</h3>{{ parts.table(scores) }}
 {% if record.get("operating_point") %}<p class="note">Accuracy, balanced accuracy and κ are those of
 {{ counted }}, whatever the threshold.</p>{% endif %}
@@ -75,11 +80,25 @@ def clinical_parts(record: Json, charts: Charts, final: str = "joined") -> Json:
         "mistakes": many and "confusion" in record and _mistakes(record["classes"], record["confusion"]),
         "confusions": [(name, zip(record["classes"], rows, strict=True)) for name, rows in confusions if rows],
         "plots": list(_plots(record, arms, charts)),
+        "chapters": [
+            (chapter.title, [_shown(part, charts) for part in chapter.parts])
+            for chapter in kind_named(record.get("kind")).chapters(record, arms)
+        ],
         "counted": "the calls that suit the metric" if record["metric"] in ADJUSTED_METRICS else "the likeliest class",
         "scores": [["", *arms.values()], *overall],
         "undefined": [(metric.label, undefined[metric.key]) for metric in METRICS.values() if metric.key in undefined],
         "groups": [_groups(show, column, groups, arms) for column, groups in record.get("groups", {}).items()],
     }
+
+
+def _shown(part: str | Table | Plot, charts: Charts) -> object:
+    if isinstance(part, Table):
+        return {"caption": part.caption, "rows": [list(part.frame.columns), *part.frame.to_numpy().tolist()]}
+    if isinstance(part, Plot):
+        with charts.axes(part.name, part.caption, part.inches) as axes:
+            part.draw(axes)
+        return charts.drawn[part.name]
+    return part
 
 
 def groups_left_behind(record: Json, verdict: str | None) -> Iterator[str]:

@@ -87,10 +87,11 @@ def _counts(task: Task, data: SiteData) -> Iterator[list[str]]:
     yield ["", *SPLITS]
     counts = [task.counts(part) for part in targets]
     for index, name in enumerate(task.classes):
-        masked = [np.isnan(part[:, index]).sum() if task.target_shape else 0 for part in targets]
+        masked = [np.isnan(part[:, index]).sum() if task.coarse.target_shape else 0 for part in targets]
         yield [name, *(f"{own[index]}" + f" ({n} masked)" * bool(n) for own, n in zip(counts, masked, strict=True))]
-    if task.scaled:
+    for name in task.measures:
+        targets = [part.reshape(len(part), -1)[:, 0] for part in targets]
         digits = max(4, len(f"{np.abs(targets[0]).max():.0f}"))
         for label, statistic in (("least", np.min), ("mean", np.mean), ("most", np.max)):
-            yield [f"{label} {task.target_name}", *(f"{statistic(part):.{digits}g}" for part in targets)]
+            yield [f"{label} {name}", *(f"{statistic(part):.{digits}g}" for part in targets)]
     yield ["all samples", *(str(len(part)) for part in targets)]

@@ -44,7 +44,14 @@ class Feed:
         return Vectors(
             torch.from_numpy(inputs),
             torch.cat([self.samples(data, name).targets for name in names]),
-            torch.from_numpy(inner_folds(parts[0], data.splits.get("validation"), FOLDS, rng)),
+            torch.from_numpy(
+                inner_folds(
+                    replace(parts[0], targets=task.coarsened(parts[0].targets)),
+                    data.splits.get("validation"),
+                    FOLDS,
+                    rng,
+                )
+            ),
             torch.tensor([data.scaling[name] for name in task.numeric], dtype=torch.float64).reshape(-1, 2),
             target_scale(task, data.scaling)[1],
             tuple(len(categories) + 1 for categories in task.categorical.values()),

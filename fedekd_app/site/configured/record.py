@@ -56,16 +56,16 @@ def record_of(name: str, plan: Plan, outcome: Outcome, trained: int, test: Split
 def write_samples(path: Path, task: Task, test: Scored, calls: np.ndarray) -> None:
     labels = test.labels
     weights = np.ones(len(test)) if labels.weights is None else labels.weights
+    own = task.sample_columns(test, calls)
     columns = [
         ("id", test.ids),
-        ("label", task.named(labels.targets)),
-        ("prediction", task.named(calls)),
+        *((name, cells) for name, cells in own.items() if not name.startswith("p_")),
         ("weight", weights.tolist()),
         *([("patient", test.patient_ids)] if test.patient_ids else []),
         ("fold", (test.folds + 1).tolist()),
         *test.groups.items(),
+        *((name, cells) for name, cells in own.items() if name.startswith("p_")),
     ]
-    columns += list(task.output_columns(test.outputs["final"]).items())[1:]
     header, cells = zip(*columns, strict=True)
     write_csv(path, [header, *zip(*cells, strict=True)])
 

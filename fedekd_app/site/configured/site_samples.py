@@ -99,9 +99,7 @@ def _gaps(settings: Settings, site: Site, selections: Mapping[str, Selection]) -
             yield f"a few patients have most of the samples, so the {split} split has only {share}"
     if not len(train):
         return
-    counts = task.counts(pool.targets[train])
-    if lacking := [name for name, count in zip(task.classes, counts, strict=False) if not count]:
-        yield f"no training sample of {', '.join(lacking)}"
+    yield from task.gaps(pool.targets[train])
     empty = [name for place, name in enumerate(task.columns) if np.isnan(pool.inputs[train, place]).all()]
     if empty := [name for name in empty if name not in site.lacks]:
         remedy = ". A column of the task that the site never records goes in its lacks" * bool(site.data)
