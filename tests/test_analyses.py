@@ -5,15 +5,19 @@ import json
 
 import pandas as pd
 import pytest
+import torch
 from support import TABLE_TASK, round_of, run, site_of, table_experiment, weights_in
 
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import expand, load_settings, received
+from fedekd_app.config.policy import Policy
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.evaluation.exhibits import Chapter, Plot, Table
 from fedekd_app.federation.client import app
 from fedekd_app.methods.registry import as_rehearsed
 from fedekd_app.privacy import fixedpoint
+from fedekd_app.privacy.peers import Keyring
+from fedekd_app.privacy.release import Releases
 from fedekd_app.reporting.pages.paper import write_paper
 from fedekd_app.site.governance.consent import Consent, hash_of
 from fedekd_app.site.governance.plan_summary import describe
@@ -133,3 +137,17 @@ def test_users_text_stays_text_on_the_page_and_in_its_files(tmp_path):
     assert "<script>" not in page + (tmp_path / "out/figures/own.svg").read_text() and "&lt;script&gt;" in page
     with (tmp_path / "out/tables/own.csv").open() as file:
         assert list(csv.reader(file)) == [[f"'{text}", "number"], [f"'{text}", "-1.5"]]
+
+
+def test_a_site_answers_once_in_each_of_eight_extra_exchanges(tmp_path):
+    settings = settings_in(tmp_path).with_secure_sum(True)
+    releases = Releases(tmp_path / "release", "east", "plan", settings, Policy(), False)
+    releases.begin({"weights": torch.zeros(2)})
+    one, other = ({"analysis/flow/wanted": torch.ones(1), "analysis/flow/given/x": torch.tensor(x)} for x in (1.0, 2.0))
+    releases.offer(releases.admit(11, 2, one, 0), {}, 1, Keyring.simulated("east", settings.site_names))
+    releases.admit(11, 2, one, 0)
+    for round in (10, 11):
+        with pytest.raises(RefusedError, match="after making an update for round 11"):
+            releases.admit(round, 2, other, 0)
+    with pytest.raises(SettingsError, match="the plan's keys"):
+        releases.admit(12, 2, other, 0)

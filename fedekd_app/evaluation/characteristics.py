@@ -108,7 +108,8 @@ def _lines(variable: Variable, columns: Sequence[Description | None], rows: floa
         def texts(pattern: str, *fields: str) -> list[str]:
             pattern = pattern.replace("{}", f"{{:,.{digits}f}}")
             marks = ("" if math.isnan(own.rounded_to) else "≈" for own in summaries)
-            return cells(map(_text, (mark + pattern for mark in marks), *(figures[field] for field in fields)))
+            found = map(_text, (mark + pattern for mark in marks), *(figures[field] for field in fields))
+            return cells("–" if own and own.counts[0] == 0 else text for text, own in zip(found, columns, strict=True))
 
         spread = {key: figures[key] for key in ("mean", "sd")}
         spread["count"] = tuple(own.counts[0] if own else math.nan for own in columns)

@@ -1,9 +1,9 @@
 """What a method declares, what it is given, and its four steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, NoReturn, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NoReturn, Self, TypeVar
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from fedekd_app.config.sections import Personalize, Training
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.methods.statistics.statistic import Statistic
 from fedekd_app.models.wrappers import Member
 from fedekd_app.seeds import derive
 from fedekd_app.storage.tensorfile import Tensors
@@ -45,6 +46,12 @@ class PayloadSpec:
     bounded: bool = False
     #: What is sent, for the person who approves a plan.
     in_words: str = "the proxy's weights"
+
+    @classmethod
+    def summing(cls, statistics: Sequence[Statistic[Any]]) -> Self:
+        """For an update that is made of these. It is `bounded` if each is, and a round sends only one of them."""
+        bounded = all(one.bound is not None and one.bound <= 1 for one in statistics)
+        return cls(mean="uniform", bounded=bounded, in_words="; ".join(one.in_words for one in statistics))
 
 
 @dataclass(frozen=True)

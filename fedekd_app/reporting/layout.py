@@ -51,6 +51,7 @@ def run(sites: list[str], *, homes: bool = True, state: bool = True) -> tuple[st
         "proxy.safetensors",
         *run_report(sites),
         "paper.html",
+        *_figures("flow"),
         *_within("tables", "flow.csv", "table1.csv", "effects.csv", "validation.csv"),
         *(_within("checkpoints", *_ROUNDS) if state else ()),
         *(f"sites/{name}/{file}" for name in sites if homes for file in site),

@@ -59,7 +59,8 @@ def carry_out(grid: Grid, job: Mapping[str, Any], workers: int | None) -> None:
         raise
     notices.say(describe_result(result))
     _report(folder)
-    notices.say(f"results are in {folder.path}; open report.html")
+    paper = ", and paper.html for the paper" * (folder.path / "paper.html").exists()
+    notices.say(f"results are in {folder.path}; open report.html{paper}")
 
 
 def _settings_of(job: Mapping[str, Any]) -> Settings:

@@ -1,6 +1,8 @@
 """The flow of rows: how many were read, left out and why, and analysed."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 import pandas as pd
 import torch
@@ -9,10 +11,13 @@ from torch import Tensor
 from fedekd_app.config.sections import SMALLEST_CELL
 from fedekd_app.data.pool import REASONS, SPLITS
 from fedekd_app.evaluation.characteristics import WITHHELD
-from fedekd_app.evaluation.exhibits import Chapter, Table
+from fedekd_app.evaluation.exhibits import Chapter, Plot, Table
 from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.methods.statistics.statistic import Analysis, Ask, Stages, Statistic
 from fedekd_app.storage.tensorfile import Tensors
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Flow(Analysis):
@@ -37,7 +42,22 @@ class Flow(Analysis):
             notes.append(f"{WITHHELD} Fewer than {SMALLEST_CELL} were left out for that reason, so it is withheld.")
         if self.settings.exposes_updates:
             notes.append("With no secure sum, a site reports a count under its smallest cell as 0.")
-        return [Chapter("The flow of rows", [Table("flow", "Over all sites.", frame, pd.DataFrame(page)), *notes])]
+        table = Table("flow", "Over all sites.", frame, pd.DataFrame(page))
+        lines = [f"{step}: {count}" for step, count in zip(*page.values(), strict=True)]
+        diagram = Plot("flow", "From the rows that were read to those analysed.", partial(_draw, lines), (6.0, 3.0))
+        return [Chapter("The flow of rows", [table, *notes, diagram])]
+
+
+def _draw(lines: list[str], axes: "Axes") -> None:
+    left_out = [line for line in lines if line.startswith("Left out")]
+    first, *last = (line for line in lines if line not in left_out)
+    for x, y, text, side in ((0.25, 0.95, [first], "top"), (0.25, 0.45, last, "top"), (0.7, 0.67, left_out, "center")):
+        box = {"boxstyle": "square,pad=0.6", "facecolor": "white", "edgecolor": "grey"}
+        axes.text(x, y, "\n".join(text) or "Left out: 0", ha="center", va=side, bbox=box)
+    axes.annotate("", (0.25, 0.49), (0.25, 0.9), arrowprops={"arrowstyle": "->", "color": "grey"}, zorder=1)
+    axes.plot([0.25, 0.7], [0.67, 0.67], color="grey", linewidth=1)
+    axes.set(xlim=(0, 1), ylim=(0, 1))
+    axes.set_axis_off()
 
 
 def _rows(cohort: Cohort, _: Tensors) -> Tensor:
