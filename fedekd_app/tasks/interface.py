@@ -42,16 +42,28 @@ class OutcomeCells(Protocol):
 class Task(Section):
     """The [task] table. A kind defines `loss`, `slope` and `metrics`; the rest suits any outcome that is one number."""
 
+    #: `classification` (default), `multi-label` or `regression`.
     kind: str
+    #: Names, in the order of the outputs. Of two, the second is the one to find.
     classes: Names = ()
+    #: `[channels, height, width]`, with 1 or 3 channels and sides up to 4,096. With an encoder, it defaults to that
+    #: model's own.
     image: tuple[Literal[1, 3], Side, Side] | None = None
+    #: A table's column to predict.
     target: str | None = None
+    #: A table's columns of numbers.
     numeric: Names = ()
+    #: Its columns of categories, as `{ column = [categories] }`.
     categorical: dict[str, Names] = {}
+    #: `{ column = [centre, scale] }`, for numeric columns and a regression target: see [Scaling](data.md#scaling).
     scale: dict[str, tuple[Real, Positive]] = {}
-    #: The data dictionary, which each site's numbers are held to: a column's unit, and its least and most.
+    #: `{ column = "mg/dL" }`, for the same columns, in [the data dictionary](questions.md#the-data-dictionary).
     units: Annotated[dict[str, str], IF_SET] = {}
+    #: `{ column = [least, most] }`, in the same dictionary. Each site's numbers are held to it.
     range: Annotated[dict[str, tuple[Real, Real]], IF_SET] = {}
+    #: [The verdict](../reading-the-report.md#choose-the-metric) goes by it. For classes `log-loss` (default on your own
+    #: data), `accuracy` (default on a benchmark), `balanced-accuracy`, `auroc` or `kappa`; for regression `rmse`
+    #: (default), `mae` or `kappa`; for multi-label `auroc` (default), `log-loss`, `balanced-accuracy` or `accuracy`.
     metric: str
 
     #: The first is the default.
