@@ -53,7 +53,7 @@ def approve(
     if plan:
         settings = load_settings(plan, parse_overrides(assignments or [])).across_machines()
         settings_at(consent.site, settings)
-        consent.policy.check(settings)
+        consent.policy.check(settings, consent.site.lacks)
         consent.propose(settings)
         plans = {hash_of(settings): consent.plans()[hash_of(settings)]}
     for key, stored in plans.items():
@@ -81,7 +81,7 @@ def _check_data(settings: Settings, site: DeployedSite) -> None:
     from fedekd_app.site.configured.by_patient import check_named
     from fedekd_app.site.configured.site_samples import read_samples
 
-    site.policy.check(settings)
+    site.policy.check(settings, site.lacks)
     with site_messages():
         selections, _ = read_samples(settings_at(site, settings), site.name, site, site.state / "cache")
     if not settings.partitioned:

@@ -48,7 +48,7 @@ def check(
     if own:
         show_plan(proposed, own)
         policy = own.policy
-        policy.check(proposed)
+        policy.check(proposed, own.lacks)
     failed = []
     for name, entry in sites.items():
         typer.secho(f"site {name}", bold=True)

@@ -1,6 +1,6 @@
 """A site's standing rules. `docs/reference/privacy.md` describes each."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Self
 
 from pydantic import model_validator
@@ -32,19 +32,19 @@ class Policy(Section):
             raise ValueError("submitted-code: such code could ignore every other rule, so give no other")
         return self
 
-    def check(self, plan: Plan) -> None:
-        """The rules that a plan alone can break."""
+    def check(self, plan: Plan, lacks: Collection[str] = ()) -> None:
+        """The rules that a plan alone can break. It reads no column that the site `lacks`."""
         privacy = plan.privacy
         self.check_names("methods", [plan.method])
-        self._check_settings(plan) if isinstance(plan, Settings) else self._check_app(plan)
+        self._check_settings(plan, lacks) if isinstance(plan, Settings) else self._check_app(plan)
         if self.secure_sum and not privacy.secure_sum:
             raise broken("secure-sum", "the plan lacks privacy.secure-sum")
         if self.max_epsilon and not privacy.epsilon:
             raise broken("max-epsilon", "the plan lacks privacy.epsilon")
 
-    def _check_settings(self, settings: Settings) -> None:
+    def _check_settings(self, settings: Settings, lacks: Collection[str]) -> None:
         task, peers = settings.task, len(settings.site_names) - 1
-        self.check_names("columns", task.columns)
+        self.check_names("columns", task.without(lacks).columns)
         self.check_names("targets", task.measures)
         # Labels are in the target's column or else in one for each class, and the reader says which.
         if not task.has_classes or self._others("targets", task.classes):

@@ -47,6 +47,7 @@ REFUSALS = {
     "state-foreign": "holds state from another experiment, or from other data or settings",
     "state-damaged": "has a damaged checkpoint: --resume --rewind goes back to the round before",
     "earlier": "cannot go on from the earlier run with its present data or model",
+    "lacks": "lacks other columns than the plan says: its site.toml and [sites.NAME] must give the same lacks",
     "outsider": "is not one of this experiment's sites",
     "ledger": "has a damaged ledger",
     "unapproved": "has not approved this plan: after `fedekd approve SITE_FOLDER HASH` there, --resume goes on",

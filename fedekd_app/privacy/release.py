@@ -14,9 +14,11 @@ import numpy as np
 import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from fedekd_app.config.holdings import exposed_sites
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
+from fedekd_app.config.settings import Settings
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.methods.statistics.analyses import Analyses, apart, extra_rounds
 from fedekd_app.privacy import fixedpoint
@@ -114,6 +116,8 @@ class Releases:
             return update["masked"].numpy().view(np.uint64)
         if len(cohort) < FEWEST_IN_A_SUM:
             raise RefusedError("peers", f"a sum of {len(cohort)} site(s) hides too little")
+        if isinstance(self.plan, Settings) and (columns := exposed_sites(self.plan.peers, cohort).get(self.site)):
+            raise RefusedError("peers", f"fewer than {FEWEST_IN_A_SUM} sites of this round's sum hold {columns}")
         if len(cohort) - 1 < (self.policy.min_peers or 0):
             raise broken("min-peers", f"this round's sum has {len(cohort) - 1} other sites")
         masking = self._masking(

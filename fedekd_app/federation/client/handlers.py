@@ -64,6 +64,10 @@ def _simulated(outbox: Outbox, request: Request, partition: int) -> Reply:
     name = outbox.name = settings.site_names[partition]
     # A benchmark is public, so its class counts are no secret.
     own, home = settings.sites.get(name, Site(share_class_counts=True)), Path(places["sites"]) / name
+    if "run" in places:
+        from fedekd_app.reporting.folder import RunFolder
+
+        own = validate(Site, RunFolder(Path(places["run"])).settings()["sites"][name])
     twins = Path(places["twins"]) if places.get("twins") else None
     site = ConfiguredSite(
         name,

@@ -85,7 +85,7 @@ class Experiment:
     def _settle(self) -> None:
         """The defaults that depend on where the sites are. A study's cells keep only their scores."""
         settings = self.settings.with_analyses(()) if self.twins else self.settings
-        self.settings = as_rehearsed(settings) if self._simulated else settings.across_machines()
+        self.settings = as_rehearsed(settings) if self._simulated else settings.without_own_columns().across_machines()
         Analyses.of(self.settings)
 
     def _first_weights(self) -> Tensors:
@@ -125,6 +125,8 @@ class Experiment:
         if not self._simulated:  # across machines, one site's paths, names and spellings are not the others' to see
             plan = plan.model_copy(update={"sites": {name: site.as_sent() for name, site in plan.sites.items()}})
             places = {}
+        elif any(site.own_columns for site in plan.sites.values()):  # such a site looks its keys up for itself
+            plan, places["run"] = plan.without_own_columns(), str(work.path)
         strategy = ProtectedStrategy(grid, plan, Quorum(names, least, fewest, fewest, least), None, json.dumps(places))
         # A study counts cells, several of which run at once, so nobody watches one.
         driver = Driver(strategy, work, self._result, self.say, self.workers, watched=self.twins is None)

@@ -8,6 +8,8 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 
+from fedekd_app.config.holdings import exposed_sites
+from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import REFUSALS
@@ -51,6 +53,11 @@ class ProtectedStrategy(RoundStrategy):
         """Each site of the cohort is taken to have sent the mean, which is all that the method's rule needs."""
         like, buffers = floats(self.exchange.like) | {WEIGHT: torch.ones(())}, integers(self.exchange.like)
         offers = dict(self._accept(replies, lambda reply: read_offer(reply, buffers)))
+        while isinstance(self.plan, Settings) and (exposed := exposed_sites(self.plan.peers, offers)):
+            for name, columns in exposed.items():
+                why = self.exchange.left_out[name] = f"is one of fewer than three present that hold {columns}"
+                notices.warn(f"site {name} {why}; it is left out of this round's sum")
+                del offers[name], self.exchange.metrics[name]
         if len(offers) < self.quorum.to_aggregate:
             count = f"{len(offers)} of the {self.quorum.to_aggregate}"
             raise FederationError(f"round {round} has {count} replies that it needs: {self._causes()}")

@@ -78,7 +78,7 @@ class Consent:
 
     def given(self, settings: Plan) -> str:
         """Who allowed this plan. An approval waives no rule, but does allow the names that the plan showed."""
-        self.policy.check(settings)
+        self.policy.check(settings, self.site.lacks)
         if approver := self._stored(plan := hash_of(settings)).get("approved_by"):
             return str(approver)
         too_few_to_sum = 0 < len(settings.site_names) < FEWEST_IN_A_SUM
@@ -117,7 +117,7 @@ class Consent:
         return {path.stem: self._stored(path.stem) for path in files if is_hash(path.stem)}
 
     def approve(self, settings: Plan, by: str) -> None:
-        self.policy.check(settings)
+        self.policy.check(settings, self.site.lacks)
         self.ledger.append({"type": "approval", "plan": hash_of(settings), "by": by, "terms": terms_of(settings)})
         self._store(settings, by)
 

@@ -51,10 +51,11 @@ def _data_and_models(settings: Settings, site: DeployedSite) -> Iterator[tuple[s
     task, model = settings.task, settings.model
     yield "Predicts", f"{task.target_name!r}, as {task.in_words}"
     source = f" of the public benchmark {settings.data.name!r}" if settings.data.name else ""
-    inputs = (
-        f"images at {task.image[2]}×{task.image[1]} pixels" if task.image else f"the columns {_quoted(task.columns)}"
-    )
+    held = task.without(site.lacks).columns
+    inputs = f"images at {task.image[2]}×{task.image[1]} pixels" if task.image else f"the columns {_quoted(held)}"
     yield "From", inputs + source
+    if home := [*(name for name in settings.at_home if name in held), *site.own_columns]:
+        yield "In no sum", f"{_quoted(home)}, which only this site's own models use"
     yield "Models", f"{site.model or settings.private_model(site.name)!r} at this site, and the proxy {model.proxy!r}"
     yield "Encoder", f"{model.encoder!r}, which is frozen and never travels" if model.encoder else "none"
 
