@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from support import TABLE_TASK, round_of, run, site_of, table_experiment, weights_in
+from test_consent import Consortium
 
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import expand, load_settings, received
@@ -151,3 +152,13 @@ def test_a_site_answers_once_in_each_of_eight_extra_exchanges(tmp_path):
             releases.admit(round, 2, other, 0)
     with pytest.raises(SettingsError, match="the plan's keys"):
         releases.admit(12, 2, other, 0)
+
+
+@pytest.mark.slow
+def test_deployed_sites_give_the_overall_column_unasked_and_keep_their_own(tmp_path):
+    sites = Consortium(tmp_path)
+    sites.run({"analyses": None, "rounds": 1, "task.kind": "regression", "task.classes": [], "task.target": "days"})
+    assert_pooled(sites.out, tmp_path)
+    table = pd.read_csv(sites.out / "tables/table1.csv")
+    assert list(table)[3:] == ["overall"] and "median" in set(table["statistic"][table["column"] == "days"])
+    assert "table1" in sites.ledger()[0]["terms"]["analyses"]
