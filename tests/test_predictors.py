@@ -100,7 +100,7 @@ def test_an_estimator_needs_no_code_and_joins_the_others_in_one_onnx_file(instal
         boosting=tree(),
         squares=Powers(2, torch.randn(2, 3)),
     )
-    chances = load_model(tmp_path / "model").members["private"].model(INPUTS).softmax(1)
+    chances = load_model(tmp_path / "model").network.members["private"].model(INPUTS).softmax(1)
     np.testing.assert_allclose(chances[:, [0, 2]], forest.predict_proba(INPUTS.numpy()), atol=1e-3)
     write_onnx(tmp_path / "model", tmp_path / "m.onnx")
     onnx.checker.check_model(tmp_path / "m.onnx")

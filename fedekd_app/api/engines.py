@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -68,6 +69,8 @@ def simulate_here(job: Mapping[str, Any], nodes: int, log: Path, hear: Hear) -> 
             stack.callback(os.environ.__setitem__, "FEDEKD_SITE", deployed)
         file = stack.enter_context(log.open("a", encoding="utf-8", errors="backslashreplace", buffering=1))
         flower = stack.enter_context(_relayed(file, hear))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = lambda message, kind, *_: flower.warning("%s: %s", kind.__name__, message)
         try:
             carry_out(DirectGrid.simulating(site, nodes), job, workers=1)
         except (FedeKDError, OSError) as error:

@@ -30,6 +30,17 @@ def site_messages() -> Iterator[None]:
         log.removeHandler(handler)
 
 
+@contextmanager
+def warnings_shown() -> Iterator[list[str]]:
+    """A site's messages as they come, and its warnings at the end."""
+    from fedekd_app.data.questions import collected_warnings
+
+    with site_messages(), collected_warnings() as warnings:
+        yield warnings
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
 def going_on(settings: Settings, out: Path | None) -> Settings:
     """Refuses, before anything is written, a simulation that cannot go on from its earlier run."""
     if not (settings := going_on_from_earlier(settings, out)).earlier:

@@ -1,24 +1,18 @@
 """What comes after a run: `threshold`, `evaluate` and `adopt`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fedekd_app.api.preflight import site_messages
-from fedekd_app.config.goal import Goal
-from fedekd_app.config.loading import cache_dir, normalise, parse_overrides, validate
+from fedekd_app.api.preflight import warnings_shown
+from fedekd_app.config.loading import cache_dir, parse_overrides, site_keys_of, validate
 from fedekd_app.config.site import Site
-from fedekd_app.errors import FedeKDError, SettingsError
+from fedekd_app.errors import FedeKDError
 from fedekd_app.evaluation.results import SiteResult
-from fedekd_app.reporting import layout
-from fedekd_app.reporting.display import DIAGNOSTICS, Display, answer, describe_point, headline, with_interval
+from fedekd_app.reporting.display import Display, answer, headline
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.run_result import Json, aligned
 from fedekd_app.storage.files import VERDICT_VERSION, read_versioned, replacing
-from fedekd_app.storage.manifest import is_ours, refuse_obstacles
 
 ModelDir = Annotated[Path, typer.Argument(help="A site's model folder.")]
 CodeDir = Annotated[Path | None, typer.Option(help="Your own folder with a module:factory model's code.")]
@@ -43,23 +37,11 @@ def threshold(
     trust_code: TrustCode = False,
 ) -> None:
     """Choose where a model calls a patient positive. `predict` and ONNX then use that."""
-    given = {"sensitivity": sensitivity, "specificity": specificity, "balance": balance, "positive": positive}
-    goal = validate(Goal, given)
-    if assignments and not data:
-        raise SettingsError("--set describes the file in --data")
-    from fedekd_app.federation.publication import set_goal
-    from fedekd_app.inference import external_validation
-    from fedekd_app.inference.export import Exported
+    from fedekd_app.api import model_use
 
-    with _warning():
-        found = data and external_validation.evaluate(model_dir, data, site_keys(assignments), code_dir, trust_code)
-    point, record = set_goal(model_dir, goal, ("other labelled data", found.scored) if found else None)
-    task = Exported.open(model_dir).task
-    for caution in point.cautions:
-        typer.echo(f"warning: {caution}", err=True)
-    typer.echo(describe_point(point.stored(task), task.exclusive))
-    if record:
-        typer.echo(f"On {record['sizes']['test']:,} test samples, with 95% intervals:\n{_diagnostics(record)}")
+    goal: dict[str, Any] = {"sensitivity": sensitivity, "specificity": specificity, "balance": balance}
+    reading: dict[str, Any] = {"code_dir": code_dir, "trust_code": trust_code, "site_keys": site_keys(assignments)}
+    typer.echo(model_use.threshold(model_dir, data, positive=positive, **goal, **reading))
     typer.echo("An ONNX file that was exported before keeps its old threshold.")
 
 
@@ -72,20 +54,11 @@ def evaluate(
     trust_code: TrustCode = False,
 ) -> None:
     """Score a site's exported model on other labelled data, such as another hospital's or a later month's."""
-    from fedekd_app.cli.evaluation_files import write_evaluation
-    from fedekd_app.inference import external_validation
+    from fedekd_app.api import model_use
 
-    if any(is_ours(out / name) for name in ("settings.json", "study.json", "verdict.json")):
-        raise FedeKDError(f"{out} holds a run's, a study's or a site's results: choose another --out")
-    refuse_obstacles(out, *layout.EVALUATION)
-    if inputs.resolve() == (out / "test.csv").resolve():
-        raise FedeKDError(f"{inputs} is the input, and would be replaced: choose another --out")
-    with _warning() as warnings:
-        evaluated = external_validation.evaluate(model_dir, inputs, site_keys(assignments), code_dir, trust_code)
-    result = write_evaluation(out, evaluated, warnings)
-    show = Display.of(result["metric"])
-    score = f"{show.label} {show.score(result['score'])} on {result['n_test']:,} samples"
-    typer.echo("\n".join(filter(None, [score, _diagnostics(result), f"open {out / 'report.html'}"])))
+    keys = site_keys(assignments)
+    typer.echo(model_use.evaluate(model_dir, inputs, out, code_dir=code_dir, trust_code=trust_code, site_keys=keys))
+    typer.echo(f"open {out / 'report.html'}")
 
 
 def adopt(
@@ -117,7 +90,7 @@ def adopt(
     settings = adoption.settings_to_adopt(folder.settings(), proxy, name, own)
     for reference in named_by(settings, name, own):
         admit(reference, published, own.code_dir if "code-dir" in keys else None, trust_code)
-    with _warning(), replacing(out.absolute()) as home:
+    with warnings_shown(), replacing(out.absolute()) as home:
         site = ConfiguredSite(name, "adopted", settings, own, home, cache_dir())
         adoption.adopt(site, proxy, lambda outcome: publish_configured(site, outcome))
     record, show = read_versioned(out / VERDICT, VERDICT_VERSION), Display.of(settings.task.metric)
@@ -127,21 +100,4 @@ def adopt(
 
 
 def site_keys(assignments: list[str] | None) -> dict[str, Any]:
-    keys: dict[str, Any] = normalise({"sites": {"own": parse_overrides(assignments or [])}}, Path.cwd())["sites"]["own"]
-    return keys
-
-
-@contextmanager
-def _warning() -> Iterator[list[str]]:
-    from fedekd_app.data.questions import collected_warnings
-
-    with site_messages(), collected_warnings() as warnings:
-        yield warnings
-    for warning in warnings:
-        typer.echo(f"warning: {warning}", err=True)
-
-
-def _diagnostics(record: Json) -> str:
-    classes = record["scores"]["final"].get("per_class", {})
-    rows = [[name, *(with_interval(classes[name], key) for key in DIAGNOSTICS)] for name in record["sought"] or classes]
-    return aligned([["", "sensitivity", "specificity", "PPV", "NPV", "AUROC"], *rows]) if rows else ""
+    return site_keys_of(parse_overrides(assignments or []))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedekd_app.api.preflight import site_messages
+from fedekd_app.api.preflight import site_messages, warnings_shown
 from fedekd_app.cli import follow_up
 from fedekd_app.cli.audit import show_plan
 from fedekd_app.cli.experiments import Overrides
@@ -84,13 +84,12 @@ def predict(
     assignments: follow_up.SiteKeys = None,
 ) -> None:
     """Predict with a site's exported model."""
-    from fedekd_app.data.questions import collected_warnings
     from fedekd_app.inference import prediction
 
     if out.exists() and inputs.exists() and out.samefile(inputs):
         raise FedeKDError(f"{out} is the input: choose another --out")
     with own_file(out, "a file of earlier predictions", prediction.holds_predictions):
-        with site_messages(), collected_warnings() as warnings:
+        with warnings_shown():
             predictions = prediction.predict(
                 model_dir,
                 inputs,
@@ -104,8 +103,6 @@ def predict(
                 site_keys=follow_up.site_keys(assignments),
             )
         predictions.to_csv(out)
-    for warning in warnings:
-        typer.echo(f"warning: {warning}", err=True)
     typer.echo(f"{len(predictions.ids)} prediction(s) are in {out}")
 
 

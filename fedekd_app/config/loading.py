@@ -123,6 +123,11 @@ def normalise(tree: Tree, folder: Path) -> Tree:
     return result
 
 
+def site_keys_of(given: Mapping[str, Any] | None) -> Tree:
+    keys: Tree = normalise({"sites": {"own": dict(given or {})}}, Path.cwd())["sites"]["own"]
+    return keys
+
+
 def validate(model: type[Model], tree: Mapping[str, Any]) -> Model:
     try:
         return model.model_validate(tree)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from fedekd_app.config.site import Site
 from fedekd_app.data import patients
@@ -27,13 +28,17 @@ from fedekd_app.tasks.interface import Task
 _COLUMN_KEYS = ("patient", "split_column", "image_column", "groups", "join", "units")
 
 
-def read_labelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
+def is_table(source: Path | pd.DataFrame) -> bool:
+    return isinstance(source, pd.DataFrame) or (source.suffix.lower() in SHEETS and source.is_file())
+
+
+def read_labelled(path: Path | pd.DataFrame, task: Task, site: Site, cache: Path) -> Pool:
     check_kind(path, task)
     if not task.image:
         pool = _labelled_sheet(path, held := task.without(site.lacks), site, cache)
         own = tuple(place for place, name in enumerate(task.columns) if name in site.own_columns)
         return replace(pool, inputs=widened(task, held, pool.inputs), own=own)
-    if not (path.is_dir() or path.suffix.lower() == ".npz"):
+    if isinstance(path, pd.DataFrame) or not (path.is_dir() or path.suffix.lower() == ".npz"):
         return _labelled_sheet(path, task, site, cache)
     if task.measures and task.target_shape:
         raise DataError(
@@ -72,7 +77,7 @@ def read_unlabelled(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     return Pool(inputs, np.zeros((len(inputs), *task.target_shape), task.target_type), ids)
 
 
-def read_table(path: Path, task: Task, site: Site) -> tuple[Sheet, np.ndarray]:
+def read_table(path: Path | pd.DataFrame, task: Task, site: Site) -> tuple[Sheet, np.ndarray]:
     """A table's samples and their inputs."""
     check_kind(path, task)
     held = task.without(site.lacks)
@@ -80,12 +85,12 @@ def read_table(path: Path, task: Task, site: Site) -> tuple[Sheet, np.ndarray]:
     return sheet, widened(task, held, inputs)
 
 
-def list_images(path: Path, site: Site) -> tuple[list[str], list[Path]]:
+def list_images(path: Path | pd.DataFrame, site: Site) -> tuple[list[str], list[Path]]:
     """The names and files of a folder's images, of those that a table lists, or of one image."""
-    if path.is_dir():
+    if isinstance(path, Path) and path.is_dir():
         files = list(files_under(path, site))
         return [file.relative_to(path).as_posix() for file in files], files
-    if path.suffix.lower() not in SHEETS:
+    if isinstance(path, Path) and path.suffix.lower() not in SHEETS:
         return [path.name], [path]
     sheet = read_sheet(path, _alone(site), [_image_names(site)])
     if site.image_column and sheet.find(site.image_column) is None:  # that is the labelled file's name for it
@@ -101,7 +106,9 @@ def open_npy(path: Path) -> np.ndarray:
     return channels_last(images, str(path))
 
 
-def check_kind(path: Path, task: Task) -> None:
+def check_kind(path: Path | pd.DataFrame, task: Task) -> None:
+    if isinstance(path, pd.DataFrame):
+        return
     if not path.exists():
         raise DataError(f"{path} does not exist")
     if not task.image and (path.is_dir() or path.suffix.lower() in (".npz", ".npy", ".png", ".jpg", ".jpeg")):
@@ -117,7 +124,7 @@ def _image_names(site: Site) -> Sequence[str]:
     return [site.image_column] if site.image_column else IMAGE_COLUMNS
 
 
-def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
+def _labelled_sheet(path: Path | pd.DataFrame, task: Task, site: Site, cache: Path) -> Pool:
     inputs = [_image_names(site)] if task.image else [[name] for name in task.columns]
     sheet = read_sheet(path, site, [*inputs, target_names(task)])
     taken = input_columns(sheet, task)
@@ -147,7 +154,9 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
 
     if not task.image:
         if site.patient_pattern and patient is None:
-            raise DataError(f"{path} lists no images, so patient-pattern needs the site's patient to name a column")
+            raise DataError(
+                f"{sheet.path} lists no images, so patient-pattern needs the site's patient to name a column"
+            )
         sheet, rows = read_rows(sheet, task, labels.measured)
         targets = labels.read(sheet, rows[:, -1] if task.measures else None).astype(task.target_type)
         return finished(Pool(rows[:, : len(task.columns)], targets, sheet.ids), sheet)
@@ -156,7 +165,7 @@ def _labelled_sheet(path: Path, task: Task, site: Site, cache: Path) -> Pool:
     targets = labels.read(sheet).astype(task.target_type)
     splits = None if declared is None else read_splits(sheet, declared)
     first, targets = one_row_an_image(sheet, column, files, targets, splits, merges=task.has_classes)
-    decoded = read_images(path, [files[row] for row in first], task.image, site, cache)
+    decoded = read_images(sheet.path, [files[row] for row in first], task.image, site, cache)
     rows = first[decoded.kept]
     pool = finished(Pool(decoded.pixels, targets[decoded.kept], [names[row] for row in rows]), sheet.keep(rows))
     root = ImageFolder.beside(sheet).root

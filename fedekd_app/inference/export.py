@@ -213,7 +213,9 @@ class Exported:
         return tuple(self.card.get("unused", ()))
 
     def model(self, given: Given = None, code_dir: Path | None = None, trust_code: bool = False) -> nn.Module:
-        blend = self.blend(given, code_dir, trust_code)
+        return self.in_units(self.blend(given, code_dir, trust_code))
+
+    def in_units(self, blend: nn.Module) -> nn.Module:
         return InUnits(blend, *target_scale(self.task, self.scaling)).eval() if self.task.scaled else blend
 
     def blend(self, given: Given = None, code_dir: Path | None = None, trust_code: bool = False) -> nn.Module:
@@ -265,30 +267,3 @@ class Exported:
         """Versions 1 and 2 say where the code was."""
         recorded = [Path(entry["found_in"])] if entry.get("found_in") else []
         return admit(name, self.folder, code_dir, trust_code, [*recorded, self.folder, Path.cwd()])
-
-
-def load_model(
-    folder: str | Path,
-    *,
-    private: nn.Module | None = None,
-    proxy: nn.Module | None = None,
-    code_dir: str | Path | None = None,
-    trust_code: bool = False,
-) -> nn.Module:
-    """A site's final predictor: preprocessed inputs to logits, or to predictions in the target's units.
-
-    Parameters
-    ----------
-    folder : str or Path
-        The site's `model` folder.
-    private, proxy : torch.nn.Module, optional
-        The architectures, for a model trained through `respond`. They are copied, not changed.
-        `proxy` is needed only where the predictor is a blend.
-    code_dir : str or Path, optional
-        A folder of your own that holds a `module:factory` model's code. Modules in it may be imported.
-    trust_code : bool
-        Import whatever code the model names: from `code_dir`, the model's folder, the current folder, or the
-        installed packages. Built-in models need neither.
-    """
-    code = Path(code_dir) if code_dir else None
-    return Exported.open(Path(folder)).model({"private": private, "proxy": proxy}, code, trust_code)

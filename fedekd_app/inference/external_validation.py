@@ -13,15 +13,15 @@ from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.site import Site
 from fedekd_app.data.pool import TEST, Pool
 from fedekd_app.data.site_data import patient_ids
-from fedekd_app.data.sources import read_labelled
+from fedekd_app.data.sources import is_table, read_labelled
 from fedekd_app.data.splits.register import Register
-from fedekd_app.data.tables.delimited import SHEETS
+from fedekd_app.data.tables.frames import FRAME
 from fedekd_app.errors import DataError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.operating_point import with_adjusted
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.inference.export import Exported
-from fedekd_app.inference.prediction import open_table, outputs_of, reading_of, stored_batches, warn_of_units
+from fedekd_app.inference.prediction import Table, open_table, outputs_of, reading_of, stored_batches, warn_of_units
 
 log = logging.getLogger("fedekd.site")
 
@@ -36,14 +36,14 @@ class Evaluated:
 
 
 def evaluate(
-    folder: Path, source: Path, given: Mapping[str, Any], code_dir: Path | None = None, trust_code: bool = False
+    folder: Path, source: Table, given: Mapping[str, Any], code_dir: Path | None = None, trust_code: bool = False
 ) -> Evaluated:
     """`given` are a site's keys, for data that is saved otherwise than the model's own."""
     model = Exported.open(folder)
     task, network = model.task, model.blend(None, code_dir, trust_code)
     pool = _read(model, source, given)
     if not len(pool):
-        raise DataError(f"{source} holds no labelled sample")
+        raise DataError(f"{_name(source)} holds no labelled sample")
     if task.image and model.reader_version == 1:
         log.warning(
             "this model is from release 0.1, which read some kinds of image differently than they are read here"
@@ -58,10 +58,14 @@ def evaluate(
     labels = Labels(task, pool.targets[rows], None, patients)
     final = with_adjusted({"final": outputs}, {"final": model.point.adjustment})
     scored = Scored(labels, final, np.zeros(len(ids), int), ids, groups, patient_ids=patient_ids(pool, rows))
-    return Evaluated(source.name, model, scored, np.array([bool(names) for names in outside]))
+    return Evaluated(_name(source), model, scored, np.array([bool(names) for names in outside]))
 
 
-def _read(model: Exported, source: Path, given: Mapping[str, Any]) -> Pool:
+def _name(source: Table) -> str:
+    return (source if isinstance(source, Path) else FRAME).name
+
+
+def _read(model: Exported, source: Table, given: Mapping[str, Any]) -> Pool:
     reading, pattern = _reading(model, source, given), model.reading.patient_pattern
     warn_of_units(model, reading)
 
@@ -78,7 +82,7 @@ def _read(model: Exported, source: Path, given: Mapping[str, Any]) -> Pool:
         return pool
 
 
-def _reading(model: Exported, source: Path, given: Mapping[str, Any]) -> Site:
+def _reading(model: Exported, source: Table, given: Mapping[str, Any]) -> Site:
     """The model's site's own keys, less those that name columns which this file lacks."""
     own = model.reading
     no_patients = own.patient is False and "patient-pattern" not in given
@@ -86,12 +90,12 @@ def _reading(model: Exported, source: Path, given: Mapping[str, Any]) -> Site:
     reading = reading_of(model, unset | dict(given))
     patient = [own.patient] if isinstance(own.patient, str) else own.patient or ()
     wanted = {key: names for key, names in (("groups", own.groups), ("patient", patient)) if key not in given}
-    if not (source.is_file() and source.suffix.lower() in SHEETS and (own.groups or own.patient)):
+    if not (is_table(source) and (own.groups or own.patient)):
         return reading
     sheet = open_table(model, reading, source)
     found = {key: [name for name in names if sheet.find(name) is not None] for key, names in wanted.items()}
     if lacking := [name for key, names in wanted.items() for name in names if name not in found[key]]:
-        log.warning("%s has no column %s, which the model's site had", source.name, ", ".join(map(repr, lacking)))
+        log.warning("%s has no column %s, which the model's site had", _name(source), ", ".join(map(repr, lacking)))
     kept: dict[str, Any] = {"groups": tuple(found["groups"])} if found.get("groups") else {}
     kept |= {"patient": own.patient} if patient and found.get("patient") == list(patient) else {}
     return reading.model_copy(update=kept)

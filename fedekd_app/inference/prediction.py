@@ -4,16 +4,18 @@ import csv
 import itertools
 import logging
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 
-from fedekd_app.config.loading import validate
+from fedekd_app.config.loading import site_keys_of, validate
 from fedekd_app.config.site import Site
 from fedekd_app.data import identifiers, unused
 from fedekd_app.data.images.image_files import decode, fit_array, warn_of_blanks, warn_of_skipped
@@ -30,12 +32,16 @@ from fedekd_app.training.engine import Engine
 from fedekd_app.training.images import to_inputs
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from fedekd_app.data.tables.sheets import Sheet
 
 _VALUES_AT_ONCE = 2**20  # of input; a model's activations take hundreds of times as much memory
 
 #: Some inputs' ids, and those inputs as they are stored for training.
 Batch = tuple[list[str], np.ndarray]
+Table: TypeAlias = "Path | pd.DataFrame"
+Inputs: TypeAlias = "str | Path | pd.DataFrame | np.ndarray"
 
 log = logging.getLogger("fedekd.site")
 
@@ -55,6 +61,8 @@ class Predictions:
     outside_in: list[str] | None = None
     #: Each input's patient, if the input names them as the model's site did.
     patients: list[str] | None = None
+    #: Where the input was a DataFrame, each one's label in it.
+    index: "pd.Index | None" = None
 
     @property
     def predictions(self) -> list[Any]:
@@ -67,10 +75,23 @@ class Predictions:
         chances = [own for name, own in self.columns.items() if name.startswith("p_")]
         return np.array(chances, float).T if chances else None
 
+    @property
+    def _table(self) -> dict[str, list[Any]]:
+        notes = (("patient", self.patients), ("outside", self.outside_in))
+        return {"id": self.ids, **self.columns} | {name: own for name, own in notes if own}
+
     def to_csv(self, path: str | Path) -> None:
-        columns = {"id": self.ids, **self.columns}
-        columns |= {name: own for name, own in (("patient", self.patients), ("outside", self.outside_in)) if own}
+        columns = self._table
         write_csv(Path(path), itertools.chain([columns], zip(*columns.values(), strict=True)))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The CSV's columns. For a DataFrame's rows it has their index, so that the two can be joined."""
+        import pandas as pd
+
+        return pd.DataFrame(self._table, self.index)
+
+    def _repr_html_(self) -> str:
+        return str(self.to_frame()._repr_html_())
 
 
 def holds_predictions(path: Path) -> bool:
@@ -102,7 +123,7 @@ def holds_predictions(path: Path) -> bool:
 
 def predict(
     model_dir: str | Path,
-    inputs: str | Path | np.ndarray,
+    inputs: Inputs,
     *,
     code_dir: str | Path | None = None,
     trust_code: bool = False,
@@ -119,7 +140,7 @@ def predict(
     ----------
     model_dir : str or Path
         The site's `model` folder.
-    inputs : str, Path or numpy.ndarray
+    inputs : str, Path, pandas.DataFrame or numpy.ndarray
         An image, a folder of images, a table that lists images, a table, or uint8 images
         (N×H×W or N×H×W×C) as an array or an `.npy` file.
     code_dir, trust_code : optional
@@ -130,18 +151,28 @@ def predict(
         Any other of a site's keys, such as `rename`, `values` or `units`. Each replaces the model's own.
     """
     exported = Exported.open(Path(model_dir))
-    task = exported.task
     network = exported.blend(None, Path(code_dir) if code_dir else None, trust_code)
     given: dict[str, Any] = {"decimal": decimal, "encoding": encoding, "sheet": sheet, "window": window}
     given["image-dir"] = image_dir and Path(image_dir).absolute()
-    given = {key: value for key, value in given.items() if value} | dict(site_keys or {})
-    reading = reading_of(exported, given)
+    given = {key: value for key, value in given.items() if value} | site_keys_of(site_keys)
+    return predict_with(exported, network, inputs, given)
+
+
+def source_of(inputs: Inputs) -> "Table | np.ndarray":
+    import pandas as pd
+
+    if not isinstance(inputs, str | os.PathLike | pd.DataFrame | np.ndarray):
+        raise DataError(f"the input should be a DataFrame, an array of images or a path, not {type(inputs).__name__}")
+    return Path(inputs) if isinstance(inputs, str | os.PathLike) else inputs
+
+
+def predict_with(exported: Exported, network: torch.nn.Module, inputs: Inputs, keys: Mapping[str, Any]) -> Predictions:
+    task, source, reading = exported.task, source_of(inputs), reading_of(exported, keys)
     warn_of_units(exported, reading)
-    source = inputs if isinstance(inputs, np.ndarray) else Path(inputs)
     batches, patients = _read(exported, reading, source)
     ids, outputs, outside = outputs_of(exported, network, batches)
     if not ids:
-        raise DataError(f"{'the array' if isinstance(inputs, np.ndarray) else inputs} holds no images")
+        raise DataError(f"{source if isinstance(source, Path) else 'the input'} holds no images")
     return Predictions(
         ids,
         task.output_columns(outputs, exported.point),
@@ -149,6 +180,7 @@ def predict(
         np.array([bool(names) for names in outside]),
         ["|".join(names) for names in outside],
         [patients[name] for name in ids] if any(patients.values()) else None,
+        None if isinstance(source, Path | np.ndarray) or task.image else source.index[list(map(int, ids))],
     )
 
 
@@ -169,15 +201,15 @@ def outputs_of(
     task, model, ranges = exported.task, Engine().frozen(network), exported.ranges
     ids, parts, measured, blanks = [], [], [], []
     features: list[torch.Tensor] = []
-    if isinstance(network, Encoded):
-        network.encoder.register_forward_hook(lambda _, inputs, outputs: features.append(outputs))
-    for names, batch in batches:
-        ids += names
-        parts.append(model(to_inputs(torch.tensor(batch))))
-        encoded = ranges.measure_features(torch.cat(features).numpy()) if features else {}
-        measured.append(ranges.measure(task, exported.scaling, batch) | encoded)
-        features.clear()
-        blanks += [name for name, image in zip(names, batch, strict=True) if blank(image)] if task.image else []
+    encoder = network.encoder if isinstance(network, Encoded) else None
+    with encoder.register_forward_hook(lambda _, __, found: features.append(found)) if encoder else nullcontext():
+        for names, batch in batches:
+            ids += names
+            parts.append(model(to_inputs(torch.tensor(batch))))
+            encoded = ranges.measure_features(torch.cat(features).numpy()) if features else {}
+            measured.append(ranges.measure(task, exported.scaling, batch) | encoded)
+            features.clear()
+            blanks += [name for name, image in zip(names, batch, strict=True) if blank(image)] if task.image else []
     if not ids:
         return [], np.zeros(0), []
     warn_of_blanks(blanks, len(ids))
@@ -201,7 +233,7 @@ def reading_of(exported: Exported, given: Mapping[str, Any]) -> Site:
     return reading.model_copy(update={"lacks": tuple(dict.fromkeys([*exported.unused, *reading.lacks]))})
 
 
-def open_table(exported: Exported, reading: Site, source: Path) -> "Sheet":
+def open_table(exported: Exported, reading: Site, source: Table) -> "Sheet":
     from fedekd_app.data.tables.sheets import read_sheet
 
     return read_sheet(source, reading, [[name] for name in exported.task.without(reading.lacks).columns])
@@ -211,7 +243,7 @@ def _batch_size(task: Task) -> int:
     return max(1, _VALUES_AT_ONCE // math.prod(task.input_shape))
 
 
-def _read(exported: Exported, reading: Site, source: Path | np.ndarray) -> tuple[Iterator[Batch], dict[str, str]]:
+def _read(exported: Exported, reading: Site, source: "Table | np.ndarray") -> tuple[Iterator[Batch], dict[str, str]]:
     """The inputs, and the patient of each id where there are any."""
     from fedekd_app.data import sources  # which brings pandas, and importing `predict` should not
 
@@ -220,10 +252,10 @@ def _read(exported: Exported, reading: Site, source: Path | np.ndarray) -> tuple
         raise DataError(f"{source} does not exist")
     if not task.image:
         if isinstance(source, np.ndarray):
-            raise DataError("this model takes a table: pass the path of a CSV file")
+            raise DataError("this model takes a table: pass a DataFrame, or the path of a CSV file")
         sheet, rows = sources.read_table(source, task, reading)
         return stored_batches(exported, sheet.ids, rows), dict(zip(sheet.ids, _patients_in(sheet, task), strict=False))
-    if isinstance(source, np.ndarray) or source.suffix.lower() == ".npy":
+    if isinstance(source, np.ndarray) or (isinstance(source, Path) and source.suffix.lower() == ".npy"):
         images = channels_last(source, "the array") if isinstance(source, np.ndarray) else sources.open_npy(source)
         shape, ids = task.image, list(map(str, range(len(images))))
         starts = range(0, len(images), size)
@@ -248,11 +280,11 @@ def _patients_in(sheet: "Sheet", task: Task) -> list[str]:
     return identifiers.written(site.patient_pattern, *cells) if len(cells) == len(columns) else []
 
 
-def _patients_of_images(exported: Exported, source: Path, reading: Site, names: list[str]) -> dict[str, str]:
+def _patients_of_images(exported: Exported, source: Table, reading: Site, names: list[str]) -> dict[str, str]:
     from fedekd_app.data.images.image_lists import listed_images
-    from fedekd_app.data.tables.delimited import SHEETS
+    from fedekd_app.data.sources import is_table
 
-    if source.suffix.lower() in SHEETS and source.is_file() and reading.patient is not False:
+    if is_table(source) and reading.patient is not False:
         sheet = open_table(exported, reading, source)
         if _patients_in(sheet, exported.task):
             if reading.image_column and sheet.find(reading.image_column) is None:

@@ -13,6 +13,7 @@ from fedekd_app.config.site import Conversion, Site
 from fedekd_app.data.tables import categories, compounds, joins, measures
 from fedekd_app.data.tables.cells import MAX_BYTES, SAMPLE_ROWS, Added, Cells, Sought, recoded
 from fedekd_app.data.tables.delimited import WORKBOOKS, read_text
+from fedekd_app.data.tables.frames import FRAME, read_frame
 from fedekd_app.data.tables.quantities import without_a_mark
 from fedekd_app.data.tables.statistical_formats import STATISTICS_FILES, read_typed
 from fedekd_app.data.text import MISSING, SIGNS, Recoding, Vocabulary, column_key, readings
@@ -23,7 +24,7 @@ _USUAL_BLANKS = {form for text in MISSING - SIGNS for form in (text, text.upper(
 Entry = TypeVar("Entry")
 
 
-def read_sheet(path: Path, site: Site, sought: Sought = ()) -> "Sheet":
+def read_sheet(path: Path | pd.DataFrame, site: Site, sought: Sought = ()) -> "Sheet":
     """`sought` finds the header, and in a workbook the sheet."""
     keys = [[key] for key in site.join_on] if site.join else []
     sheet = _read_file(path, site, [*sought, *keys])
@@ -34,7 +35,10 @@ def read_sheet(path: Path, site: Site, sought: Sought = ()) -> "Sheet":
     return compounds.taken_apart(sheet, [name for names in sought for name in names])
 
 
-def _read_file(path: Path, site: Site, sought: Sought) -> "Sheet":
+def _read_file(path: Path | pd.DataFrame, site: Site, sought: Sought) -> "Sheet":
+    if isinstance(path, pd.DataFrame):
+        return Sheet(FRAME, site, read_frame(path), np.arange(len(path)))
+
     def spellings(names: Collection[str]) -> set[str]:
         keys = set(map(column_key, names))
         return keys | {column_key(own) for own, shared in site.rename.items() if column_key(shared) in keys}

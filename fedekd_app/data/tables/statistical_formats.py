@@ -30,12 +30,12 @@ class Typed(Cells):
     ) -> tuple[dict[int, pd.Categorical], dict[int, np.ndarray | None]]:
         plain = {at: self.columns[at].dtype.kind in "iuf" and at not in self.absent for at in numbers}
         return (
-            {column: _texts(self.columns[column]) for column in texts},
+            {column: texts_of(self.columns[column]) for column in texts},
             {column: self.columns[column].to_numpy() if plain[column] else None for column in numbers},
         )
 
     def first_rows(self) -> list[list[str]]:
-        return [_texts(column.iloc[:SAMPLE_ROWS]).tolist() for column in self.columns]
+        return [texts_of(column.iloc[:SAMPLE_ROWS]).tolist() for column in self.columns]
 
     def place(self, line: int) -> str:
         return f"{self.path}, row {line}"
@@ -61,15 +61,15 @@ def _parquet(path: Path) -> Typed:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
-        _check_size(path, file.metadata.num_rows, len(file.schema_arrow))
+        check_size(path, file.metadata.num_rows, len(file.schema_arrow))
         table = file.read()
     columns = []
     for stored in table.columns:
         column = stored.to_pandas(integer_object_nulls=True)  # as a float, a long id would lose its last digits
         if pyarrow.types.is_nested(stored.type):
             column = column.map(lambda items: "|".join(map(as_text, items)), na_action="ignore")
-        columns.append(_without_noise(column) if column.dtype in (np.float16, np.float32) else column)
-    return _typed(path, ["" if name.startswith("__index_level_") else name for name in table.column_names], columns)
+        columns.append(without_noise(column) if column.dtype in (np.float16, np.float32) else column)
+    return typed(path, ["" if name.startswith("__index_level_") else name for name in table.column_names], columns)
 
 
 def _statistics_file(path: Path, site: Site) -> Typed:
@@ -81,11 +81,11 @@ def _statistics_file(path: Path, site: Site) -> Typed:
     options: dict[str, Any] = {"encoding": site.encoding} if site.encoding != Site().encoding else {}
     options = {} if suffix == ".por" else options if suffix == ".xpt" else options | {"user_missing": True}
     about = read(path, metadataonly=True, **options)[1]
-    _check_size(path, about.number_rows or 0, about.number_columns)
+    check_size(path, about.number_rows or 0, about.number_columns)
     forms = about.original_variable_types.values()  # SPSS's months, quarters and weeks are dates too
     options["extra_date_formats"] = [form for form in forms if form and form.startswith(("MOYR", "QYR", "WKYR"))]
     frame, about = read(path, row_limit=min(MAX_ROWS, _MAX_CELLS // about.number_columns) + 1, **options)
-    _check_size(path, *frame.shape)
+    check_size(path, *frame.shape)
     formats = about.value_labels
     catalogues = (path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat"))
     if suffix in (".sas7bdat", ".xpt") and (catalogue := next(filter(Path.is_file, catalogues), None)):
@@ -97,7 +97,7 @@ def _statistics_file(path: Path, site: Site) -> Typed:
         tags = {tag: f".{tag}" for tag in about.missing_user_values.get(name, ())}
         numbers = column.mask(column.isin(tags)).astype(float) if tags else column
         if about.readstat_variable_types[name] == "float" and numbers.dtype.kind == "f":
-            numbers = _without_noise(numbers.astype(np.float32))
+            numbers = without_noise(numbers.astype(np.float32))
         column = numbers.astype(object).mask(column.isin(tags), column.map(tags)) if tags else numbers
         named = formats.get(about.variable_to_label.get(name), {})
         if named := {as_text(tags.get(code, code)): label.strip() for code, label in named.items() if label.strip()}:
@@ -106,7 +106,7 @@ def _statistics_file(path: Path, site: Site) -> Typed:
             absent[place] = codes
         columns.append(column)
     descriptions = {place: label for place, label in enumerate(about.column_labels) if label}
-    return _typed(path, about.column_names, columns, descriptions=descriptions, labels=labels, absent=absent)
+    return typed(path, about.column_names, columns, descriptions=descriptions, labels=labels, absent=absent)
 
 
 def _declared(column: pd.Series, ranges: Collection[Mapping[str, Any]]) -> list[str]:
@@ -115,18 +115,18 @@ def _declared(column: pd.Series, ranges: Collection[Mapping[str, Any]]) -> list[
     return [as_text(value) for value in values if any(span["lo"] <= value <= span["hi"] for span in ranges)]
 
 
-def _without_noise(column: pd.Series) -> pd.Series:
+def without_noise(column: pd.Series) -> pd.Series:
     """The number that was typed: in single precision, 36.6 is stored as 36.599998."""
     distinct, codes = np.unique(column.to_numpy(), return_inverse=True)
     return pd.Series(np.where(distinct == distinct.round(), distinct, distinct.astype(str).astype(float))[codes])
 
 
-def _texts(column: pd.Series) -> pd.Categorical:
+def texts_of(column: pd.Series) -> pd.Categorical:
     codes, distinct = pd.factorize(column)
     return categorical(codes, [*map(as_text, distinct.tolist()), ""])  # no value has the code -1
 
 
-def _check_size(path: Path, rows: int, columns: int) -> None:
+def check_size(path: Path, rows: int, columns: int) -> None:
     for count, most, what in ((rows, MAX_ROWS, "rows"), (columns, MAX_COLUMNS, "columns")):
         if count > most:
             raise DataError(f"{path} is over the limit of {most:,} {what}")
@@ -134,7 +134,7 @@ def _check_size(path: Path, rows: int, columns: int) -> None:
         raise DataError(f"{path} is over the limit of {_MAX_CELLS:,} cells")
 
 
-def _typed(path: Path, header: list[str], columns: list[pd.Series], **about: Any) -> Typed:
+def typed(path: Path, header: list[str], columns: list[pd.Series], **about: Any) -> Typed:
     if not columns or not len(columns[0]):
         raise DataError(f"{path} has no rows")
     rows = np.arange(len(columns[0]))
