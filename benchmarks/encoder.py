@@ -58,9 +58,11 @@ def plain_pass(files: list[Path]) -> tuple[float, torch.Tensor]:
     return time.time() - started, torch.cat(features)
 
 
-def our_pass(file: Path, files: list[Path], cache: Path, precision: str | None = None) -> tuple[float, torch.Tensor]:
+def our_pass(
+    file: Path, files: list[Path], cache: Path, precision: str | None = None, version: int = 3
+) -> tuple[float, torch.Tensor]:
     torch.set_num_threads(1)
-    settings = load_settings(file)
+    settings = load_settings(file, {"model": {"encoder-version": version}})
     encoder = LocalEncoder.of(settings, cache)
     engine = Engine(precision=precision) if precision else Engine.resolve(settings.runtime, images=True)
     encoder.features(np.zeros((1, 224, 224, 3), np.uint8), np.arange(1), engine)  # loads the network
@@ -98,8 +100,9 @@ if __name__ == "__main__":
         bare, expected = plain_pass(files)
         warm = run(many, scratch / "cache")
         sample = files[: count // 5]
-        plain, (ours, found) = plain_pass(sample)[0], our_pass(many, sample, scratch / "pass")
-        halved = our_pass(many, files[:8], scratch / "pass", "bfloat16")[1]
+        plain, ours = plain_pass(sample)[0], our_pass(many, sample, scratch / "pass")[0]
+        # The plain pass gives only the last depth.
+        found, halved = (our_pass(many, files[:8], scratch / "pass", one, 2)[1] for one in (None, "bfloat16"))
     print("| Measure | Result | From |\n|---|--:|--:|")
     for measure, above, below, unit in (
         (f"A whole run on {count:,} images / one plain pass", cold.seconds - few_cold.start_up, bare, "s"),

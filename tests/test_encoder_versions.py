@@ -74,7 +74,8 @@ def test_version_1_has_the_hash_that_release_0_2_gave(model, tmp_path):
 
 def test_a_new_run_takes_nothing_from_the_cache_of_an_old_one(model, experiment):
     pictures, pixels = images().permute(0, 2, 3, 1).contiguous().numpy(), images() / 127.5 - 1
-    for changes, reference in ((OLD, first_token), ({}, mean_token), (OLD, first_token)):
+    LocalEncoder.of(experiment(), cache_dir()).features(pictures, np.arange(8), Engine())
+    for changes, reference in ((OLD, first_token), ({"model.encoder-version": 2}, mean_token), (OLD, first_token)):
         features = LocalEncoder.of(experiment(changes), cache_dir()).features(pictures, np.arange(8), Engine())
         assert_same(torch.tensor(features), reference(model, pixels))
 

@@ -206,7 +206,9 @@ def test_a_published_encoder_gives_its_own_librarys_features_also_from_a_local_c
     from huggingface_hub import try_to_load_from_cache
 
     downloaded(name)
-    settings = load_settings(None, expand({"model.encoder": name, "task.classes": "a,b", "sites.north": {}}))
+    settings = load_settings(
+        None, expand({"model.encoder": name, "model.encoder-version": 2, "task.classes": "a,b", "sites.north": {}})
+    )
     assert settings.task.image == (3, 224, 224)
     pixels = np.random.default_rng(0).integers(0, 256, (2, 224, 224, 3), np.uint8)
     inputs = torch.tensor((pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).permute(0, 3, 1, 2).float()

@@ -167,6 +167,8 @@ def test_an_architecture_gives_its_own_features(kind, settings, processor, pooli
     pixels = processor(images(), do_resize=False, return_tensors="pt").pixel_values
     assert card.pooling == pooling
     assert_same(found, reference(model, pixels))
+    deep = encoded(tmp_path, images()[:2], 3)[0]
+    assert deep.width == len(deep.centre) > card.width
 
 
 @pytest.mark.parametrize(

@@ -48,13 +48,11 @@ def with_benchmark(given: Tree) -> Tree:
         return given
     consensus = _table(given, "plus").get("consensus", given.get("method", catalogue.BEST_METHOD) == "fedekd-plus")
     linear = _CONSENSUS if consensus is True else _LINEAR if _table(given, "privacy").get("epsilon") else {}
-    return merge(_VECTORS, linear, _encoder_version(given, 2), given)
+    return merge(_VECTORS, linear, _encoder_version(given, 3), given)
 
 
 def _encoder_version(given: Tree, version: int) -> Tree:
-    """Only a Hugging Face encoder has one."""
-    from_hub = str(_table(given, "model").get("encoder")).startswith("hf/")
-    return {"model": {"encoder-version": version}} if from_hub else {}
+    return {"model": {"encoder-version": version}} if _table(given, "model").get("encoder") else {}
 
 
 def _could_be_digits(task: Tree) -> bool:

@@ -128,8 +128,8 @@ class Models(Section):
     proxy: ModelName = "cnn-small"
     encoder: Annotated[str, AfterValidator(_encoder_name)] | None = None
     encoder_weights: Path | None = None
-    #: Filled in for an hf/ encoder. A run that release 0.2 began has 1, and keeps the features that it had.
-    encoder_version: Annotated[Literal[1, 2] | None, IF_SET] = None
+    #: 3 takes several depths, and 2 the last alone. A run that release 0.2 began has 1, and keeps its features.
+    encoder_version: Annotated[Literal[1, 2, 3] | None, IF_SET] = None
     code_dir: Path | None = None
 
 

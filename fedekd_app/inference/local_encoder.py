@@ -58,7 +58,13 @@ class LocalEncoder:
             write_json(entry / _CARD, {"format_version": _FORMAT_VERSION, "card": asdict(card), "code": code})
 
         places = [weights and str(weights.resolve()), encoders.is_own(name) and str(code_dir)]
-        source = ["encoder", name, image, *places, *([version] if version == 2 else [])]  # 0.2's entries have version 1
+        source = [
+            "encoder",
+            name,
+            image,
+            *places,
+            *([version] if version in (2, 3) else []),
+        ]  # 0.2's entries have version 1
         return cls(cached(cache_dir, source, content, fill), cache_dir, code_dir)
 
     @cached_property

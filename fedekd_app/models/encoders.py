@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedekd_app.errors import ModelError
-from fedekd_app.models import hub, huggingface
+from fedekd_app.models import depths, hub, huggingface
 from fedekd_app.models.build import seeded, timm_sizing
 from fedekd_app.references import resolve
 from fedekd_app.storage.tensorfile import Tensors
@@ -41,6 +41,9 @@ class Card:
     pooling: huggingface.Pooling | None = None
     #: Whether it takes blue first.
     bgr: bool = False
+    #: Whether earlier depths are asked for too, and where there are any, every depth's mean over made-up images.
+    deep: bool = False
+    centre: tuple[float, ...] = ()
     #: A hash of the weights and of all that decides the network's inputs and its features.
     fingerprint: str = ""
     #: The features of a fixed made-up image.
@@ -56,6 +59,7 @@ class Frozen(nn.Module):
 
     mean: Tensor
     deviation: Tensor
+    centre: Tensor
 
     def __init__(self, network: nn.Module, card: Card) -> None:
         super().__init__()
@@ -63,17 +67,21 @@ class Frozen(nn.Module):
         self.layout = torch.contiguous_format if is_own(card.name) else torch.channels_last
         self.register_buffer("mean", torch.tensor(card.mean).reshape(-1, 1, 1))
         self.register_buffer("deviation", torch.tensor(card.deviation).reshape(-1, 1, 1))
+        self.register_buffer("centre", torch.tensor(card.centre))
         self.requires_grad_(False).eval()
 
     def forward(self, inputs: Tensor) -> Tensor:
+        return depths.joined(self.directions(inputs), self.centre)
+
+    def directions(self, inputs: Tensor) -> list[Tensor]:
         pixels = inputs * 0.25 + 0.5
         if tuple(pixels.shape[2:]) != self.size:
             pixels = functional.interpolate(pixels, self.size, mode="bilinear")
         # Three means make a grey image three channels.
         pixels = (pixels - self.mean) / self.deviation
-        maps = self.network((pixels.flip(1) if self.bgr else pixels).clone(memory_format=self.layout)).float()
-        features = maps.mean((2, 3)) if maps.dim() == 4 else maps.flatten(1)
-        return functional.normalize(features) * math.sqrt(features.shape[1])
+        return depths.directions(
+            self.network((pixels.flip(1) if self.bgr else pixels).clone(memory_format=self.layout))
+        )
 
 
 class Encoded(nn.Module):
@@ -117,12 +125,19 @@ def fetch(
         card, tensors = describe(name, image, weights), hub.read_weights(_repository(name), weights)
         if describe is _hf_card:
             card = replace(card, pooling=_pooling(card, tensors, weights))
-    decisive = [name, card.image, card.size, card.mean, card.deviation]
-    hasher = hashlib.sha256(json.dumps([*decisive, card.pooling, card.bgr] if card.pooling else decisive).encode())
+    card = replace(card, deep=version == 3)
+    encoder = build(card, tensors, folder, source=weights)
+    if card.deep:
+        encoder.centre = _centre(encoder, card)
+        card = replace(card, centre=tuple(encoder.centre.tolist()))
+    probe = _probe(encoder, card)
+    decisive: list[Any] = [name, card.image, card.size, card.mean, card.deviation]
+    decisive += [card.pooling, card.bgr] if card.pooling else []
+    decisive += ["several depths"] if card.centre else []
+    hasher = hashlib.sha256(json.dumps(decisive).encode())
     for key in sorted(tensors):
         hasher.update(key.encode())
         hasher.update(tensors[key].contiguous().flatten().view(torch.uint8).numpy().data)
-    probe = _probe(build(card, tensors, folder, source=weights), card)
     if not probe.isfinite().all():
         raise ModelError(f"the encoder {name!r} gives features that are not finite: its weights may be damaged")
     return replace(card, fingerprint=hasher.hexdigest()[:32], probe=tuple(probe.tolist())), tensors
@@ -136,7 +151,7 @@ def build(card: Card, tensors: Mapping[str, Tensor], folder: Path | None, *, sou
         elif card.config is None:
             network = _timm(card, dict(tensors))
         else:
-            network = huggingface.Network(card.name, card.config, dict(tensors), card.pooling)
+            network = huggingface.Network(card.name, card.config, dict(tensors), card.pooling, deep=card.deep)
     encoder = Frozen(network, card)
     if card.probe and not torch.allclose(_probe(encoder, card), torch.tensor(card.probe), atol=_PROBE_TOLERANCE):
         raise ModelError(f"the encoder {card.name!r} no longer gives the features that it gave: its code has changed")
@@ -162,6 +177,17 @@ def _probe(encoder: Frozen, card: Card) -> Tensor:
     except Exception as error:
         raise _failure(card, error) from error
     return features
+
+
+def _centre(encoder: Frozen, card: Card) -> Tensor:
+    """Empty where the encoder gives only one depth."""
+    inputs = (depths.reference_images(card.image) - 0.5) / 0.25
+    try:
+        if len(encoder.directions(inputs[:1])) == 1:
+            return torch.zeros(0)
+        return torch.cat([torch.cat(encoder.directions(some), 1) for some in inputs.split(4)]).mean(0)
+    except Exception as error:
+        raise _failure(card, error) from error
 
 
 def _failure(card: Card, error: Exception) -> ModelError:
@@ -252,4 +278,4 @@ def _timm(card: Card, tensors: Tensors) -> nn.Module:
     network: nn.Module = timm.create_model(
         name, pretrained=True, pretrained_cfg_overlay=headless | {"label_offset": 0}, num_classes=0, **sizing
     )
-    return network
+    return depths.TimmDepths(network) if card.deep and hasattr(network, "forward_intermediates") else network

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedekd_app.errors import ModelError
-from fedekd_app.models import hub
+from fedekd_app.models import depths, hub
 from fedekd_app.storage.tensorfile import Tensors
 
 Pooling = Literal["pooled output", "class token", "mean over positions"]
@@ -73,9 +73,11 @@ def _normalisation(processor: Any, channels: int) -> tuple[Tensor, Tensor]:
 
 
 class Network(nn.Module):
-    """Normalised pixels to features, or to maps that are still to be averaged."""
+    """Normalised pixels to features, or to maps that are still to be averaged. If `deep`, earlier depths come first."""
 
-    def __init__(self, name: str, config: dict[str, Any], tensors: Tensors, pooling: Pooling | None) -> None:
+    def __init__(
+        self, name: str, config: dict[str, Any], tensors: Tensors, pooling: Pooling | None, *, deep: bool = False
+    ) -> None:
         """A card of release 0.2 has no `pooling`: it takes the pooled output, or else the hidden state's first."""
         super().__init__()
         transformers = _transformers(name)
@@ -95,6 +97,7 @@ class Network(nn.Module):
         if lacking := [key for key in missing if "pooler" not in key]:
             raise ValueError(f"{len(lacking)} weights are missing, such as {lacking[0]}")
         self.model, self.pooling, self.has_pooler = getattr(model, "vision_model", model), pooling, not missing
+        self.deep = deep
         self.takes = set(inspect.signature(self.model.forward).parameters)
         self.masks = settings.model_type in _MASKING
         if self.masks:  # a masked autoencoder is to see every patch
@@ -106,9 +109,9 @@ class Network(nn.Module):
             side = self.model.config.patch_size
             patches = (pixels.shape[2] // side) * (pixels.shape[3] // side)
             options["noise"] = torch.arange(patches, device=pixels.device).float().expand(pixels.shape[0], -1)
-        return self.model(pixel_values=pixels, return_dict=True, **options)
+        return self.model(pixel_values=pixels, return_dict=True, output_hidden_states=self.deep, **options)
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor) -> Tensor | list[Tensor]:
         outputs = self.outputs(pixels)
         if self.pooling in ("pooled output", None) and self.has_pooler and "pooler_output" in outputs:
             features: Tensor = outputs.pooler_output
@@ -119,7 +122,7 @@ class Network(nn.Module):
             features = outputs.get("cls_token_value", outputs.last_hidden_state)[:, 0]
         else:
             features = outputs.last_hidden_state[:, 0]
-        return features
+        return [*depths.earlier(outputs.get("hidden_states", ())), features] if self.deep else features
 
     def find_pooling(self, name: str, pixels: Tensor) -> Pooling:
         """The first kind of features that this model has. `pixels` are one image."""
