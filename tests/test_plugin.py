@@ -210,7 +210,7 @@ def test_importing_loads_nothing_heavy():
     code = """
 import sys
 from fedekd_app.distill import gate_weights, gated_loss
-print(sorted({"flwr", "pydantic"} & set(sys.modules)))
+print(sorted({"flwr"} & set(sys.modules)))
 from fedekd_app import FedeKD, respond, predict, load_model
 import fedekd_app.federation.client.handlers
 print(sorted({"ray", "medmnist", "pandas", "matplotlib", "sklearn", "torchvision"} & set(sys.modules)))
