@@ -116,7 +116,7 @@ def cpu_seconds(*arguments: str | Path) -> float:
 
 def messages(repeats: int, scratch: Path, _: Path) -> Rows:
     (site := scratch / "site.toml").write_text('name = "site-0"\nstate = "state"')
-    request = Request(experiment="benchmark", plan=WORK.model_copy(update={"rounds": repeats}).model_dump_json())
+    request = Request(experiment="benchmark", plan=WORK.model_copy(update={"rounds": repeats}).model_dump(mode="json"))
     (scratch / "request.json").write_text(json.dumps(request.config()))
     np.savez(scratch / "proxy.npz", **Architecture(WORK.model.proxy).build(WORK.task).state_dict())
     cpu_seconds(HERE / "message.py", site, "0")

@@ -19,7 +19,7 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.errors import LedgerError, SettingsError
 from fedekd_app.federation.startup import quick_imports
 from fedekd_app.privacy.accountant import epsilon_of
-from fedekd_app.site.governance.consent import Consent, hash_of, is_hash, proposed_in
+from fedekd_app.site.governance.consent import Consent, hash_of, is_hash
 from fedekd_app.site.governance.ledger import Entry, Ledger
 
 
@@ -45,7 +45,7 @@ def approve(
             consent.revoke(plan, who)
             typer.echo(f"plan {plan} is withdrawn by {who}")
         else:
-            show_plan(settings := proposed_in(plans[plan]), consent.site)
+            show_plan(settings := plans[plan].plan, consent.site)
             _approve(consent, settings, who)
         return
     if revoke:
@@ -57,10 +57,10 @@ def approve(
         consent.propose(settings)
         plans = {hash_of(settings): consent.plans()[hash_of(settings)]}
     for key, stored in plans.items():
-        if stored["approved_by"]:
-            typer.echo(f"plan {key} is approved by {stored['approved_by']}\n")
+        if stored.approved_by:
+            typer.echo(f"plan {key} is approved by {stored.approved_by}\n")
         else:
-            show_plan(settings := proposed_in(stored), consent.site)
+            show_plan(settings := stored.plan, consent.site)
             if sys.stdin.isatty() and sys.stdout.isatty() and typer.confirm("Approve this plan?"):
                 _approve(consent, settings, who)
             else:

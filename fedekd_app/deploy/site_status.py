@@ -27,7 +27,7 @@ def describe_site(file: Path) -> tuple[str, list[str]]:
     lines += [
         f"plan {plan} waits for `fedekd approve`"
         for plan, stored in Consent(site).plans().items()
-        if not stored["approved_by"]
+        if not stored.approved_by
     ]
     homes = [log.parent for log in sorted(site.state.glob(f"*/{LEDGER}"), key=lambda log: log.stat().st_mtime)]
     # An experiment has no line in the ledger while its data is first being read.

@@ -5,6 +5,8 @@ import re
 WIRE_VERSION = 2
 ARRAYS, METRICS, SITE, CONFIG = "arrays", "metrics", "site", "config"
 MASKED = "masked"
+#: A value of a node's or a run's config.
+Scalar = bool | int | float | str
 
 ALLOWED_METRICS = frozenset({
     "num-examples", "num-validation", "num-test", "num-test-patients", "num-moved", "num-nodes", "threads",

@@ -8,6 +8,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedekd_app.federation import internals
+from fedekd_app.federation.allowlist import Scalar
 from fedekd_app.federation.simulated import InProcess
 
 Handler = Callable[[Message, Context], Message | None]
@@ -17,7 +18,7 @@ class DirectGrid(Grid):
     """`nodes` maps node ids to their node configs. A handler that returns None has lost its reply."""
 
     def __init__(
-        self, handler: Handler, nodes: Mapping[int, dict[str, Any]], names: Mapping[int, str] | None = None
+        self, handler: Handler, nodes: Mapping[int, dict[str, Scalar]], names: Mapping[int, str] | None = None
     ) -> None:
         internals.allow_messages()
         self.handler, self.nodes, self.names = handler, dict(nodes), dict(names or {})

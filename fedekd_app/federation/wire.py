@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, Message
-from pydantic import Field
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message
+from pydantic import ConfigDict, Field, JsonValue, field_validator
 
+from fedekd_app.config.defaults import Tree
 from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Section
 from fedekd_app.errors import SettingsError
@@ -29,6 +31,7 @@ from fedekd_app.federation.allowlist import (
     REFUSALS,
     SITE,
     WIRE_VERSION,
+    Scalar,
 )
 from fedekd_app.federation.internals import APP_FAILED
 from fedekd_app.storage.tensorfile import Tensors
@@ -40,58 +43,105 @@ MAX_WEIGHT = 1e12
 _MAX_SUM = 1e100  # in float64, of squares in a column's own units
 _ARRAY_HEADER_BYTES = 1024
 _LONGEST_OFFER = 400
+_MOST_CLASSES = 100_000
+
+Precision = Literal["float32", "bfloat16"]
+_Count = Annotated[int, Field(ge=0)]
+
+
+#: By name: what a site reported in one exchange.
+Figures = dict[str, float]
+
+
+class Places(Section):
+    """Where simulated sites keep their files."""
+
+    sites: Path
+    cache: Path
+    #: Where a study's cells share their twins.
+    twins: Path | None = None
+    #: The run's folder, where a site finds the `own-columns` that the plan leaves out.
+    run: Path | None = None
 
 
 class Request(Section):
-    """Our part of a message's config, where each key has the prefix `fedekd-`."""
+    """Our part of a message's config. There each key has the prefix `fedekd-`, and a table is JSON."""
 
     version: int = WIRE_VERSION
     #: It names a folder at each site.
     experiment: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,79}$")]
-    #: The settings, as JSON.
-    plan: str
-    #: Where simulated sites keep their files, as JSON. A deployed site ignores it.
-    simulation: str = "{}"
-    #: By site, as JSON: the last round whose reply the server counted.
-    accepted: str = "{}"
-    #: By site, as JSON: the precision that it began the experiment in.
-    precisions: str = "{}"
+    #: Unchecked, since only the site knows whether it takes a whole experiment's settings or a plug-in's.
+    plan: Tree
+    #: A deployed site ignores it.
+    simulation: Places | None = None
+    #: By site: the last round whose reply the server counted, and the precision that it began the experiment in.
+    accepted: dict[str, int] = {}
+    precisions: dict[str, Precision | None] = {}
     #: The fingerprint of the encoder that every site must hold.
     encoder: str = ""
     round: int = 0
     mean_samples: float = 0.0
-    #: Integer buffers as JSON. They stay out of the arrays, which Flower's wrappers clip and add noise to.
-    buffers: str = "{}"
-    #: In the second exchange of a secure sum: each site's offer, as JSON.
-    cohort: str = ""
+    #: Integer buffers stay out of the arrays, which Flower's wrappers clip and add noise to.
+    buffers: dict[str, JsonValue] = {}
+    #: In the second exchange of a secure sum: each site's offer.
+    cohort: dict[str, str] = {}
 
-    def config(self) -> dict[str, Any]:
-        """Empty text is left out, since Flower's mods fail to count its bytes."""
-        return {f"fedekd-{key}": value for key, value in self.model_dump().items() if value != ""}
+    @field_validator("plan", "simulation", "accepted", "precisions", "buffers", "cohort", mode="before")
+    @classmethod
+    def _table(cls, given: object) -> object:
+        return json.loads(given) if isinstance(given, str) else given
+
+    def config(self) -> dict[str, Scalar]:
+        """What is empty is left out, since Flower's mods fail to count the bytes of empty text."""
+        given = {key: value for key, value in self.model_dump(mode="json").items() if value not in ("", {}, None)}
+        return {f"fedekd-{key}": json.dumps(one) if isinstance(one, dict) else one for key, one in given.items()}
 
     @classmethod
     def of(cls, message: Message) -> "Request":
-        config: Mapping[str, Any] = message.content.config_records.get(CONFIG, {})
+        config = message.content.config_records.get(CONFIG, ConfigRecord())
         if config.get("fedekd-version") != WIRE_VERSION:
             raise SettingsError("this message is not from a FedeKD strategy of the same release")
         return validate(
             cls, {key.removeprefix("fedekd-"): value for key, value in config.items() if key.startswith("fedekd-")}
         )
 
-    def accepted_from(self, site: str) -> int:
-        return int(json.loads(self.accepted).get(site, 0))
-
-    def precision_at(self, site: str) -> str | None:
-        precision = json.loads(self.precisions).get(site)
-        return precision if precision in ALLOWED_WORDS["precision"] else None
-
     def weights(self, message: Message) -> Tensors:
-        buffers = {key: torch.tensor(value) for key, value in json.loads(self.buffers).items()}
+        buffers = {key: torch.tensor(value) for key, value in self.buffers.items()}
         return to_tensors(message.content.array_records.get(ARRAYS, ArrayRecord())) | buffers
+
+
+class Introduction(Section):
+    """What a site says of itself in the handshake."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    num_examples: _Count | None = None
+    num_validation: _Count | None = None
+    num_moved: _Count | None = None
+    #: How many nodes its simulation has.
+    num_nodes: _Count | None = None
+    threads: _Count | None = None
+    batch_size: _Count | None = None
+    precision: Precision | None = None
+    device: str | None = None
+    optimizer: str | None = None
+    class_counts: Annotated[list[_Count], Field(max_length=_MOST_CLASSES)] | None = None
+
+    @property
+    def size(self) -> int:
+        """Under ε a deployed site gives no count, and sites weigh the same."""
+        return self.num_examples or 1
+
+    def said(self) -> dict[str, JsonValue]:
+        return self.model_dump(exclude_none=True)
 
 
 def to_tensors(record: ArrayRecord) -> Tensors:
     return {key: torch.from_numpy(array.numpy()) for key, array in record.items()}
+
+
+def as_arrays(tensors: Tensors) -> dict[str, np.ndarray]:
+    return {key: value.detach().cpu().contiguous().numpy() for key, value in tensors.items()}
 
 
 def to_record(tensors: Mapping[str, torch.Tensor]) -> ArrayRecord:
@@ -122,7 +172,7 @@ def refusal_in(reply: Message) -> Refusal:
     return Refusal(None, None, f"was lost or did not answer in time (Flower's error code {reply.error.code})")
 
 
-def read_metrics(reply: Message, name: str | None = None, *, counted: bool = True) -> dict[str, Any]:
+def read_metrics(reply: Message, name: str | None = None, *, counted: bool = True) -> Figures:
     """The reply's metrics that are on the closed list; a Flower mod may have added others."""
     if reply.has_error():
         raise BadReplyError(refusal_in(reply).text)
@@ -132,13 +182,26 @@ def read_metrics(reply: Message, name: str | None = None, *, counted: bool = Tru
         raise BadReplyError("replied under another site's name")
     record = reply.content.metric_records[METRICS]
     listed = ALLOWED_METRICS.union(islice(filter(OWN_METRIC.fullmatch, record), 4 * MOST_OWN_METRICS))
-    metrics = {key: value for key, value in record.items() if key in listed}
-    if not all(isinstance(value, int | float) and math.isfinite(value) for value in metrics.values()):
+    given = {key: value for key, value in record.items() if key in listed}
+    metrics = {key: value for key, value in given.items() if isinstance(value, int | float) and math.isfinite(value)}
+    if len(metrics) < len(given):
         raise BadReplyError("sent a figure that is not a finite number")
     count = metrics.get("num-examples", None if counted else 1)
     if not (isinstance(count, int) and 0 < count <= MAX_SAMPLES):
         raise BadReplyError(f"reported {count} training samples")
     return metrics
+
+
+def read_introduction(reply: Message, encoder: str, *, counted: bool) -> Introduction:
+    figures, site = read_metrics(reply, counted=counted), reply.content.config_records[SITE]
+    if site.get("encoder", "") != encoder:
+        raise BadReplyError(REFUSALS["encoder"])
+    words = {key: site[key] for key, allowed in ALLOWED_WORDS.items() if site.get(key) in allowed}
+    counts = reply.content.metric_records[METRICS].get("class-counts")
+    try:
+        return Introduction.model_validate({**figures, **words, "class-counts": counts})
+    except ValueError:
+        raise BadReplyError("sent a count that is no whole number, or too many") from None
 
 
 def read_weights(reply: Message, like: Tensors, buffers: Tensors) -> tuple[Tensors, Tensors]:

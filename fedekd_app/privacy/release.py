@@ -8,11 +8,12 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from pydantic import BaseModel
 
 from fedekd_app.config.holdings import exposed_sites
 from fedekd_app.config.plan import Plan
@@ -40,6 +41,27 @@ class Asked(NamedTuple):
     broadcast: str
 
 
+class _Account(BaseModel):
+    """What a site has given in one experiment. It is stored with the newest update."""
+
+    #: Each broadcast tensor's type and shape.
+    layout: dict[str, str]
+    nonce: str
+    #: How many fits one patient can be in. Release 0.2 stored none, and its splits could put one in every fold.
+    fits: int | None = None
+    #: How many updates have left, and what the newest answers.
+    count: int = 0
+    round: int = 0
+    request: Asked | None = None
+    #: In a secure sum: the update's weight, this round's signed key, and its secret until the cohort is known.
+    weight: int = 1
+    offer: str | None = None
+    secret: str | None = None
+    cohort: dict[str, str] | None = None
+    #: By each update's hash: the sites that it was summed with.
+    sums: dict[str, list[str]] = {}
+
+
 @dataclass(frozen=True)
 class Releases:
     path: Path
@@ -59,60 +81,60 @@ class Releases:
     def begin(self, first_broadcast: Tensors) -> None:
         """As the site itself derives it from the plan."""
         if not self.path.exists():
-            about = {"layout": _layout(first_broadcast), "nonce": secrets.token_hex(8), "fits": self.plan.folds}
-            self._save({}, about | {"round": 0, "request": None, "count": 0, "sums": {}})
+            self._save({}, _Account(layout=_layout(first_broadcast), nonce=secrets.token_hex(8), fits=self.plan.folds))
 
     def rounds_left(self) -> int:
         if not self.path.exists():
             return self.plan.rounds
         note = self._load()[1]
-        return self.plan.rounds - int(note["round"]) + ("secret" in note)
+        return self.plan.rounds - note.round + bool(note.secret)
 
     def epsilon(self) -> float:
-        return epsilon_of(self._load()[1]["count"] * self.cost, self.plan.privacy.delta)
+        return epsilon_of(self._load()[1].count * self.cost, self.plan.privacy.delta)
 
     def payment(self, round: int) -> str:
         """What the ledger pays for. An experiment's name alone could be used again once its folder is erased."""
-        return f"{self._load()[1]['nonce']}, round {round}"
+        return f"{self._load()[1].nonce}, round {round}"
 
     def admit(self, round: int, accepted: int, broadcast: Tensors, mean_samples: float) -> Asked:
         """Before any training. Other keys or types could steer a part of the update past the noise or the mask."""
         note, hasher = self._load()[1], hashlib.sha256(repr(mean_samples).encode())
         extra = round in extra_rounds(self.plan)
-        if _layout(apart(broadcast)[0]) != ({} if extra else note["layout"]):
+        if _layout(apart(broadcast)[0]) != ({} if extra else note.layout):
             raise SettingsError("the weights that were sent do not have the plan's keys, shapes and types")
         for key in sorted(broadcast):
             hasher.update(broadcast[key].numpy().tobytes())
         if request := apart(broadcast)[1]:
             hasher.update(repr(sorted(_layout(request).items())).encode())
         asked = Asked(round, accepted, hasher.hexdigest())
-        if round <= note["round"] and (extra or round <= self.plan.rounds) and list(asked) != note["request"]:
-            raise RefusedError("given", f"asked for round {round}, after making an update for round {note['round']}")
+        if round <= note.round and (extra or round <= self.plan.rounds) and asked != note.request:
+            raise RefusedError("given", f"asked for round {round}, after making an update for round {note.round}")
         return asked
 
     def noised(self, asked: Asked, update: Tensors) -> Tensors:
         """With no secure sum, each site adds the whole noise."""
         given, note = self._load()
-        if list(asked) != note["request"]:
+        if asked != note.request:
             given = with_noise(update, self._deviation(note, 1))
-            self._save(given, note | {"round": asked.round, "request": asked, "count": note["count"] + 1})
+            note.round, note.request, note.count = asked.round, asked, note.count + 1
+            self._save(given, note)
         return given
 
     def offer(self, asked: Asked, update: Tensors, weight: int, keyring: Keyring) -> str:
         """Keep the update until the cohort is known, and return a key for this round alone."""
         note = self._load()[1]
-        if list(asked) != note["request"]:
+        if asked != note.request:
             secret = X25519PrivateKey.generate()
-            offer = self._masking(asked, secret).offer(keyring.own)
-            note |= {"round": asked.round, "request": asked, "weight": weight, "offer": offer, "cohort": None}
-            self._save(update, note | {"secret": secret.private_bytes_raw().hex()})
-        return str(note["offer"])
+            note.round, note.request, note.weight, note.cohort = asked.round, asked, weight, None
+            note.offer, note.secret = self._masking(asked, secret).offer(keyring.own), secret.private_bytes_raw().hex()
+            self._save(update, note)
+        return str(note.offer)
 
     def masked(self, round: int, cohort: Mapping[str, str], keyring: Keyring) -> np.ndarray:
         update, note = self._load()
-        if note["round"] != round or not note.get("offer") or note["cohort"] not in (None, cohort):
+        if note.round != round or not note.offer or note.cohort not in (None, cohort):
             raise RefusedError("given", f"round {round} has no update that waits for a mask, or had another cohort")
-        if note["cohort"]:
+        if note.cohort:
             return update["masked"].numpy().view(np.uint64)
         if len(cohort) < FEWEST_IN_A_SUM:
             raise RefusedError("peers", f"a sum of {len(cohort)} site(s) hides too little")
@@ -120,40 +142,40 @@ class Releases:
             raise RefusedError("peers", f"fewer than {FEWEST_IN_A_SUM} sites of this round's sum hold {columns}")
         if len(cohort) - 1 < (self.policy.min_peers or 0):
             raise broken("min-peers", f"this round's sum has {len(cohort) - 1} other sites")
-        masking = self._masking(
-            Asked(*note["request"]), X25519PrivateKey.from_private_bytes(bytes.fromhex(note.pop("secret")))
-        )
+        assert note.request and note.secret
+        masking = self._masking(note.request, X25519PrivateKey.from_private_bytes(bytes.fromhex(note.secret)))
         keys = masking.keys_of(cohort, keyring.peers)
         update, sums = apart(update)
         if self.cost:
             update = with_noise(update, self._deviation(note, 1 if self.policy.whole_noise else len(cohort)))
-        words = fixedpoint.encode(update | {WEIGHT: torch.ones(())}, note["weight"])
+        words = fixedpoint.encode(update | {WEIGHT: torch.ones(())}, note.weight)
         # The difference between two sums that hold this very update would be that of the other sites alone.
-        earlier = note["sums"].setdefault(hashlib.sha256(words.data).hexdigest(), sorted(cohort))
+        earlier = note.sums.setdefault(hashlib.sha256(words.data).hexdigest(), sorted(cohort))
         if update and earlier != sorted(cohort):
             raise RefusedError("given", "this very update is already in a sum with other sites")
         if sums:  # for the same reason, these go only into a sum over all the sites
             whole = sorted(cohort) == Analyses.of(self.plan).sites
             words = np.concatenate([words, fixedpoint.encode(sums, weight=int(whole))])
         words = masking.masked(words, keys)
-        given = {"masked": torch.from_numpy(words.view(np.int64))}
-        self._save(given, note | {"cohort": cohort, "count": note["count"] + 1})
+        note.secret, note.cohort, note.count = None, dict(cohort), note.count + 1
+        self._save({"masked": torch.from_numpy(words.view(np.int64))}, note)
         return words
 
-    def _deviation(self, note: Mapping[str, Any], sharers: int) -> float:
+    def _deviation(self, note: _Account, sharers: int) -> float:
         """A patient moves each fit's part by at most 1, and is in the exported fit and in all folds but one."""
-        fits = note.get("fits", self.plan.cross_validation + 1)  # release 0.2's splits could put one in every fold
+        fits = note.fits or self.plan.cross_validation + 1
         return float((fits / self.cost / sharers) ** 0.5)
 
     def _masking(self, asked: Asked, secret: X25519PrivateKey) -> Masking:
         """Sites that were sent different weights refuse each other's offers: their parts might not hide one another."""
         return Masking(self.site, f"{self.purpose} round {asked.round} on {asked.broadcast}", secret)
 
-    def _load(self) -> tuple[Tensors, dict[str, Any]]:
-        return tensorfile.load(self.path)
+    def _load(self) -> tuple[Tensors, _Account]:
+        tensors, note = tensorfile.load(self.path)
+        return tensors, _Account.model_validate(note)
 
-    def _save(self, tensors: Tensors, note: Mapping[str, Any]) -> None:
-        tensorfile.save(self.path, tensors, note, durable=self.durable)
+    def _save(self, tensors: Tensors, note: _Account) -> None:
+        tensorfile.save(self.path, tensors, note.model_dump(exclude_none=True), durable=self.durable)
 
 
 def _layout(tensors: Tensors) -> dict[str, str]:

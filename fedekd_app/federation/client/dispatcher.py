@@ -1,7 +1,7 @@
 """From a message to a site's answer, whether settings or a user's own app supply the data and the models."""
 
-import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -10,10 +10,11 @@ from flwr.app import MessageType
 
 from fedekd_app.config.plan import Plan
 from fedekd_app.errors import RefusedError, SettingsError
-from fedekd_app.federation.client.egress import Outbox, Reply
-from fedekd_app.federation.client.replies import Protected, update
-from fedekd_app.federation.wire import Request
+from fedekd_app.federation.client.egress import Outbox, Reply, log
+from fedekd_app.federation.client.protection import Protected
+from fedekd_app.federation.wire import Request, as_arrays
 from fedekd_app.methods.registry import protects_updates
+from fedekd_app.methods.statistics.analyses import apart, extra_rounds
 from fedekd_app.privacy.peers import NAME as PEERS
 from fedekd_app.privacy.peers import Keyring
 from fedekd_app.privacy.release import Releases
@@ -21,6 +22,7 @@ from fedekd_app.site.governance.consent import Consent, hash_of, terms_of
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.store import locked
+from fedekd_app.site.updates import update_like
 from fedekd_app.storage.tensorfile import Tensors
 
 _SITES_OWN_FOLDERS = ("cache", "flwr", "plans", "sites")
@@ -72,7 +74,7 @@ def dispatch(
 
     def keyring() -> Keyring:
         if not consent:
-            return Keyring.simulated(name, plan.site_names or [name, *json.loads(request.cohort or "{}")])
+            return Keyring.simulated(name, plan.site_names or [name, *request.cohort])
         if not keys:
             raise RefusedError("peers", f"a secure sum needs the node config's keys-dir, with node.key and {PEERS}")
         return Keyring.provisioned(keys)
@@ -84,18 +86,42 @@ def dispatch(
                 consent.ledger.verified()
             if protected:
                 protected.check(plan)
-            introduction = host.join(accepted := request.accepted_from(name), request.weights(message), request.encoder)
+            introduction = host.join(
+                accepted := request.accepted.get(name, 0), request.weights(message), request.encoder
+            )
             if protected and not accepted:
                 protected.releases.begin(host.first_broadcast())
             return introduction
         host.check_patients()
         if protected and request.cohort:
             return protected.masked(request)
-        participant = host.participant(partial(_publish, host, protected))
-        return protected.update(participant, message) if protected else update(participant, message)
+        participant, weights = host.participant(partial(_publish, host, protected)), request.weights(message)
+        train = partial(_update, participant, request, weights)
+        asked = protected and protected.admit(request, weights)
+        if request.round > plan.rounds and request.round not in extra_rounds(plan):
+            # The closing reply says what was spent, whether or not the closing failed.
+            reply = train()
+            return replace(reply, metrics=reply.metrics | _spent(plan, protected))
+        return protected.released(asked, train, participant.setup.size) if protected and asked else train()
+
+
+def _update(participant: Participant, request: Request, weights: Tensors) -> Reply:
+    plan, round, size = participant.plan, request.round, {"num-examples": participant.setup.size}
+    broadcast, asked = apart(weights)
+    sums = participant.sums(round, asked)
+    if round in extra_rounds(plan):
+        return Reply({**size}, as_arrays(sums), as_arrays(sums))
+    like, accepted = update_like(plan, broadcast) | sums, request.accepted.get(participant.name, 0)
+    update, metrics = participant.update(round, accepted, broadcast, request.mean_samples)
+    exchange = f"round {round}" if round <= plan.rounds else "closing"
+    log.info("%s, from round %d: %s", exchange, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
+    return Reply(metrics | size, as_arrays(update | sums), as_arrays(like))
+
+
+def _spent(plan: Plan, protected: Protected | None) -> dict[str, float]:
+    return {"epsilon": protected.releases.epsilon() if protected else 0.0} if plan.privacy.epsilon else {}
 
 
 def _publish(host: Host, protected: Protected | None, outcome: Outcome) -> None:
-    if host.plan.privacy.epsilon:
-        outcome.metrics["epsilon"] = protected.releases.epsilon() if protected else 0.0
+    outcome.metrics.update(_spent(host.plan, protected))
     host.publish(outcome)

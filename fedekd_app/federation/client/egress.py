@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MessageType, MetricRecord, RecordDict
+from pydantic import JsonValue
 
 from fedekd_app.errors import FedeKDError, StateError, Terminated
 from fedekd_app.federation.allowlist import (
@@ -28,7 +29,7 @@ from fedekd_app.federation.allowlist import (
     SITE,
 )
 from fedekd_app.site.governance.ledger import NAME as LEDGER
-from fedekd_app.site.governance.ledger import Ledger
+from fedekd_app.site.governance.ledger import Entry, Ledger
 from fedekd_app.storage.files import append_line
 
 _CLIENT_APP_RAISED = 2  # Flower's error code
@@ -47,8 +48,8 @@ class _LogFile(logging.FileHandler):
 class Reply:
     metrics: dict[str, float] = field(default_factory=dict)
     #: The update, as NumPy arrays, and arrays of the keys, shapes and kinds that the site's own method declares for it.
-    weights: dict[str, Any] = field(default_factory=dict)
-    like: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, np.ndarray] = field(default_factory=dict)
+    like: dict[str, np.ndarray] = field(default_factory=dict)
     words: dict[str, str] = field(default_factory=dict)
     #: Only from a site that opts in.
     class_counts: list[int] | None = None
@@ -60,6 +61,15 @@ class Reply:
     #: What it takes of the privacy budget, in μ², and for which round of which experiment.
     cost: float = 0.0
     pays_for: str = ""
+
+
+class Occasion(TypedDict, total=False):
+    experiment: str
+    #: Its hash.
+    plan: str
+    approved_by: str
+    #: Of an app that was refused: its hash, and the first file that is not the installed release's.
+    submitted_code: dict[str, str]
 
 
 @dataclass
@@ -74,8 +84,8 @@ class Outbox:
     #: A deployed site's one ledger, of which `home` gets its own lines. Otherwise the ledger is in `home`.
     ledger: Ledger | None = None
     #: For the ledger: what every line says, and the plan's terms, which a handshake's and a refusal's do.
-    about: dict[str, Any] = field(default_factory=dict)
-    terms: dict[str, Any] = field(default_factory=dict)
+    about: Occasion = field(default_factory=Occasion)
+    terms: Mapping[str, JsonValue] = field(default_factory=dict)
     #: Whether ε must cover all that leaves.
     withholds: bool = False
     #: Whether the site's own code asked for metrics of its own to be sent. No plan or method can.
@@ -161,7 +171,7 @@ class Outbox:
         greeting = self.request.metadata.message_type == MessageType.QUERY
         self._append(entry | ({"terms": self.terms} if greeting else {}), answer)
 
-    def _append(self, entry: dict[str, Any], answer: Reply) -> None:
+    def _append(self, entry: Entry, answer: Reply) -> None:
         """Nothing is sent that the ledger does not hold first."""
         if not (ledger := self.ledger or (self.home and Ledger(self.home))):
             return
@@ -172,7 +182,7 @@ class Outbox:
             "round": round if isinstance(round, int) else 0,
             "received": {"bytes": size_of(asked), "sha256": hash_of(asked)},
         }
-        line = ledger.append(about | self.about | entry, cost=answer.cost, pays_for=answer.pays_for)
+        line = ledger.append({**about, **self.about, **entry}, cost=answer.cost, pays_for=answer.pays_for)
         if self.ledger and self.home:
             append_line(self.home / LEDGER, line)
 

@@ -1,12 +1,9 @@
 """Which site a node is, where settings supply its data and models: a simulated one, or that of a site.toml."""
 
 import hashlib
-import json
 import logging
 from collections.abc import Mapping
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,7 +13,7 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.errors import OutsiderError, SettingsError
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN, is_small
-from fedekd_app.federation.allowlist import CONFIG
+from fedekd_app.federation.allowlist import CONFIG, Scalar
 from fedekd_app.federation.client.bundle import foreign_code
 from fedekd_app.federation.client.dispatcher import dispatch
 from fedekd_app.federation.client.egress import Outbox, Reply
@@ -30,7 +27,7 @@ from fedekd_app.site.shared_model import first_broadcast
 from fedekd_app.storage.tensorfile import Tensors
 
 
-def serve(outbox: Outbox, node: Mapping[str, Any], file: Path | None, bundle: bytes | None = None) -> Reply:
+def serve(outbox: Outbox, node: Mapping[str, Scalar], file: Path | None, bundle: bytes | None = None) -> Reply:
     """`file` is a deployed site's site.toml, and `bundle` the app that was submitted, where that is not what runs."""
     if not file and not is_simulated(node):
         raise SettingsError("this node has no site.toml: start it with `fedekd site`, or set FEDEKD_SITE")
@@ -52,39 +49,35 @@ def _consent(outbox: Outbox, file: Path, bundle: bytes | None) -> Consent:
     return consent
 
 
-@lru_cache(maxsize=8)
-def _settings(plan: str) -> Settings:
-    return validate(Settings, json.loads(plan))
-
-
 def _simulated(outbox: Outbox, request: Request, partition: int) -> Reply:
-    settings, places = _settings(request.plan), json.loads(request.simulation)
+    settings, places = validate(Settings, request.plan), request.simulation
+    if not places:
+        raise SettingsError("this node is simulated, and the message is for a deployed site")
     if partition >= len(settings.site_names):
         raise OutsiderError
     name = outbox.name = settings.site_names[partition]
     # A benchmark is public, so its class counts are no secret.
-    own, home = settings.sites.get(name, Site(share_class_counts=True)), Path(places["sites"]) / name
-    if "run" in places:
+    own, home = settings.sites.get(name, Site(share_class_counts=True)), places.sites / name
+    if places.run:
         from fedekd_app.reporting.folder import RunFolder
 
-        own = validate(Site, RunFolder(Path(places["run"])).settings()["sites"][name])
-    twins = Path(places["twins"]) if places.get("twins") else None
+        own = validate(Site, RunFolder(places.run).settings()["sites"][name])
     site = ConfiguredSite(
         name,
         request.experiment,
         settings,
         own,
         home,
-        Path(places["cache"]),
-        twins=twins,
-        precision=request.precision_at(name),
+        places.cache,
+        twins=places.twins,
+        precision=request.precisions.get(name),
     )
     return dispatch(outbox, request, settings, home, lambda: _Host(site, settings))
 
 
 def _deployed(outbox: Outbox, request: Request, consent: Consent, keys: Path) -> Reply:
-    own, proposed = consent.site, received(json.loads(request.plan))
-    home, cache, precision = own.state / request.experiment, own.state / "cache", request.precision_at(own.name)
+    own, proposed = consent.site, received(request.plan)
+    home, cache, precision = own.state / request.experiment, own.state / "cache", request.precisions.get(own.name)
 
     def host() -> _Host:
         given = (own.name, request.experiment, settings_at(own, proposed), own, home, cache)

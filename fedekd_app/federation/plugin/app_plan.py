@@ -14,6 +14,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.errors import DamagedStateError, SettingsError
 from fedekd_app.federation.plugin.hyperparameters import training_in
 from fedekd_app.federation.server.progress import Progress
+from fedekd_app.federation.wire import Introduction
 from fedekd_app.methods.registry import method_for
 from fedekd_app.reporting.run_result import Json, build_result
 from fedekd_app.site.setup import OWN
@@ -75,24 +76,24 @@ def result_of(plan: Plan, progress: Progress, rounds: list[Json], error: str | N
     sites, closed = progress.introductions, progress.closed
     # Unchecked, since the app and not the plan has the data and the models.
     settings = Settings.model_construct(**dict(plan), sites=dict.fromkeys(sites, Site()))
-    result = build_result(settings, progress.experiment, sites, closed, rounds, error)
+    result = build_result(settings, progress.experiment, progress.said, closed, rounds, error)
     for name, metrics in closed.items():
         if own := {key.removeprefix(OWN): value for key, value in metrics.items() if key.startswith(OWN)}:
             result["sites"][name]["own_metrics"] = own
     return result | {"config": _used(plan, sites), "absent": sorted(sites.keys() - closed.keys())}
 
 
-def _used(plan: Plan, sites: Mapping[str, Mapping[str, Any]]) -> Tree:
+def _used(plan: Plan, sites: Mapping[str, Introduction]) -> Tree:
     """The settings for a run's result. `sites` has what each said at the handshake."""
     tree, method = plan.model_dump(mode="json", exclude={"plugin_version"}), method_for(plan)
-    own = sorted(name for name, site in sites.items() if site.get("optimizer") == "own")
+    own = sorted(name for name, site in sites.items() if site.optimizer == "own")
     planned = not own or len(own) < len(sites)
     for table in ("train", "proxy"):
         unused = _LOADERS if planned or table == "proxy" else _LOADERS + _OPTIMIZERS
         tree[table] = {key: value for key, value in tree[table].items() if key not in unused}
     for table in ("proxy", "gate", "plus", "baseline"):
         tree[table] = {key: value for key, value in tree[table].items() if method.Config.honours(f"{table}.{key}")}
-    if sizes := {name: site["batch-size"] for name, site in sorted(sites.items()) if "batch-size" in site}:
+    if sizes := {name: site.batch_size for name, site in sorted(sites.items()) if site.batch_size}:
         alike = len(sizes) == len(sites) and len(set(sizes.values())) == 1
         tree["train"]["batch-size"] = max(sizes.values()) if alike else sizes
     if own:

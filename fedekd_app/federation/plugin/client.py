@@ -1,6 +1,5 @@
 """The client half of the `FedeKD` strategy, for other people's Flower apps."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import validate
 from fedekd_app.config.plan import PluginPlan
 from fedekd_app.errors import SettingsError
+from fedekd_app.federation.allowlist import Scalar
 from fedekd_app.federation.client import site_file
 from fedekd_app.federation.client.dispatcher import dispatch
 from fedekd_app.federation.client.egress import Outbox, Reply
@@ -116,7 +116,7 @@ def _serve(
     simulated = is_simulated(node) and not (file or rules)
     outbox.name, outbox.ledger = consent.site.name, None if simulated else consent.ledger
     request = Request.of(outbox.request)
-    plan, home = validate(PluginPlan, json.loads(request.plan)), root / request.experiment / outbox.name
+    plan, home = validate(PluginPlan, request.plan), root / request.experiment / outbox.name
 
     def host() -> AppSite:
         if not simulated:
@@ -131,7 +131,7 @@ def _serve(
     return dispatch(outbox, request, plan, home, host, consent=None if simulated else consent, keys=keys)
 
 
-def _name(node: Mapping[str, Any], name: str | None) -> str:
+def _name(node: Mapping[str, Scalar], name: str | None) -> str:
     if called := name or node.get("site-name") or ("partition-id" in node and f"site-{node['partition-id']}"):
         return str(called)
     raise SettingsError("this site has no name: pass name=, or set site-name in the node config")

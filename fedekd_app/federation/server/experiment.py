@@ -1,6 +1,5 @@
 """An experiment that comes from settings, in its folder: started afresh or resumed, and ended with a result."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +16,7 @@ from fedekd_app.federation.server.driver import Driver, cause_of
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.federation.server.protected import ProtectedStrategy
 from fedekd_app.federation.server.round_strategy import Quorum, RoundStrategy
+from fedekd_app.federation.wire import Places
 from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.inference.published_proxy import is_agreed_linear, read_proxy
 from fedekd_app.methods.registry import as_rehearsed
@@ -121,13 +121,12 @@ class Experiment:
     def _driver(self, grid: Grid, work: RunFolder) -> Driver:
         plan, names = self.settings, self.settings.site_names
         least, fewest = plan.federation.min_sites or len(names), plan.fewest_replies
-        places = {"sites": str(work.path / "sites"), "cache": str(self.cache), "twins": self.twins and str(self.twins)}
+        places = Places(sites=work.path / "sites", cache=self.cache, twins=self.twins) if self._simulated else None
         if not self._simulated:  # across machines, one site's paths, names and spellings are not the others' to see
             plan = plan.model_copy(update={"sites": {name: site.as_sent() for name, site in plan.sites.items()}})
-            places = {}
-        elif any(site.own_columns for site in plan.sites.values()):  # such a site looks its keys up for itself
-            plan, places["run"] = plan.without_own_columns(), str(work.path)
-        strategy = ProtectedStrategy(grid, plan, Quorum(names, least, fewest, fewest, least), None, json.dumps(places))
+        elif places and any(site.own_columns for site in plan.sites.values()):
+            plan, places = plan.without_own_columns(), places.model_copy(update={"run": work.path})
+        strategy = ProtectedStrategy(grid, plan, Quorum(names, least, fewest, fewest, least), places)
         # A study counts cells, several of which run at once, so nobody watches one.
         driver = Driver(strategy, work, self._result, self.say, self.workers, watched=self.twins is None)
         if plan.runtime.tensorboard:
@@ -148,4 +147,4 @@ class Experiment:
         self.folder.write_result(self._result(Progress(), self.folder.rounds(), cause_of(error)), {})
 
     def _result(self, progress: Progress, rounds: list[Json], error: str | None) -> Json:
-        return build_result(self.settings, progress.experiment, progress.introductions, progress.closed, rounds, error)
+        return build_result(self.settings, progress.experiment, progress.said, progress.closed, rounds, error)

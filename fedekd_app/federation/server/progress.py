@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from pydantic import JsonValue
+
+from fedekd_app.federation.wire import Figures, Introduction
 from fedekd_app.storage.tensorfile import Tensors, group, nest
 
-SiteMetrics = dict[str, dict[str, Any]]
+SiteMetrics = dict[str, Figures]
 
 
 def new_experiment() -> str:
@@ -23,7 +26,7 @@ class Progress:
     round: int = 0
     #: By site: the last round whose reply was counted, and what the site said in its handshake.
     accepted: dict[str, int] = field(default_factory=dict)
-    introductions: SiteMetrics = field(default_factory=dict)
+    introductions: dict[str, Introduction] = field(default_factory=dict)
     mean_samples: float = 0.0
     #: For early stopping: each site's latest validation score, and their mean after each round.
     latest_scores: dict[str, float] = field(default_factory=dict)
@@ -43,6 +46,10 @@ class Progress:
             self.latest_scores |= scores
             self.mean_scores.append(fmean(self.latest_scores.values()))
 
+    @property
+    def said(self) -> dict[str, dict[str, JsonValue]]:
+        return {name: site.said() for name, site in self.introductions.items()}
+
     def stored(self) -> tuple[Tensors, dict[str, Any]]:
         """Under the names that format version 1 gave them."""
         plain = dict(vars(self))
@@ -50,12 +57,12 @@ class Progress:
         tensors |= nest({"totals": plain.pop("totals")})
         if not self.extra_exchanges:  # release 0.2 knows no such key
             del plain["extra_exchanges"]
-        plain["facts"] = plain.pop("introductions")
-        return tensors, plain
+        del plain["introductions"]
+        return tensors, plain | {"facts": self.said}
 
     @classmethod
     def restore(cls, tensors: Tensors, plain: dict[str, Any]) -> "Progress":
         plain = dict(plain)
-        plain["introductions"] = plain.pop("facts")
+        plain["introductions"] = {name: Introduction.model_validate(site) for name, site in plain.pop("facts").items()}
         stored = {"buffers": "counters", "server_state": "memory", "totals": "totals"}
         return cls(**plain, **{name: group(tensors, key) for name, key in stored.items()})

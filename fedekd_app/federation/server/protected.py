@@ -1,22 +1,21 @@
 """The server's side of a round under [privacy], where a site gives one update for it, ever."""
 
-import json
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 
 from fedekd_app.config.holdings import exposed_sites
+from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import REFUSALS
-from fedekd_app.federation.server.round_strategy import RoundStrategy, Updates
+from fedekd_app.federation.server.round_strategy import Quorum, RoundStrategy, Updates
 from fedekd_app.federation.server.transport import exchange
-from fedekd_app.federation.wire import read_masked, read_offer
-from fedekd_app.methods.registry import method_for, protects_updates
+from fedekd_app.federation.wire import Places, read_masked, read_offer
+from fedekd_app.methods.registry import protects_updates
 from fedekd_app.privacy import fixedpoint
 from fedekd_app.privacy.release import WEIGHT
 from fedekd_app.site.updates import floats, integers
@@ -27,8 +26,8 @@ _MOST_LOST_IN_A_ROW = 2  # as many as a rewind loses
 class ProtectedStrategy(RoundStrategy):
     """A round that cannot be had is lost, not repeated."""
 
-    def __init__(self, grid: Grid | None, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, grid: Grid | None, plan: Plan, quorum: Quorum, simulation: Places | None = None) -> None:
+        super().__init__(plan, quorum, simulation)
         self._grid, self._lost_in_a_row = grid, 0
 
     def _collect(self, round: int, replies: Iterable[Message]) -> Updates:
@@ -61,7 +60,7 @@ class ProtectedStrategy(RoundStrategy):
         if len(offers) < self.quorum.to_aggregate:
             count = f"{len(offers)} of the {self.quorum.to_aggregate}"
             raise FederationError(f"round {round} has {count} replies that it needs: {self._causes()}")
-        cohort = json.dumps({name: offer for name, (offer, _) in offers.items()})
+        cohort = {name: offer for name, (offer, _) in offers.items()}
         asked = self.exchange.send(
             self._messages(offers, round, MessageType.TRAIN, ArrayRecord(), ConfigRecord(), cohort)
         )
@@ -73,8 +72,8 @@ class ProtectedStrategy(RoundStrategy):
             raise FederationError(f"round {round}'s sum lacks a part: {self._causes()}")
         words = fixedpoint.total(masked.values())
         total = fixedpoint.decode(words[: ends[0]], like)
-        by_samples = method_for(self.plan).payload().mean == "weighted"
-        weight = sum(self.progress.introductions[name]["num-examples"] if by_samples else 1 for name in offers)
+        by_samples = self.method.payload().mean == "weighted"
+        weight = sum(self.progress.introductions[name].size if by_samples else 1 for name in offers)
         if total.pop(WEIGHT) != weight:
             raise FederationError(f"round {round}'s masks did not cancel")
         if len(offers) == len(self.inquiry.analyses.sites):

@@ -3,22 +3,20 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
-from fedekd_app.federation.allowlist import ALLOWED_WORDS, METRICS, REFUSAL, REFUSALS, SITE
+from fedekd_app.federation.allowlist import REFUSAL, REFUSALS, SITE
 from fedekd_app.federation.internals import is_simulation, node_names
-from fedekd_app.federation.wire import BadReplyError, Refusal, read_metrics, refusal_in
+from fedekd_app.federation.wire import BadReplyError, Introduction, Refusal, read_introduction, refusal_in
 
 _POLL_SECONDS = 0.02
 _NODE_POLL_SECONDS = 0.5
 _RETRY_SECONDS = 5.0
 _APPROVAL_SECONDS = 30.0
-_MOST_CLASSES = 100_000
 
 
 @dataclass
@@ -31,7 +29,7 @@ class Roster:
     counted: bool = True
     nodes: dict[str, int] = field(default_factory=dict)
     #: What each site said of itself.
-    introductions: dict[str, dict[str, Any]] = field(default_factory=dict)
+    introductions: dict[str, Introduction] = field(default_factory=dict)
     #: Told again and again which sites the server is waiting for.
     awaiting: Callable[[Collection[str]], None] = lambda sites: None
     #: When to greet a node next: never again once it has answered.
@@ -80,7 +78,7 @@ class Roster:
                     raise FederationError(f"{refusals[first]}; its own log has the cause{more}")
             if not self._started and self.expected is None:
                 # A simulation's nodes appear one by one, and each knows how many there will be.
-                wanted = max([wanted, *(site.get("num-nodes", 0) for site in self.introductions.values())])
+                wanted = max([wanted, *(site.num_nodes or 0 for site in self.introductions.values())])
             # Once under way, no round waits for a newcomer: its greeting is collected before a later one.
             settled = self._started or not pending or (among is not None and len(present) == len(among))
             if (len(present) + len(refusals) >= wanted and settled) or now > deadline:
@@ -125,9 +123,9 @@ class Roster:
     def _hear(self, node: int, reply: Message, online: dict[int, str]) -> None:
         refusal = refusal_in(reply) if reply.has_error() else None
         try:
-            introduction = {} if refusal else _introduction(reply, self.encoder, self.counted)
+            introduction = Introduction() if refusal else read_introduction(reply, self.encoder, counted=self.counted)
         except BadReplyError as error:
-            introduction, refusal = {}, Refusal("error", _claimed_name(reply), str(error))
+            introduction, refusal = Introduction(), Refusal("error", _claimed_name(reply), str(error))
         name = refusal.name if refusal else _claimed_name(reply)
         who = f"site {name or online.get(node)}" if name or online.get(node) else f"node {node}"
         if refusal and refusal.code == "outsider":
@@ -160,14 +158,3 @@ def _claimed_name(reply: Message) -> str | None:
     site = reply.content.config_records.get(SITE)
     name = site.get("name") if site else None
     return name if isinstance(name, str) and REFUSAL.fullmatch(f"fedekd:name:{name}") else None
-
-
-def _introduction(reply: Message, encoder: str, counted: bool) -> dict[str, Any]:
-    introduction, site = read_metrics(reply, counted=counted), reply.content.config_records[SITE]
-    if site.get("encoder", "") != encoder:
-        raise BadReplyError(REFUSALS["encoder"])
-    introduction |= {key: site[key] for key, words in ALLOWED_WORDS.items() if site.get(key) in words}
-    counts = reply.content.metric_records[METRICS].get("class-counts")
-    if isinstance(counts, list) and len(counts) <= _MOST_CLASSES and all(isinstance(n, int) and n >= 0 for n in counts):
-        introduction["class-counts"] = counts
-    return introduction

@@ -1,13 +1,12 @@
 """The server's side of every exchange, as Flower strategy hooks."""
 
-import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -15,6 +14,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from safetensors.torch import save_file
 
+from fedekd_app.config.defaults import Tree
 from fedekd_app.config.plan import Plan, sample_size
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
@@ -22,10 +22,12 @@ from fedekd_app.federation.allowlist import ARRAYS, CONFIG, REFUSALS
 from fedekd_app.federation.client.egress import size_of
 from fedekd_app.federation.server.progress import Progress, SiteMetrics
 from fedekd_app.federation.server.roster import Roster
-from fedekd_app.federation.wire import BadReplyError, Request, read_metrics, read_weights, to_record, to_tensors
+from fedekd_app.federation.wire import BadReplyError, Places, Request, read_metrics, read_weights, to_record, to_tensors
 from fedekd_app.methods.averaging import Payloads
+from fedekd_app.methods.interface import Method
 from fedekd_app.methods.registry import ignored_settings, method_for
 from fedekd_app.methods.statistics.analyses import Analyses, Inquiry, added, apart, extra_rounds
+from fedekd_app.reporting.run_result import Json
 from fedekd_app.seeds import derive
 from fedekd_app.site.fold_packs import pack, unpack
 from fedekd_app.site.patience import stalled
@@ -35,6 +37,9 @@ from fedekd_app.storage.tensorfile import Tensors
 
 #: By site: its floating-point weights, and its integer buffers.
 Updates = dict[str, tuple[Tensors, Tensors]]
+#: By site: its signed key for one secure sum.
+Offers = dict[str, str]
+Read = TypeVar("Read")
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Exchange:
         self.bytes_down += sum(size_of(message.content) for message in messages.values())
         return list(messages.values())
 
-    def row(self, round: int, seconds: float) -> dict[str, Any]:
+    def row(self, round: int, seconds: float) -> Json:
         """Its line in rounds.jsonl."""
         row = {"round": round, "seconds": seconds, "bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
         lost = {"lost": True} if self.lost else {}
@@ -85,15 +90,19 @@ class RoundStrategy(Strategy):
     and the closing exchange is the last round's `configure_evaluate`.
     """
 
-    def __init__(self, plan: Plan, quorum: Quorum, progress: Progress | None = None, simulation: str = "{}") -> None:
+    def __init__(self, plan: Plan, quorum: Quorum, simulation: Places | None = None) -> None:
         self.plan, self.quorum, self.simulation = plan, quorum, simulation
-        self.progress = progress or Progress()
+        self.progress = Progress()
         self.roster = Roster(quorum.names, counted=not plan.privacy.epsilon)
         self.exchange = Exchange()
         #: The first broadcast. It goes with every greeting, since a site's alone arm starts from it.
         self.initial: Tensors = {}
         #: A plug-in's own config. It goes with every message, since one handler reads them all.
-        self.app_config: dict[str, Any] = {}
+        self.app_config: Tree = {}
+
+    @property
+    def method(self) -> Method[Any]:
+        return method_for(self.plan)
 
     @cached_property
     def inquiry(self) -> Inquiry:
@@ -126,7 +135,7 @@ class RoundStrategy(Strategy):
         progress = self.progress
 
         def greeting(node: int) -> Message:
-            request = self._request(list(progress.introductions), buffers=_as_json(integers(self.initial)))
+            request = self._request(list(progress.introductions), integers(self.initial))
             config = ConfigRecord({**self.app_config, **request.config()})
             content = RecordDict({ARRAYS: to_record(floats(self.initial)), CONFIG: config})
             return Message(content, node, MessageType.QUERY)
@@ -134,7 +143,7 @@ class RoundStrategy(Strategy):
         timeout = self.plan.federation.start_timeout
         present = self.roster.assemble(grid, greeting, timeout, wanted=wanted, needed=needed, among=among)
         progress.introductions |= self.roster.introductions
-        progress.mean_samples = progress.mean_samples or fmean(map(_size, progress.introductions.values()))
+        progress.mean_samples = progress.mean_samples or fmean(site.size for site in progress.introductions.values())
         return present
 
     def begin(self, grid: Grid) -> list[str]:
@@ -168,7 +177,7 @@ class RoundStrategy(Strategy):
             exchange.metrics.clear()
             return None, None
         weights, buffers = zip(*updates.values(), strict=True)
-        sizes = [_size(progress.introductions[name]) for name in updates]
+        sizes = [progress.introductions[name].size for name in updates]
         progress.note_scores(exchange.metrics)
         last = server_round == self.plan.rounds
         combined = self._aggregate(weights, sizes, last=last) if exchange.like else {}
@@ -216,7 +225,7 @@ class RoundStrategy(Strategy):
 
     def _aggregate(self, updates: Sequence[Tensors], sizes: list[int], *, last: bool) -> Tensors:
         """The method's rule, on each fold apart."""
-        method, progress = method_for(self.plan), self.progress
+        method, progress = self.method, self.progress
         sites = len(self.quorum.names or progress.introductions)
         folds = zip(
             *(unpack(x, self.plan.cross_validation) for x in (progress.server_state, self.exchange.weights, *updates)),
@@ -257,7 +266,10 @@ class RoundStrategy(Strategy):
         last = unpack(weights | self.progress.buffers, plan.cross_validation)[-1]
         with replacing(path) as scratch:
             about = {"format_version": "1", "method": plan.method, "round": str(self.progress.round)}
-            save_file(method_for(plan).published(last), scratch, about)
+            save_file(self._published(last), scratch, about)
+
+    def _published(self, broadcast: Tensors) -> Tensors:
+        return self.method.published(broadcast)
 
     def _sample(self, present: list[str], round: int, fraction: float, fewest: int) -> list[str]:
         count = sample_size(len(present), fraction, fewest)
@@ -268,16 +280,19 @@ class RoundStrategy(Strategy):
         for key in [key for key, array in arrays.items() if not array.dtype.startswith("float")]:
             self.progress.buffers[key] = torch.from_numpy(arrays.pop(key).numpy())
 
-    def _request(self, names: Sequence[str], **fields: Any) -> Request:
+    def _request(self, names: Sequence[str], buffers: Tensors, round: int = 0, cohort: Offers | None = None) -> Request:
         progress = self.progress
         return Request(
             experiment=progress.experiment,
-            plan=self.plan.model_dump_json(),
+            plan=self.plan.model_dump(mode="json"),
             simulation=self.simulation,
             encoder=self.roster.encoder,
-            accepted=json.dumps({name: progress.accepted.get(name, 0) for name in names}),
-            precisions=json.dumps({name: progress.introductions[name].get("precision") for name in names}),
-            **fields,
+            accepted={name: progress.accepted.get(name, 0) for name in names},
+            precisions={name: progress.introductions[name].precision for name in names},
+            round=round,
+            mean_samples=progress.mean_samples if round else 0.0,
+            buffers={key: value.tolist() for key, value in buffers.items()},
+            cohort=cohort or {},
         )
 
     def _send(
@@ -296,13 +311,18 @@ class RoundStrategy(Strategy):
         return self.exchange.send(self._messages(names, round, kind, arrays, config))
 
     def _messages(
-        self, names: Iterable[str], round: int, kind: str, arrays: ArrayRecord, config: ConfigRecord, cohort: str = ""
+        self,
+        names: Iterable[str],
+        round: int,
+        kind: str,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        cohort: Offers | None = None,
     ) -> dict[str, Message]:
         progress = self.progress
-        common = {"round": round, "mean_samples": progress.mean_samples, "buffers": _as_json(progress.buffers)}
 
         def message(name: str) -> Message:
-            request = self._request([name], cohort=cohort, **common).config()
+            request = self._request([name], progress.buffers, round, cohort).config()
             own = ConfigRecord({**self.app_config, **config, **request, "server-round": min(round, self.plan.rounds)})
             content = RecordDict({ARRAYS: arrays, CONFIG: own})
             return Message(
@@ -310,10 +330,10 @@ class RoundStrategy(Strategy):
             )
 
         # The largest sites go first, so that none is still at work when the others have finished.
-        order = sorted(names, key=lambda name: -_size(progress.introductions[name]))
+        order = sorted(names, key=lambda name: -progress.introductions[name].size)
         return {name: message(name) for name in order}
 
-    def _accept(self, replies: Iterable[Message], read: Callable[[Message], Any]) -> Iterator[tuple[str, Any]]:
+    def _accept(self, replies: Iterable[Message], read: Callable[[Message], Read]) -> Iterator[tuple[str, Read]]:
         """The sound replies to this exchange's own messages, by name. A late reply answers none of them."""
         exchange = self.exchange
         answers = {reply.metadata.reply_to_message_id: reply for reply in replies}
@@ -322,7 +342,7 @@ class RoundStrategy(Strategy):
                 if (reply := answers.get(message.metadata.message_id)) is None:
                     raise BadReplyError("did not answer in time")
                 metrics = read_metrics(reply, name, counted=self.roster.counted and name not in exchange.metrics)
-                declared = _size(self.progress.introductions[name])
+                declared = self.progress.introductions[name].size
                 if metrics.get("num-examples", declared) != declared:
                     raise BadReplyError(
                         f"reported {metrics['num-examples']} training samples after declaring {declared}"
@@ -337,19 +357,12 @@ class RoundStrategy(Strategy):
             yield name, content
 
 
-def _size(site: Mapping[str, Any]) -> int:
-    """Under ε a deployed site gives no count, and sites weigh the same."""
-    return int(site.get("num-examples", 1))
-
-
-def _as_json(buffers: Tensors) -> str:
-    return json.dumps({key: value.tolist() for key, value in buffers.items()})
-
-
 def weighted_means(metrics: SiteMetrics) -> MetricRecord:
     """Each metric over the sites that reported it, weighted by training samples. Counts are summed."""
     record = MetricRecord()
     for key in sorted({key for site in metrics.values() for key in site if not key.startswith("delta-")}):
-        values, sizes = zip(*((site[key], _size(site)) for site in metrics.values() if key in site), strict=True)
+        values, sizes = zip(
+            *((site[key], site.get("num-examples", 1)) for site in metrics.values() if key in site), strict=True
+        )
         record[key] = sum(values) if key.startswith("num-") else fmean(values, sizes)
     return record

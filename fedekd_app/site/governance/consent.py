@@ -6,7 +6,9 @@ import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
+
+from pydantic import JsonValue
 
 from fedekd_app.config.defaults import Tree
 from fedekd_app.config.deployment import DeployedSite
@@ -27,7 +29,7 @@ _ROUNDING = 1 + 1e-9
 _HASH = re.compile(r"[0-9a-f]{32}")
 
 
-def terms_of(settings: Plan) -> dict[str, Any]:
+def terms_of(settings: Plan) -> dict[str, JsonValue]:
     """What a site agrees to: every setting that decides the result, apart from how each machine computes it."""
     decisive = {key: value for key, value in settings.identity().items() if not key.startswith("runtime.")}
     return {key: value for key, value in decisive.items() if value is not None}
@@ -49,10 +51,16 @@ def imports_of(plan: Plan, site: DeployedSite) -> list[str]:
     return [name for name in named if name and ":" in name and name != site.model]
 
 
-def proposed_in(stored: Tree) -> Plan:
-    """The plan in one of `Consent.plans`."""
-    tree = stored["settings"]
-    return received(tree) if "model" in tree else validate(PluginPlan, tree)
+@dataclass(frozen=True)
+class Proposal:
+    """A plan that has reached this site."""
+
+    settings: Tree
+    approved_by: str | None
+
+    @property
+    def plan(self) -> Plan:
+        return received(self.settings) if "model" in self.settings else validate(PluginPlan, self.settings)
 
 
 @dataclass(frozen=True)
@@ -79,8 +87,8 @@ class Consent:
     def given(self, settings: Plan) -> str:
         """Who allowed this plan. An approval waives no rule, but does allow the names that the plan showed."""
         self.policy.check(settings, self.site.lacks)
-        if approver := self._stored(plan := hash_of(settings)).get("approved_by"):
-            return str(approver)
+        if self._file(plan := hash_of(settings)).exists() and (approver := self._stored(plan).approved_by):
+            return approver
         too_few_to_sum = 0 < len(settings.site_names) < FEWEST_IN_A_SUM
         exposed = self.provisioned and not (too_few_to_sum or settings.privacy.secure_sum)
         by_site = any(one.by_site for one in Analyses.named_in(settings).statistics)
@@ -107,11 +115,11 @@ class Consent:
     def propose(self, settings: Plan) -> None:
         """Keep the plan for `approve` to show."""
         if not self._file(plan := hash_of(settings)).exists():
-            if sum(not stored["approved_by"] for stored in self.plans().values()) >= _MOST_WAITING:
+            if sum(not one.approved_by for one in self.plans().values()) >= _MOST_WAITING:
                 raise RefusedError("unapproved", f"{_MOST_WAITING} plans wait in {self._file(plan).parent}: clear it")
             self._store(settings, None)
 
-    def plans(self) -> dict[str, dict[str, Any]]:
+    def plans(self) -> dict[str, Proposal]:
         """By hash, oldest first."""
         files = sorted(self._file("").parent.glob("*.json"), key=lambda path: path.stat().st_mtime)
         return {path.stem: self._stored(path.stem) for path in files if is_hash(path.stem)}
@@ -123,7 +131,7 @@ class Consent:
 
     def revoke(self, plan: str, by: str) -> None:
         """The file goes first: a full disk must not stop a site from withdrawing."""
-        if not self._stored(plan):
+        if not self._file(plan).exists():
             raise SettingsError(f"this site holds no plan {plan}")
         self._file(plan).unlink()
         self.ledger.append({"type": "revocation", "plan": plan, "by": by})
@@ -131,8 +139,9 @@ class Consent:
     def _file(self, plan: str) -> Path:
         return self.site.state / "plans" / f"{plan}.json"
 
-    def _stored(self, plan: str) -> dict[str, Any]:
-        return read_versioned(self._file(plan), FORMAT_VERSION) if self._file(plan).exists() else {}
+    def _stored(self, plan: str) -> Proposal:
+        stored = read_versioned(self._file(plan), FORMAT_VERSION)
+        return Proposal(stored["settings"], stored["approved_by"])
 
     def _store(self, settings: Plan, approver: str | None) -> None:
         self.site.state.mkdir(mode=0o700, parents=True, exist_ok=True)
