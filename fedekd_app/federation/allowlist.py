@@ -17,6 +17,7 @@ ALLOWED_METRICS = frozenset({
     "accuracy", "balanced-accuracy", "auroc", "log-loss", "kappa", "rmse", "mae",
     "local-accuracy", "local-balanced-accuracy", "local-auroc", "local-log-loss", "local-kappa", "local-rmse",
     "local-mae", "calibration-ratio", "calibration-slope", "local-calibration-ratio", "local-calibration-slope",
+    "harrell-c", "uno-c", "brier", "local-harrell-c", "local-uno-c", "local-brier",
     "blend-private", "blend-proxy", "blend-twin", "blend-linear", "blend-boosting", "blend-boosted",
     "fine-tuned-epochs", "fell-back", "epsilon",
     "previous-score", "kept-previous", "batch-size",

@@ -15,7 +15,7 @@ from fedekd_app.data.infer.row_groups import infer_patient, infer_patient_patter
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.survey import image_shape
 from fedekd_app.data.infer.target import infer_kind, label_columns, map_classes, named_target
-from fedekd_app.data.infer.time_to_event import follow_up, infer_survival, take_time
+from fedekd_app.data.infer.time_to_event import follow_up, infer_survival, propose_horizons, take_time
 from fedekd_app.data.infer.trial import Trial
 from fedekd_app.data.text import column_key
 from fedekd_app.data.validation.analytes import measured_in, stated_unit
@@ -35,7 +35,7 @@ def infer_task(
         table = next(source for source in sources if not source.images).draft.values["data"]
         raise DataError(f"{table} names no images that can be found, and other sites have images: set its image-dir")
     if sources[0].images:
-        _infer_image_labels(task, sources, follow_up(task, sources[0], target, time) or target)
+        _infer_image_labels(task, sources, follow_up(task, sources, target, time) or target)
     else:
         _infer_columns(task, sources, target, time)
     take_time(task.values.get("time"), sources)
@@ -115,7 +115,7 @@ def _infer_columns(task: Draft, sources: Sequence[Source], target: str | None, t
         return named_target(source, target) is not None, shared
 
     first = max(sources, key=standing)
-    name = first.columns[label_columns(task, first, follow_up(task, first, target, time) or target)[0]].name
+    name = first.columns[label_columns(task, first, follow_up(task, [first, *sources], target, time) or target)[0]].name
     task.guess("target", name, "the column to predict; --target names another")
     wanted, tables = first.profiles(), list(map(_keys_at, sources))
     for source in sources:
@@ -164,6 +164,8 @@ def _find_patients(source: Source) -> None:
 def add_dictionary(trial: Trial) -> None:
     """Each number's scale, unit and range. They travel to every site, so they are round figures and no patient's."""
     task, readings = trial.task, list(trial.readings.values())
+    if "horizons" in task.values:  # again, now that every site's times are in one unit
+        propose_horizons(task, [own.pool.targets[:, 0] for own in readings])
     for name in trial.shared_numbers:
         if not len(column := Distribution.pooled([own.numbers[name] for own in readings])):
             continue

@@ -9,8 +9,9 @@ import numpy as np
 from fedekd_app.config.notation import toml_value
 from fedekd_app.data.infer.draft import Draft
 from fedekd_app.data.infer.lexicon import asks_if_well, plain
+from fedekd_app.data.infer.profiles import Profile
 from fedekd_app.data.infer.source import Source
-from fedekd_app.data.infer.target import infer_classes, labels_of
+from fedekd_app.data.infer.target import infer_classes, labels_of, named_target
 from fedekd_app.data.text import words
 from fedekd_app.data.validation.leakage import FOLLOW_UP
 from fedekd_app.errors import DataError
@@ -21,6 +22,7 @@ _EVENT = re.compile(
     r"( (status|event|indicator|flag|observed))?|os|pfs|dfs"
 )
 _CENSORED = re.compile(r"(.* )?(censor|censored|cnsr)( .*)?")
+_PLAINLY_TIME = re.compile(r"surv|follow|futime|censor")
 _STAY = re.compile(r".*\b(age|los|length of stay)\b.*")
 #: By unit: the longest follow-up that suggests it, where the column's name has none, and its round times.
 _ROUND = {
@@ -33,23 +35,19 @@ _ROUND = {
 _STILL_FOLLOWED = 0.1
 
 
-def follow_up(task: Draft, source: Source, target: str | None, time: str | None) -> str | None:
-    """Gives the task its `time`, if the table has one beside an event. Returns the event's column, if it is known."""
-    if time == "none" or not source.sheet:
+def follow_up(task: Draft, sources: Sequence[Source], target: str | None, time: str | None) -> str | None:
+    """Gives the task its `time`, if the first table has one beside an event. Returns the event's column, if known."""
+    if time == "none" or not (source := sources[0]).sheet:
         return None
     names = {place: source.columns[place].name for place in source.unused}
-    events = [
-        name
-        for place, name in names.items()
-        if (place == source.place_of(target) if target else _EVENT.fullmatch(words(name)))
-        and (time or len(source.profile(place).counts) == 2)
-    ]
-    times = [names[source.sheet.require(time, "correct --time")]] if time else [
-        name
-        for place, name in names.items()
-        if FOLLOW_UP.fullmatch(words(name)) and not _STAY.fullmatch(words(name))
-        if (numbers := source.profile(place).numbers) and len(numbers.values) > 2
-    ]  # fmt: skip
+    if time:
+        times = [source.columns[source.sheet.require(time, "correct --time")].name]
+    else:
+        times = [name for place, name in names.items() if _is_time(words(name), source.profile(place))]
+    events = [name for name in names.values() if _EVENT.fullmatch(words(name)) and not target]
+    if not events and (target or any(_PLAINLY_TIME.search(words(name)) for name in times)):
+        events = [name for place, name in names.items() if place == named_target(source, target)]
+    events = [name for name in events if time or _codes(name, sources) == 2]
     pairs = [(own, event) for event in events for own in times]
     if not (pairs or time):
         return None
@@ -64,6 +62,16 @@ def follow_up(task: Draft, source: Source, target: str | None, time: str | None)
             "is, run init again with --time NAME and --target NAME, and if none is, with --time none.",
         )
     return event
+
+
+def _is_time(said: str, profile: Profile) -> bool:
+    varies = profile.numbers is not None and len(profile.numbers.values) > 2
+    return varies and bool(FOLLOW_UP.fullmatch(said)) and not _STAY.fullmatch(said)
+
+
+def _codes(name: str, sources: Sequence[Source]) -> int:
+    """A site with no events has only one."""
+    return max(len(own.profile(place).counts) for own in sources if (place := own.place_of(name)) is not None)
 
 
 def _share_a_word(first: str, second: str) -> bool:
@@ -103,16 +111,18 @@ def infer_survival(task: Draft, sources: Sequence[Source]) -> None:
             f"differ in what such codes mean. Is {classes[1]!r} the event, and {classes[0]!r} a patient who was last "
             f"seen without it? If not, write classes = {toml_value(classes[::-1])}.",
         )
-    task.guess("horizons", _horizons(task.values["time"], sources), "predict gives the chance of the event by each")
+    times = (own.columns[at].numbers for own in sources if (at := own.place_of(task.values["time"])) is not None)
+    propose_horizons(task, [own for own in times if own is not None])
     task.guess("metric", "harrell-c", "how often, of two patients, the one with the earlier event has the higher risk")
 
 
-def _horizons(time: str, sources: Sequence[Source]) -> list[float]:
+def propose_horizons(task: Draft, by_site: Sequence[np.ndarray]) -> None:
     """Round times to which every site still follows some patients, unless that would leave out most follow-up."""
-    columns = (source.columns[place].numbers for source in sources if (place := source.place_of(time)) is not None)
-    if not (times := [own[own > 0] for own in columns if own is not None and (own > 0).any()]):
+    time = task.values["time"]
+    if not (times := [own[own > 0] for own in by_site if (own > 0).any()]):
         raise DataError(f"column {time!r} holds no time of follow-up, which is a number above 0: correct --time")
     pooled = np.concatenate(times)
     limit = max(min(np.quantile(own, 1 - _STILL_FOLLOWED) for own in times), np.median(pooled))
     units = [unit for unit in _ROUND if unit in words(time)] or [u for u in _ROUND if pooled.max() <= _ROUND[u][0]]
-    return [own for own in _ROUND[units[0]][1] if own <= limit][-2:] or [float(f"{limit / 2:.1g}")]
+    task.values["horizons"] = [own for own in _ROUND[units[0]][1] if own <= limit][-2:] or [float(f"{limit / 2:.1g}")]
+    task.guesses["horizons"] = "predict gives the chance of the event by each"

@@ -27,6 +27,7 @@ _SPAN = re.compile(r".*\b(time|days?|months?|years?|weeks?|dias|giorni|tage|jour
 _EARLIER = re.compile(r".*\b(age|since|onset|from|before|prior|previous|pack|history|birth|symptoms?|old)\b.*")
 _AFTERWARDS = re.compile(
     r".*\b(discharged?|disposition|destination|death|died|dead|deceased|mortality|expired?|outcome|autopsy)\b.*"
+    r"|(os|pfs|dfs|rfs|efs|dss) (status|event)"
 )
 
 
@@ -60,7 +61,7 @@ def consequences_of_the_outcome(task: Task, inputs: np.ndarray, targets: np.ndar
             and task.outputs <= 3
             and _is_follow_up(said, words(task.target_name), column[known], outcome[known])
         ):
-            yield _question(name, "looks like the time of follow-up, which an early event cuts short")
+            yield _question(name, "looks like the time of follow-up, which init takes as --time NAME")
         elif _AFTERWARDS.fullmatch(said) and not _EARLIER.fullmatch(said) and "family" not in said:
             yield _question(name, "is named like an outcome, or like something recorded with one")
         elif numeric and _separates(column[known], outcome[known]):
