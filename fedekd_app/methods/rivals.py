@@ -118,5 +118,9 @@ def _searched(model: Any, grid: Any, inputs: Tensor, targets: Tensor, outputs: i
     def log_likelihood(fitted: Any, rows: np.ndarray, labels: np.ndarray) -> float:
         return float(np.log(chances(fitted, rows)[np.arange(len(labels)), labels] + 1e-15).mean())
 
-    search = GridSearchCV(model, grid, cv=folds, scoring=log_likelihood).fit(inputs.numpy(), targets.numpy())
+    # One fold that cannot be fitted would leave every candidate without a score.
+    fittable = [(train, test) for train, test in folds.split(inputs) if len(targets[train].unique()) > 1]
+    search = GridSearchCV(model, grid, cv=fittable or folds, scoring=log_likelihood).fit(
+        inputs.numpy(), targets.numpy()
+    )
     return lambda rows: torch.from_numpy(chances(search, rows.numpy())).log()
