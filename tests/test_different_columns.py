@@ -13,6 +13,8 @@ from fedekd_app.config.loading import load_settings
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.errors import DataError, SettingsError
 from fedekd_app.inference.external_validation import evaluate
+from fedekd_app.site.configured.configured_site import ConfiguredSite
+from fedekd_app.site.configured.site_samples import read_samples
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 
@@ -112,8 +114,6 @@ def test_a_column_that_two_sites_hold_is_in_no_secure_sum_and_they_still_use_it(
     ],
 )
 def test_a_column_that_is_not_as_declared_is_named(keys, error, message, tmp_path):
-    from fedekd_app.site.configured.site_samples import read_samples
-
     file, north = written(tmp_path), pd.read_csv(tmp_path / "north.csv")
     north.assign(blank=None, name=[f"Mx {at}th" for at in north.index]).to_csv(tmp_path / "north.csv", index=False)
     with pytest.raises(error, match=message):
@@ -134,10 +134,31 @@ def test_a_column_that_is_not_as_declared_is_named(keys, error, message, tmp_pat
     ids=str,
 )
 def test_every_kind_of_run_exports_a_model_of_the_sites_columns(changes, tmp_path):
-    fast = {"train": {"lr": 0.03, "epochs": 3}}
+    fast = {"rounds": 2, "train": {"lr": 0.03, "epochs": 3}}
     result = run(tmp_path / "out", load_settings(written(tmp_path), changes | fast))
     assert result["sites"]["north"]["local_score"] > 0.75
     whole = changes.get("method") in ("fedavg", "pooled")  # its one model is the federation's
     assert (result["sites"]["north"]["score"] > 0.75) != whole
     patients(9)[["age", "ward"] if whole else HELD["north"]].to_csv(tmp_path / "new.csv", index=False)
     assert len(predict(tmp_path / "out/sites/north/model", tmp_path / "new.csv").ids) == 120
+
+
+def test_under_epsilon_a_new_category_of_an_own_column_moves_no_other_patient(tmp_path):
+    settings = load_settings(written(tmp_path), {"privacy": {"epsilon": 1}})
+
+    def tested():
+        return set(read_samples(settings, "north", settings.sites["north"], tmp_path)[0]["test"][1]) - {120}
+
+    before = tested()
+    with (tmp_path / "north.csv").open("a") as file:
+        file.write("61,east,50,aided,ill\n")  # which comes first among the categories
+    assert tested() == before
+
+
+def test_under_epsilon_only_what_is_summed_reaches_a_patients_row(tmp_path):
+    settings = load_settings(written(tmp_path), {"privacy": {"epsilon": 1, "secure-sum": True}})
+    for name in ("north", "south"):  # one lacks the dose, and the other keeps it at home
+        site = ConfiguredSite(name, "", settings, settings.sites[name], tmp_path / name, tmp_path)
+        site.read()
+        rows = site.participant(print).setup.folds[0].patients().inputs(slice(None))
+        assert rows.isnan().all(0).tolist() == [False, True, False, True, False, False, False]
