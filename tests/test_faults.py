@@ -21,7 +21,7 @@ from fedekd_app.federation.server.progress import Progress
 from fedekd_app.federation.server.roster import Roster
 from fedekd_app.federation.study import runner
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.site.store import Store
+from fedekd_app.site.store import SiteState, Store
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import append_line
 
@@ -69,7 +69,7 @@ def test_a_site_prunes_only_its_own_state(tmp_path):
     for name in own:
         (tmp_path / name).write_text("mine")
     for round in range(1, 7):
-        store.save(round, {}, {}, accepted=round - 1)
+        store.save(round, {}, SiteState(), accepted=round - 1)
     assert store.rounds() == [0, 4, 5, 6]
     assert sum(path.read_bytes() == b"mine" for path in tmp_path.iterdir()) == len(own)
 

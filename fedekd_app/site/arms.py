@@ -11,11 +11,13 @@ from torch import Tensor
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.interface import Candidates, Method, SiteRound, State
 from fedekd_app.models.wrappers import Member
+from fedekd_app.site.store import ArmState
 from fedekd_app.site.updates import floats, fold_update_like, integers
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.tensorfile import Tensors, group, nest
 
-Note = dict[str, Any]
+#: What a fold keeps beside its tensors, by role.
+Note = dict[str, ArmState]
 
 
 @dataclass
@@ -34,14 +36,14 @@ class Arm:
         self.state = replace(state, fresh=False)
         return payload
 
-    def stored(self) -> tuple[Tensors, Note]:
+    def stored(self) -> tuple[Tensors, ArmState]:
         private = self.state.private.state() if self.method.keeps_private else {}
-        return nest({"private": private, "tensors": self.state.tensors}), {"fresh": self.state.fresh}
+        return nest({"private": private, "tensors": self.state.tensors}), ArmState(fresh=self.state.fresh)
 
-    def load(self, tensors: Tensors, note: Note) -> None:
+    def load(self, tensors: Tensors, kept: ArmState) -> None:
         if self.method.keeps_private:
             self.state.private.load(group(tensors, "private"))
-        self.state = State(self.state.private, group(tensors, "tensors"), note["fresh"])
+        self.state = State(self.state.private, group(tensors, "tensors"), kept.fresh)
 
 
 @dataclass
@@ -85,16 +87,17 @@ class SoloArm(Arm):
         self.server, combined = self.method.aggregate(self.server, payloads)
         self.broadcast = integers(self.broadcast) | {key: payload[key] for key in integers(like)} | combined
 
-    def stored(self) -> tuple[Tensors, Note]:
-        tensors, note = super().stored()
-        return tensors | nest({"broadcast": self.broadcast, "server": self.server}), note | {"history": self.history}
+    def stored(self) -> tuple[Tensors, ArmState]:
+        tensors, kept = super().stored()
+        kept.history = self.history
+        return tensors | nest({"broadcast": self.broadcast, "server": self.server}), kept
 
-    def load(self, tensors: Tensors, note: Note) -> None:
-        super().load(tensors, note)
+    def load(self, tensors: Tensors, kept: ArmState) -> None:
+        super().load(tensors, kept)
         self.broadcast, self.server, self.history = (
             group(tensors, "broadcast"),
             group(tensors, "server"),
-            note["history"],
+            kept.history,
         )
 
 

@@ -16,12 +16,11 @@ from fedekd_app.methods.registry import method_for
 from fedekd_app.methods.statistics.analyses import Analyses, extra_rounds
 from fedekd_app.seeds import derive
 from fedekd_app.site import migration
-from fedekd_app.site.arms import Note
 from fedekd_app.site.final_exchange import close
 from fedekd_app.site.fold import Fold, Metrics
 from fedekd_app.site.fold_packs import pack, unpack
 from fedekd_app.site.setup import SiteSetup
-from fedekd_app.site.store import Store
+from fedekd_app.site.store import SiteState, Store, Turn
 from fedekd_app.storage.tensorfile import Tensors, checksum, group, nest
 
 
@@ -35,24 +34,24 @@ class Participant:
     def join(self, accepted: int, initial: Tensors) -> None:
         """Write the round-0 state, or check the state that an interrupted experiment goes on from."""
         earlier = self.store.load(accepted) if accepted or self.store.rounds() else None
-        if earlier and not migration.is_version_1(earlier[1]):
+        if earlier and not earlier[1].is_version_1:
             return
         folds = self._folds(initial=True)
         for fold in folds:
             fold.begin(initial)
             fold.data.inherit(fold.arms)
         history = migration.adopt(folds[0], *earlier) if earlier else []
-        self._save(accepted, accepted, folds, {}, {"history": history, "request": ""})
+        self._save(accepted, accepted, folds, {}, history, "")
 
     def update(self, round: int, accepted: int, broadcast: Tensors, mean_samples: float) -> tuple[Tensors, Metrics]:
         """Train on from round `accepted`'s state, dropping any later work whose reply the server never counted."""
         request = f"from {accepted} with {checksum(broadcast)}"
         if earlier := self.store.answered(round, request):
-            return group(earlier[0], "reply"), self._to_send(earlier[1]["history"][-1]["metrics"])
-        tensors, note = self.store.load(accepted)
-        folds, history = self._folds(mean_samples=mean_samples), note["history"]
-        for fold, own, stored in zip(folds, unpack(tensors, self.plan.cross_validation), note["folds"], strict=True):
-            fold.load(own, stored)
+            return group(earlier[0], "reply"), self._to_send(earlier[1].history[-1].metrics)
+        tensors, state = self.store.load(accepted)
+        folds, history = self._folds(mean_samples=mean_samples), state.history
+        for fold, own, kept in zip(folds, unpack(tensors, self.plan.cross_validation), state.folds or (), strict=True):
+            fold.load(own, kept)
         closing = round > self.plan.rounds
         try:
             reply, history = self._step(folds, round, broadcast, history)
@@ -61,9 +60,9 @@ class Participant:
                 raise
             # The state is stored as after any closing, or the next request would tell the two apart.
             logging.getLogger("fedekd.site").exception("the closing failed, so this site has no final model")
-            reply, history, request = {}, [*history, {"round": round, "metrics": {}}], ""
-        self._save(round, accepted, [] if closing else folds, reply, {"history": history, "request": request})
-        return reply, self._to_send(history[-1]["metrics"])
+            reply, history, request = {}, [*history, Turn(round=round, metrics={})], ""
+        self._save(round, accepted, [] if closing else folds, reply, history, request)
+        return reply, self._to_send(history[-1].metrics)
 
     def sums(self, round: int, request: Tensors) -> Tensors:
         """This site's part of what the plan's analyses ask for."""
@@ -76,25 +75,26 @@ class Participant:
 
     def _to_send(self, metrics: Metrics) -> Metrics:
         task = self.plan.task
-        if self.setup.discreet and task.classes and task.metric in TELL_CLASS_SIZES:
+        # Under ε no score leaves, and no reply may depend on whether the labels can be read.
+        if self.setup.discreet and not self.plan.privacy.epsilon and task.classes and task.metric in TELL_CLASS_SIZES:
             for split in ("validation", "test"):
                 parts = [fold.labels[split].targets for fold in self.setup.folds if split in fold.labels]
                 if parts and has_small_class(Labels(task, np.concatenate(parts)), task.outputs):
                     return blurred(metrics)
         return metrics
 
-    def _step(self, folds: list[Fold], round: int, broadcast: Tensors, past: list[Note]) -> tuple[Tensors, list[Note]]:
+    def _step(self, folds: list[Fold], round: int, broadcast: Tensors, past: list[Turn]) -> tuple[Tensors, list[Turn]]:
         """The weights to send, and the history with this round's metrics."""
         parts = unpack(broadcast, self.plan.cross_validation)
         steps = [fold.step(round, part) for fold, part in zip(folds, parts, strict=True)]
         reply, metrics = pack([payload for payload, _ in steps]), _over_folds([metrics for _, metrics in steps])
-        history: list[Note] = [*past, {"round": round, "metrics": metrics}]
         if round > self.plan.rounds:
-            self.setup.publish(close(folds, metrics, [{"round": row["round"], **row["metrics"]} for row in history]))
+            curve = [{"round": turn.round, **turn.metrics} for turn in past]
+            self.setup.publish(close(folds, metrics, [*curve, {"round": round, **metrics}]))
             reply = {}
         elif self.setup.sends_noise:
             reply = _noise_like(reply, derive(self.plan.seed, self.name, round))
-        return reply, history
+        return reply, [*past, Turn(round=round, metrics=metrics)]
 
     def _folds(self, *, initial: bool = False, mean_samples: float = 0.0) -> list[Fold]:
         method, setup = method_for(self.plan), self.setup
@@ -105,10 +105,13 @@ class Participant:
             for data, learner in zip(setup.folds, learners, strict=True)
         ]
 
-    def _save(self, round: int, accepted: int, folds: Sequence[Fold], reply: Tensors, note: Note) -> None:
+    def _save(
+        self, round: int, accepted: int, folds: Sequence[Fold], reply: Tensors, history: list[Turn], request: str
+    ) -> None:
         stored = [fold.stored() for fold in folds]
         tensors = pack([part for part, _ in stored] or [{}]) | nest({"reply": reply})
-        self.store.save(round, tensors, note | {"folds": [part for _, part in stored]}, accepted=accepted)
+        state = SiteState(history=history, request=request, folds=[part for _, part in stored])
+        self.store.save(round, tensors, state, accepted=accepted)
 
 
 def _over_folds(folds: Sequence[Metrics]) -> Metrics:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from pydantic import BaseModel, JsonValue, StrictInt
 
 from fedekd_app.config.identity import first_difference
 from fedekd_app.data.cache import used_by
@@ -14,7 +15,47 @@ from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import lock, remove_scratch, round_files, round_in, set_aside, unwritable
 from fedekd_app.storage.tensorfile import Tensors
 
+#: Counts stay whole numbers.
+_Metrics = dict[str, StrictInt | float]
+
 log = logging.getLogger("fedekd.site")
+
+
+class ArmState(BaseModel):
+    """What an arm keeps beside its tensors."""
+
+    fresh: bool = False
+    #: A lone arm's metrics in each round so far.
+    history: list[_Metrics] = []
+
+
+class Turn(BaseModel):
+    round: int
+    metrics: _Metrics
+
+
+class FirstTwin(BaseModel):
+    """The twin of format version 1."""
+
+    rounds: list[int] = []
+    trained: int = 0
+    curve: list[float | None] = []
+
+
+class SiteState(BaseModel):
+    """What a site keeps beside its tensors, after a round."""
+
+    #: The rounds that it took part in.
+    history: list[Turn] = []
+    #: What the stored reply answers.
+    request: str = ""
+    #: For each fold, by role. Format version 1 has none, and `twin` in its place.
+    folds: list[dict[str, ArmState]] | None = None
+    twin: FirstTwin | None = None
+
+    @property
+    def is_version_1(self) -> bool:
+        return self.folds is None
 
 
 @contextmanager
@@ -34,7 +75,7 @@ def locked(folder: Path) -> Iterator[None]:
 class Store:
     folder: Path
     #: The experiment, the site and every setting that decides the result. State with another stamp is foreign.
-    stamp: Mapping[str, Any]
+    stamp: Mapping[str, JsonValue]
     durable: bool = True
 
     def path(self, round: int) -> Path:
@@ -43,29 +84,30 @@ class Store:
     def rounds(self) -> list[int]:
         return list(round_files(self.folder))
 
-    def load(self, round: int) -> tuple[Tensors, dict[str, Any]]:
+    def load(self, round: int) -> tuple[Tensors, SiteState]:
         tensors, note = tensorfile.load(self.path(round))
         if "stamp" not in note:
             raise ForeignStateError(f"{self.path(round)} is not a site's state")
         if difference := first_difference(note["stamp"] | {"round": note["round"]}, {**self.stamp, "round": round}):
             raise ForeignStateError(f"{self.path(round)} is not this experiment's state: {difference}")
-        return tensors, note
+        return tensors, SiteState.model_validate(note)
 
-    def answered(self, round: int, request: str) -> tuple[Tensors, dict[str, Any]] | None:
+    def answered(self, round: int, request: str) -> tuple[Tensors, SiteState] | None:
         """The state that an earlier answer to this very request left, if there is one."""
         if not self.path(round).exists():
             return None
         try:
-            tensors, note = self.load(round)
+            tensors, state = self.load(round)
         except DamagedStateError as error:
             log.warning("%s; doing round %d again from the state before it", error, round)
             return None
-        return (tensors, note) if note["request"] == request else None
+        return (tensors, state) if state.request == request else None
 
-    def save(self, round: int, tensors: Tensors, note: Mapping[str, Any], *, accepted: int) -> None:
+    def save(self, round: int, tensors: Tensors, state: SiteState, *, accepted: int) -> None:
         if (path := self.path(round)).exists() and round_in(path) != round:
             log.warning("%s is not round %d's state; it is kept as %s", path, round, set_aside(path).name)
-        tensorfile.save(path, tensors, {**note, "stamp": self.stamp, "round": round}, durable=self.durable)
+        note = state.model_dump(exclude={"twin"}) | {"stamp": self.stamp, "round": round}
+        tensorfile.save(path, tensors, note, durable=self.durable)
         # Only earlier rounds go: a stale message must not cost the site a later round's work.
         kept = [earlier for earlier in self.rounds() if earlier <= accepted][-2:]
         for earlier in self.rounds():

@@ -24,8 +24,8 @@ from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.models.wrappers import Member
 from fedekd_app.site.arms import Arm, SoloArm
 from fedekd_app.site.configured.record import load_outputs, predictor_folder
-from fedekd_app.site.migration import is_version_1
 from fedekd_app.site.outcome import Previous
+from fedekd_app.site.store import SiteState
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import RESULT_VERSION, read_versioned, round_files
 from fedekd_app.storage.tensorfile import Tensors, group
@@ -130,7 +130,8 @@ class EarlierFit:
 
     def _private_weights(self, role: str) -> Tensors:
         """Release 0.1 had no alone arm, so the twin stands in, which had also learned alone."""
-        old = {"joined": "private"}.get(role, "twin") if is_version_1(self.site.state[1]) else f"{role}/private"
+        first = SiteState.model_validate(self.site.state[1]).is_version_1
+        old = {"joined": "private"}.get(role, "twin") if first else f"{role}/private"
         return group(self._tensors, f"{old}/model")
 
     def inherit(self, arms: Mapping[str, Arm], *, alones_proxy: bool) -> None:
