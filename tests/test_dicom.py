@@ -9,7 +9,7 @@ from pydicom.encaps import encapsulate
 
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.site import Site
-from fedekd_app.data.images.pictures import examine, read_picture
+from fedekd_app.data.images.pictures import read_picture
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.errors import DataError
@@ -86,10 +86,9 @@ def test_the_pixel_pipeline(dataset, expected, tmp_path):
     np.testing.assert_allclose(read_picture(saved(tmp_path / "IM0001", dataset), (1, 1, 5)).ravel(), expected, atol=1)
 
 
-def test_the_sites_window_is_in_rescaled_units_and_the_first_reader_is_kept(tmp_path):
+def test_the_sites_window_is_in_rescaled_units(tmp_path):
     path = saved(tmp_path / "x.dcm", enhanced("SharedFunctionalGroupsSequence"))
     assert read_picture(path, (1, 1, 5), (0, 400)).ravel().tolist() == [0, 0, 0, 128, 255]
-    assert examine(path, (1, 1, 5), None, version=1).pixels.ravel().tolist() == EVEN
 
 
 @pytest.mark.parametrize("name", ["old.dcm", "IM0001"])

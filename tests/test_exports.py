@@ -92,13 +92,14 @@ def test_a_large_target_keeps_its_precision(tmp_path):
     np.testing.assert_allclose(load_model(tmp_path / "model")(inputs).detach()[:, 0] - 1.7e9, expected, atol=1e-4)
 
 
-def test_a_first_release_model_gets_the_pixels_that_it_was_trained_on(tmp_path):
+def test_a_first_release_model_says_which_images_are_now_read_otherwise(tmp_path, caplog):
     exported(tmp_path)
-    Image.fromarray(np.array([[32896, 65535]], np.uint16)).save(tmp_path / "x.png", transparency=65535)
-    now, then = (predict(tmp_path / "model", np.array([[[128, end]]], np.uint8)).probabilities for end in (0, 255))
-    assert np.array_equal(predict(tmp_path / "model", tmp_path / "x.png").probabilities, now)
+    Image.fromarray(np.array([[32896, 65535]], np.uint16)).save(tmp_path / "x.png")
+    now = predict(tmp_path / "model", tmp_path / "x.png").probabilities
+    assert "release 0.1" not in caplog.text
     as_first_released(tmp_path)
-    assert np.array_equal(predict(tmp_path / "model", tmp_path / "x.png").probabilities, then)
+    assert np.array_equal(predict(tmp_path / "model", tmp_path / "x.png").probabilities, now)
+    assert "release 0.1" in caplog.text and "DICOM" in caplog.text
 
 
 def test_a_first_release_model_gets_the_categories_that_it_was_trained_on(tmp_path):
@@ -128,7 +129,7 @@ def test_a_first_release_run_goes_on_with_the_splits_that_it_stored(tmp_path):
         SiteData.resumed(snapshot, lambda: data)
 
 
-def test_predict_names_a_dark_image_and_replaces_only_its_own_file(tmp_path, monkeypatch):
+def test_predict_names_a_dark_image_and_replaces_only_its_own_file(tmp_path):
     exported(tmp_path)
     (tmp_path / "new").mkdir()
     for name, value in (("dark", 2000), ("fine", 40000)):
@@ -136,7 +137,6 @@ def test_predict_names_a_dark_image_and_replaces_only_its_own_file(tmp_path, mon
     out = tmp_path / "p.csv"
     command = ("predict", tmp_path / "model", tmp_path / "new", "--out", out)
     assert "warning: 1 of 2 images are nearly black or all white, such as dark.png;" in cli(*command)
-    monkeypatch.setenv("FEDEKD_CACHE_DIR", str(tmp_path / "another machine"))
     assert "dark.png" not in cli(*command, "--window", 0, 4095)
     for theirs in (b"id,prediction\r\n1,0.5\r\n", out.read_bytes().replace(b"\r\n", b",seen\r\n")):
         out.write_bytes(theirs)

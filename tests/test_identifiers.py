@@ -7,7 +7,6 @@ from support import class_folders, cli, run, table, table_experiment
 from fedekd_app import FedeKDError, predict
 from fedekd_app.config.loading import load_settings
 from fedekd_app.inference.external_validation import evaluate
-from fedekd_app.inference.prediction import Predictions, holds_predictions
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 
@@ -62,16 +61,6 @@ def test_the_sites_own_file_is_evaluated_on_the_rows_that_it_marks_as_test(finis
     assert evaluate(model, tmp_path / "t.csv", {}).scored.patient_ids == later.Chart.tolist()
     later.assign(split=["train", "test"] * 6).to_csv(tmp_path / "t.csv", index=False)
     assert len(evaluate(model, tmp_path / "t.csv", {}).scored) == 12
-
-
-@pytest.mark.parametrize("more", [{}, {"outside_in": [""]}, {"outside_in": [""], "patients": ["A1"]}])
-def test_old_and_new_files_are_known_by_their_content_until_a_column_is_added(more, tmp_path):
-    Predictions(["0"], {"prediction": ["b"], "p_a": [0.25], "p_b": [0.75]}, ("a", "b"), **more).to_csv(
-        path := tmp_path / "p.csv"
-    )
-    assert holds_predictions(path)
-    path.write_bytes(path.read_bytes().replace(b"\r\n", b",patient\r\n"))
-    assert not holds_predictions(path)
 
 
 def test_images_patients_come_from_the_pattern_or_the_list(tmp_path):

@@ -88,7 +88,7 @@ def predict(
 
     if out.exists() and inputs.exists() and out.samefile(inputs):
         raise FedeKDError(f"{out} is the input: choose another --out")
-    with own_file(out, "a file of earlier predictions", prediction.holds_predictions):
+    with own_file(out, "a file of earlier predictions"):
         with warnings_shown():
             predictions = prediction.predict(
                 model_dir,

@@ -44,10 +44,6 @@ def evaluate(
     pool = _read(model, source, given)
     if not len(pool):
         raise DataError(f"{_name(source)} holds no labelled sample")
-    if task.image and model.reader_version == 1:
-        log.warning(
-            "this model is from release 0.1, which read some kinds of image differently than they are read here"
-        )
     rows = _unlearned(model, pool)
     inputs = pool.inputs if len(rows) == len(pool) else pool.inputs[rows]
     ids, outputs, outside = outputs_of(

@@ -1,11 +1,9 @@
 """Using an exported model, with no Flower running."""
 
-import csv
 import itertools
 import logging
 import math
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -26,7 +24,7 @@ from fedekd_app.data.text import id_key
 from fedekd_app.errors import DataError
 from fedekd_app.inference.export import Exported
 from fedekd_app.models.encoders import Encoded
-from fedekd_app.storage.files import write_csv
+from fedekd_app.storage.files import replacing, write_csv
 from fedekd_app.tasks.interface import Task
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.images import to_inputs
@@ -36,6 +34,11 @@ if TYPE_CHECKING:
 
     from fedekd_app.data.tables.sheets import Sheet
 
+_READ_OTHERWISE = (
+    "this model is from release 0.1, which ignored a DICOM file's padding, lookup tables, curved windows, enhanced "
+    "frames and inverse presentation, and the transparent colour of a 2-, 4- or 16-bit PNG. Such images now reach it "
+    "with other pixels than it learned from, so train it again if you have any. Other images are read as they were"
+)
 _VALUES_AT_ONCE = 2**20  # of input; a model's activations take hundreds of times as much memory
 
 #: Some inputs' ids, and those inputs as they are stored for training.
@@ -82,7 +85,7 @@ class Predictions:
 
     def to_csv(self, path: str | Path) -> None:
         columns = self._table
-        write_csv(Path(path), itertools.chain([columns], zip(*columns.values(), strict=True)))
+        write_csv(Path(path), itertools.chain([columns], zip(*columns.values(), strict=True)), replacing)
 
     def to_frame(self) -> "pd.DataFrame":
         """The CSV's columns. For a DataFrame's rows it has their index, so that the two can be joined."""
@@ -92,33 +95,6 @@ class Predictions:
 
     def _repr_html_(self) -> str:
         return str(self.to_frame()._repr_html_())
-
-
-def holds_predictions(path: Path) -> bool:
-    """Whether this is exactly what `to_csv` writes for classes: every digit kept, and nothing added or corrected.
-
-    A mark under `outside` could be a reviewer's note, so a file that has one is not known by its content.
-    """
-    with path.open(encoding="utf-8", errors="replace", newline="") as file:
-        header = file.readline(2**20)
-        if not re.fullmatch(r'id,prediction(,p_[^,"]*|,"p_.*"){2,}((,patient)?,outside)?\r\n', header):
-            return False
-        names = next(csv.reader([header]))
-        classes = [name.removeprefix("p_") for name in names if name.startswith("p_")]
-
-        def intact(row: list[str]) -> bool:
-            shares = row[2 : 2 + len(classes)]
-            return (
-                len(row) == len(names)
-                and not (names[-1] == "outside" and row[-1])
-                and [repr(float(text)) for text in shares] == shares
-                and dict(zip(classes, map(float, shares), strict=True))[row[1]] == max(map(float, shares))
-            )
-
-        try:
-            return all(map(intact, csv.reader(file)))
-        except (ValueError, KeyError, csv.Error):
-            return False
 
 
 def predict(
@@ -199,6 +175,8 @@ def outputs_of(
 ) -> tuple[list[str], np.ndarray, list[list[str]]]:
     """The ids, the logits or values in the target's units, and how each input is unlike the training samples."""
     task, model, ranges = exported.task, Engine().frozen(network), exported.ranges
+    if task.image and exported.reader_version == 1:
+        log.warning(_READ_OTHERWISE)
     ids, parts, measured, blanks = [], [], [], []
     features: list[torch.Tensor] = []
     encoder = network.encoder if isinstance(network, Encoded) else None
@@ -261,7 +239,7 @@ def _read(exported: Exported, reading: Site, source: "Table | np.ndarray") -> tu
         starts = range(0, len(images), size)
         return ((ids[at : at + size], fit_array(images[at : at + size], shape)) for at in starts), {}
     names, files = sources.list_images(source, reading)
-    pictures = _pictures(names, files, task.image, reading, exported.reader_version)
+    pictures = _pictures(names, files, task.image, reading)
     groups = iter(lambda: list(itertools.islice(pictures, size)), [])
     batches = (([name for name, _ in some], np.array([pixels for _, pixels in some])) for some in groups)
     return batches, _patients_of_images(exported, source, reading, names)
@@ -296,11 +274,9 @@ def _patients_of_images(exported: Exported, source: Table, reading: Site, names:
     return dict(zip(names, found, strict=True))
 
 
-def _pictures(
-    names: list[str], files: list[Path], shape: Shape, reading: Site, version: int
-) -> Iterator[tuple[str, np.ndarray]]:
+def _pictures(names: list[str], files: list[Path], shape: Shape, reading: Site) -> Iterator[tuple[str, np.ndarray]]:
     skipped = []
-    for name, picture in zip(names, decode(files, shape, reading, version), strict=True):
+    for name, picture in zip(names, decode(files, shape, reading), strict=True):
         if isinstance(picture, str):
             skipped.append(picture)
         else:

@@ -100,18 +100,3 @@ def _as_the_file_says(dataset: "Dataset", values: np.ndarray) -> np.ndarray | No
 def windowed(values: np.ndarray, window: tuple[float, float]) -> np.ndarray:
     black, white = window
     return ((values.astype(np.float32) - black) / ((white - black) or 1)).clip(0, 1)
-
-
-def brightness_in_version_1(dataset: "Dataset", window: Window) -> np.ndarray:
-    """What a model that version 1 of the reader fed was trained on: a plain rescale and a linear window, no more."""
-    from pydicom.pixels.processing import apply_modality_lut
-
-    kind = dataset.PhotometricInterpretation
-    if kind == "PALETTE COLOR" or dataset.pixel_array.ndim == 3:
-        return brightness(dataset, window)
-    values = apply_modality_lut(dataset.pixel_array, dataset)
-    if not window and dataset.get("WindowWidth") and dataset.get("WindowCenter") is not None:
-        centre, width = (float(np.ravel(value)[0]) for value in (dataset.WindowCenter, dataset.WindowWidth))
-        window = (centre - width / 2, centre + width / 2 - 1)
-    shares = windowed(values, window or (float(values.min()), float(values.max())))
-    return 1 - shares if kind == "MONOCHROME1" else shares

@@ -117,14 +117,14 @@ def files_under(root: Path, site: Site) -> Iterator[Path]:
     return walk(root, ())
 
 
-def decode(files: Sequence[Path], shape: Shape, site: Site, version: int = READER_VERSION) -> Iterator[Picture | str]:
+def decode(files: Sequence[Path], shape: Shape, site: Site) -> Iterator[Picture | str]:
     """Each file's picture in order, or why it was skipped."""
     if len(files) > MAX_IMAGES:
         raise DataError(f"{len(files):,} images are over the limit of {MAX_IMAGES:,}")
 
     def one(file: Path) -> Picture | str:
         try:
-            return examine(file, shape, site.window, version)
+            return examine(file, shape, site.window)
         except UnreadableError as error:
             if not site.skip_unreadable and not isinstance(error, NoImageError):
                 raise

@@ -8,7 +8,6 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedekd_app.data.images import dicom
 from fedekd_app.data.images.dicom import Window, windowed
-from fedekd_app.data.pool import READER_VERSION
 from fedekd_app.errors import DataError
 
 MAX_PIXELS = 80_000_000
@@ -43,21 +42,20 @@ def read_picture(path: Path, shape: Shape, window: Window = None) -> np.ndarray:
     return examine(path, shape, window).pixels
 
 
-def examine(path: Path, shape: Shape, window: Window, version: int = READER_VERSION) -> Picture:
-    """An exported model asks for the `version` of the reader that it was trained with."""
-    image, patient = open_picture(path, 4 * max(shape[1:]), window, version)
+def examine(path: Path, shape: Shape, window: Window) -> Picture:
+    image, patient = open_picture(path, 4 * max(shape[1:]), window)
     return Picture(fit(image, shape), len(image.getcolors(2) or ()) == 2, patient)
 
 
-def open_picture(path: Path, side: int, window: Window, version: int = READER_VERSION) -> tuple[Image.Image, str]:
+def open_picture(path: Path, side: int, window: Window) -> tuple[Image.Image, str]:
     """The upright 8-bit image, perhaps shrunk to no less than `side`, and its patient."""
     try:
         with path.open("rb") as file:
             if dicom.is_dicom(path, file.read(132)):
-                return _dicom(path, window, version)
+                return _dicom(path, window)
             # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that lies on its side.
             with Image.open(file, formats=_FORMATS) as image:
-                return _upright(path, image, side, window, version), ""
+                return _upright(path, image, side, window), ""
     except DataError:
         raise
     except UnidentifiedImageError:
@@ -85,7 +83,7 @@ def _check_size(path: Path, pixels: int, frames: int) -> None:
         raise DataError(f"{path} holds {frames} frames; stacks and volumes are not supported")
 
 
-def _upright(path: Path, image: Image.Image, side: int, window: Window, version: int) -> Image.Image:
+def _upright(path: Path, image: Image.Image, side: int, window: Window) -> Image.Image:
     # A camera's JPEG may carry a preview as a second frame.
     _check_size(path, image.width * image.height, 1 if image.format == "MPO" else getattr(image, "n_frames", 1))
     packing = str(getattr(image, "tile", ""))
@@ -94,7 +92,7 @@ def _upright(path: Path, image: Image.Image, side: int, window: Window, version:
     image.draft(None, (side, side))  # a large JPEG decodes many times faster at a fraction of its size
     white_is_zero = image.format == "TIFF" and image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
     image = ImageOps.exif_transpose(image)
-    transparent = image.info.get("transparency") if version > 1 else None
+    transparent = image.info.get("transparency")
     if not image.mode.startswith(("I", "F")):
         # Pillow brings a PNG's pixels to 8 bits, but not the colour that it declares transparent.
         if transparent and image.mode == "RGB" and ";16" in packing:
@@ -117,10 +115,9 @@ def _in_bytes(shares: np.ndarray) -> Image.Image:
     return Image.fromarray(np.rint(255 * shares).astype(np.uint8))
 
 
-def _dicom(path: Path, window: Window, version: int) -> tuple[Image.Image, str]:
+def _dicom(path: Path, window: Window) -> tuple[Image.Image, str]:
     dataset = dicom.open_dicom(path)
     if dataset is None:
         raise NoImageError(f"{path} is a DICOM file that holds no image")
     _check_size(path, dataset.Rows * dataset.Columns, int(dataset.get("NumberOfFrames") or 1))
-    brightness = dicom.brightness if version > 1 else dicom.brightness_in_version_1
-    return _in_bytes(brightness(dataset, window)), str(dataset.get("PatientID") or "")
+    return _in_bytes(dicom.brightness(dataset, window)), str(dataset.get("PatientID") or "")
