@@ -131,4 +131,6 @@ if __name__ == "__main__":
     for metric, gains in (table * [1, -1]).items():
         alone, pooled = (gains.filter(regex=f"^[a-z]+, {arm}").max() for arm in ("alone", "pooled"))
         if pooled > alone:
-            print(f"{metric}: {(gains['FedeKD, joined'] - alone) / (pooled - alone):.0%} of the way from alone to pooled")
+            print(
+                f"{metric}: {(gains['FedeKD, joined'] - alone) / (pooled - alone):.0%} of the way from alone to pooled"
+            )

@@ -24,4 +24,4 @@ def read_proxy(path: Path) -> Tensors:
 
 def is_agreed_linear(proxy: Tensors) -> bool:
     """As a consensus publishes it, and a linear proxy under ε."""
-    return proxy.keys() == {"1.weight", "1.bias", "centre", "scale"}
+    return proxy.keys() - {"knots", "curves"} == {"1.weight", "1.bias", "centre", "scale"}

@@ -7,7 +7,6 @@ Each weight is agreed among the sites that hold its input (section 7.2).
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from random import SystemRandom
 from typing import Annotated
 
 import torch
@@ -20,9 +19,10 @@ from fedekd_app.config.settings import FOR_AN_AVERAGED_PROXY
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.backward import GateConfig, backward
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
+from fedekd_app.methods.running_totals import added, changed
 from fedekd_app.methods.settings import Key
 from fedekd_app.models.wrappers import Member
-from fedekd_app.storage.tensorfile import Tensors, group, nest
+from fedekd_app.storage.tensorfile import Tensors, group
 from fedekd_app.tasks.interface import Task
 from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, Tuned, blend_of_penalties, no_weights
 from fedekd_app.training.vectors import Standard
@@ -31,7 +31,6 @@ _PULL = 1.6
 _RELAXATION = 1.7
 _STEPS = 8
 _REFIT_PULLS = PENALTIES[2:]
-_SECRET_PART = (0.25, 0.75)
 
 
 class ConsensusConfig(GateConfig):
@@ -63,26 +62,19 @@ class ConsensusMethod(Method[ConsensusConfig]):
         if totals["pool"] > 0:
             agreed = _ADMMState(totals, state, site)
             self._teach(state, agreed, site)
-            part = agreed.shared.next_part(before["weights"])
-            own = {key: part.get(key, total) for key, total in before.items()}
+            now = agreed.shared.next_part(before["weights"])
             kept = {one.kept_as: one.intercepts for one in (agreed, agreed.shared)}
         else:  # the first round settles the scale
             site.metrics["train-loss"] = site.fit_labels(state.private, site.local_epochs())
             site.validate(state.private.model)
             vectors = site.vectors().shared()
             vectors = vectors.without_small_cells() if site.exposed else vectors
-            own, kept = before | {"moments": vectors.moments(), "pool": _count(vectors.inputs)}, {}
-        if self.config.secure_sum:
-            kept["round"] = torch.tensor(site.round)
-            if state.tensors.get("round", 0) < site.round - 1:
-                # After a lost round it would send the same change again, and the two sums could be subtracted.
-                part = SystemRandom().uniform(*_SECRET_PART)
-                own = {key: before[key].lerp(own[key], part) for key in own}
-        change = {key: own[key] - before[key] for key in own}
-        return replace(state, tensors=nest({"own": own}) | kept), change if self.config.plus.share else {}
+            now, kept = {"moments": vectors.moments(), "pool": _count(vectors.inputs)}, {}
+        state, change = changed(state, before, now, site.round, masked=bool(self.config.secure_sum))
+        return replace(state, tensors=state.tensors | kept), change if self.config.plus.share else {}
 
     def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
-        return state, {key: total + sum(sent[key] for sent in payloads.updates) for key, total in payloads.sent.items()}
+        return state, added(payloads.sent, payloads.updates)
 
     def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
         agreed = _ADMMState(broadcast if self.config.plus.share else group(state.tensors, "own"), state, site)
@@ -98,6 +90,9 @@ class ConsensusMethod(Method[ConsensusConfig]):
         weights = torch.einsum("poi,p->oi", agreed_weights(task, broadcast)[FOLDS], blend)
         linear = {"1.weight": weights[:, :-1].contiguous(), "1.bias": BIAS_INPUT * weights[:, -1]}
         return linear | {key: value.clone() for key, value in Standard.of(broadcast["moments"])._asdict().items()}
+
+    def as_broadcast(self, published: Tensors) -> Tensors:
+        return totals_for(self.config.task, published)
 
     def _teach(self, state: State, agreed: "_ADMMState", site: SiteRound) -> None:
         """The teacher is the fit that left the validation rows out, so that they still judge its pupil fairly."""

@@ -14,6 +14,7 @@ from fedekd_app.methods.consensus import ConsensusMethod
 from fedekd_app.methods.dp_linear import DPLinearMethod
 from fedekd_app.methods.dp_network import DPNetworkMethod
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
+from fedekd_app.methods.newton import NewtonMethod
 from fedekd_app.methods.settings import AveragingConfig, Key
 from fedekd_app.models.wrappers import Member
 from fedekd_app.seeds import derive
@@ -35,7 +36,9 @@ class FedeKDMethod(Method[FedeKDConfig]):
     def of(cls, plan: Plan) -> Method[Any]:
         if cls is FedeKDMethod and plan.privacy.epsilon and plan.plus.share:
             return (DPLinearMethod if plan.has_vectors else DPNetworkMethod).of(plan)
-        return ConsensusMethod.of(plan) if plan.plus.consensus and cls is FedeKDMethod else super().of(plan)
+        if cls is FedeKDMethod and plan.plus.consensus:
+            return (NewtonMethod if plan.plus.solver == "newton" else ConsensusMethod).of(plan)
+        return super().of(plan)
 
     def payload(self) -> PayloadSpec:
         return PayloadSpec(up="proxy" if self.config.plus.share else "nothing", mean=self.config.mean)

@@ -64,4 +64,6 @@ class Additive(Predictor):
 
     @classmethod
     def load(cls, description: Description, tensors: Tensors, loading: Loading) -> Self:
-        return cls(Terms(*(tensors[f"terms.{name}"] for name in _BUFFERS)), tensors["linear.weight"], tensors["linear.bias"])
+        return cls(
+            Terms(*(tensors[f"terms.{name}"] for name in _BUFFERS)), tensors["linear.weight"], tensors["linear.bias"]
+        )

@@ -15,6 +15,7 @@ from fedekd_app.tasks.interface import Task
 
 _BUILT_IN = {
     "network": "fedekd_app.models.network:Network",
+    "additive": "fedekd_app.models.additive:Additive",
     "trees": "fedekd_app.models.trees:Trees",
     "estimator": "fedekd_app.models.estimator:Estimator",
 }

@@ -221,7 +221,8 @@ class Fold:
         site = self._site(self.plan.rounds + 1)
         scorer = Scorer(site.task, METRICS[self.plan.task.metric], site.train, self.data.units)
         settings, finds_rare = self.method.personalization(), not (self.plan.goal or self.plan.is_benchmark)
-        return Personalizer(settings.model_copy(update=asked), scorer, site, self.setup.new_linear, finds_rare)
+        curves = self.plan.plus.solver == "newton"
+        return Personalizer(settings.model_copy(update=asked), scorer, site, self.setup.new_linear, finds_rare, curves)
 
 
 @contextmanager

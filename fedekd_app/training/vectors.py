@@ -124,12 +124,12 @@ class Vectors:
 
     def on(self, standard: Standard, inputs: Tensor) -> Tensor:
         """Some of this site's inputs on that scale, with a missing number at its centre."""
-        stretch, shift = self._towards(standard)
+        stretch, shift = self.towards(standard)
         return inputs * stretch + shift * self._known(inputs)
 
     def as_own(self, standard: Standard, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """The weight and bias that give, on the site's own inputs, what these give on that scale."""
-        stretch, shift = self._towards(standard)
+        stretch, shift = self.towards(standard)
         own, count = weight * stretch, self.numeric
         own[:, count : 2 * count] -= (weight * shift)[:, :count]
         return own / self.target_scale, (bias + weight @ shift) / self.target_scale
@@ -139,7 +139,8 @@ class Vectors:
         centre[: self.numeric], scale[: self.numeric], scale[self.numeric :] = *self.units.T, 1.0
         return Standard(centre, scale.where((scale < _NO_SCALE) & self.held, 0.0))
 
-    def _towards(self, standard: Standard) -> tuple[Tensor, Tensor]:
+    def towards(self, standard: Standard) -> tuple[Tensor, Tensor]:
+        """What stretches and then shifts each known input onto that scale."""
         own = self._own()
         shift = (own.centre - standard.centre) / standard.scale * (own.scale > 0)
         return (own.scale / standard.scale).float(), shift.float()

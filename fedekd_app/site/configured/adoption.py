@@ -8,7 +8,8 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.errors import SettingsError
 from fedekd_app.inference.published_proxy import is_agreed_linear
-from fedekd_app.methods.consensus import totals_for
+from fedekd_app.methods.consensus import ConsensusMethod
+from fedekd_app.methods.registry import method_for
 from fedekd_app.site.configured.configured_site import ConfiguredSite
 from fedekd_app.site.fold_packs import pack, unpack
 from fedekd_app.site.outcome import Outcome
@@ -24,7 +25,7 @@ def settings_to_adopt(stored: dict[str, object], proxy: Tensors, name: str, site
     kept = before.model_dump(exclude={"data", "sites", "federation", "privacy", "stress", "earlier"})
     own: dict[str, object] = {
         "sites": {name: site.model_dump()},
-        "plus": {"consensus": is_agreed_linear(proxy)},
+        "plus": {"consensus": is_agreed_linear(proxy), "solver": "newton" if "knots" in proxy else "admm"},
         "model": {"private": before.model.private[0], "code-dir": site.code_dir, "encoder-weights": None},
     }
     if not is_agreed_linear(proxy):  # a network's pupil can be misled, and this one has not seen the site
@@ -39,7 +40,8 @@ def adopt(site: ConfiguredSite, proxy: Tensors, publish: Callable[[Outcome], Non
     encoder = site.encoder and site.encoder.card
     initial = first_broadcast(settings, encoder.width if encoder else 0, pretrained=True)
     initial = unpack(initial, settings.cross_validation)[-1]
-    broadcast = totals_for(settings.task, proxy) if is_agreed_linear(proxy) else proxy
+    method = method_for(settings)
+    broadcast = method.as_broadcast(proxy) if isinstance(method, ConsensusMethod) else proxy
     if {key: value.shape for key, value in broadcast.items()} != {key: value.shape for key, value in initial.items()}:
         raise SettingsError("proxy.safetensors does not fit the task and the proxy of the settings.json beside it")
     site.join(0, initial, encoder.fingerprint if encoder else "")
