@@ -63,9 +63,9 @@ def publish_configured(site: "ConfiguredSite", outcome: Outcome) -> None:
         architectures, data.scaling, settings.source or site.own, data.reader_version, site.encoder, ranges, data.unused
     )
     export.export(site.home / "model", site.name, settings, outcome.predictor, origin)
-    _publish(
-        site.home, settings.task, site.goal, outcome, record.record_of(site.name, settings, outcome, len(train), test)
-    )
+    about = record.record_of(site.name, settings, outcome, len(train), test)
+    about["column_curves"] = record.column_curves(settings.task, data, outcome.predictor)
+    _publish(site.home, settings.task, site.goal, outcome, about)
 
 
 def _publish(home: Path, task: Task, goal: Goal | None, outcome: Outcome, about: Mapping[str, Any]) -> None:

@@ -7,16 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import load_file
 
-from fedekd_app.tasks.interface import Task
-
 #: By column: some of its values, and then each output's height at them.
 Curves = Mapping[str, Sequence[Sequence[float]]]
 _WIDTH, _HEIGHT, _MOST_LINES = 100, 50, 4
 
 BODY = """
 {% if column_curves %}<h2>What each number does</h2>
-<p class="note">How {{ column_curves.whose }} output moves as one number goes from low to high, with the other columns held
-still. All panels share one scale, whose height is {{ "%.2g" % column_curves.height }} {{ column_curves.unit }}. A straight
+<p class="note">How {{ column_curves.whose }} output moves as one number goes from low to high, with the other
+columns held still. All panels share one scale,
+whose height is {{ "%.2g" % column_curves.height }} {{ column_curves.unit }}. A straight
 line means that the data did not ask for a curve. These are associations, and not causes.</p>
 <div class="cases">{% for panel in column_curves.panels %}<div><b>{{ panel.column }}</b>
 <svg viewBox="-2 -2 104 54" role="img" aria-label="{{ panel.column }}" fill="none" stroke="currentColor">
@@ -40,7 +39,7 @@ class Panels(NamedTuple):
     panels: list[Panel]
 
 
-def of_proxy(path: Path, task: Task) -> Curves:
+def of_proxy(path: Path, numbers: Sequence[str]) -> Curves:
     """Nothing, for a proxy that has no knots."""
     proxy = load_file(path) if path.exists() else {}
     return {
@@ -48,7 +47,7 @@ def of_proxy(path: Path, task: Task) -> Curves:
             proxy["centre"][place] + proxy["scale"][place] * knots,
             *(proxy["1.weight"][:, place, None] * knots + proxy["curves"][:, place]),
         ]
-        for place, (column, knots) in enumerate(zip(task.numeric, proxy.get("knots", ()), strict=False))
+        for place, (column, knots) in enumerate(zip(numbers, proxy.get("knots", ()), strict=False))
     }
 
 

@@ -12,6 +12,7 @@ from fedekd_app.evaluation.intervals import HARMED, HELPED, UNCLEAR
 from fedekd_app.evaluation.results import SiteResult, Summary
 from fedekd_app.reporting.display import NEGLIGIBLE, Display, answer, describe_predictor, headline, word
 from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.reporting.pages import column_curves
 from fedekd_app.reporting.pages.figures import Chart, Charts, Line
 from fedekd_app.reporting.pages.page import MOST_CLASSES_SHOWN, write_page
 from fedekd_app.reporting.run_result import Json, describe_privacy, typed, withheld
@@ -37,6 +38,8 @@ The plain twin is one private model trained on the site's labels, with no method
 {% if summary.pooled_score is not none %}Over all test samples together, rather than by site, {{ show.label }} is
 {{ show.score(summary.pooled_score) }}.{% endif %}</p>
 {{ parts.table(models, "wraps") }}{% endif %}
+"""
+_REST = """
 {% if curves %}<h2>Learning</h2>
 <p class="note">Each site's model on its validation samples, before any blend. Few samples make noisy lines.</p>
 {{ parts.gallery(curves) }}{% endif %}
@@ -63,9 +66,10 @@ def write_run_report(path: Path) -> None:
     about = [config["method"], config["data"]["name"] or "the sites' own data", f"{config['rounds']} rounds"]
     recorded = flatten(config | {"versions": result["versions"]})
     few_classes = len(config["task"]["classes"]) <= MOST_CLASSES_SHOWN
+    curves = column_curves.of_proxy(RunFolder(path).proxy, config["task"]["numeric"])
     write_page(
         path / "report.html",
-        _BODY,
+        _BODY + column_curves.BODY + _REST,
         title=" · ".join([*about, f"seed {config['seed']}"]),
         headline=_headline(sites, summary) if result["status"] == "completed" else "This run did not finish",
         by_site=_by_site(sites, summary) if summary.verdict and len(sites) > 1 else "",
@@ -79,6 +83,7 @@ def write_run_report(path: Path) -> None:
         misbehaving=[name for name, site in sites.items() if not site.honest],
         kind=(kind := kind_named(config["task"]["kind"])),
         models=_models(show, kind.metrics, sites),
+        column_curves=column_curves.panels(curves, config["task"]["classes"], "the proxy's", exclusive=kind.exclusive),
         curves=_curves(charts, show, result),
         mix=[(name, site.class_counts) for name, site in sites.items() if site.class_counts and few_classes],
         costs=_costs(charts, result["rounds"]) if result["rounds"] else [],

@@ -13,7 +13,7 @@ from fedekd_app.reporting.display import (
     headline,
     with_interval,
 )
-from fedekd_app.reporting.pages import clinical_section
+from fedekd_app.reporting.pages import clinical_section, column_curves
 from fedekd_app.reporting.pages.figures import Charts
 from fedekd_app.reporting.pages.page import write_page
 from fedekd_app.reporting.run_result import Json
@@ -60,13 +60,16 @@ def write_site_report(home: Path) -> None:
     rounds = {entry["round"]: [entry.get("val-score"), entry.get("val-local-score")] for entry in record["history"]}
     write_page(
         home / "report.html",
-        _TOP + clinical_section.BODY + _REST,
+        _TOP + clinical_section.BODY + column_curves.BODY + _REST,
         title=f"{record['site']} · {record['method']}",
         headline=headline(answer(site), record["site"]),
         alerts=list(clinical_section.groups_left_behind(record, site.verdict)),
         record=record,
         site=site,
         show=show,
+        column_curves=column_curves.panels(
+            record.get("column_curves", {}), record["classes"], "the final model's", exclusive="confusion" in record
+        ),
         previous="since_previous" in record and _against_previous(record, show),
         predictor=describe_predictor(site),
         learning=charts.learning("learning", "This site's model, before any blend", show, rounds, max(rounds)),

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedekd_app import __version__
 from fedekd_app.config.plan import Plan
-from fedekd_app.data.site_data import Split
+from fedekd_app.data.scaling import target_scale
+from fedekd_app.data.site_data import SiteData, Split
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.site.outcome import Outcome
@@ -23,6 +25,7 @@ from fedekd_app.tasks.interface import Task
 
 VERDICT, OUTPUTS = "verdict.json", "state/outputs.safetensors"
 _DISAGREEMENTS = 12
+_QUANTILES, _ROWS_A_POINT = torch.linspace(0.05, 0.95, 11), 20
 _THUMBNAIL = (128, 128)
 
 
@@ -51,6 +54,23 @@ def record_of(name: str, plan: Plan, outcome: Outcome, trained: int, test: Split
         "history": outcome.history,
         "disagreements": _disagreements(plan.task, test, outcome.test.outputs) if test else [],
     }
+
+
+def column_curves(task: Task, data: SiteData, predictor: nn.Module) -> dict[str, list[list[float]]]:
+    """The mean outputs over some training rows, with each number set in turn to its quantiles."""
+    curves, numbers = {}, len(task.numeric)
+    inputs = torch.tensor(data.splits["train"].array) if numbers else torch.zeros(0)
+    device = next(predictor.parameters(), torch.zeros(0)).device
+    for place, name in enumerate(task.numeric):
+        if name not in data.unused and len(known := inputs[inputs[:, numbers + place] == 0, place]):
+            values, rows = known.quantile(_QUANTILES), inputs[:_ROWS_A_POINT].repeat(len(_QUANTILES), 1, 1)
+            rows[..., place], rows[..., numbers + place] = values[:, None], 0
+            with torch.no_grad():
+                outputs = predictor.eval()(rows.flatten(0, 1).to(device)).unflatten(0, rows.shape[:2]).mean(1)
+            centre, scale = data.scaling[name]
+            heights = outputs.T * target_scale(task, data.scaling)[1]
+            curves[name] = [(centre + scale * values.double()).tolist(), *heights.tolist()]
+    return curves
 
 
 def write_samples(path: Path, task: Task, test: Scored, calls: np.ndarray) -> None:
