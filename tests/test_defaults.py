@@ -30,6 +30,7 @@ def defaults_of(settings):
     """With the keys that the method decides."""
     decided = {"blend": False, "linear": False, "fine-tune-epochs": 0, "fine-tune-lr": FINE_TUNE_LR, "fall-back": False}
     decided |= method_for(settings).personalization().model_dump(exclude_none=True)
+    decided["boosting"] = settings.personalize.boosting
     dumped = settings.model_dump(mode="json", exclude_none=True) | {"personalize": decided}
     return dict(flatten(dumped)) | BASELINE_DEFAULTS | {"baseline.lr": settings.train.lr}
 

@@ -48,7 +48,8 @@ def with_benchmark(given: Tree) -> Tree:
         return given
     consensus = _table(given, "plus").get("consensus", given.get("method", catalogue.BEST_METHOD) == "fedekd-plus")
     linear = _CONSENSUS if consensus is True else _LINEAR if _table(given, "privacy").get("epsilon") else {}
-    return merge(_VECTORS, linear, _encoder_version(given, 3), given)
+    boosting = {"personalize": {"boosting": True}} if table and consensus is True else {}
+    return merge(_VECTORS, linear, boosting, _encoder_version(given, 3), given)
 
 
 def _encoder_version(given: Tree, version: int) -> Tree:
@@ -70,7 +71,8 @@ def with_method(given: Tree) -> Tree:
 
 def migrated(stored: Tree) -> Tree:
     """Stored settings, with each key that their release lacked set to what that release did."""
-    return merge({"plus": {"consensus": False}, "privacy": {"secure-sum": False}}, _encoder_version(stored, 1), stored)
+    then = {"plus": {"consensus": False}, "privacy": {"secure-sum": False}, "personalize": {"boosting": False}}
+    return merge(then, _encoder_version(stored, 1), stored)
 
 
 def inherited(stored: Tree) -> Tree:
@@ -85,4 +87,5 @@ def inherited(stored: Tree) -> Tree:
 def as_begun(stored: Tree) -> Tree:
     """The defaults of a run that is resumed: every setting whose default is not the same in all releases."""
     flips = {table: {"flip": stored[table]["flip"]} for table in ("train", "proxy")}
-    return inherited(stored) | flips | {"privacy": {"secure-sum": stored["privacy"]["secure-sum"]}}
+    boosting = {"personalize": {"boosting": stored["personalize"]["boosting"]}}
+    return inherited(stored) | flips | boosting | {"privacy": {"secure-sum": stored["privacy"]["secure-sum"]}}

@@ -100,7 +100,8 @@ class Plan(Section):
             raise ValueError("patience: under privacy.epsilon no validation score leaves a site")
         if self.personalize.fall_back and not self.twin:
             raise ValueError("personalize.fall-back: twin = false leaves no alone arm to fall back on")
-        for key, asked in (("plus.consensus", self.plus.consensus), ("personalize.linear", self.personalize.linear)):
+        members = {"personalize.linear": self.personalize.linear, "personalize.boosting": self.personalize.boosting}
+        for key, asked in {"plus.consensus": self.plus.consensus, **members}.items():
             if asked and not self.has_vectors:
                 raise ValueError(f"{key}: it needs a table, or model.encoder, under `fedekd run`")
         return self
@@ -137,7 +138,7 @@ class Plan(Section):
         """The settings that decide the result, by dotted key."""
         flat = flatten(self.model_dump(mode="json"))
         unset = [*flatten(Privacy().model_dump(), "privacy."), ("privacy.secure-sum", False)]
-        unset.append(("model.encoder-version", 1))  # release 0.2 had no such key
+        unset += [("model.encoder-version", 1), ("personalize.boosting", False)]  # release 0.2 had no such keys
         decisive = {key: value for key, value in flat if not key.startswith(_OPERATIONAL) and (key, value) not in unset}
         columns = {"task.categorical": list(self.task.categorical), "task.scale": sorted(self.task.scale)}
         return without_implied(decisive | columns)

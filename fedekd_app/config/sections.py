@@ -191,6 +191,7 @@ class Personalize(Section):
 
     blend: bool | None = None
     linear: bool | None = None
+    boosting: bool = False
     fine_tune_epochs: Annotated[Whole, Field(ge=0)] | None = None
     fine_tune_lr: Positive | None = None
     fall_back: bool | None = None

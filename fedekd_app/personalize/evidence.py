@@ -51,10 +51,11 @@ class Scorer:
         return bool((sizes[adjustment != 0] < _RARE).any())
 
     def evidence(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """A log-likelihood."""
+        """A log-likelihood for each of several models, from their outputs: models × samples × outputs."""
         if not self.by_loss:
-            return self.by_metric(outputs, targets)
-        return self.task.evidence(self.task.loss(outputs, targets).sum(), len(targets))
+            return torch.stack([self.by_metric(own, targets) for own in outputs])
+        losses = torch.vmap(lambda own: self.task.loss(own, targets).sum())(outputs)
+        return self.task.evidence(losses, len(targets))
 
     def by_metric(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Where the metric implies no likelihood, it is the score times the number of samples."""

@@ -16,8 +16,9 @@ from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.operating_point import ADJUSTED_METRICS
 from fedekd_app.methods.interface import Candidates, SiteRound, no_vectors
 from fedekd_app.models.wrappers import Blend, Member
+from fedekd_app.personalize.boosting import boost
 from fedekd_app.personalize.evidence import Calibration, Scorer
-from fedekd_app.personalize.stacking import blend_weights, fit_temperature, fit_tilt
+from fedekd_app.personalize.stacking import blend_weights, cross_validated_teams, fit_temperature, fit_tilt
 from fedekd_app.seeds import derive
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.linear import LinearFits
@@ -80,12 +81,14 @@ class Personalizer:
             members["twin"] = Member(twin)
         if blends and self.settings.linear:
             members["linear"] = self._linear
+        if blends and self.settings.boosting:
+            members |= self._boosted(members.get("proxy"))
         if not (choices := given):
             choices = Choices(epochs, self._weights(members), Calibration())
             choices = replace(choices, calibration=Calibration(self._temperature(self._as_chosen(members, choices))))
             tilt = self._tilt(self._as_chosen(members, choices))
             choices = replace(choices, calibration=choices.calibration._replace(tilt=tilt))
-        return Personalized(self._as_chosen(members, choices), choices)
+        return Personalized(_unstacked(self._as_chosen(members, choices)), choices)
 
     def _as_chosen(self, members: Mapping[str, Member], choices: Choices) -> dict[str, Member]:
         temperature, tilt = choices.calibration
@@ -98,7 +101,8 @@ class Personalizer:
 
     def prefers(self, first: Personalized, second: Personalized) -> bool:
         outputs, targets = self._validated([first.members, second.members])
-        return bool(self.scorer.marginal(outputs[:, 0], targets) > self.scorer.marginal(outputs[:, 1], targets))
+        evidence = self.scorer.marginal(outputs.transpose(0, 1), targets)
+        return bool(evidence[0] > evidence[1])
 
     def _weights(self, members: Mapping[str, Member]) -> dict[str, float]:
         if any(member.held_out is not None for member in members.values()):
@@ -109,11 +113,12 @@ class Personalizer:
         return dict(zip(members, blend_weights(self.scorer, list(members), outputs, targets), strict=True))
 
     def _weights_by_folds(self, members: Mapping[str, Member]) -> dict[str, float]:
-        """The linear members are weighed on every row, and then as one against the networks, on validation rows."""
+        """Cross-validated members are weighed on every row, then as one against the networks, on validation rows."""
         scorer, targets = replace(self.scorer, tempers=False), self.site.vectors().targets
         held_out = {role: member.held_out for role, member in members.items() if member.held_out is not None}
-        outputs = torch.stack(list(held_out.values()), 1)
-        shares = dict(zip(held_out, blend_weights(scorer, list(held_out), outputs, targets), strict=True))
+        roles, outputs = list(held_out), torch.stack(list(held_out.values()), 1)
+        weights = blend_weights(scorer, roles, outputs, targets, cross_validated_teams(roles, len(targets)))
+        shares = dict(zip(roles, weights, strict=True))
         teams = {role: {role: replace(one, weight=1.0)} for role, one in members.items() if role not in shares}
         teams["linear"] = {role: replace(members[role], weight=share) for role, share in shares.items()}
         whole = dict(zip(teams, blend_weights(scorer, list(teams), *self._validated([*teams.values()])), strict=True))
@@ -139,7 +144,7 @@ class Personalizer:
         return fit_tilt(scorer, *self._held_out(members))
 
     def _held_out(self, members: Mapping[str, Member]) -> tuple[Tensor, Tensor]:
-        """The linear members' outputs on every row, where they carry the predictor, or else the validation rows'."""
+        """Cross-validated outputs on every row, where they carry the predictor, or else the validation rows'."""
         linear = [(one.weight, one.held_out) for one in members.values() if one.held_out is not None]
         if (total := sum(weight for weight, _ in linear)) > 0.5:
             outputs = torch.stack([weight / total * held_out for weight, held_out in linear]).sum(0)
@@ -158,6 +163,18 @@ class Personalizer:
         tuned = LinearFits(vectors, Standard.of(vectors.moments()), self.site.task, outputs).tuned_alone()
         model.load_state_dict(tuned.state_dict)
         return Member(model, held_out=tuned.held_out)
+
+    def _boosted(self, proxy: Member | None) -> dict[str, Member]:
+        """The site's own trees, and trees for what a cross-validated proxy has missed."""
+        if proxy is None or proxy.held_out is None:
+            return {"boosting": self._boosting}
+        trees, held_out = boost(self.site.vectors(), self.site.task, proxy.held_out)
+        return {"boosting": self._boosting, "boosted": Member(trees, held_out=held_out)}
+
+    @cached_property
+    def _boosting(self) -> Member:
+        trees, held_out = boost(self.site.vectors(), self.site.task)
+        return Member(trees, held_out=held_out)
 
     def _outputs(self, members: Mapping[str, Member]) -> int:
         model = next(iter(members.values())).model
@@ -179,7 +196,7 @@ class Personalizer:
             outputs, targets = outputs_on(site.validation, learner.frozen())
             if self.scorer.by_loss:
                 return -float(site.label_loss(outputs, targets))
-            return float(self.scorer.marginal(outputs.cpu(), targets.cpu()))
+            return float(self.scorer.marginal(outputs.cpu()[None], targets.cpu()))
 
         highest, best = merit(0), (member, 0)
         for epoch in range(given or most):
@@ -187,6 +204,18 @@ class Personalizer:
             if (value := merit(epoch + 1)) > highest:
                 highest, best = value, (replace(member, model=copy.deepcopy(tuned.model)), epoch + 1)
         return best
+
+
+def _unstacked(members: dict[str, Member]) -> dict[str, Member]:
+    """The member "boosted" is weighed as the proxy and its trees, but holds only the trees: the proxy does the rest."""
+    if not (boosted := members.get("boosted")):
+        return members
+    proxy = members["proxy"]
+    assert proxy.held_out is not None and boosted.held_out is not None
+    return members | {
+        "proxy": replace(proxy, weight=proxy.weight + boosted.weight),
+        "boosted": replace(boosted, held_out=boosted.held_out - proxy.held_out),
+    }
 
 
 def unseen_outputs(

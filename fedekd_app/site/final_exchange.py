@@ -121,8 +121,9 @@ def _test(fold: Fold, teams: Mapping[str, Members]) -> tuple[Outputs, Labels] | 
     models = {key: Blend({"only": replace(member, weight=1.0)}) for key, member in distinct.items() if key not in found}
     results, labels = fold.evaluate("test", list(models.values()), fold.private.engine.exact())
     found |= dict(zip(models, results, strict=True))
+    centre = fold.data.units[0]  # which each member's outputs hold, though weights need not add up to 1
     outputs = {
-        name: np.sum([member.weight * found[_identity(member)] for member in members.values()], axis=0)
+        name: centre + np.sum([one.weight * (found[_identity(one)] - centre) for one in members.values()], axis=0)
         for name, members in wanted.items()
     }
     if twin:
