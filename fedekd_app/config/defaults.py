@@ -13,6 +13,7 @@ _PROXY: Tree = {"proxy": {"lr": 1e-3, "schedule": "constant"}}
 _VECTORS: Tree = {"model": {"private": "mlp", "proxy": "mlp-small"}, "train": {"lr": 1e-3}}
 _LINEAR: Tree = {"model": {"proxy": "linear"}}
 _CONSENSUS: Tree = {**_LINEAR, "plus": {"consensus": True}}
+_LARGEST_HESSIANS = 4_000_000
 _NOISED: Tree = {"rounds": 30, "train": {"epochs": 1}}  # a round is then only one step of the proxy
 
 
@@ -49,7 +50,27 @@ def with_benchmark(given: Tree) -> Tree:
     consensus = _table(given, "plus").get("consensus", given.get("method", catalogue.BEST_METHOD) == "fedekd-plus")
     linear = _CONSENSUS if consensus is True else _LINEAR if _table(given, "privacy").get("epsilon") else {}
     boosting = {"personalize": {"boosting": True}} if table and consensus is True else {}
-    return merge(_VECTORS, linear, boosting, _encoder_version(given, 3), given)
+    return merge(
+        _VECTORS,
+        linear,
+        _newton(given) if table and consensus is True else {},
+        boosting,
+        _encoder_version(given, 3),
+        given,
+    )
+
+
+def _newton(given: Tree) -> Tree:
+    """Newton's method needs few rounds, unless the table is too wide to send its Hessians."""
+    try:
+        task = catalogue.task_of(given["task"])
+    except ValueError:  # validation names the fault
+        return {}
+    fits = task.outputs * (task.input_shape[0] + 5 * min(len(task.numeric), 100)) ** 2 <= _LARGEST_HESSIANS
+    if _table(given, "plus").get("solver", "newton" if fits else "admm") != "newton":
+        return {}
+    rounds = {} if _table(given, "privacy").get("epsilon") else {"rounds": 8}
+    return {"plus": {"solver": "newton"}, "train": {"batches": 16}, **rounds}
 
 
 def _encoder_version(given: Tree, version: int) -> Tree:
@@ -71,7 +92,11 @@ def with_method(given: Tree) -> Tree:
 
 def migrated(stored: Tree) -> Tree:
     """Stored settings, with each key that their release lacked set to what that release did."""
-    then = {"plus": {"consensus": False}, "privacy": {"secure-sum": False}, "personalize": {"boosting": False}}
+    then = {
+        "plus": {"consensus": False, "solver": "admm"},
+        "privacy": {"secure-sum": False},
+        "personalize": {"boosting": False},
+    }
     return merge(then, _encoder_version(stored, 1), stored)
 
 
@@ -79,7 +104,7 @@ def inherited(stored: Tree) -> Tree:
     """The defaults of a run that goes on from these settings: its models rest on them, whatever is usual today."""
     return {
         "method": stored["method"],
-        "plus": {"consensus": stored["plus"]["consensus"]},
+        "plus": {key: stored["plus"][key] for key in ("consensus", "solver")},
         "model": {key: value for key, value in stored["model"].items() if key in ("proxy", "encoder-version")},
     }
 
@@ -88,4 +113,11 @@ def as_begun(stored: Tree) -> Tree:
     """The defaults of a run that is resumed: every setting whose default is not the same in all releases."""
     flips = {table: {"flip": stored[table]["flip"]} for table in ("train", "proxy")}
     boosting = {"personalize": {"boosting": stored["personalize"]["boosting"]}}
-    return inherited(stored) | flips | boosting | {"privacy": {"secure-sum": stored["privacy"]["secure-sum"]}}
+    flips["train"]["batches"] = stored["train"].get("batches")
+    return (
+        inherited(stored)
+        | {"rounds": stored["rounds"]}
+        | flips
+        | boosting
+        | {"privacy": {"secure-sum": stored["privacy"]["secure-sum"]}}
+    )

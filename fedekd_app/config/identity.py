@@ -14,6 +14,8 @@ _SET_OR_ABSENT = (
     "goal.",
     "earlier.",
     "patience",
+    "plus.solver",
+    "train.batches",
     "baseline.proto-",
     "baseline.kd-",
     "stress.noisy-",

@@ -104,6 +104,8 @@ class Plan(Section):
         for key, asked in {"plus.consensus": self.plus.consensus, **members}.items():
             if asked and not self.has_vectors:
                 raise ValueError(f"{key}: it needs a table, or model.encoder, under `fedekd run`")
+        if self.plus.solver == "newton" and not (self.plus.consensus and self.task.columns):
+            raise ValueError('plus.solver: "newton" is for a table, with plus.consensus = true')
         return self
 
     @property
@@ -138,7 +140,11 @@ class Plan(Section):
         """The settings that decide the result, by dotted key."""
         flat = flatten(self.model_dump(mode="json"))
         unset = [*flatten(Privacy().model_dump(), "privacy."), ("privacy.secure-sum", False)]
-        unset += [("model.encoder-version", 1), ("personalize.boosting", False)]  # release 0.2 had no such keys
+        unset += [
+            ("plus.solver", "admm"),
+            ("model.encoder-version", 1),
+            ("personalize.boosting", False),
+        ]  # release 0.2 had no such keys
         decisive = {key: value for key, value in flat if not key.startswith(_OPERATIONAL) and (key, value) not in unset}
         columns = {"task.categorical": list(self.task.categorical), "task.scale": sorted(self.task.scale)}
         return without_implied(decisive | columns)

@@ -138,6 +138,8 @@ class Training(Section):
 
     epochs: Count = 2
     batch_size: Count = 16
+    #: A site with more batches than this in an epoch makes them larger.
+    batches: Annotated[Count | None, IF_SET] = None
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     lr: Positive = 3e-3
     momentum: Momentum = 0.9
@@ -160,6 +162,7 @@ class Plus(Section):
     """What fedekd-plus adds. These defaults are all off, which is the paper's method."""
 
     consensus: bool = False
+    solver: Literal["newton", "admm"] = "admm"
     prior: bool = False
     label_weight: Share = 0.0
     equal_steps: bool = False

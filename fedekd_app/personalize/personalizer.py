@@ -20,6 +20,7 @@ from fedekd_app.personalize.boosting import boost
 from fedekd_app.personalize.evidence import Calibration, Scorer
 from fedekd_app.personalize.stacking import blend_weights, cross_validated_teams, fit_temperature, fit_tilt
 from fedekd_app.seeds import derive
+from fedekd_app.training.additive_fits import AdditiveFits
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.linear import LinearFits
 from fedekd_app.training.loop import Learner, LocalEpochs
@@ -62,6 +63,8 @@ class Personalizer:
     new_linear: Callable[[], nn.Module] = no_vectors
     #: False where a goal sets the threshold, and on a benchmark, whose rare classes are made by its partition.
     finds_rare_classes: bool = True
+    #: Whether the site's own linear model has a curve for each number.
+    curves: bool = False
 
     @property
     def needs_validation(self) -> bool:
@@ -158,6 +161,8 @@ class Personalizer:
     @cached_property
     def _linear(self) -> Member:
         """The site's own tuned linear model, which both arms share."""
+        if self.curves:
+            return AdditiveFits.alone(self.site.vectors(), self.site.task)
         vectors, model = self.site.vectors(), self.new_linear()
         outputs = len(model.state_dict()["1.bias"])
         tuned = LinearFits(vectors, Standard.of(vectors.moments()), self.site.task, outputs).tuned_alone()

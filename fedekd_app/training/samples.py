@@ -68,24 +68,28 @@ class ArraySamples:
         return len(self.rows)
 
     def steps(self, training: Training, size: float | None = None) -> int:
-        return math.ceil((size or len(self)) / training.batch_size)
+        return math.ceil((size or len(self)) / self._batch_size(training))
 
     def epochs(self, training: Training, seeds: Iterable[int], teacher: Teacher | None) -> Iterator[Batch]:
         augmented = self.array.ndim == 4 and (training.flip or training.shift * max(self.array.shape[1:3]) >= 1)
         precomputed = outputs_on(self, teacher)[0] if teacher and not augmented else None
+        size = self._batch_size(training)
         for seed in seeds:
             generator = torch.Generator().manual_seed(seed)
-            for chunk in torch.randperm(len(self), generator=generator).split(self._chunk(training.batch_size)):
+            for chunk in torch.randperm(len(self), generator=generator).split(self._chunk(size)):
                 stored, targets = self._read(chunk)
                 stored = augment(stored, training.shift, training.flip, generator) if augmented else stored
                 inputs = self._inputs(chunk, stored)
                 taught = teacher_outputs(teacher, inputs, self.device) if precomputed is None else precomputed[chunk]
-                yield from map(Batch, *(part.split(training.batch_size) for part in (inputs, targets, taught)))
+                yield from map(Batch, *(part.split(size) for part in (inputs, targets, taught)))
 
     def in_order(self) -> Iterator[tuple[Tensor, Tensor]]:
         for chunk in torch.arange(len(self)).split(self._chunk(1)):
             stored, targets = self._read(chunk)
             yield self._inputs(chunk, stored), targets
+
+    def _batch_size(self, training: Training) -> int:
+        return max(training.batch_size, math.ceil(len(self) / training.batches) if training.batches else 0)
 
     def _inputs(self, chunk: Tensor, stored: Tensor) -> Tensor:
         if self.features is None:
