@@ -43,7 +43,7 @@ def features(rows, seed, task, width=6):
 def federate(sites, task, rounds, absent=lambda round, site: False):
     """The totals after the method's own steps. The server is handed nothing but their sum."""
     outputs, width = 1 if task is REGRESSION else 2, sites[0].inputs.shape[1]
-    kind = {"task.kind": task.kind, "task.classes": [] if task is REGRESSION else ["no", "yes"]}
+    kind = {"task.kind": task.kind, "task.classes": [] if task is REGRESSION else ["no", "yes"], "plus.solver": "admm"}
     method = method_for(load_settings(None, expand(TABLE | kind | {"gate.lambda-kd": 0})))
     _, state, site = begin({"task.kind": task.kind}, [[0.0] * outputs], [0])
     site = replace(site, new_linear=lambda: ZOO["linear"]((width,), outputs))

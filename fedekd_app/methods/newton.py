@@ -57,6 +57,8 @@ class NewtonMethod(ConsensusMethod):
         return state, change if self.config.plus.share else {}
 
     def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
+        if not self.config.plus.share:
+            return state, payloads.sent
         totals = added(state or zeros(self._statistics), payloads.updates)
         return totals, self._agreed(totals)
 
