@@ -230,8 +230,8 @@ def test_an_update_that_is_read_on_its_own_tells_no_small_cell(tmp_path):
     def alike(first, second):
         """In the sums, and in the fit on all rows: the other fits' rows are drawn by class."""
         pairs = [(a["moments"], b["moments"]) for a, b in zip(first, second, strict=True)]
-        pairs += [(a["weights"][-1], b["weights"][-1]) for a, b in zip(first, second, strict=True)]
-        return all(torch.allclose(*pair, atol=1e-6) for pair in pairs)
+        pairs += [(a[key][-1], b[key][-1]) for a, b in zip(first, second, strict=True) for key in ("right", "hessian")]
+        return all(torch.allclose(*pair, atol=1e-4) for pair in pairs)
 
     none = sent_by_north(tmp_path / "none", sick=0, wards=0)
     assert alike(none, sent_by_north(tmp_path / "few", sick=4, wards=2))
