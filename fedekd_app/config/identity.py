@@ -11,6 +11,7 @@ from fedekd_app.config import catalogue
 DICTIONARY = ("task.range.", "task.units.")
 _SET_OR_ABSENT = (
     "analyses",
+    "validation",
     "goal.",
     "earlier.",
     "patience",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import cycle
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -48,6 +48,8 @@ class Settings(Plan):
     earlier: Annotated[Earlier | None, IF_SET] = None
     #: What is summed for the paper, beside the method's updates. Unset, the run decides: see `with_usual_analyses`.
     analyses: Annotated[Names | None, IF_SET] = None
+    #: Judge the shared model at each site in turn, as it would be had that site not joined.
+    validation: Annotated[Literal["leave-one-site-out"] | None, IF_SET] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -111,6 +113,12 @@ class Settings(Plan):
         refuse_repeats(self.sites, "sites")
         if self.analyses and not self.task.columns:
             raise ValueError("analyses: they need a table, and the task has images")
+        if self.validation and not self.task.columns:
+            raise ValueError("validation: it needs a table, and the task has images")
+        if self.validation and 0 < len(self.site_names) < FEWEST_IN_A_SUM:
+            raise ValueError(f"validation: leaving one site out needs at least {FEWEST_IN_A_SUM} sites")
+        if self.validation and self.analyses is not None and "shared-model" not in self.analyses:
+            raise ValueError('validation: it judges the shared model, so add "shared-model" to analyses')
         if {"table1", "table1-by-site"} <= set(self.analyses or ()):
             raise ValueError("analyses: table1-by-site takes the place of table1, so name only one")
         suggested = zip(self.site_names, cycle(self.model.private))
@@ -249,10 +257,12 @@ class Settings(Plan):
 
     def with_analyses(self, names: Iterable[str]) -> "Settings":
         """Unless the settings name their own."""
-        return self.model_copy(update={"analyses": tuple(names)}) if self.analyses is None else self
+        analyses = tuple(dict.fromkeys([*names, *["shared-model"] * bool(self.validation)]))
+        return self.model_copy(update={"analyses": analyses}) if self.analyses is None else self
 
     def with_usual_analyses(self, *, by_site: bool) -> "Settings":
-        return self.with_analyses(("flow", "table1-by-site" if by_site else "table1") if self.task.columns else ())
+        usual = "flow", "table1-by-site" if by_site else "table1", "effects", "shared-model"
+        return self.with_analyses(usual if self.task.columns else ())
 
     def across_machines(self) -> "Settings":
         """There the sum of three sites or more is secure, unless the settings say that it is not."""

@@ -23,28 +23,54 @@ def _step(times: np.ndarray, values: np.ndarray, first: float, at: Sequence[floa
     return np.append(first, values)[np.searchsorted(times, at, "right")]
 
 
+class _RiskSets:
+    """One stratum's rows in the order of time, and one term for each event, by Efron's rule for ties."""
+
+    def __init__(self, design: np.ndarray, targets: np.ndarray, coefficients: np.ndarray) -> None:
+        self.order = order = np.argsort(targets[:, 0], kind="stable")
+        # Neither shift changes the result, and both keep its digits.
+        self.design, self.happened = (design - design.mean(0, np.float64))[order], targets[order, 1] > 0
+        self.risk = (risk := self.design @ coefficients) - risk.max()
+        _, starts, self._level = np.unique(targets[order, 0], return_index=True, return_inverse=True)
+        hazards = np.exp(self.risk)[:, None] * np.column_stack([np.ones(len(design)), self.design])
+        at_risk, tied = _from_here_on(hazards)[starts], np.add.reduceat(hazards * self.happened[:, None], starts)
+
+        # The k-th of d tied events finds k/d of them already gone.
+        self.when = when = self._level[self.happened]
+        self._gone = (np.arange(len(when)) - np.searchsorted(when, when)) / np.bincount(when)[when]
+        sums = at_risk[when] - self._gone[:, None] * tied[when]
+        self.totals = np.maximum(sums[:, 0], np.finfo(float).tiny * len(design))
+        self.means = sums[:, 1:] / self.totals[:, None]
+
+    def by_time(self, terms: np.ndarray) -> np.ndarray:
+        sums = np.zeros((self._level[-1] + 1, terms.shape[1]))
+        np.add.at(sums, self.when, terms)
+        return sums
+
+    def exposure(self, terms: np.ndarray) -> np.ndarray:
+        """For each row, the sum of the events' terms, each times the row's share of that event's risk set."""
+        passed, spared = (self.by_time(terms * (part / self.totals)[:, None]) for part in (1, self._gone))
+        shares = passed.cumsum(0)[self._level] - self.happened[:, None] * spared[self._level]
+        return np.asarray(np.exp(self.risk)[:, None] * shares)
+
+
 def partial_likelihood(design: np.ndarray, targets: np.ndarray, coefficients: np.ndarray) -> Likelihood:
     """Cox's log partial likelihood of one stratum, with Efron's rule for ties."""
     if not targets[:, 1].any():
         return Likelihood(0.0, np.zeros(len(coefficients)), np.zeros((len(coefficients),) * 2))
-    order = np.argsort(targets[:, 0], kind="stable")
-    # Neither shift changes the result, and both keep its digits.
-    design, happened = (design - design.mean(0, np.float64))[order], targets[order, 1] > 0
-    risk = (risk := design @ coefficients) - risk.max()
-    _, starts, level = np.unique(targets[order, 0], return_index=True, return_inverse=True)
-    hazards = np.exp(risk)[:, None] * np.column_stack([np.ones(len(design)), design])
-    at_risk, tied = _from_here_on(hazards)[starts], np.add.reduceat(hazards * happened[:, None], starts)
+    sets = _RiskSets(design, targets, coefficients)
+    design, means, expected = sets.design, sets.means, sets.exposure(np.ones((len(sets.when), 1)))[:, 0]
+    value = float(sets.risk[sets.happened].sum() - np.log(sets.totals).sum())
+    return Likelihood(value, (sets.happened - expected) @ design, means.T @ means - design.T * expected @ design)
 
-    # One term for each event: the k-th of d tied ones finds k/d of them already gone.
-    when = level[happened]
-    gone = (np.arange(len(when)) - np.searchsorted(when, when)) / np.bincount(when)[when]
-    sums = at_risk[when] - gone[:, None] * tied[when]
-    totals = np.maximum(sums[:, 0], np.finfo(float).tiny * len(design))
-    means = sums[:, 1:] / totals[:, None]
-    passed, spared = (np.bincount(when, part / totals, len(starts)) for part in (1, gone))
-    expected = hazards[:, 0] * (passed.cumsum()[level] - happened * spared[level])
-    value = float(risk[happened].sum() - np.log(totals).sum())
-    return Likelihood(value, (happened - expected) @ design, means.T @ means - design.T * expected @ design)
+
+def score_residuals(design: np.ndarray, targets: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
+    """Each row's part of that likelihood's gradient, in a stratum that has an event."""
+    sets = _RiskSets(design, targets, coefficients)
+    exposure = sets.exposure(np.column_stack([np.ones(len(sets.when)), sets.means]))
+    scores = (sets.happened[:, None] - exposure[:, :1]) * sets.design + exposure[:, 1:]
+    scores[sets.happened] -= sets.by_time(sets.means)[sets.when] / np.bincount(sets.when)[sets.when, None]
+    return np.asarray(scores[sets.order.argsort()])
 
 
 def log_baseline(targets: np.ndarray, risk: np.ndarray, horizons: Sequence[float]) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fedekd_app.config.catalogue import task_of
+from fedekd_app.evaluation.exhibits import SHARED_MODEL
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN, UNCOUNTED, made_public
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_point, with_interval
@@ -25,18 +26,18 @@ def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
     used = [column for column in task.columns if column not in unused]
     inputs = size or (f"the columns {_listed(used)}" if task.columns else "the inputs of its own Flower app")
     yield f"It predicts {_text(task.target_name)}, as {_text(task.in_words)}, from {inputs}."
+    shared = model["method"] == SHARED_MODEL
     if unused:
-        yield f"It ignores {_listed(unused)}, which no training row had."
+        yield f"It ignores {_listed(unused)}, which {'too few sites' if shared else 'no training row'} had."
     members = _listed(
         f"{one['role']} ({one.get('summary') or one['architecture'] or 'own code'})"  # version 2 has no summary
         for one in model["members"]
         if one["weight"]
     )
     encoder = f", on the frozen encoder {_text(model['encoder']['name'])}" if model.get("encoder") else ""
-    yield (
-        f"FedeKD {model['fedekd']} trained it by the method {_text(model['method'])}, for the patients of "
-        f"{_text(model['site'])}. Its parts are {members}{encoder}."
-    )
+    made = f"by the method {_text(model['method'])}, for the patients of {_text(model['site'])}"
+    made = "on all the rows of a run's sites, and gave it their average baseline" if shared else made
+    yield f"FedeKD {model['fedekd']} trained it {made}. Its parts are {members}{encoder}."
     yield from _performance(model, task)
     if task.has_classes:
         point = model.get("operating_point")
@@ -50,10 +51,13 @@ def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
         yield "## Inputs that it knows"
         yield _table(["", "from", "to"], ([name, f"{ends[0]:g}", f"{ends[-1]:g}"] for name, ends in bounds.items()))
     yield "## Limits"
+    tested = (
+        "The run's paper.html has its equation and any validation. It" if shared else "It was tested at one site, and"
+    )
     yield (
-        "It was tested at one site, and may do worse on other patients, devices or years: `fedekd evaluate` measures "
-        "that. It is not a medical device. Its weights were trained on that site's patients with no formal privacy "
-        "guarantee, and may reveal something of them."
+        f"{tested} may do worse on other patients, devices or years: `fedekd evaluate` measures that. It is not a "
+        f"medical device. Its weights were trained on {'those sites’' if shared else 'that site’s'} patients with no "
+        "formal privacy guarantee, and may reveal something of them."
     )
 
 

@@ -14,6 +14,7 @@ from fedekd_app.config.catalogue import kind_named
 from fedekd_app.errors import ModelError, SettingsError
 from fedekd_app.evaluation.metrics import Labels, class_log_odds, probabilities
 from fedekd_app.tasks.classes import ClassTask
+from fedekd_app.tasks.outcome_models import Logistic, OutcomeModel
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -109,6 +110,17 @@ class Classification(ClassTask):
         prior = self.prior(targets, outputs).cpu()
         seen = prior.exp() * (len(targets) + outputs) > 1.5  # the prior adds one sample to each class
         return (prior.max() - prior).where(seen, 0), outputs * prior.exp()
+
+    @property
+    def outcome_models(self) -> tuple[OutcomeModel, ...]:
+        """Each class against the first, which together estimate the multinomial model (Begg and Gray, 1984)."""
+        first, *others = self.classes
+        formula = (
+            f"The chance of {others[0]} is 1 / (1 + exp(−LP))."
+            if len(others) == 1
+            else f"A class's chance is its exp(LP), over the sum of all the classes' exp(LP). For {first}, LP is 0."
+        )
+        return tuple(Logistic(self, f"{name} against {first}", formula, event=at) for at, name in enumerate(others, 1))
 
     def log_odds(self, outputs: np.ndarray) -> np.ndarray:
         return class_log_odds(outputs)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fedekd_app.evaluation.metrics import Labels
     from fedekd_app.evaluation.operating_point import OperatingPoint
     from fedekd_app.evaluation.scored import Scored
+    from fedekd_app.tasks.outcome_models import OutcomeModel
 
 EPSILON = 1e-8
 #: Each category is an input of its own, so thousands of them would exhaust a site's memory.
@@ -263,6 +264,11 @@ class Task(Section):
     def beside_outputs(self, outputs: Tensor, point: OperatingPoint) -> dict[str, Tensor]:
         """What else an ONNX file gives."""
         return {}
+
+    @property
+    def outcome_models(self) -> tuple[OutcomeModel, ...]:
+        """The regressions behind a paper's effects and its shared model. They give the last of the outputs."""
+        return ()
 
     # What a person reads. Outputs are in the target's units.
 

@@ -14,6 +14,7 @@ import numpy as np
 from fedekd_app.evaluation.metrics import Labels, label_probabilities
 from fedekd_app.tasks.classes import ClassTask
 from fedekd_app.tasks.classification import Classification
+from fedekd_app.tasks.outcome_models import Logistic, OutcomeModel
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -89,6 +90,11 @@ class MultiLabel(ClassTask):
     def adjustment(self, targets: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
         prior, marks = self.prior(targets, outputs).cpu(), targets.cpu().reshape(-1, outputs)
         return -prior.where((marks > 0).any(0) & (marks == 0).any(0), 0), 2 * (-prior.abs()).sigmoid()
+
+    @property
+    def outcome_models(self) -> tuple[OutcomeModel, ...]:
+        formula = "A label's chance is 1 / (1 + exp(−LP))."
+        return tuple(Logistic(self, name, formula, column=at) for at, name in enumerate(self.classes))
 
     def log_odds(self, outputs: np.ndarray) -> np.ndarray:
         return outputs.astype(np.float64)

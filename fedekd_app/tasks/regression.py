@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import model_validator
 
 from fedekd_app.tasks.interface import Task, squared_difference
+from fedekd_app.tasks.outcome_models import LeastSquares, OutcomeModel
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,6 +44,10 @@ class Regression(Task):
     def evidence(self, losses: Tensor, rows: float) -> Tensor:
         """Of normal errors whose variance is unknown."""
         return (-0.5 * rows * losses.double().clamp(min=1e-300).log()).to(losses.dtype)
+
+    @property
+    def outcome_models(self) -> tuple[OutcomeModel, ...]:
+        return (LeastSquares(self, self.target_name, f"The predicted {self.target_name} is LP itself."),)
 
     def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> dict[str, Any]:
         truth = test.labels.targets.reshape(len(test), -1)[:, 0]

@@ -19,6 +19,7 @@ from fedekd_app.evaluation.operating_point import adjusted
 from fedekd_app.evaluation.scored import SHOWN
 from fedekd_app.tasks.classification import Classification
 from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.outcome_models import Cox, OutcomeModel
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -176,6 +177,11 @@ class Survival(Task):
 
     def baseline(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[float, ...]:
         return tuple(hazards.log_baseline(targets, outputs[:, 0], self.horizons).round(3).tolist())
+
+    @property
+    def outcome_models(self) -> tuple[OutcomeModel, ...]:
+        formula = "The chance of the event by a horizon is 1 − exp(−exp(LP)), with only that horizon's baseline in LP."
+        return (Cox(self, self.event, formula, self.horizons),)
 
     def beside_outputs(self, outputs: Tensor, point: OperatingPoint) -> dict[str, Tensor]:
         return {"probabilities": 1 - (-(outputs + outputs.new_tensor(point.adjustment)).exp()).exp()}

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FedeKDError, FederationError, StateError
-from fedekd_app.evaluation.exhibits import Chapter
+from fedekd_app.evaluation.exhibits import SHARED_MODEL, Chapter
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import REFUSALS
 from fedekd_app.federation.notices import Event
@@ -165,6 +165,7 @@ class Driver:
         strategy, plan = self.strategy, self.strategy.plan
         if not (self.folder and isinstance(plan, Settings) and plan.analyses):
             return
+        from fedekd_app.federation.equation_folder import write_shared_model
         from fedekd_app.reporting.pages.paper import write_paper
 
         lost = 0
@@ -180,7 +181,10 @@ class Driver:
             notices.warn(f"{', '.join(unfinished)} did not finish: {why}")
         withheld = why_withheld(plan)
         chapters = [Chapter("Withheld", [f"The analyses ({', '.join(plan.analyses)}) are withheld: {withheld}."])]
-        write_paper(self.folder.path, plan, chapters if withheld else strategy.inquiry.chapters(why))
+        chapters = chapters if withheld else strategy.inquiry.chapters(why)
+        for equation in (chapter.model for chapter in chapters if chapter.model):
+            write_shared_model(self.folder.path / SHARED_MODEL, plan, equation)
+        write_paper(self.folder.path, plan, chapters)
 
     def _evaluate(self, result: Result, round: int) -> None:
         if (metrics := self.evaluate_fn(round, result.arrays)) is not None:

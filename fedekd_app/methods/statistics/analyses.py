@@ -13,7 +13,7 @@ from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import suggest
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import RefusedError, SettingsError
-from fedekd_app.evaluation.exhibits import Chapter
+from fedekd_app.evaluation.exhibits import SHARED_MODEL, Chapter
 from fedekd_app.methods.registry import method_for
 from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.methods.statistics.statistic import Analysis, Ask, Statistic
@@ -24,6 +24,8 @@ ANALYSES = {
     "flow": "fedekd_app.methods.statistics.flow:Flow",
     "table1": "fedekd_app.methods.statistics.table1:Table1",
     "table1-by-site": "fedekd_app.methods.statistics.table1:Table1BySite",
+    "effects": "fedekd_app.methods.statistics.regressions.effects:Effects",
+    SHARED_MODEL: "fedekd_app.methods.statistics.regressions.pooled_model:SharedModel",
 }
 PREFIX = "analysis"
 #: Where the rounds are too few, exchanges that carry only analyses follow them.

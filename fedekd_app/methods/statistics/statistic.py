@@ -40,6 +40,8 @@ class Statistic(Generic[Data]):
     smallest_cell: int = SMALLEST_CELL
     #: Whether the server gets each site's part, along a first axis in the order of `site_names`, and not their sum.
     by_site: bool = False
+    #: Whether a site must approve that. It need not for what tells no more than its results do.
+    needs_approval: bool = True
     dtype: torch.dtype = torch.float64
 
     def at(self, data: Data, given: Tensors, *, exposed: bool) -> Tensor:

@@ -18,7 +18,7 @@ Whether joining helped each site is in report.html.</p>
 {% for title, shown in chapters %}<h2>{{ title }}</h2>{% for part in shown %}
 {% if part is string %}<p>{{ part }}</p>
 {% elif part.rows is defined %}<p class="note">{{ part.caption }} The file is {{ part.file }}.</p>
-{{ parts.table(part.rows) }}
+{% if part.rows[0] %}{{ parts.table(part.rows) }}{% endif %}
 {% else %}<figure style="max-width: 44rem"><img alt="{{ part.caption }}" src="{{ part.source }}">
 <figcaption>{{ part.caption }} The file is {{ part.file }}.</figcaption></figure>{% endif %}
 {% endfor %}{% endfor %}

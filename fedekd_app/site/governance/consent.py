@@ -91,7 +91,7 @@ class Consent:
             return approver
         too_few_to_sum = 0 < len(settings.site_names) < FEWEST_IN_A_SUM
         exposed = self.provisioned and not (too_few_to_sum or settings.privacy.secure_sum)
-        by_site = any(one.by_site for one in Analyses.named_in(settings).statistics)
+        by_site = any(one.by_site and one.needs_approval for one in Analyses.named_in(settings).statistics)
         if self.policy.require_approval or exposed or by_site:
             self.propose(settings)
             cause = "has no secure sum" if exposed else "shows this site's own figures"

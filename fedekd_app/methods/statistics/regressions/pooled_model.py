@@ -1,0 +1,184 @@
+"""One model for all sites, with their average baseline, and what each site finds of it when it is left out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pandas as pd
+
+from fedekd_app.evaluation.exhibits import Chapter, Equation, Table
+from fedekd_app.methods.statistics.cohort import Cohort
+from fedekd_app.methods.statistics.regressions import transportability
+from fedekd_app.methods.statistics.regressions.census import CENSUS, Census, RegressionAnalysis, listed
+from fedekd_app.methods.statistics.regressions.summaries import Ridge, Summary
+from fedekd_app.methods.statistics.regressions.terms import Rows
+from fedekd_app.methods.statistics.statistic import Ask, Stages, Statistic
+from fedekd_app.storage.tensorfile import Tensors
+from fedekd_app.tasks.outcome_models import OutcomeModel, RiskModel
+
+_TITLE = "The shared model"
+_MISSING = "(missing)"
+
+
+def summable(held: np.ndarray, fewest: int) -> np.ndarray:
+    """The columns of which each, and each pair, is at enough sites or at none. The more widely held come first."""
+    together, kept = held.T.astype(int) @ held, np.zeros(held.shape[1], bool)
+    for column in np.argsort(-together.diagonal(), kind="stable"):
+        pairs = together[column, kept]
+        kept[column] = together[column, column] >= fewest and not ((pairs > 0) & (pairs < fewest)).any()
+    return kept
+
+
+class SharedModel(RegressionAnalysis):
+    def statistics(self) -> Sequence[Statistic[Cohort]]:
+        if self.obstacle:
+            return []
+        model, outcomes = self.models[0], len(self.models)
+        words = "each column's count, mean and spread, the site's baseline, and a regression's gradient and Hessian"
+        size, cases = Summary.size(model, self.terms), (outcomes, model.baselines)
+        found = [*self.census(), Statistic("summary", (outcomes, size), words, self._summary, smallest_cell=0)]
+        if self.settings.validation:
+            words = "how well the other sites' model predicts here; for that, every site is sent the regression's sums"
+            shape = *cases, len(model.criteria), 3
+            found.append(Statistic("performance", shape, words, self._performance, smallest_cell=0, by_site=True))
+        if self.settings.validation and isinstance(model, RiskModel) and not self.settings.exposes_updates:
+            words = "how many patients, with the outcome and without, reach each threshold of risk"
+            found.append(Statistic("decisions", (*cases, 2, len(transportability.THRESHOLDS)), words, self._decisions))
+        return found
+
+    def stages(self) -> Stages:
+        if self.obstacle:
+            return [Chapter(_TITLE, [f"There is none: {self.obstacle}."])]
+        census = Census.of(counted := (yield Ask(CENSUS)))
+        summed = yield Ask(["summary"], counted)
+        totals = zip(summed["summary"].numpy(), self.models, strict=True)
+        summaries = [Summary.unpacked(total, model, self.terms) for total, model in totals]
+        if min(summary.totals[0] for summary in summaries) < 0.5:
+            why = "an outcome has no rows, or with no secure sum has too few at every site for their sums to leave"
+            return [Chapter(_TITLE, [f"There is none: {why}."])]
+        chapters = [self._chapter(census, summaries)]
+        if self.settings.validation:
+            names = [one.name for one in self.statistics() if one.name not in (*CENSUS, "summary")]
+            found = {name: total.numpy() for name, total in (yield Ask(names, counted | summed)).items()}
+            validation = transportability.ValidationChapter(self, found["performance"], found.get("decisions"))
+            chapters.append(validation.chapter())
+        return chapters
+
+    # At a site
+
+    def _rows(self, cohort: Cohort, census: Census, outcome: int) -> Rows:
+        """In the census's units."""
+        rows = Rows.of(cohort, self.models[outcome]).only(summable(census.held[outcome], self.fewest_sites))
+        inputs = (rows.inputs - census.centres[:-1]) / census.units[:-1]
+        return replace(rows, inputs=inputs, outcome=rows.outcome / census.units[-1])
+
+    def _summary(self, cohort: Cohort, given: Tensors) -> np.ndarray:
+        census = self.agreed(cohort, given)
+        parts = np.zeros((len(self.models), Summary.size(self.models[0], self.terms)))
+        for outcome, model in enumerate(self.models):
+            rows = self._rows(cohort, census, outcome)
+            if cohort.exposed:
+                rows = rows.without_small_cells(cohort.smallest_cell)
+                terms = sum(bool(term.code) for term in self.terms if rows.held[term.place])
+                rows = rows[:0] if rows.too_few(terms, cohort.smallest_cell) else rows
+            if len(rows):
+                parts[outcome] = Summary.of(model, rows, self.terms).packed()
+        return parts
+
+    def _unseen(self, cohort: Cohort, given: Tensors) -> Iterator[tuple[OutcomeModel, np.ndarray, Rows, int]]:
+        """For each outcome and horizon, what the other sites' model predicts here, in the outcome's own unit."""
+        census, others = self.agreed(cohort, given), given["summary"].numpy() - self._summary(cohort, given)
+        for outcome, model in enumerate(self.models):
+            rows = self._rows(cohort, census, outcome)
+            ridge = Summary.unpacked(others[outcome], model, self.terms).ridge(model, self.terms)
+            linear = ridge.scale.design(rows.design(self.terms), rows) @ ridge.coefficients
+            for at, baseline in enumerate(ridge.baseline):
+                yield model, (linear + baseline) * census.units[-1], Rows.of(cohort, model), at
+
+    def _performance(self, cohort: Cohort, given: Tensors) -> np.ndarray:
+        parts = [transportability.performance(*case, cohort.smallest_cell) for case in self._unseen(cohort, given)]
+        return np.reshape(parts, (len(self.models), -1, *parts[0].shape))
+
+    def _decisions(self, cohort: Cohort, given: Tensors) -> np.ndarray:
+        cases = self._unseen(cohort, given)
+        parts = [transportability.treated(model, *case) for model, *case in cases if isinstance(model, RiskModel)]
+        return np.reshape(parts, (len(self.models), -1, *parts[0].shape))
+
+    # At the server
+
+    def _equation(self, census: Census, ridges: Sequence[Ridge], used: np.ndarray) -> Equation:
+        task, count = self.settings.task, len(self.settings.task.numeric)
+        places, unit = np.array([term.place for term in self.terms]), census.units[-1]
+        means = np.array([ridge.scale.centres * census.units[places] + census.centres[places] for ridge in ridges])
+        spreads = np.array([ridge.scale.units * census.units[places] for ridge in ridges])
+        scaling = {
+            name: (round(float(means[0, at]), -int(np.floor(np.log10(spreads[0, at])))), float(spreads[0, at]))
+            for at, name in enumerate(task.numeric)
+        }
+        # Where each column's part of the printed equation is 0: at a round number, or at the reference level.
+        origin = np.array([scaling[term.column][0] if term.code < 0 else term.code == 0 for term in self.terms])
+        coefficients, intercepts = [], []
+        for ridge, mean, spread in zip(ridges, means, spreads, strict=True):
+            slopes, flags = np.split(unit * ridge.coefficients, [len(places)])
+            slopes = slopes / spread
+            at_origin = np.bincount(places, slopes * (origin - mean))
+            row = [*slopes[:count], *(flags - at_origin)[:count]]
+            for place in range(count, len(task.columns)):
+                row += [*(levels := slopes[places == place]) - levels[0], flags[place] - at_origin[place]]
+            coefficients.append(row)
+            intercepts.append(unit * ridge.baseline + at_origin.sum())
+        if self.models[0].measured:
+            scaling[task.target_name] = float(intercepts[0][0]), float(unit)
+        unused = tuple(name for name, one in zip(task.columns, used, strict=True) if not one)
+        return Equation(scaling, np.array(coefficients), np.array(intercepts), unused)
+
+    def _table(self, equation: Equation) -> Table:
+        task, count = self.settings.task, len(self.settings.task.numeric)
+        inputs = [(name, level) for level in ("", _MISSING) for name in task.numeric]
+        inputs += [(name, level) for name, levels in task.categorical.items() for level in (*levels, _MISSING)]
+        order = [at + count * flag for at, flag in product(range(count), (0, 1))] + [*range(2 * count, len(inputs))]
+        rows, shown = [], []
+        for model, intercepts, coefficients in zip(
+            self.models, equation.intercepts, equation.coefficients, strict=True
+        ):
+            own = [("(intercept)", "", np.nan, intercepts[0], "Intercept")] * (not model.horizons)
+            for horizon, value in zip(model.horizons, intercepts, strict=False):
+                own.append(("(baseline)", f"{horizon:g}", np.nan, value, f"Baseline at {horizon:g}"))
+            for (name, level), value in ((inputs[at], coefficients[at]) for at in order):
+                centre = np.nan if level else equation.scaling[name][0]
+                times = f"× ({name} {'−' if centre >= 0 else '+'} {abs(centre):.15g})"
+                words = f"if {name} is {'missing' if level == _MISSING else level}" if level else times
+                own += [(name, level, centre, value, words)] * (name not in equation.unused)
+            rows += [(*row[:4], model.name) for row in own]
+            shown += [(model.name, f"{value:.6g}" if value == value else "unknown", words) for *_, value, words in own]
+        frame = pd.DataFrame(rows, columns=["column", "level", "centre", "coefficient", "outcome"])
+        page = pd.DataFrame(shown, columns=["Outcome", "Add", "Term"]).iloc[:, int(len(self.models) == 1) :]
+        return Table("equation", "The terms of the linear predictor, LP.", frame, page)
+
+    def _chapter(self, census: Census, summaries: Sequence[Summary]) -> Chapter:
+        ridges = [summary.ridge(model, self.terms) for summary, model in zip(summaries, self.models, strict=True)]
+        used = np.any([summable(held, self.fewest_sites) for held in census.held], 0)
+        equation, model = self._equation(census, ridges, used), self.models[0]
+        rows = listed(self.counted(summary.totals[0]) for summary in summaries)
+        penalties = listed(f"{ridge.penalty:.3g}" for ridge in ridges)
+        parts = [
+            f"This is one model for any site, in the folder shared-model. It is a {model.method}, fitted to {rows} "
+            "rows, incomplete rows and test rows too, and it carries the sites' average baseline. Each site's "
+            "likelihood enters as a quadratic approximation. Unlike the effects it has a ridge penalty, of "
+            f"{penalties} on standardised numbers, which was chosen by marginal likelihood.",
+            f"To use it by hand, add up the terms that apply to a patient. That is LP. {model.formula}",
+        ]
+        if not used.all():
+            parts.append(
+                f"It ignores {self.named(~used)}, which no site has beside an outcome that varies, or too few sites "
+                "for a secure sum."
+            )
+        if self.settings.exposes_updates:
+            parts.append(
+                "With no secure sum, each site first gave a value that made a small cell, alone or against another "
+                "column, that column's commonest value. A site with too few patients for that sent nothing."
+            )
+        if not self.settings.validation:
+            parts.append('It has seen every row, so only new data or validation = "leave-one-site-out" can judge it.')
+        return Chapter(_TITLE, [*parts, self._table(equation)], equation)
