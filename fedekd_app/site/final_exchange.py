@@ -128,7 +128,8 @@ def _test(fold: Fold, teams: Mapping[str, Members]) -> tuple[Outputs, Labels] | 
     }
     if twin:
         twin.lend(torch.from_numpy(outputs["twin"]))
-    return _with_adjusted(outputs, teams), labels
+    others = {name: fold.with_baseline(members) for name, members in wanted.items() if name not in teams}
+    return _with_adjusted(outputs, {**others, **teams}), labels
 
 
 def _identity(member: Member) -> tuple[int, int]:
@@ -139,7 +140,7 @@ def _aggregates(task: Task, labels: Labels, outputs: Outputs, discreet: bool) ->
     """All that the coordinator learns of the test samples."""
     metric = METRICS[task.metric]
     values: dict[str, float | None] = {"num-test": len(labels.targets)}
-    small = discreet and task.has_classes and has_small_class(labels, outputs["final"].shape[1])
+    small = discreet and has_small_class(labels, outputs["final"].shape[1])
     telling = (*TELL_CLASS_SIZES, "accuracy")  # a model that never calls a class errs once for each of its samples
     sent = [name for name in task.metrics if name == task.metric or not (small and name in telling)]
     for prefix, predictor in (("", "final"), ("local-", "alone")):

@@ -21,8 +21,9 @@ from fedekd_app.methods.interface import Method, SiteRound, State
 from fedekd_app.methods.local import LocalMethod
 from fedekd_app.methods.registry import method_for
 from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.models.wrappers import Member, adjustment_of
 from fedekd_app.personalize.evidence import Scorer
-from fedekd_app.personalize.personalizer import Choices, Personalized, Personalizer
+from fedekd_app.personalize.personalizer import Choices, Personalized, Personalizer, unseen_outputs
 from fedekd_app.site.arms import Arm, Note, SoloArm, Twin
 from fedekd_app.site.patience import stalled
 from fedekd_app.site.setup import OWN, FoldData, SiteSetup
@@ -140,7 +141,8 @@ class Fold:
         def predictor(role: str, arm: Arm) -> Personalized:
             # Seeded, so that a user's shuffling loader shows both arms the validation samples in one order.
             with timed(metrics, "" if arm is self.joined else "alone-"), self.private.engine.seeded(self.plan.seed):
-                return personalizer.predictor(arm.candidates, given.get(role))
+                chosen = personalizer.predictor(arm.candidates, given.get(role))
+                return replace(chosen, members=self.with_baseline(chosen.members))
 
         joined = predictor("joined", self.joined)
         if self.alone is None or self.alone is self.joined:
@@ -151,6 +153,17 @@ class Fold:
         ):
             joined = Personalized(alone.members, replace(joined.choices, fell_back=True))
         return {"joined": joined, "alone": alone}
+
+    def with_baseline(self, members: Mapping[str, Member]) -> dict[str, Member]:
+        """Where the task has one, it is fitted to this predictor on the training and validation samples."""
+        if not self.plan.task.has_baseline:
+            return dict(members)
+        splits = [self.data.samples[split] for split in ("train", "validation") if split in self.data.samples]
+        plain = {role: replace(member, held_out=None) for role, member in members.items()}
+        found = [unseen_outputs(samples, self.private.engine, [plain]) for samples in splits]
+        outputs, targets = (torch.cat(parts).double().numpy() for parts in zip(*found, strict=True))
+        baseline = self.plan.task.baseline(outputs[:, 0], targets)
+        return {role: replace(member, adjustment=baseline) for role, member in members.items()}
 
     def evaluate(self, split: str, models: list[nn.Module], engine: Engine) -> tuple[list[np.ndarray], Labels]:
         """Several models' outputs in one pass, since a user's loader may shuffle."""
@@ -171,7 +184,9 @@ class Fold:
         if self.setup.own_metrics:
             found = self.setup.own_metrics(torch.from_numpy(outputs), torch.from_numpy(labels.targets))
             metrics |= {f"{OWN}val-{name}": value for name, value in found.items()}
-        return METRICS[self.plan.task.metric].of(labels, outputs)
+        if (metric := METRICS[self.plan.task.metric]).with_baseline:
+            outputs = outputs + np.array(adjustment_of(self.with_baseline({"only": Member(model)})))
+        return metric.of(labels, outputs)
 
     @cached_property
     def _label_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
