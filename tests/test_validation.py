@@ -17,6 +17,7 @@ from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.validation.outliers import Distribution, odd_values
 from fedekd_app.deploy import launch
 from fedekd_app.errors import FederationError
+from fedekd_app.federation.job import Job
 from fedekd_app.federation.notices import Event
 from fedekd_app.site.configured.configured_site import ConfiguredSite
 from fedekd_app.site.configured.site_samples import read_samples
@@ -246,7 +247,7 @@ def test_a_simulation_shows_the_cause_that_a_site_withheld(fatal, tmp_path, monk
 
     monkeypatch.setattr(launch, "simulate", simulate)
     try:
-        simulation.simulate({"engine": "ray", "nodes": 3}, tiny().runtime, tmp_path, tmp_path, print)
+        simulation.simulate(Job(nodes=3), tiny().runtime, tmp_path, tmp_path, print)
         shown = capsys.readouterr().out
     except FederationError as error:
         shown = str(error)

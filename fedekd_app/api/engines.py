@@ -3,10 +3,10 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from fedekd_app.config import catalogue
 from fedekd_app.config.sections import Runtime
@@ -15,6 +15,7 @@ from fedekd_app.deploy import launch
 from fedekd_app.errors import FedeKDError, FederationError
 from fedekd_app.federation import notices
 from fedekd_app.federation.internals import check_launchable
+from fedekd_app.federation.job import Job
 from fedekd_app.federation.notices import Event, Hear
 from fedekd_app.federation.startup import quick_imports
 
@@ -43,7 +44,7 @@ def choose_engine(runtime: Runtime, nodes: int, seconds: Iterable[float]) -> str
     return "ray" if "RAY_ADDRESS" in os.environ or sum(seconds) * (1 - 1 / workers) > _RAY else "direct"
 
 
-def simulate_here(job: Mapping[str, Any], nodes: int, log: Path, hear: Hear) -> None:
+def simulate_here(job: Job, log: Path, hear: Hear) -> None:
     """Run the job through the same server and client as on Ray, with the same log, threads and errors."""
     check_launchable()
     with quick_imports():
@@ -72,7 +73,7 @@ def simulate_here(job: Mapping[str, Any], nodes: int, log: Path, hear: Hear) -> 
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, kind, *_: flower.warning("%s: %s", kind.__name__, message)
         try:
-            carry_out(DirectGrid.simulating(site, nodes), job, workers=1)
+            carry_out(DirectGrid.simulating(site, job.nodes), job, workers=1)
         except (FedeKDError, OSError) as error:
             notices.fail(str(error))
             raise FederationError(str(error)) from None

@@ -1,8 +1,8 @@
 """From a user's settings to a simulation that is ready: checked, with its engine chosen and its folder started."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from fedekd_app.api.engines import choose_engine, seconds_of
 from fedekd_app.api.preflight import find_data, going_on
@@ -12,6 +12,7 @@ from fedekd_app.config.loading import cache_dir, normalise, validate
 from fedekd_app.config.settings import DEFAULT_SITES, Settings
 from fedekd_app.deploy import launch
 from fedekd_app.errors import FedeKDError, SettingsError
+from fedekd_app.federation.job import Job
 from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage.manifest import refuse_obstacles
@@ -19,8 +20,8 @@ from fedekd_app.storage.manifest import refuse_obstacles
 
 def prepare_run(
     given: Tree | None, overrides: Tree, out: Path | None, *, resume: bool, rewind: bool, overwrite: bool
-) -> dict[str, Any]:
-    """The job. `given` are the written settings with their overrides, or None to resume with the stored ones."""
+) -> Job:
+    """`given` are the written settings with their overrides, or None to resume with the stored ones."""
     refuse_if_running(out)
     if resume and out:
         settings = _settings_to_resume(RunFolder(out), given, overrides)
@@ -37,16 +38,16 @@ def prepare_run(
         # Started here, so that a run that is killed while Flower starts can be resumed like any other.
         work = folder.to_resume() if resume else folder.start(settings, simulated=True, overwrite=overwrite)
         work.check_resumable(settings, simulated=True)
-    switches = {"resume": resume, "rewind": rewind, "overwrite": overwrite}
-    return job | {"settings": settings.model_dump(mode="json"), "out": str(folder.path), **switches}
+    whole = settings.model_dump(mode="json")
+    return replace(job, settings=whole, out=str(folder.path), resume=resume, rewind=rewind, overwrite=overwrite)
 
 
-def checked_job(experiments: list[Settings], out: Path | None, *, begun: bool = False) -> dict[str, Any]:
+def checked_job(experiments: list[Settings], out: Path | None, *, begun: bool = False) -> Job:
     """What a run's job and a study's have in common, once their data has been read."""
     samples = find_data(experiments, _cache(out), begun=begun)
     nodes = max(len(settings.site_names) for settings in experiments)
     engine = choose_engine(experiments[0].runtime, nodes, map(seconds_of, experiments, samples))
-    return {"cache": str(_cache(out)), "nodes": nodes, "engine": engine}
+    return Job(cache=str(_cache(out)), nodes=nodes, engine=engine)
 
 
 def _new_settings(given: Tree, out: Path | None) -> Settings:

@@ -80,11 +80,11 @@ def run(
             given = None if resume and settings is None else written(file, changes)
             job = prepare_run(given, changes, folder, resume=resume, rewind=rewind, overwrite=overwrite)
         attend(job, _print_warnings if quiet else print)
-        in_use = {site.get("data") for site in job["settings"]["sites"].values()}
-        _discard(Path(job["out"]), lambda path: str(path) not in in_use)
+        in_use = {site.get("data") for site in job.settings["sites"].values()}
+        _discard(Path(job.out), lambda path: str(path) not in in_use)
     except OSError as error:
         raise FedeKDError(str(error)) from error
-    return RunResult(job["out"])
+    return RunResult(job.out)
 
 
 def _tree(given: Any) -> Tree:

@@ -1,10 +1,9 @@
 """Seeing a simulated run through, on either engine."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from fedekd_app.api.engines import simulate_here
 from fedekd_app.config.loading import validate
@@ -13,6 +12,7 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.deploy import Show, launch
 from fedekd_app.deploy.launch import LOG
 from fedekd_app.errors import FedeKDError, FederationError
+from fedekd_app.federation.job import Job
 from fedekd_app.federation.notices import Event
 from fedekd_app.reporting.folder import RunFolder
 
@@ -21,14 +21,14 @@ _WITHHELD = "; its own log has the cause"
 _ERROR = re.compile(r"^\S+ \S+ ERROR (.*(?:\n(?!Traceback|\d{4}-\d\d-\d\d ).+)*)", re.MULTILINE)
 
 
-def simulate(job: Mapping[str, Any], runtime: Runtime, out: Path, logs: Path, show: Show) -> None:
+def simulate(job: Job, runtime: Runtime, out: Path, logs: Path, show: Show) -> None:
     """`logs` is the folder somewhere under which the sites write theirs."""
-    causes, direct = _Causes(logs), job["engine"] == "direct"
+    causes, direct = _Causes(logs), job.engine == "direct"
 
     def hear(event: Event) -> None:
         if text := event.shown():
             show(text.replace(_WITHHELD, "") if _WITHHELD in text else text)
-        for cause in causes.new() if event.kind == "warning" or (event.kind == "step" and "study" in job) else ():
+        for cause in causes.new() if event.kind == "warning" or (event.kind == "step" and job.study) else ():
             show(cause)
             _note(out, Event("note", cause))
 
@@ -38,19 +38,19 @@ def simulate(job: Mapping[str, Any], runtime: Runtime, out: Path, logs: Path, sh
     try:
         with launch.findable(out):
             if direct:
-                simulate_here(job, job["nodes"], out / LOG, hear)
+                simulate_here(job, out / LOG, hear)
             else:
-                launch.simulate(job, runtime, job["nodes"], out / LOG, hear)
+                launch.simulate(job, runtime, job.nodes, out / LOG, hear)
     except FederationError as error:
         found = list(causes.new())
         text = str(error).replace(_WITHHELD, "" if causes.seen else f"; {out / LOG} has the cause")
         raise FederationError("\n".join([text, *found])) from error.__cause__
 
 
-def attend(job: Mapping[str, Any], show: Show) -> None:
+def attend(job: Job, show: Show) -> None:
     """Run a job whose folder has been started."""
-    settings, folder = validate(Settings, job["settings"]), RunFolder(Path(job["out"]))
-    work = folder.to_resume() if job["resume"] else folder.newest()
+    settings, folder = validate(Settings, job.settings), RunFolder(Path(job.out))
+    work = folder.to_resume() if job.resume else folder.newest()
     try:
         simulate(job, settings.runtime, folder.path, work.path, show)
     except (FedeKDError, OSError) as error:

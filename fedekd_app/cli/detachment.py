@@ -4,20 +4,20 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from fedekd_app.api.simulation import attend
 from fedekd_app.cli.runs import SimulatedRun
 from fedekd_app.deploy.launch import LOG, simulations
 from fedekd_app.deploy.processes import exit_on_signals, quiet_environment
 from fedekd_app.errors import FedeKDError, FederationError
+from fedekd_app.federation.job import Job
 
 
-def detach(job: Mapping[str, Any]) -> None:
+def detach(job: Job) -> None:
     """Returns as soon as `status` and `stop` can find the run."""
-    out = Path(job["out"])
+    out = Path(job.out)
     with (out / LOG).open("a") as log:
         attendant = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
@@ -29,7 +29,7 @@ def detach(job: Mapping[str, Any]) -> None:
         )
     assert attendant.stdin
     with attendant.stdin as pipe:
-        pipe.write(json.dumps(job).encode())
+        pipe.write(json.dumps(asdict(job)).encode())
     while out.resolve() not in simulations() and attendant.poll() is None:
         time.sleep(0.1)
     if attendant.returncode:
@@ -39,6 +39,6 @@ def detach(job: Mapping[str, Any]) -> None:
 if __name__ == "__main__":
     exit_on_signals()
     try:
-        attend(json.load(sys.stdin), print)
+        attend(Job(**json.load(sys.stdin)), print)
     except (FedeKDError, OSError, KeyboardInterrupt):  # it is in the log
         sys.exit(1)

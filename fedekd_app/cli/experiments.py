@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from fedekd_app.config.loading import load_settings, parse_overrides, written
 from fedekd_app.config.study import load_study
 from fedekd_app.deploy import CONNECTION, COORDINATOR_FILE, launch
 from fedekd_app.errors import SettingsError
+from fedekd_app.federation.job import Job
 from fedekd_app.reporting import layout
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage.manifest import is_ours, refuse_obstacles
@@ -57,13 +59,15 @@ def run(
     overrides = merge(overrides, source)
     if superlink:
         # Without a file, a resume takes the settings that are stored on the coordinator.
-        given = {"overrides": overrides} if resume and not config else {"settings": written(config, overrides) | source}
+        given = {} if resume and not config else written(config, overrides) | source
+        job = Job(str(out or ""), settings=given, overrides={} if given else overrides)
+        job = replace(job, resume=resume, rewind=rewind, overwrite=overwrite)
         if not (resume or earlier):  # whose defaults only the coordinator knows
             load_settings(config, overrides).across_machines()
         with progress() as show:
             if not detach:
                 show("Ctrl-C stops this run, and closing the terminal does not")
-            ended = launch.submit({**given, "out": out and str(out), **switches}, superlink, show, detach=detach)
+            ended = launch.submit(job, superlink, show, detach=detach)
         if not ended:
             _say_detached(_way_to(superlink))
         return
@@ -71,7 +75,7 @@ def run(
     job = prepare_run(None if resume and not config else written(config, overrides), overrides, out, **switches)
     if detach:
         detachment.detach(job)
-        _say_detached(shlex.quote(job["out"]))
+        _say_detached(shlex.quote(job.out))
     else:
         with progress() as show:
             attend(job, show)
@@ -96,13 +100,15 @@ def study(
         raise SettingsError(f"{out} holds a single run's result: choose another --out")
     refuse_obstacles(out, *layout.STUDY, "flower.log")
     todo = [cell.settings for cell in manifest.cells if not RunFolder(manifest.cells_dir(out) / cell.key).completed]
-    job = checked_job(todo, out) if todo else {}
+    job = checked_job(todo, out) if todo else Job()
     with RunFolder(out).claimed():
         manifest.write(out)
         try:
             if todo:
                 with progress() as show:
-                    simulate(job | {"study": str(out)}, todo[0].runtime, out, manifest.cells_dir(out), show)
+                    simulate(
+                        replace(job, out=str(out), study=True), todo[0].runtime, out, manifest.cells_dir(out), show
+                    )
         finally:
             typer.echo(write_study_report(out))
             typer.echo(f"tables and report.html are in {out}")

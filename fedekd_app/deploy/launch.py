@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from fedekd_app.deploy.processes import ProcessGroup, free_port, listening, quie
 from fedekd_app.errors import DeviceError, FederationError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.internals import RAY_CRASH, check_launchable
+from fedekd_app.federation.job import Job
 from fedekd_app.federation.notices import Event, Hear
 
 LOG = "flower.log"
@@ -99,12 +101,12 @@ def simulations() -> dict[Path, psutil.Process]:
     return found
 
 
-def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, hear: Hear) -> None:
+def simulate(job: Job, runtime: Runtime, nodes: int, log: Path, hear: Hear) -> None:
     """Run the job on a SuperLink of its own, which ends with it."""
     check_launchable()
     proxies.check_usable()
     workers, config = resources(runtime, nodes)
-    job = {**job, "workers": workers}
+    job = replace(job, workers=workers)
     if "RAY_ADDRESS" in os.environ and "FLWR_HOME" not in os.environ:
         raise SettingsError("with RAY_ADDRESS, set FLWR_HOME to a folder that every node of the cluster can read")
     # Ray's sockets lie under this folder, and a socket's path may have only about 100 characters.
@@ -133,7 +135,7 @@ def simulate(job: Mapping[str, Any], runtime: Runtime, nodes: int, log: Path, he
             _follow(family, [*arguments, "--federation-config", sizing], environment, "own", hear, file.write)
 
 
-def submit(job: Mapping[str, Any], connection: str, show: Show, *, detach: bool = False) -> bool:
+def submit(job: Job, connection: str, show: Show, *, detach: bool = False) -> bool:
     """Run the job on the SuperLink that Flower's configuration knows by this name. Returns whether it has ended."""
 
     def hear(event: Event) -> None:
@@ -157,9 +159,9 @@ def await_port(port: int, process: "subprocess.Popen[str]", hint: str) -> None:
     raise FederationError(f"Flower's SuperLink did not start; {hint}")
 
 
-def _arguments(scratch: Path, job: Mapping[str, Any], connection: str) -> list[str]:
+def _arguments(scratch: Path, job: Job, connection: str) -> list[str]:
     """The job is an override, not part of the app, so that sites see the same app from run to run."""
-    (scratch / "job.toml").write_text(tomli_w.dumps({"job": json.dumps(job)}))
+    (scratch / "job.toml").write_text(tomli_w.dumps({"job": json.dumps(asdict(job))}))
     return ["flwr", "run", str(stage(scratch)), connection, "--stream", "--run-config", str(scratch / "job.toml")]
 
 

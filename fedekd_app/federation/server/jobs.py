@@ -19,6 +19,7 @@ from fedekd_app.errors import FedeKDError, FederationError, SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import CONFIG, METRICS
 from fedekd_app.federation.internals import is_simulation
+from fedekd_app.federation.job import Job
 from fedekd_app.federation.notices import Event
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.federation.server.transport import exchange
@@ -32,27 +33,28 @@ _LAUNCH_KEYS = ("config", "out", "job", *_SWITCHES)
 
 
 def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
-    job = json.loads(run_config["job"]) if run_config.get("job") else _bare_job(run_config)
-    carry_out(grid, job, (job.get("workers") or os.cpu_count()) if is_simulation(grid) else None)
+    job = Job(**json.loads(run_config["job"])) if run_config.get("job") else _bare_job(run_config)
+    carry_out(grid, job, (job.workers or os.cpu_count()) if is_simulation(grid) else None)
 
 
-def carry_out(grid: Grid, job: Mapping[str, Any], workers: int | None) -> None:
+def carry_out(grid: Grid, job: Job, workers: int | None) -> None:
     """`workers` is how many simulated sites run at once, or None where the sites are elsewhere."""
     # The server's sums are small, and must not depend on the machine's cores.
     torch.set_num_threads(1)
-    cache = Path(job.get("cache") or cache_dir())
-    if "study" in job:
+    cache = Path(job.cache or cache_dir())
+    if job.study:
         from fedekd_app.federation.study.runner import run_cells
 
-        run_cells(grid, Path(job["study"]), workers, cache)
+        run_cells(grid, Path(job.out), workers, cache)
         return
     settings = _settings_of(job)
     if not settings.sized:
         settings = settings.with_sites(_count_nodes(grid, settings.federation.start_timeout))
-    folder = RunFolder(Path(job["out"]).absolute()) if job["out"] else RunFolder.new(settings)
+    folder = RunFolder(Path(job.out).absolute()) if job.out else RunFolder.new(settings)
     notices.say(Event("results", str(folder.path)))
     try:
-        result = Experiment(settings, folder, workers, cache).run(grid, **{key: job[key] for key in _SWITCHES})
+        experiment = Experiment(settings, folder, workers, cache)
+        result = experiment.run(grid, resume=job.resume, rewind=job.rewind, overwrite=job.overwrite)
     except FederationError:
         with suppress(FedeKDError):  # the run's own error is the one to tell
             _report(folder.newest())
@@ -63,13 +65,13 @@ def carry_out(grid: Grid, job: Mapping[str, Any], workers: int | None) -> None:
     notices.say(f"results are in {folder.path}; open report.html{paper}")
 
 
-def _settings_of(job: Mapping[str, Any]) -> Settings:
+def _settings_of(job: Job) -> Settings:
     """Without a settings file, a resume takes the stored settings."""
-    if not job.get("settings"):
-        stored = RunFolder(Path(job["out"])).settings_to_resume()
-        return validate(Settings, merge(stored, normalise(job["overrides"], Path.cwd())))
-    work = RunFolder(Path(job["out"])).to_resume() if job["resume"] else None
-    return settings_to_run(job["settings"], work.settings() if work and work.has_settings else None)
+    if not job.settings:
+        stored = RunFolder(Path(job.out)).settings_to_resume()
+        return validate(Settings, merge(stored, normalise(job.overrides, Path.cwd())))
+    work = RunFolder(Path(job.out)).to_resume() if job.resume else None
+    return settings_to_run(job.settings, work.settings() if work and work.has_settings else None)
 
 
 def _report(folder: RunFolder) -> None:
@@ -78,7 +80,7 @@ def _report(folder: RunFolder) -> None:
     write_run_report(folder.path)
 
 
-def _bare_job(run_config: Mapping[str, Any]) -> dict[str, Any]:
+def _bare_job(run_config: Mapping[str, Any]) -> Job:
     """In pyproject.toml every setting is "", which leaves it to the `config` file and the defaults."""
     overrides = {key: value for key, value in run_config.items() if key not in _LAUNCH_KEYS and value != ""}
     switches = {key: run_config.get(key, False) for key in _SWITCHES}
@@ -88,9 +90,9 @@ def _bare_job(run_config: Mapping[str, Any]) -> dict[str, Any]:
     if switches["resume"] and not run_config.get("out"):
         raise SettingsError("resume: name the interrupted experiment's folder in out")
     if switches["resume"] and not run_config.get("config"):
-        return {"overrides": expand(overrides), "out": run_config["out"], **switches}
+        return Job(run_config["out"], overrides=expand(overrides), **switches)
     given = written(run_config.get("config") or None, expand(overrides))
-    return {"settings": given, "out": run_config.get("out"), **switches}
+    return Job(run_config.get("out", ""), settings=given, **switches)
 
 
 def _count_nodes(grid: Grid, timeout: float) -> int:
