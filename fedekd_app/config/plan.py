@@ -57,13 +57,19 @@ def sample_size(sites: int, fraction: float, fewest: int) -> int:
 class Plan(Section):
     """What the server tells the sites to do, whoever supplies their data and models."""
 
+    #: Also `fedekd`, a [baseline](methods.md#baselines), or `module:Class`.
     method: Annotated[str, one_of(catalogue.METHODS, or_reference=True)] = catalogue.BEST_METHOD
+    #: How many times the sites train and the server combines.
     rounds: Count = 15
-    #: Stop once this many rounds in a row have not bettered the sites' mean validation score.
+    #: Stop early, once this many rounds in a row have not bettered the sites' mean validation score. [The alone
+    #: arm](../reading-the-report.md#what-is-compared) stops by its own score. Not with `folds`, ε or a `fraction` below
+    #: 1.
     patience: Annotated[Count | None, IF_SET] = None
+    #: Decides partitions, splits, initial weights, batches and the sites sampled.
     seed: Annotated[Whole, Field(ge=0)] = 0
+    #: Train the [alone arm and the twin](../reading-the-report.md#what-is-compared). Without them there is no Δ.
     twin: bool = True
-    #: 1 is a single split, with no cross-validation.
+    #: From 2 to 20: [cross-validate](verdicts.md#how-folds-work). 1 is a single split.
     folds: Annotated[Count, Field(le=MAX_FOLDS)] = 1
     task: TaskTable
     goal: Annotated[Goal | None, IF_SET] = None
@@ -72,7 +78,7 @@ class Plan(Section):
     gate: Gate = Gate()
     plus: Plus = Plus()
     baseline: Baseline = Baseline()
-    #: The settings of a user's own method.
+    #: A table of settings for a method of your own.
     options: dict[str, bool | int | float | str] = {}
     personalize: Personalize = Personalize()
     federation: Federation = Federation()

@@ -1,4 +1,4 @@
-"""The tables of a settings file. `docs/reference/settings.md` describes each key."""
+"""The tables of a settings file. `python docs/settings_page.py` copies each key's comment into the manual."""
 
 import difflib
 import re
@@ -111,108 +111,177 @@ class Section(BaseModel):
 class Data(Section):
     """A benchmark, and how it or the user's [source] is partitioned among the sites."""
 
+    #: A [benchmark](data.md#benchmarks), which brings its task and suitable models. With no other data, it is `digits`.
     name: Annotated[str, one_of(catalogue.BENCHMARKS)] | None = None
+    #: The [data folder](data.md#benchmarks).
     dir: Path | None = None
+    #: How many: 6 unless set, and at most 10,000.
     sites: Annotated[Count, Field(le=MAX_SITES)] | None = None
+    #: One of the [partitions](studies.md#partitions).
     partition: Annotated[str, one_of(catalogue.PARTITIONS, or_reference=True)] = "label"
+    #: The source's column, for `partition = "column"`.
     column: Annotated[str | None, IF_SET] = None
+    #: Smaller makes the sites less alike.
     alpha: Positive = 0.5
+    #: A cap on the samples dealt out.
     samples: Count | None = None
+    #: Per site. After 200 Dirichlet draws, samples are moved from the largest site, and `result.json` says how many.
     min_samples: Annotated[Whole, Field(ge=5)] = 20
+    #: Samples a site, beyond the cap, for the backward step.
     unlabelled: Annotated[Whole, Field(ge=0)] = 0
+    #: What a site is scored on: `split`, `official`, `shared` or `validation`.
     test: Literal["split", "official", "shared", "validation"] = "split"
 
 
 class Models(Section):
+    #: One name, or a comma list dealt out to the sites.
     private: Annotated[tuple[ModelName, ...], BeforeValidator(_listed), Field(min_length=1)] = ("cnn",)
+    #: The architecture that all sites share. Without consensus or ε, a table's or an encoder's is `mlp-small`.
     proxy: ModelName = "cnn-small"
+    #: A [frozen pretrained encoder](encoders.md).
     encoder: Annotated[str, AfterValidator(_encoder_name)] | None = None
+    #: A local copy of the encoder.
     encoder_weights: Path | None = None
-    #: 3 takes several depths, and 2 the last alone. A run that release 0.2 began has 1, and keeps its features.
+    #: Which features an encoder gives: 3, unless set, for [several depths](encoders.md#depths), and 2 for the last
+    #: alone. A run [from release 0.2](../../CHANGELOG.md#models) keeps 1.
     encoder_version: Annotated[Literal[1, 2, 3] | None, IF_SET] = None
+    #: Searched for a `module:name` before the installed packages. Unless set, it is the file's folder.
     code_dir: Path | None = None
 
 
 class Training(Section):
     """How one model is trained."""
 
+    #: Passes over the samples in a round.
     epochs: Count = 2
+    #: Samples in a step.
     batch_size: Count = 16
     #: A site with more batches than this in an epoch makes them larger.
     batches: Annotated[Count | None, IF_SET] = None
+    #: `adam`, `adamw` or `sgd`.
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
+    #: The learning rate.
     lr: Positive = 3e-3
+    #: SGD's momentum, or Adam's β₁.
     momentum: Momentum = 0.9
+    #: The optimiser's weight decay.
     weight_decay: NonNegative = 0.0
+    #: Of the rate over the whole run: `cosine` or `constant`.
     schedule: Literal["cosine", "constant"] = "cosine"
+    #: A limit on the gradient's norm, or 0 for none.
     clip: NonNegative = 0.0
+    #: Move each image at random, by up to this share of its side.
     shift: Annotated[Real, Field(ge=0, le=0.5)] = 0.075
+    #: Mirror half the images.
     flip: bool = False
 
 
 class Gate(Section):
+    #: The gate's sharpness.
     beta: NonNegative = 1.0
+    #: The weight of distillation.
     lambda_kd: NonNegative = 1.0
+    #: The temperature of distillation.
     temperature: Positive = 1.0
+    #: `kl`, `entropy`, `margin`, `feature`, `placebo`, or `module:function`.
     energy: Annotated[str, one_of(catalogue.ENERGIES, or_reference=True)] = "kl"
+    #: One weight for every sample, in place of the gate.
     constant: Share | None = None
 
 
 class Plus(Section):
     """What fedekd-plus adds. These defaults are all off, which is the paper's method."""
 
+    #: Fit a linear proxy [by consensus](methods.md#consensus), and not by averaging.
     consensus: bool = False
+    #: How consensus is reached: `newton` for a table, unless it is too wide to send its Hessians, and else `admm`.
     solver: Literal["newton", "admm"] = "admm"
+    #: Keep each site's own mix of labels out of the proxy.
     prior: bool = False
+    #: The labels' share of the proxy's loss.
     label_weight: Share = 0.0
+    #: Every site takes the same number of steps on the proxy.
     equal_steps: bool = False
+    #: The server's momentum on the mean update.
     server_momentum: Momentum = 0.0
+    #: A limit on the size of one site's update, or 0 for none.
     update_limit: NonNegative = 0.0
+    #: Retired, as `personalize.blend` does the same. Stored settings have it.
     blend: bool = False
+    #: False is the control in which the sites share nothing.
     share: bool = True
 
 
 class Baseline(Section):
+    #: The FedAvg family: the shared model's rate, which is `train.lr` unless set. The twin is unaffected.
     lr: Positive | None = None
+    #: FedProx: the weight of the proximal term.
     mu: NonNegative = 0.01
+    #: FedDyn: the weight of its regulariser.
     dyn_alpha: Positive = 0.01
+    #: Retired, as `personalize.fine-tune-epochs` does the same. Stored settings have it.
     ft_epochs: Annotated[Whole, Field(ge=0)] = 5
+    #: Retired, as `personalize.fine-tune-lr` does the same. Stored settings have it.
     ft_lr: Positive = 1e-3
+    #: FML: the labels' weight in the private model's loss.
     fml_private: Share = 0.5
+    #: FML: the labels' weight in the proxy's loss.
     fml_proxy: Share = 0.5
+    #: FedType: the error rate of its conformal sets.
     type_epsilon: Annotated[Real, Field(gt=0, lt=1)] = 0.1
+    #: FedType: the size of set past which its penalty begins.
     type_kappa: Count = 5
+    #: FedType: the weight of that penalty.
     type_lambda: Share = 0.5
-    # The catalogue holds their defaults.
+    #: FedProto: the prototypes' pull, 1 unless set.
     proto_lambda: Annotated[NonNegative | None, IF_SET] = None
+    #: FedProto: the prototypes' width, 128 unless set.
     proto_width: Annotated[Annotated[Count, Field(le=MAX_SIDE)] | None, IF_SET] = None
+    #: FedKD: the weight of its distillation terms, 1 unless set.
     kd_lambda: Annotated[NonNegative | None, IF_SET] = None
 
 
 class Personalize(Section):
     """What a site does with a method's final models. The method decides any key that is unset."""
 
+    #: Blend the site's models. Unless set, only `fedekd-plus` does.
     blend: bool | None = None
+    #: Add the site's own linear model, on a table or with an encoder. Unless set, only `fedekd-plus` does, under
+    #: consensus or ε.
     linear: bool | None = None
+    #: Add the site's own boosted trees to the blend.
     boosting: bool = False
+    #: At most. Unless set it is 0, or 5 under `fedavg-ft`.
     fine_tune_epochs: Annotated[Whole, Field(ge=0)] | None = None
+    #: The rate of fine-tuning, 0.001 unless set.
     fine_tune_lr: Positive | None = None
+    #: Keep the alone arm's model where validation data favours it. It is off unless set.
     fall_back: bool | None = None
 
 
 class Federation(Section):
+    #: The share of the sites that train in a round.
     fraction: Annotated[Real, Field(gt=0, le=1)] = 1.0
+    #: Unset, every site must start and finish, and a round needs two replies, or three in a secure sum. Set, that many
+    #: suffice for all three.
     min_sites: Count | None = None
+    #: `mean` by training samples, `uniform`, `median` or `trimmed-mean`.
     aggregation: Literal["mean", "uniform", "median", "trimmed-mean"] = "mean"
+    #: The share that `trimmed-mean` drops at each end.
     trim: Annotated[Real, Field(ge=0, lt=0.5)] = 0.2
+    #: Seconds to wait for sites to join.
     start_timeout: Positive = 600.0
+    #: Seconds to wait for a round's replies.
     round_timeout: Positive = 3600.0
 
 
 class Privacy(Section):
-    #: Unset, the run decides: see `Settings.across_machines`, and `as_rehearsed` for a simulation.
+    #: Unless set, it is on with three sites or more. Across machines, a plan that needs each update is refused until
+    #: this is `false`. A simulation has it where the sites have their own files and the plan allows it.
     secure_sum: bool | None = None
+    #: Differential privacy for each patient, over all that one site sends in the run. From 0.01 to 100.
     epsilon: Epsilon | None = None
+    #: The δ of that guarantee, from 1e-12 to 0.01.
     delta: Delta = 1e-5
 
     @model_validator(mode="after")
@@ -223,32 +292,47 @@ class Privacy(Section):
 
 
 class Runtime(Section):
+    #: Where a simulation's sites run: `direct` in this process, or on `ray`. See [Speed](speed.md#the-engine).
     engine: Literal["auto", "direct", "ray"] = "auto"
+    #: `cpu`, `cuda`, `cuda:N` or `mps`. Asking for one that cannot be used is an error, and `auto` then warns.
     device: Device = "auto"
+    #: `auto` is `bfloat16` for images where the hardware has it, else `float32`. A resume keeps what it came to. Test
+    #: scores and predictions are always float32, apart from an encoder's cached features. Forcing `bfloat16` on other
+    #: hardware is slow, and warns.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    #: Threads a site.
     threads: Count = 1
+    #: Simulated sites at once on Ray. Unless set, one a core.
     workers: Count | None = None
+    #: Simulated sites that share a GPU.
     sites_per_gpu: Count = 4
+    #: `torch.compile`: see [Speed](speed.md).
     compile: bool = False
+    #: Log each round under `tensorboard/`.
     tensorboard: bool = False
 
 
 class Earlier(Section):
     """The finished run that this one goes on from."""
 
-    #: On the coordinator. A deployed site ignores it.
+    #: That run's folder on the coordinator, which `fedekd run --from` sets. A deployed site ignores it.
     dir: Path | None = None
-    #: The coordinator fills these in: its name, and by site the last experiment whose proxy learned from that site.
+    #: That run's name, which the coordinator fills in.
     experiment: ExperimentName | None = None
+    #: By site, the last experiment whose proxy learned from it. The coordinator fills this in too.
     sites: dict[SiteName, ExperimentName] = {}
 
 
 class Stress(Section):
     """Simulated sites that misbehave, or whose data is flawed."""
 
+    #: Sites that train on shuffled labels. The summary leaves them out.
     shuffled_labels: Names = ()
+    #: Sites that send noise. The summary leaves them out.
     noise_proxy: Names = ()
-    #: By site: the share of its training and validation labels that are wrong.
+    #: `{ site = share }` of its training and validation labels become another class, or, for other tasks, another
+    #: sample's target. Its test labels stay true.
     noisy_labels: Annotated[dict[str, Share], IF_SET] = {}
-    #: By site: how all its images are altered.
+    #: `{ site = shift }` alters all its images, test ones too: `invert`, `fade` to half the contrast, `blur` by 5% of
+    #: the side, `rotate` by 30°, or `noise` of 50 grey levels.
     shifted_images: Annotated[dict[str, Annotated[str, one_of(catalogue.IMAGE_SHIFTS)]], IF_SET] = {}

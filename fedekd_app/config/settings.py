@@ -46,9 +46,12 @@ class Settings(Plan):
     source: Annotated[Site | None, IF_SET] = None
     stress: Stress = Stress()
     earlier: Annotated[Earlier | None, IF_SET] = None
-    #: What is summed for the paper, beside the method's updates. Unset, the run decides: see `with_usual_analyses`.
+    #: [What is summed for the paper](../publishing-a-study.md#choose-the-analyses). Unless set, a table gets the usual
+    #: ones.
     analyses: Annotated[Names | None, IF_SET] = None
-    #: Judge the shared model at each site in turn, as it would be had that site not joined.
+    #: `"leave-one-site-out"` [judges the shared model at each site in
+    #: turn](../publishing-a-study.md#validate-it-at-a-hospital-that-it-has-never-seen). It needs a table and three
+    #: sites.
     validation: Annotated[Literal["leave-one-site-out"] | None, IF_SET] = None
 
     @model_validator(mode="before")

@@ -43,7 +43,7 @@ class OutcomeCells(Protocol):
 class Task(Section):
     """The [task] table. A kind defines `loss`, `slope` and `metrics`; the rest suits any outcome that is one number."""
 
-    #: `classification` (default), `multi-label` or `regression`.
+    #: `classification` (default), `multi-label`, `regression` or `survival`.
     kind: str
     #: Names, in the order of the outputs. Of two, the second is the one to find.
     classes: Names = ()

@@ -52,8 +52,12 @@ Horizons = Annotated[
 
 class Survival(Task):
     kind: str = "survival"
+    #: For survival, in place of `target`: the column of follow-up times. [Its page](../survival.md#set-it-up) has its
+    #: `classes` and metrics.
     time: str
+    #: For survival: the column that says whether the event was seen.
     event: str
+    #: For survival: the times at which a probability is given.
     horizons: Horizons
     #: The event's two codes, censored first.
     classes: Names = ("0", "1")
