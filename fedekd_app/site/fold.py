@@ -158,9 +158,14 @@ class Fold:
         """Where the task has one, it is fitted to this predictor on the training and validation samples."""
         if not self.plan.task.has_baseline:
             return dict(members)
-        splits = [self.data.samples[split] for split in ("train", "validation") if split in self.data.samples]
-        plain = {role: replace(member, held_out=None) for role, member in members.items()}
-        found = [unseen_outputs(samples, self.private.engine, [plain]) for samples in splits]
+        train, validation, engine = self.data.samples["train"], self.data.samples.get("validation"), self.private.engine
+        # Trees fit their own rows too well to set a level by, so a member's held-out outputs serve where it has them.
+        on_train = {
+            role: one if one.held_out is None else replace(one, held_out=one.held_out[: len(train)])
+            for role, one in members.items()
+        }
+        found = [unseen_outputs(train, engine, [on_train])]
+        found += [unseen_outputs(validation, engine, [members])] if validation else []
         outputs, targets = (torch.cat(parts).double().numpy() for parts in zip(*found, strict=True))
         baseline = self.plan.task.baseline(outputs[:, 0], targets)
         return {role: replace(member, adjustment=baseline) for role, member in members.items()}
