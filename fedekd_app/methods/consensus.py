@@ -5,9 +5,10 @@ totals. A site sends the change in its own part of them, so one that misses a ro
 Each weight is agreed among the sites that hold its input (section 7.2).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +22,12 @@ from fedekd_app.methods.backward import GateConfig, backward
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.running_totals import added, changed
 from fedekd_app.methods.settings import Key
+from fedekd_app.methods.statistics.statistic import Statistic, zeros
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors, group
 from fedekd_app.tasks.interface import Task
 from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, Tuned, blend_of_penalties, no_weights
-from fedekd_app.training.vectors import Standard
+from fedekd_app.training.vectors import Standard, Vectors
 
 _PULL = 1.6
 _RELAXATION = 1.7
@@ -44,32 +46,32 @@ class ConsensusMethod(Method[ConsensusConfig]):
     Config = ConsensusConfig
 
     def payload(self) -> PayloadSpec:
-        words = "each input's count, sum and sum of squares at first, and then 40 linear models and 8 summed losses"
-        return PayloadSpec(up="proxy" if self.config.plus.share else "nothing", mean="uniform", in_words=words)
+        return self._summing([*_scale(0), *_step(0, 0)])
+
+    def _summing(self, statistics: Sequence[Statistic[Any]]) -> PayloadSpec:
+        return replace(PayloadSpec.summing(statistics), up="proxy" if self.config.plus.share else "nothing")
 
     def personalization(self) -> Personalize:
         return Personalize(blend=self.config.plus.blend, linear=self.config.plus.blend)
 
     def first_broadcast(self, weights: Tensors) -> Tensors:
         outputs, inputs = weights["1.weight"].shape
-        sums = {"moments": (3, inputs), "pool": (), "rows": (), "lacking": (inputs + 1,), "losses": (len(PENALTIES),)}
-        totals = {key: torch.zeros(shape, dtype=torch.float64) for key, shape in sums.items()}
-        return totals | {"weights": no_weights(outputs, inputs)}
+        return zeros([*_scale(inputs), *_step(outputs, inputs)])
 
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
         before = group(state.tensors, "own") or {key: torch.zeros_like(total) for key, total in broadcast.items()}
         totals = broadcast if self.config.plus.share else before
+        outputs, inputs = totals["weights"].shape[2], totals["moments"].shape[1]
         if totals["pool"] > 0:
             agreed = _ADMMState(totals, state, site)
             self._teach(state, agreed, site)
-            now = agreed.shared.next_part(before["weights"])
+            now = {one.name: one.at(agreed, before, exposed=site.exposed) for one in _step(outputs, inputs)}
             kept = {one.kept_as: one.intercepts for one in (agreed, agreed.shared)}
         else:  # the first round settles the scale
             site.metrics["train-loss"] = site.fit_labels(state.private, site.local_epochs())
             site.validate(state.private.model)
-            vectors = site.vectors().shared()
-            vectors = vectors.without_small_cells() if site.exposed else vectors
-            now, kept = {"moments": vectors.moments(), "pool": _count(vectors.inputs)}, {}
+            vectors, kept = site.vectors().shared(), {}
+            now = {one.name: one.at(vectors, before, exposed=site.exposed) for one in _scale(inputs)}
         state, change = changed(state, before, now, site.round, masked=bool(self.config.secure_sum))
         return replace(state, tensors=state.tensors | kept), change if self.config.plus.share else {}
 
@@ -101,8 +103,21 @@ class ConsensusMethod(Method[ConsensusConfig]):
         site.validate(state.private.model)
 
 
-def _count(rows: Tensor) -> Tensor:
-    return torch.tensor(len(rows), dtype=torch.float64)
+def _scale(inputs: int) -> list[Statistic[Vectors]]:
+    return [
+        Statistic("pool", (), "at first, its number of rows", lambda vectors, _: len(vectors.inputs)),
+        Statistic("moments", (3, inputs), "each input's count, sum and sum of squares", lambda own, _: own.moments()),
+    ]
+
+
+def _step(outputs: int, inputs: int) -> list[Statistic["_ADMMState"]]:
+    fits = tuple(no_weights(outputs, inputs).shape)
+    return [
+        Statistic("rows", (), "then in each round, its number of rows", lambda agreed, _: agreed.rows),
+        Statistic("lacking", (inputs + 1,), "that number for each input that it lacks", _ADMMState.lacking),
+        Statistic("losses", (fits[1],), f"{fits[1]} summed losses", _ADMMState.losses),
+        Statistic("weights", fits, f"{fits[0] * fits[1]} linear models", _ADMMState.next_part, dtype=torch.float32),
+    ]
 
 
 def _pull(task: Task, totals: Tensors) -> Tensor:
@@ -150,6 +165,9 @@ class _ADMMState:
         site = replace(self.site, vectors=self.site.vectors().without_small_cells, exposed=False)
         return replace(self, site=site, kept_as="shared-intercepts")
 
+    def without_small_cells(self, smallest: int) -> "_ADMMState":
+        return self.shared
+
     @cached_property
     def fits(self) -> LinearFits:
         return LinearFits(self.site.vectors().shared(), self.standard, self.site.task, self.weights.shape[2])
@@ -170,20 +188,29 @@ class _ADMMState:
     def intercepts(self) -> Tensor:
         return self.fits.intercepts(self.weights, self.state.tensors.get(self.kept_as))
 
-    def next_part(self, part: Tensor) -> Tensors:
-        """One step of ADMM. The site's `part` of the totals' weights is (w + u) times its share of the pool."""
-        rows, weights = _count(self.fits.vectors.inputs), self.weights
-        share = float(rows / self.totals["pool"].clamp(min=1))
-        counted = "intercepts" in self.state.tensors
-        last = part / share if counted else weights
+    @property
+    def rows(self) -> int:
+        return len(self.fits.vectors.inputs)
+
+    @property
+    def held(self) -> Tensor:
+        return functional.pad(self.fits.vectors.held, (0, 1), value=True)
+
+    def lacking(self, _: Tensors) -> Tensor:
+        return self.rows * ~self.held
+
+    def losses(self, _: Tensors) -> Tensor:
+        """For classes only their differences count, and their level tells the classes' sizes."""
+        losses = self.fits.held_out_losses(self.weights, self.intercepts)
+        return losses - losses[-1] if self.site.task.has_classes else losses
+
+    def next_part(self, before: Tensors) -> Tensor:
+        """One step of ADMM. The site's part of the totals' weights is (w + u) times its share of the pool."""
+        weights, share = self.weights, self.rows / float(self.totals["pool"].clamp(min=1))
+        last = before["weights"] / share if "intercepts" in self.state.tensors else weights
         pull = share * _pull(self.site.task, self.totals)
         fitted = self.fits.minimise(weights, 2 * weights - last, pull, self.intercepts, _STEPS)
-        losses = self.fits.held_out_losses(weights, self.intercepts)
-        if self.site.task.has_classes:  # only their differences count, and their level tells the classes' sizes
-            losses = losses - losses[-1]
-        held = functional.pad(self.fits.vectors.held, (0, 1), value=True)
-        part = share * (last + _RELAXATION * (fitted - weights))
-        return {"weights": part.where(held, 0), "rows": rows, "lacking": rows * ~held, "losses": losses}
+        return (share * (last + _RELAXATION * (fitted - weights))).where(self.held, 0)
 
     def tuned(self, fit: int) -> Tuned:
         """That fit as a model of the site's inputs."""

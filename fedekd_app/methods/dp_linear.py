@@ -7,8 +7,8 @@ has been agreed so far, and an update holds the sum that bears on it, under the 
 import logging
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Annotated
+from functools import cached_property, partial
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,10 @@ from fedekd_app.config.plan import TaskTable
 from fedekd_app.config.sections import Personalize
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.backward import backward
-from fedekd_app.methods.dp_network import DPConfig, DPMethod, summed, unfailing
-from fedekd_app.methods.interface import Candidates, SiteRound, State
+from fedekd_app.methods.dp_network import DPConfig, summed, unfailing
+from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import Key
+from fedekd_app.methods.statistics.statistic import Statistic
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.tasks.interface import Task
@@ -69,8 +70,11 @@ def _narrow(agreed: Tensors) -> Tensor:
     return agreed["histograms"][:, 0] > 0
 
 
-class DPLinearMethod(DPMethod[DPLinearConfig]):
+class DPLinearMethod(Method[DPLinearConfig]):
     Config = DPLinearConfig
+
+    def payload(self) -> PayloadSpec:
+        return PayloadSpec.summing(list(self._statistics(0).values()))
 
     def personalization(self) -> Personalize:
         return Personalize(blend=self.config.blend, linear=self.config.blend)
@@ -95,14 +99,24 @@ class DPLinearMethod(DPMethod[DPLinearConfig]):
         noisy = _Noisy(self.config, broadcast, site)
         with unfailing(state, site):
             self._teach(state, noisy)
-        sums = {
-            "scale": noisy.histograms,
-            "narrow": noisy.distances,
-            "centre": noisy.offsets,
-            "weights": noisy.gradient,
-        }
+        due = self._statistics(len(broadcast["centre"]) - 1)[self.config.stage(broadcast)]
+        total = due.at(noisy, broadcast, exposed=site.exposed)
         update = {key: torch.zeros_like(value) for key, value in broadcast.items()}
-        return state, update | {key: value.float() for key, value in sums[self.config.stage(broadcast)]().items()}
+        if due.name == "centre":
+            update["radius"], update["patients"], total = total[-2], total[-1], functional.pad(total[:-2], (0, 1))
+        return state, update | {due.name: total}
+
+    def _statistics(self, inputs: int) -> dict[str, Statistic[Any]]:
+        """By stage. Each patient's part is clipped, and the noise hides small cells."""
+        clipped = partial(Statistic, bound=1.0, smallest_cell=0, dtype=torch.float32)
+        task, bins = self.config.task, (max(1, len(self.config.undeclared)), len(_BINS))
+        gradient = "then gradients. Each is a sum over its patients, with each one's part clipped, and noise"
+        return {
+            "scale": clipped("histograms", bins, "at first, histograms of unscaled numbers", _Noisy.histograms),
+            "narrow": clipped("histograms", bins, "narrow numbers' distances from their centres", _Noisy.distances),
+            "centre": clipped("centre", (inputs + 2,), "the inputs' offsets from their centres", _Noisy.offsets),
+            "weights": clipped("weights", (task.outputs, inputs + task.pieces), gradient, _Noisy.gradient),
+        }
 
     def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
         agreed, total, stage = payloads.sent, summed(payloads), self.config.stage(payloads.sent)
@@ -211,7 +225,7 @@ class _Noisy:
     agreed: Tensors
     site: SiteRound
 
-    def histograms(self) -> Tensors:
+    def histograms(self, _: Tensors) -> Tensor:
         patients, places = self.site.patients(), list(self.config.undeclared.values())
 
         def counted(rows: Tensor) -> Tensor:
@@ -220,9 +234,9 @@ class _Noisy:
             known = ~values[:, places, None].isnan()
             return (functional.one_hot(bins, len(_BINS)) * known).flatten(1) / math.sqrt(len(places))
 
-        return {"histograms": patients.clipped_sum(counted).reshape(len(places), -1)}
+        return patients.clipped_sum(counted).reshape(len(places), -1)
 
-    def distances(self) -> Tensors:
+    def distances(self, _: Tensors) -> Tensor:
         """In each narrow column's first three bins: the offset from its centre, the distance from it, and the count."""
         agreed, narrow = self.agreed, _narrow(self.agreed)
         places = torch.tensor(list(self.config.undeclared.values()))[narrow]
@@ -234,17 +248,16 @@ class _Noisy:
 
         histograms = torch.zeros_like(agreed["histograms"])
         histograms[narrow, :3] = self.site.patients().clipped_sum(measured).reshape(-1, 3).float()
-        return {"histograms": histograms}
+        return histograms
 
-    def offsets(self) -> Tensors:
+    def offsets(self, _: Tensors) -> Tensor:
         def measured(rows: Tensor) -> Tensor:
             inputs = self._inputs(rows)
             return torch.cat([inputs, _COUNT * inputs.norm(dim=1, keepdim=True), inputs[:, :1] * 0 + _COUNT], 1)
 
-        total = self.site.patients().clipped_sum(measured)
-        return {"centre": functional.pad(total[:-2], (0, 1)), "radius": total[-2], "patients": total[-1]}
+        return self.site.patients().clipped_sum(measured)
 
-    def gradient(self) -> Tensors:
+    def gradient(self, _: Tensors) -> Tensor:
         patients, agreed = self.site.patients(), self.agreed
 
         def gradients(rows: Tensor) -> Tensor:
@@ -256,7 +269,7 @@ class _Noisy:
             slopes = self.site.task.lone_slope(outputs, targets).permute(2, 0, 1)
             return torch.cat([slopes.sum(2, True) * inputs[:, None], _BIAS * slopes], 2).flatten(1)
 
-        return {"weights": patients.clipped_sum(gradients).reshape(agreed["weights"].shape)}
+        return patients.clipped_sum(gradients).reshape(agreed["weights"].shape)
 
     def as_it_is(self) -> Tuned:
         """With the site's own intercept."""

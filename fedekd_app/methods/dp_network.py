@@ -6,7 +6,7 @@ The private model depends on every patient, so it must not teach the proxy. It s
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
@@ -29,19 +29,6 @@ class DPConfig(GateConfig):
     blend: Annotated[bool, Key("plus.blend")]
 
 
-C = TypeVar("C", bound=DPConfig)
-
-
-class DPMethod(Method[C]):
-    Config: ClassVar[type[DPConfig]] = DPConfig
-
-    def payload(self) -> PayloadSpec:
-        words = (
-            "a sum over its patients, of gradients or at first of inputs, with each patient's part clipped, and noise"
-        )
-        return PayloadSpec(mean="uniform", bounded=True, in_words=words)
-
-
 @contextmanager
 def unfailing(state: State, site: SiteRound) -> Iterator[None]:
     """For the site's work on its exact data. A coordinator could choose weights that fail on one patient's values."""
@@ -58,7 +45,13 @@ def summed(payloads: Payloads) -> Tensors:
     return {key: torch.stack([update[key] for update in payloads.updates]).sum(0) for key in payloads.sent}
 
 
-class DPNetworkMethod(DPMethod[DPConfig]):
+class DPNetworkMethod(Method[DPConfig]):
+    Config = DPConfig
+
+    def payload(self) -> PayloadSpec:
+        words = "a sum of its patients' gradients, with each patient's part clipped, and noise"
+        return PayloadSpec(mean="uniform", bounded=True, in_words=words)
+
     def personalization(self) -> Personalize:
         return Personalize(blend=self.config.blend)
 

@@ -39,7 +39,7 @@ from fedekd_app.training.vectors import Standard, Vectors
 
 class NewtonMethod(ConsensusMethod):
     def payload(self) -> PayloadSpec:
-        return replace(super().payload(), in_words="; ".join(one.in_words for one in self._statistics))
+        return self._summing(self._statistics)
 
     def first_broadcast(self, weights: Tensors) -> Tensors:
         return self._agreed(zeros(self._statistics))
