@@ -73,11 +73,6 @@ def tried(folder, changes, **options):
         ({"method": "fedekd", "model.proxy": "tried:loose"}, "random values outside its parameters"),
         ({"method": "tried:Wrapped"}, "ends with models other than"),
         ({"method": "tried:Renamed"}, "one is called 'student'"),
-        pytest.param(
-            {"method": "fedekd_app.methods.rivals:PooledLinear"},
-            "`fedekd study` exports nothing",
-            marks=pytest.mark.slow,
-        ),
     ],
 )
 def test_what_could_not_be_opened_again_is_refused(changes, cause, tmp_path):

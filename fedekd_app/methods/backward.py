@@ -34,7 +34,7 @@ def backward(config: GateConfig, state: State, proxy: nn.Module, offset: Tensor,
     if state.fresh or not gate.lambda_kd:
         site.metrics["train-loss"] = site.fit_labels(private, epochs)
         return
-    energy: Energy = resolve(ENERGIES.get(gate.energy, gate.energy), config.code_dir)
+    energy = energy_of(config)
     seen: list[Tensor] = []
 
     with _teaching(proxy, offset, private, energy) as (teacher, features):
@@ -64,6 +64,16 @@ def backward(config: GateConfig, state: State, proxy: nn.Module, offset: Tensor,
     weights = torch.cat(seen).sort().values
     low, high = weights[len(weights) // 10], weights[len(weights) * 9 // 10]
     site.metrics.update({"gate-mean": float(weights.mean()), "gate-low": float(low), "gate-high": float(high)})
+
+
+def gate_on(config: GateConfig, site: SiteRound, private: Tensor, proxy: Tensor) -> Tensor:
+    """The gate's weights for all rows as one batch, from the two models' outputs."""
+    return _weights(config.gate, energy_of(config), site, View(private), View(proxy))
+
+
+def energy_of(config: GateConfig) -> Energy:
+    energy: Energy = resolve(ENERGIES.get(config.gate.energy, config.gate.energy), config.code_dir)
+    return energy
 
 
 def _weights(gate: Gate, energy: Energy, site: SiteRound, private: View, proxy: View) -> Tensor:

@@ -1,38 +1,55 @@
-"""scikit-learn's own models, as yardsticks in a study of tables or of an encoder's features. None can be exported."""
+"""scikit-learn's own models, as yardsticks in a study of tables or of an encoder's features."""
 
-from collections.abc import Callable
-from typing import Any
+import copy
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV, KFold
 from threadpoolctl import threadpool_limits
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.models.estimator import Estimator, graph_of, outputs_from, predicted, spread_of
+from fedekd_app.models.trees import Trees
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors, checksum
 from fedekd_app.training.vectors import Standard, Vectors
 
 _PENALTIES = np.logspace(0.5, 3.5, 7)
-_UNSEEN_CLASS = 1e-4
 _MOST_COLUMNS_A_SPLIT = 64
+
+
+class _Search(NamedTuple):
+    #: None where every row has one class.
+    best: Any
+    held_out: Tensor
+
+
 #: Every site of a study's cell fits the same pooled model, so a process keeps it, by a checksum of its rows.
-_pooled_fits: dict[str, Callable[[Tensor], Tensor]] = {}
+_pooled_fits: dict[str, _Search] = {}
 
 
-class _Fitted(nn.Module):
-    def __init__(self, predict: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.predict = predict
+class _Live(Estimator):
+    """It becomes a graph only when it is exported, so a study needs no extra."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def __init__(self, fitted: Any, outputs: int) -> None:
+        super().__init__(type(fitted).__name__, b"", fitted.n_features_in_, spread_of(fitted, outputs))
+        self.fitted = fitted
+
+    @cached_property
+    def graph(self) -> bytes:
+        return graph_of(self.fitted, self.width)
+
+    def run(self, rows: np.ndarray) -> np.ndarray:
         with threadpool_limits(1):
-            return self.predict(inputs.cpu()).float().to(inputs.device)
+            return predicted(self.fitted, rows)
 
 
 class Linear(Method[MethodConfig]):
@@ -48,14 +65,13 @@ class Linear(Method[MethodConfig]):
         if not (site.task.exclusive or site.task.scaled):
             raise SettingsError(f"{type(self).__name__} takes classification and regression only")
         own = site.vectors()
-        outputs = state.private.frozen()(next(site.train.in_order())[0][:2]).shape[1]
         with threadpool_limits(1):
-            model = _Fitted(self.fitted(site, own, outputs))
-        # It has tuned itself, so it offers the site's own choices no evidence.
-        return {"private": Member(model, held_out=torch.zeros(len(own.inputs), outputs))}
+            best, held_out = self.fitted(site, own)
+        model = Trees.constant(held_out[0]) if best is None else _Live(best, site.task.outputs)
+        return {"private": Member(model, held_out=held_out)}
 
-    def fitted(self, site: SiteRound, own: Vectors, outputs: int) -> Callable[[Tensor], Tensor]:
-        return _searched(*self.candidates(site), own.inputs, own.targets, outputs)
+    def fitted(self, site: SiteRound, own: Vectors) -> _Search:
+        return _searched(*self.candidates(site), own.inputs, own.targets, site.task.outputs)
 
     def candidates(self, site: SiteRound) -> tuple[Any, dict[str, Any]]:
         if site.task.scaled:
@@ -77,7 +93,7 @@ class PooledLinear(Linear):
     def payload(self) -> PayloadSpec:
         return PayloadSpec(up="nothing", down="nothing", pools_data=True)
 
-    def fitted(self, site: SiteRound, own: Vectors, outputs: int) -> Callable[[Tensor], Tensor]:
+    def fitted(self, site: SiteRound, own: Vectors) -> _Search:
         sites = site.pooled_vectors()
         shared = Standard.of(torch.stack([vectors.shared().moments() for vectors in sites.values()]).sum(0))
         standards = {name: vectors.standard(shared) for name, vectors in sites.items()}
@@ -96,31 +112,39 @@ class PooledLinear(Linear):
         scales = {name: vectors.target_scale if site.task.scaled else 1 for name, vectors in sites.items()}
         targets = torch.cat([vectors.targets * scales[name] for name, vectors in sites.items()])
         if (key := checksum({"inputs": inputs, "targets": targets})) not in _pooled_fits:
-            _pooled_fits[key] = _searched(*self.candidates(site), inputs, targets, outputs)
-        return lambda rows: _pooled_fits[key](pooled(site.name, rows)) / scales[site.name]
+            _pooled_fits[key] = _searched(*self.candidates(site), inputs, targets, site.task.outputs)
+        (best, held_out), scale = copy.deepcopy(_pooled_fits[key]), scales[site.name]
+        if best is not None:  # `pooled` is affine, so the same model can take this site's own inputs
+            width = own.inputs.shape[1]
+            origin, units = (pooled(site.name, rows).numpy() for rows in (torch.zeros(1, width), torch.eye(width)))
+            best.intercept_ = (best.intercept_ + best.coef_ @ origin[0]) / scale
+            best.coef_, best.n_features_in_ = best.coef_ @ (units - origin).T / scale, width
+        parts = held_out.split([len(vectors.inputs) for vectors in sites.values()])
+        return _Search(best, parts[list(sites).index(site.name)] / scale)
 
 
-def _searched(model: Any, grid: Any, inputs: Tensor, targets: Tensor, outputs: int) -> Callable[[Tensor], Tensor]:
-    folds = KFold(5, shuffle=True, random_state=0)
-    if targets.is_floating_point():
-        search = GridSearchCV(model, grid, cv=folds, scoring="neg_mean_squared_error")
-        search.fit(inputs.numpy(), targets.numpy())
-        return lambda rows: torch.from_numpy(search.predict(rows.numpy()))
+def _searched(model: Any, grid: Any, inputs: Tensor, targets: Tensor, outputs: int) -> _Search:
+    rows, labels, folds = inputs.numpy(), targets.numpy().ravel(), KFold(5, shuffle=True, random_state=0)
 
-    def chances(fitted: Any, rows: Any) -> np.ndarray:
-        every = np.full((len(rows), outputs), _UNSEEN_CLASS)
-        every[:, fitted.classes_] = fitted.predict_proba(rows)
-        return np.asarray(every / every.sum(1, keepdims=True))
+    def outputs_of(fitted: Any, rows: np.ndarray) -> Tensor:
+        return outputs_from(torch.from_numpy(predicted(fitted, rows)), spread_of(fitted, outputs))
 
-    if len(classes := targets.unique()) == 1:
-        return lambda rows: torch.full((len(rows), outputs), _UNSEEN_CLASS).index_fill(1, classes, 1).log()
+    def only(labels: np.ndarray) -> Tensor | None:
+        """The outputs where every row has one class, which a classifier refuses."""
+        alike = not targets.is_floating_point() and (labels == labels[0]).all()
+        return outputs_from(torch.ones(1, 1), torch.eye(outputs)[labels[:1].tolist()]) if alike else None
 
     def log_likelihood(fitted: Any, rows: np.ndarray, labels: np.ndarray) -> float:
-        return float(np.log(chances(fitted, rows)[np.arange(len(labels)), labels] + 1e-15).mean())
+        return float(outputs_of(fitted, rows).log_softmax(1)[np.arange(len(labels)), labels].mean())
 
+    if (constant := only(labels)) is not None:
+        return _Search(None, constant.repeat(len(rows), 1))
+    scoring = "neg_mean_squared_error" if targets.is_floating_point() else log_likelihood
     # One fold that cannot be fitted would leave every candidate without a score.
-    fittable = [(train, test) for train, test in folds.split(inputs) if len(targets[train].unique()) > 1]
-    search = GridSearchCV(model, grid, cv=fittable or folds, scoring=log_likelihood).fit(
-        inputs.numpy(), targets.numpy()
-    )
-    return lambda rows: torch.from_numpy(chances(search, rows.numpy())).log()
+    fittable = [(used, held) for used, held in folds.split(rows) if only(labels[used]) is None]
+    best = GridSearchCV(model, grid, cv=fittable or folds, scoring=scoring).fit(rows, labels).best_estimator_
+    held_out = torch.zeros(len(rows), outputs)
+    for used, held in folds.split(rows):
+        found = only(labels[used])
+        held_out[held] = outputs_of(clone(best).fit(rows[used], labels[used]), rows[held]) if found is None else found
+    return _Search(best, held_out)

@@ -1,5 +1,6 @@
 """From a model's name to a checked module."""
 
+import inspect
 import math
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fedekd_app.config.catalogue import TABLE_MODELS
+from fedekd_app.config.sections import BOOSTING
 from fedekd_app.errors import ModelError
 from fedekd_app.invocation import Inputs, raw_outputs, shapes_of
 from fedekd_app.models.zoo import ZOO
@@ -21,7 +23,7 @@ from fedekd_app.tasks.interface import Task
 
 # Initial weights come from torch's one global generator, and a study builds in several threads.
 _SEEDING = threading.RLock()
-_VIEW = "_fedekd_view"
+_VIEW, _RECIPE = "_fedekd_view", "_fedekd_recipe"
 
 
 @contextmanager
@@ -38,9 +40,16 @@ class View(NamedTuple):
     hidden: Sequence[str]
 
 
+class Recipe(NamedTuple):
+    """A private model that is fitted in one go, after the last round. Until then a network stands in for it."""
+
+    #: Unfitted, or None for boosting.
+    estimator: Any = None
+
+
 @dataclass(frozen=True)
 class Architecture:
-    """A zoo name, `timm/NAME`, `timm-pretrained/NAME`, or `module:factory` with the folder to look in."""
+    """A zoo name, `boosting`, `timm/NAME`, `timm-pretrained/NAME`, or `module:factory` with the folder to look in."""
 
     name: str
     folder: Path | None = None
@@ -51,7 +60,7 @@ class Architecture:
 
     @property
     def is_head(self) -> bool:
-        return bool(self.features) and (self.name in TABLE_MODELS or (self.own and self.is_proxy))
+        return bool(self.features) and (self.name in (*TABLE_MODELS, BOOSTING) or (self.own and self.is_proxy))
 
     @property
     def own(self) -> bool:
@@ -67,25 +76,39 @@ class Architecture:
             vars(model)[_VIEW] = self.view
             return model
         shape = (self.features,) if self.is_head else task.input_shape
-        model = self._build(task, shape, seed, pretrained)
+        model = Recipe() if self.name == BOOSTING else self._build(task, shape, seed, pretrained)
+        if isinstance(model, Recipe):
+            return self._stand_in(model, task, seed)
         if self.features:
             start = 0 if self.is_head else self.features
             model.register_forward_pre_hook(partial(_own_columns, start, shape), prepend=True)
         return model
 
-    def _build(self, task: Task, shape: tuple[int, ...], seed: int, pretrained: bool) -> nn.Module:
+    def _stand_in(self, recipe: Recipe, task: Task, seed: int) -> nn.Module:
+        if self.is_proxy:
+            raise ModelError(f"model.proxy: {self.name!r} has no weights to share, so it can only be a private model")
+        if task.image and not self.features:
+            raise ModelError(f"{self.name!r} needs a table, or model.encoder")
+        model = replace(self, name="mlp").build(task, seed)
+        vars(model)[_RECIPE] = recipe
+        return model
+
+    def _build(self, task: Task, shape: tuple[int, ...], seed: int, pretrained: bool) -> nn.Module | Recipe:
         with seeded(seed):
             if self.name in ZOO:
                 return ZOO[self.name](shape, task.outputs)
             factory = resolve(self.name, self.folder) if self.own else None
             try:
-                model = factory(shape, task.outputs) if factory else self._timm(task, pretrained)
+                model = _made(factory, shape, task.outputs) if factory else self._timm(task, pretrained)
             except ModelError:
                 raise
             except Exception as error:
                 raise ModelError(f"building {self.name!r} raised {type(error).__name__}: {error}") from error
             if not isinstance(model, nn.Module):
-                raise ModelError(f"{self.name!r} returned {type(model).__name__}, not a torch.nn.Module")
+                if hasattr(model, "fit") and hasattr(model, "get_params"):
+                    return Recipe(model)
+                wanted = "a torch.nn.Module or a scikit-learn estimator"
+                raise ModelError(f"{self.name!r} returned {type(model).__name__}, not {wanted}")
             if self.own and len(shape) == 3:
                 model.register_forward_pre_hook(_in_usual_layout)
             # The trial also gives lazy layers their weights, while the seed still holds.
@@ -121,6 +144,16 @@ def timm_sizing(name: str, shape: tuple[int, ...]) -> dict[str, Any]:
 
 def _own_columns(start: int, shape: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     return inputs[0][:, start : start + math.prod(shape)].reshape(-1, *shape)
+
+
+def _made(factory: Any, shape: tuple[int, ...], outputs: int) -> Any:
+    """An estimator needs neither argument, so its class will do, or a function of nothing."""
+    plain = hasattr(factory, "get_params") or not inspect.signature(factory).parameters
+    return factory() if plain else factory(shape, outputs)
+
+
+def recipe_of(model: nn.Module | None) -> Recipe | None:
+    return getattr(model, _RECIPE, None)
 
 
 def view_of(model: nn.Module) -> View | None:

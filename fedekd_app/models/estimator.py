@@ -22,27 +22,27 @@ class Estimator(Predictor):
 
     kind = "estimator"
 
-    def __init__(self, name: str, graph: bytes, width: int, spread: Tensor | None) -> None:
+    def __init__(self, name: str, graph: bytes, width: int, spread: Tensor | None, temperature: float = 1.0) -> None:
         """`spread` is a classifier's: classes that it saw × all classes, one-hot."""
         super().__init__()
-        self.name, self.graph, self.width, self.spread = name, graph, width, spread
+        self.name, self._graph, self.width, self.spread, self.temperature = name, graph, width, spread, temperature
 
     @classmethod
-    def of(cls, fitted: Any, width: int, outputs: int) -> Self:
-        return cls(type(fitted).__name__, graph_of(fitted, width), width, spread_of(fitted, outputs))
+    def of(cls, fitted: Any, width: int, outputs: int, temperature: float = 1.0) -> Self:
+        return cls(type(fitted).__name__, graph_of(fitted, width), width, spread_of(fitted, outputs), temperature)
+
+    @property
+    def graph(self) -> bytes:
+        return self._graph
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs[:, : self.width].float()
+        rows = inputs[:, : self.width].float().cpu()
         if torch.compiler.is_compiling():
-            shape = (rows.shape[0], 1 if self.spread is None else len(self.spread))
-            found = torch.onnx.ops.symbolic(
-                f"fedekd::{self._operator}", [rows], dtype=rows.dtype, shape=shape, version=1
-            )
+            name, shape = f"fedekd::{self._operator}", (rows.shape[0], 1 if self.spread is None else len(self.spread))
+            found = torch.onnx.ops.symbolic(name, [rows], dtype=rows.dtype, shape=shape, version=1)
         else:
-            found = torch.from_numpy(self.run(rows.cpu().numpy())).float().reshape(len(rows), -1)
-        return (found if self.spread is None else (found @ self.spread).clamp(min=_LEAST_CHANCE).log()).to(
-            inputs.device
-        )
+            found = torch.from_numpy(self.run(rows.detach().numpy()))
+        return outputs_from(found, self.spread).to(inputs.device) / self.temperature
 
     def run(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(self._session.run(None, {self._session.get_inputs()[0].name: rows})[-1])
@@ -51,7 +51,7 @@ class Estimator(Predictor):
         return f"scikit-learn's {self.name}"
 
     def description(self) -> Description:
-        return {"estimator": self.name, "width": self.width}
+        return {"estimator": self.name, "width": self.width, "temperature": self.temperature}
 
     def tensors(self) -> Tensors:
         graph = torch.frombuffer(bytearray(self.graph), dtype=torch.uint8)
@@ -65,7 +65,9 @@ class Estimator(Predictor):
         graph = tensors["graph"].numpy().tobytes()
         if _reads_files(onnx.load_from_string(graph)):
             raise ModelError("its estimator's graph names a file to read, which no graph of FedeKD's does")
-        return cls(description["estimator"], graph, description["width"], tensors.get("spread"))
+        return cls(
+            description["estimator"], graph, description["width"], tensors.get("spread"), description["temperature"]
+        )
 
     def onnx_functions(self) -> list[Any]:
         import onnx
@@ -94,6 +96,15 @@ class Estimator(Predictor):
     def __getstate__(self) -> dict[str, Any]:
         """A session cannot be copied, so a copy opens its own."""
         return {key: value for key, value in self.__dict__.items() if key != "_session"}
+
+
+def predicted(fitted: Any, rows: np.ndarray) -> np.ndarray:
+    """What its graph gives."""
+    return np.asarray(fitted.predict_proba(rows) if hasattr(fitted, "classes_") else fitted.predict(rows))
+
+
+def outputs_from(found: Tensor, spread: Tensor | None) -> Tensor:
+    return found.float().reshape(-1, 1) if spread is None else (found.float() @ spread).clamp(min=_LEAST_CHANCE).log()
 
 
 def graph_of(fitted: Any, width: int) -> bytes:

@@ -18,6 +18,7 @@ from fedekd_app.methods.interface import Candidates, SiteRound, no_vectors
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.personalize.boosting import boost
 from fedekd_app.personalize.evidence import Calibration, Scorer
+from fedekd_app.personalize.pupil import Pupil
 from fedekd_app.personalize.stacking import blend_weights, cross_validated_teams, fit_temperature, fit_tilt
 from fedekd_app.seeds import derive
 from fedekd_app.training.additive_fits import AdditiveFits
@@ -65,6 +66,8 @@ class Personalizer:
     finds_rare_classes: bool = True
     #: Whether the site's own linear model has a curve for each number.
     curves: bool = False
+    #: Where the private model is fitted after the last round.
+    pupil: Pupil | None = None
 
     @property
     def needs_validation(self) -> bool:
@@ -81,7 +84,7 @@ class Personalizer:
         for role in [role for role, member in members.items() if member.held_out is None][-1:]:
             members[role], epochs = self._fine_tuned(members[role], given.epochs if given else None)
         if blends and twin is not None:
-            members["twin"] = Member(twin)
+            members["twin"] = self.pupil.untaught if self.pupil else Member(twin)
         if blends and self.settings.linear:
             members["linear"] = self._linear
         if blends and self.settings.boosting:
@@ -227,12 +230,17 @@ def unseen_outputs(
     validation: Samples, engine: Engine, predictors: Sequence[Mapping[str, Member]]
 ) -> tuple[Tensor, Tensor]:
     """Samples × predictors × outputs, and the labels. One pass serves all, since a user's loader may shuffle."""
-    members = [(place, member) for place, team in enumerate(predictors) for member in team.values()]
-    frozen = {id(member.model): engine.exact().frozen(member.model) for _, member in members}
-    found, targets = outputs_on(validation, lambda x: torch.stack([model(x) for model in frozen.values()], 1))
-    by_model = dict(zip(frozen, found.cpu().unbind(1), strict=True))
-    outputs = torch.zeros(len(found), len(predictors), found.shape[2])
-    for place, member in members:
-        unseen = by_model[id(member.model)] if member.held_out is None else member.held_out[-len(found) :]
-        outputs[:, place] += member.weight * (unseen + (0 if member.offset is None else member.offset.cpu()))
-    return outputs, targets.cpu()
+    unfolded = (member.model for team in predictors for member in team.values() if member.held_out is None)
+    by_model = dict[int, Tensor]()
+    if frozen := {id(model): engine.exact().frozen(model) for model in unfolded}:
+        found, targets = outputs_on(validation, lambda x: torch.stack([model(x) for model in frozen.values()], 1))
+        by_model = dict(zip(frozen, found.cpu().unbind(1), strict=True))
+    else:
+        targets = validation.targets
+
+    def unseen(member: Member) -> Tensor:
+        own = by_model[id(member.model)] if member.held_out is None else member.held_out[-len(validation) :]
+        return member.weight * (own + (0 if member.offset is None else member.offset.cpu()))
+
+    outputs = [torch.stack([unseen(member) for member in team.values()]).sum(0) for team in predictors]
+    return torch.stack(outputs, 1), targets.cpu()

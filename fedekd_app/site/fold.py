@@ -21,9 +21,11 @@ from fedekd_app.methods.interface import Method, SiteRound, State
 from fedekd_app.methods.local import LocalMethod
 from fedekd_app.methods.registry import method_for
 from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.models.build import recipe_of
 from fedekd_app.models.wrappers import Member, adjustment_of
 from fedekd_app.personalize.evidence import Scorer
 from fedekd_app.personalize.personalizer import Choices, Personalized, Personalizer, unseen_outputs
+from fedekd_app.personalize.pupil import Pupil, check_teaches
 from fedekd_app.site.arms import Arm, Note, SoloArm, Twin
 from fedekd_app.site.patience import stalled
 from fedekd_app.site.setup import OWN, FoldData, SiteSetup
@@ -92,6 +94,8 @@ class Fold:
             raise SettingsError("these settings choose the final predictor on validation data: pass validation=")
         if self.plan.patience and "validation" not in self.data.samples:
             raise SettingsError("patience: early stopping follows the validation score: pass validation=")
+        if recipe_of(self.private.model):
+            check_teaches(self.method, self.plan.method)
         for arm in self.arms.values():
             site = self._site_alone(0) if isinstance(arm, SoloArm) else self._site(0)
             arm.state = arm.method.init(arm.state.private, site)
@@ -137,6 +141,9 @@ class Fold:
     def predictors(self, metrics: Metrics, given: Mapping[str, Choices]) -> dict[str, Personalized]:
         """After the closing exchange: the "joined" predictor, and the "alone" one where there is that arm."""
         personalizer = self._personalizer()
+        for arm in self.arms.values() if personalizer.pupil else ():
+            with timed(metrics, "" if arm is self.joined else "alone-"):
+                arm.candidates = personalizer.pupil.in_place(arm.candidates, arm.method)
 
         def predictor(role: str, arm: Arm) -> Personalized:
             # Seeded, so that a user's shuffling loader shows both arms the validation samples in one order.
@@ -242,7 +249,10 @@ class Fold:
         scorer = Scorer(site.task, METRICS[self.plan.task.metric], site.train, self.data.units)
         settings, finds_rare = self.method.personalization(), not (self.plan.goal or self.plan.is_benchmark)
         curves = self.plan.plus.solver == "newton"
-        return Personalizer(settings.model_copy(update=asked), scorer, site, self.setup.new_linear, finds_rare, curves)
+        pupil = Pupil(site, recipe) if (recipe := recipe_of(self.private.model)) else None
+        return Personalizer(
+            settings.model_copy(update=asked), scorer, site, self.setup.new_linear, finds_rare, curves, pupil
+        )
 
 
 @contextmanager

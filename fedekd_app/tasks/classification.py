@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fedekd_app.config.goal import Goal
     from fedekd_app.evaluation.operating_point import OperatingPoint
     from fedekd_app.evaluation.scored import Scored
-    from fedekd_app.tasks.interface import OutcomeCells, Task
+    from fedekd_app.tasks.interface import Examples, OutcomeCells, Task
 
 _SUM_TOLERANCE = 0.01
 
@@ -96,6 +96,12 @@ class Classification(ClassTask):
     def weight(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
         chances = outputs.softmax(-2)
         return chances * (1 - chances) * used
+
+    def examples(self, targets: np.ndarray, teacher: Tensor, weights: np.ndarray) -> Examples:
+        """Each row once for each class."""
+        shares = np.eye(self.outputs)[targets] + weights[:, None] * teacher.softmax(1).numpy()
+        rows, labels = np.indices(shares.shape).reshape(2, -1)
+        return rows, labels, shares.ravel()
 
     def log_chances(self, outputs: Tensor) -> Tensor:
         return outputs.float().log_softmax(-1).unsqueeze(-2)

@@ -29,6 +29,8 @@ MAX_CATEGORIES = 500
 
 #: By name: a categorical column's categories, or None for a number.
 Columns = Mapping[str, Sequence[str] | None]
+#: Each example's row, its label and its weight.
+Examples = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class OutcomeCells(Protocol):
@@ -248,6 +250,10 @@ class Task(Section):
     def energy(self, private: Tensor, proxy: Tensor) -> Tensor:
         """How strongly the two models disagree."""
         return squared_difference(private, proxy)
+
+    def examples(self, targets: np.ndarray, teacher: Tensor, weights: np.ndarray) -> Examples:
+        """For a scikit-learn estimator: examples whose weighted loss is ℓ(targets) + weights · d(teacher)."""
+        raise ModelError(f'no scikit-learn estimator can learn a {self.kind} task: set model = "boosting"')
 
     def prior(self, targets: Tensor, outputs: int) -> Tensor:
         """The output of a model that knows these labels and nothing of the inputs."""

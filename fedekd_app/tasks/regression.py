@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from pydantic import model_validator
 
-from fedekd_app.tasks.interface import Task, squared_difference
+from fedekd_app.tasks.interface import Examples, Task, squared_difference
 from fedekd_app.tasks.outcome_models import LeastSquares, OutcomeModel
 
 if TYPE_CHECKING:
@@ -37,6 +37,9 @@ class Regression(Task):
 
     def slope(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
         return 2 * (outputs - targets.reshape(len(targets), -1).T) * used
+
+    def examples(self, targets: np.ndarray, teacher: Tensor, weights: np.ndarray) -> Examples:
+        return np.arange(len(targets)), (targets + weights * teacher[:, 0].numpy()) / (1 + weights), 1 + weights
 
     def prior(self, targets: Tensor, outputs: int) -> Tensor:
         return targets.float().reshape(-1, outputs).mean(0)

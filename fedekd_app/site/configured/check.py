@@ -11,6 +11,7 @@ from fedekd_app.data.pool import SPLITS
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.site_data import SiteData
 from fedekd_app.methods.registry import as_rehearsed
+from fedekd_app.models.build import recipe_of
 from fedekd_app.site.configured.configured_site import ConfiguredSite
 from fedekd_app.site.configured.export_trial import try_export
 from fedekd_app.site.configured.site_samples import read_samples
@@ -55,9 +56,8 @@ def check_site(site: ConfiguredSite, state: Path) -> Findings:
         steps=1,
     )
     size = sum(parameter.numel() for parameter in learner.model.parameters())
-    findings.notes.append(
-        f"{site.private.name} ({size:,} parameters) took a training step on {site.engine.device}: loss {loss:.3f}"
-    )
+    name = f"the network that stands in for {site.private.name}" if recipe_of(learner.model) else site.private.name
+    findings.notes.append(f"{name} ({size:,} parameters) took a training step on {site.engine.device}: loss {loss:.3f}")
 
     existing = next(folder for folder in (state, *state.parents) if folder.exists())
     try:

@@ -15,8 +15,9 @@ from fedekd_app.config.catalogue import METHODS
 from fedekd_app.errors import ModelError
 from fedekd_app.inference.export import Origin, export, reopen, seed_of
 from fedekd_app.methods.registry import method_for
-from fedekd_app.models.build import Architecture, seeded
+from fedekd_app.models.build import Architecture, recipe_of, seeded
 from fedekd_app.models.wrappers import Blend, Member
+from fedekd_app.personalize.pupil import try_estimator
 from fedekd_app.references import holds, resolve
 from fedekd_app.site.fold import Fold
 from fedekd_app.site.fold_packs import unpack
@@ -30,6 +31,9 @@ log = logging.getLogger("fedekd.site")
 
 def try_export(site: "ConfiguredSite") -> None:
     """Only users' own code is tried. A study exports nothing, so it may use what cannot be exported."""
+    recipe = recipe_of(site.private.build(site.task)) if site.private.own else None
+    if recipe and recipe.estimator is not None:
+        try_estimator(recipe.estimator, site.task, site.width)
     if site.twins:
         return
     method = site.settings.method
@@ -37,7 +41,7 @@ def try_export(site: "ConfiguredSite") -> None:
         {"proxy": site.proxy} if method_for(site.settings).payload().down == "proxy" else {}
     )
     for role, architecture in own.items():
-        if architecture.own:
+        if architecture.own and not (recipe and role == "private"):
             _try(
                 site, {role: _stand_in(site, role, architecture)}, f"the model {architecture.name!r} cannot be exported"
             )
