@@ -19,7 +19,13 @@ from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.personalize.boosting import boost
 from fedekd_app.personalize.evidence import Calibration, Scorer
 from fedekd_app.personalize.pupil import Pupil
-from fedekd_app.personalize.stacking import blend_weights, cross_validated_teams, fit_temperature, fit_tilt
+from fedekd_app.personalize.stacking import (
+    blend_weights,
+    cross_validated_teams,
+    fit_temperature,
+    fit_tilt,
+    network_teams,
+)
 from fedekd_app.seeds import derive
 from fedekd_app.training.additive_fits import AdditiveFits
 from fedekd_app.training.engine import Engine
@@ -27,6 +33,9 @@ from fedekd_app.training.linear import LinearFits
 from fedekd_app.training.loop import Learner, LocalEpochs
 from fedekd_app.training.samples import Samples, outputs_on
 from fedekd_app.training.vectors import Standard
+
+#: A proxy with curves has already taken in the site's own departures, so any other member needs more evidence.
+_DOUBT_BESIDE_CURVES = 10
 
 
 @dataclass(frozen=True)
@@ -121,13 +130,16 @@ class Personalizer:
     def _weights_by_folds(self, members: Mapping[str, Member]) -> dict[str, float]:
         """Cross-validated members are weighed on every row, then as one against the networks, on validation rows."""
         scorer, targets = replace(self.scorer, tempers=False), self.site.vectors().targets
+        doubt = _DOUBT_BESIDE_CURVES if self.curves else 1
         held_out = {role: member.held_out for role, member in members.items() if member.held_out is not None}
         roles, outputs = list(held_out), torch.stack(list(held_out.values()), 1)
-        weights = blend_weights(scorer, roles, outputs, targets, cross_validated_teams(roles, len(targets)))
+        weights = blend_weights(scorer, roles, outputs, targets, cross_validated_teams(roles, len(targets), doubt))
         shares = dict(zip(roles, weights, strict=True))
         teams = {role: {role: replace(one, weight=1.0)} for role, one in members.items() if role not in shares}
         teams["linear"] = {role: replace(members[role], weight=share) for role, share in shares.items()}
-        whole = dict(zip(teams, blend_weights(scorer, list(teams), *self._validated([*teams.values()])), strict=True))
+        outputs, targets = self._validated([*teams.values()])
+        weights = blend_weights(scorer, list(teams), outputs, targets, network_teams([*teams], doubt))
+        whole = dict(zip(teams, weights, strict=True))
         return {role: whole[name] * one.weight for name, team in teams.items() for role, one in team.items()}
 
     def _temperature(self, members: Mapping[str, Member]) -> float:

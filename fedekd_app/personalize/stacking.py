@@ -59,16 +59,25 @@ def _prior(roles: Sequence[str], teams: Teams, grid: Tensor, steps: int) -> Tens
 def _teams(roles: Sequence[str]) -> Teams:
     if "linear" not in roles:
         return [(roles, 1), (["private", "twin"], 1), (["twin"], 1)]
-    # Only the linear model is then fitted again on all rows, so the networks must earn their place.
-    return [(roles, 1), (["linear"], _LONG_ODDS)]
+    return network_teams(roles, 1)
 
 
-def cross_validated_teams(roles: Sequence[str], rows: int) -> Teams:
+def cross_validated_teams(roles: Sequence[str], rows: int, doubt: float) -> Teams:
     """The proxy has seen this site's rows, and all the others. Trees and estimators need many rows to be of use."""
     flexible = [role for role in roles if role not in ("proxy", "linear")]
     teams = [roles, *([role] for role in flexible), *(["proxy", role] for role in flexible)]
     odds = rows / _ROWS_FOR_EVEN_ODDS
-    return [*((team, odds) for team in teams), (["proxy", "linear"], 1), (["linear"], 1), (["proxy"], _LONG_ODDS)]
+    return [
+        *((team, odds) for team in teams),
+        (["proxy", "linear"], 1),
+        (["linear"], 1),
+        (["proxy"], _LONG_ODDS * doubt),
+    ]
+
+
+def network_teams(roles: Sequence[str], doubt: float) -> Teams:
+    """Only the cross-validated members, as "linear", are fitted again on all rows, so networks must earn a place."""
+    return [(roles, 1), (["linear"], _LONG_ODDS * doubt)]
 
 
 def fit_temperature(scorer: Scorer, outputs: Tensor, targets: Tensor) -> float:

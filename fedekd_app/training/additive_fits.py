@@ -19,7 +19,7 @@ _KNOTS, _MOST_CURVES = 5, 100
 _OF_LINES, _OF_RAMPS = 4.0 ** torch.arange(6), torch.tensor([1, 8, 48, torch.inf])
 _ODDS_OF_A_LINE = 3.0
 #: How far a site's outputs may depart from the federation's, as a deviation in logits, and the odds of each.
-_DEPARTURES, _ODDS_OF_DEPARTURES = torch.tensor([0, 0.2, 0.4, 0.8]), torch.tensor([7.0, 6, 5, 2])
+_DEPARTURES, _ODDS_OF_DEPARTURES = torch.tensor([0, 0.2, 0.4, 0.8]), torch.tensor([5.0, 7, 7, 1])
 _OF_HOME_TERMS = torch.tensor([2.0, 12, 64])
 #: The share of the Hessian that each fit has: a little over that of its rows, so that its steps fall short.
 _SHARES = torch.tensor([*[0.8] * FOLDS, 1.0]).reshape(-1, 1, 1, 1)
