@@ -2,12 +2,13 @@
 
 import shutil
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import TABLE_TASK, table, table_experiment, weights_in
+from support import TABLE_TASK, class_folders, table, table_experiment, weights_in
 
 import fedekd_app
 from fedekd_app import FedeKDError
@@ -153,3 +154,37 @@ def test_an_interrupted_run_resumes_without_its_frames(result, frames, tmp_path,
         fedekd_app.run(SETTINGS, tmp_path, sites=frames | {"south": frames["south"][:50]})
     assert len(list(tmp_path.glob("frames/*.csv"))) == 2
     assert weights_in(fedekd_app.run(out=tmp_path, resume=True).path) == weights_in(result.path)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_other_kinds_of_model_give_their_own_outputs(frames, tmp_path, no_pages):
+    frame = frames["south"].assign(
+        old=lambda rows: rows["age"] > 55, high=lambda rows: rows["dose"] > 2, died=[1, 1, 0] * 20
+    )
+    frame["time"] = 100 - frame["age"]
+
+    def model(**task):
+        settings = {"task": task | {"numeric": ["age", "dose"]}, "rounds": 4, "twin": False, "analyses": []}
+        return fedekd_app.run(settings, tmp_path / task["kind"], sites={"one": frame}, quiet=True).model("one")
+
+    assert model(kind="multi-label", classes=["old", "high"]).score(frame, frame[["old", "high"]]) > 0.8
+    survival = model(kind="survival", time="time", event="died", horizons=[20, 40, 50])
+    assert np.corrcoef(survival.predict(frame), frame["age"])[0, 1] > 0.8
+    assert survival.predict_proba(frame).shape == (60, 3)
+
+
+@pytest.mark.slow
+def test_a_frame_may_list_images(tmp_path, monkeypatch, no_pages):
+    monkeypatch.chdir(tmp_path)
+    files = sorted(class_folders(Path("scans"), "ab").glob("*/*"))
+    frame = pd.DataFrame({"image": files, "label": [file.parent.name for file in files]})
+    settings = {
+        "task": {"classes": ["a", "b"], "image": [1, 12, 12]},
+        "model.private": "linear",
+        "model.proxy": "linear",
+    }
+    result = fedekd_app.run(settings | {"rounds": 1}, sites={"one": frame}, quiet=True)
+    assert result.path.parent == tmp_path / "results"
+    assert fedekd_app.predict(result.model_dir("one"), frame).ids == list(map(str, files))
+    assert fedekd_app.evaluate(result.model_dir("one"), frame).n_test == 30

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False)
-class Plot:
+class SvgFigure:
     svg: str
 
     def _repr_svg_(self) -> str:
@@ -32,11 +32,11 @@ class Plot:
         return f'<img src="data:image/svg+xml;base64,{base64.b64encode(self.svg.encode()).decode()}">'
 
 
-def plots_in(folder: Path) -> dict[str, Plot]:
-    return {path.stem: Plot(path.read_text(encoding="utf-8")) for path in sorted(folder.glob("figures/*.svg"))}
+def plots_in(folder: Path) -> dict[str, SvgFigure]:
+    return {path.stem: SvgFigure(path.read_text(encoding="utf-8")) for path in sorted(folder.glob("figures/*.svg"))}
 
 
-def _html(*parts: str | pd.DataFrame | Plot | None) -> str:
+def _html(*parts: str | pd.DataFrame | SvgFigure | None) -> str:
     return "".join(
         f"<p>{escape(part)}</p>"
         if isinstance(part, str)
@@ -89,18 +89,18 @@ class RunResult:
         }
 
     @cached_property
-    def figures(self) -> dict[str, Plot]:
+    def figures(self) -> dict[str, SvgFigure]:
         return plots_in(self.path)
 
     def model_dir(self, site: str | None = None) -> Path:
         """A site's own model, or with no name the one that all share."""
         if site is not None and site not in self.sites:
             raise FedeKDError(f"there is no site {site!r}; {suggest(site, self.sites)}")
-        if site is None and not (self.path / "model").is_dir():
+        if site is None and not (self.path / "shared-model").is_dir():
             raise FedeKDError(
                 f"this run has no shared model: name one of its sites, such as {next(iter(self.sites))!r}"
             )
-        return self.path / "model" if site is None else self.path / "sites" / site / "model"
+        return self.path / "shared-model" if site is None else self.path / "sites" / site / "model"
 
     def model(self, site: str | None = None, **options: Any) -> "LoadedModel":
         """That model, loaded. The options are those of `load_model`."""
@@ -150,7 +150,7 @@ class Evaluation:
     #: How many of them are unlike the model's training samples.
     n_outside: int
     warnings: list[str]
-    figures: dict[str, Plot]
+    figures: dict[str, SvgFigure]
     #: All of result.json.
     record: Json
 

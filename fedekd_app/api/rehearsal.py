@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -77,7 +77,7 @@ def run(
             folder = folder or RunFolder.new(validate(Settings, written(file, changes))).path
         with _saved(frames, folder or Path()) as paths:
             changes = merge(changes, {"sites": {name: {"data": path} for name, path in paths.items()}} if paths else {})
-            given = None if resume and settings is None else written(file, changes)
+            given = None if resume and settings is None else _with_image_dirs(written(file, changes), frames)
             job = prepare_run(given, changes, folder, resume=resume, rewind=rewind, overwrite=overwrite)
         attend(job, _print_warnings if quiet else print)
         in_use = {site.get("data") for site in job.settings["sites"].values()}
@@ -113,6 +113,14 @@ def _take_frames(changes: Tree) -> dict[str, pd.DataFrame]:
         elif not isinstance(data, str | None):
             raise SettingsError(f"sites.{name}.data: should be a DataFrame or a path, not {type(data).__name__}")
     return frames
+
+
+def _with_image_dirs(given: Tree, framed: Iterable[str]) -> Tree:
+    """The images that a DataFrame lists do not lie beside its copy."""
+    task = given.get("task")
+    if isinstance(task, dict) and (task.get("numeric") or task.get("categorical")):
+        return given
+    return merge(*({"sites": {name: {"image-dir": str(Path.cwd())}}} for name in framed), given)
 
 
 @contextmanager

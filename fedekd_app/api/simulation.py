@@ -42,7 +42,8 @@ def simulate(job: Job, runtime: Runtime, out: Path, logs: Path, show: Show) -> N
             else:
                 launch.simulate(job, runtime, job.nodes, out / LOG, hear)
     except FederationError as error:
-        found = list(causes.new())
+        fresh = list(causes.new())
+        found = fresh if "study" in job else list(causes.seen.values())  # a caller may not have heard them
         text = str(error).replace(_WITHHELD, "" if causes.seen else f"; {out / LOG} has the cause")
         raise FederationError("\n".join([text, *found])) from error.__cause__
 
@@ -72,7 +73,7 @@ class _Causes:
     """Simulated sites are on this machine, so the causes that they withheld from the server can be shown."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self.seen = folder, set[str]()
+        self._folder, self.seen = folder, dict[str, str]()
         self._earlier = {log: log.stat().st_size for log in self._logs()}
 
     def _logs(self) -> list[Path]:
@@ -83,5 +84,4 @@ class _Causes:
             with suppress(FileNotFoundError):  # a study tidies its cells meanwhile
                 errors = _ERROR.findall(log.read_bytes()[self._earlier.get(log, 0) :].decode(errors="replace"))
                 if errors and errors[-1] not in self.seen:
-                    self.seen.add(errors[-1])
-                    yield f"{log.parent.name}: {errors[-1]}"
+                    yield self.seen.setdefault(errors[-1], f"{log.parent.name}: {errors[-1]}")
