@@ -134,7 +134,7 @@ def test_no_fold_learns_from_its_own_test_rows(tmp_path):
     for name in "ab":
         lines = [",".join([*map(str, rng.normal(size=40).round(2)), rng.choice(["no", "yes"])]) for _ in range(40)]
         (tmp_path / f"{name}.csv").write_text("\n".join([",".join([*columns, "y"]), *lines]))
-    task = {"classes": ["no", "yes"], "target": "y", "numeric": columns}
+    task = {"classes": ["no", "yes"], "target": "y", "numeric": columns, "metric": "accuracy"}
     given = {"method": "fedavg", "rounds": 3, "folds": 2, "twin": False, "train": {"lr": 0.01}, "task": task}
     result = run(
         tmp_path / "out",

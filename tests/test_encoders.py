@@ -45,6 +45,7 @@ def experiment(tmp_path, monkeypatch):
     (tmp_path / "nets.py").write_text(CODE)
     given = {"method": "fedekd-plus", "rounds": 3, "task.classes": "a,b", "task.image": [1, 12, 12]}
     given |= {"model.encoder": "nets:encoder", "model.code-dir": str(tmp_path), "runtime.precision": "float32"}
+    given["task.metric"] = "accuracy"
     for seed, site in enumerate(("north", "south")):
         given[f"sites.{site}.data"] = str(class_folders(tmp_path / site, "ab", seed=seed))
     return lambda changes=(): load_settings(None, expand(given | dict(changes)))

@@ -120,7 +120,8 @@ def test_each_arm_starts_from_its_own_earlier_model(tmp_path):
 @pytest.mark.parametrize("method", ["fedekd", "fedekd-plus"])
 @pytest.mark.slow
 def test_a_site_keeps_the_previous_model_only_if_the_new_one_is_worse(tmp_path, method):
-    file = table_experiment(tmp_path, head=f'rounds = 4\nmethod = "{method}"\ntrain.lr = 0.01')
+    head = f'rounds = 4\nmethod = "{method}"\ntrain.lr = 0.01'
+    file = table_experiment(tmp_path, head=head, task=TABLE_TASK + 'metric = "accuracy"\n')
     month(file, tmp_path / "first")
     for name, rows in (("north", 0), ("south", 200)):
         grown(tmp_path / f"{name}.csv", rows, 7)

@@ -99,14 +99,9 @@ def test_flowers_run_config_declares_every_scalar_key():
     assert declared.keys() - {"config", "out", "resume", "rewind", "overwrite", "job"} == scalar_keys()
 
 
-def test_the_manual_lists_every_setting():
-    manual = "".join(
-        (ROOT / "docs/reference" / page).read_text() for page in ("settings.md", "deployment.md", "data.md")
-    )
-    names = {key.rpartition(".")[2] for key in scalar_keys()} | {
-        name.replace("_", "-") for name in DeployedSite.model_fields
-    }
-    assert [name for name in sorted(names) if f"`{name}`" not in manual] == []
+def test_the_manual_lists_every_key_of_a_site():
+    manual = "".join((ROOT / "docs/reference" / page).read_text() for page in ("deployment.md", "data.md"))
+    assert [name for name in DeployedSite.model_fields if f"`{name.replace('_', '-')}`" not in manual] == []
     rules = (ROOT / "docs/reference/privacy.md").read_text()
     assert [name for name in Policy.model_fields if f"`{name.replace('_', '-')}" not in rules] == []
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_pages")
 IMAGES = """
 method = "fedekd-plus"
 rounds = 2
-task = { classes = ["a", "b", "c"], image = [1, 12, 12] }
+task = { classes = ["a", "b", "c"], image = [1, 12, 12], metric = "accuracy" }
 model = { private = "cnn-small" }
 sites.north = { data = "north", model = "own_net:build", unlabelled = "south" }
 sites.south = { data = "south" }

@@ -14,6 +14,7 @@ _VECTORS: Tree = {"model": {"private": "mlp", "proxy": "mlp-small"}, "train": {"
 _LINEAR: Tree = {"model": {"proxy": "linear"}}
 _CONSENSUS: Tree = {**_LINEAR, "plus": {"consensus": True}}
 _LARGEST_HESSIANS = 4_000_000
+_OWN_CLASSES: Tree = {"task": {"metric": "log-loss"}}  # it tells a gain from chance with fewer patients
 _NOISED: Tree = {"rounds": 30, "train": {"epochs": 1}}  # a round is then only one step of the proxy
 
 
@@ -39,6 +40,8 @@ def with_benchmark(given: Tree) -> Tree:
     name = _table(given, "data").get("name")
     if name in catalogue.BENCHMARKS:
         given = merge(catalogue.benchmark_settings(name), given)
+    elif catalogue.kind_named(_table(given, "task").get("kind")).exclusive:
+        given = merge(_OWN_CLASSES, given)
     task, model = _table(given, "task"), _table(given, "model")
     table, encoder = task.get("numeric") or task.get("categorical"), model.get("encoder")
     if isinstance(encoder, str) and not table and "image" not in task:
@@ -93,6 +96,7 @@ def with_method(given: Tree) -> Tree:
 def migrated(stored: Tree) -> Tree:
     """Stored settings, with each key that their release lacked set to what that release did."""
     then = {
+        "task": {"metric": catalogue.kind_named(_table(stored, "task").get("kind")).metrics[0]},
         "plus": {"consensus": False, "solver": "admm"},
         "privacy": {"secure-sum": False},
         "personalize": {"boosting": False},
@@ -104,6 +108,7 @@ def inherited(stored: Tree) -> Tree:
     """The defaults of a run that goes on from these settings: its models rest on them, whatever is usual today."""
     return {
         "method": stored["method"],
+        "task": {"metric": stored["task"]["metric"]},
         "plus": {key: stored["plus"][key] for key in ("consensus", "solver")},
         "model": {key: value for key, value in stored["model"].items() if key in ("proxy", "encoder-version")},
     }

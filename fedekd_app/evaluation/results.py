@@ -157,7 +157,8 @@ def _reasons(metric: Metric, said: Mapping[str, Any]) -> dict[str, str]:
         return {"score": "it has no test samples"}
     if "score" not in said:
         return {"score": f"the test samples cannot give {metric.label}: the site's own report says why"}
-    withholds = said.keys() & {"accuracy", "log_loss"} and not said.keys() & {"balanced_accuracy", "auroc"}
+    given = {*said, metric.key}
+    withholds = given & {"accuracy", "log_loss"} and not given & {"balanced_accuracy", "auroc"}
     small = f"a class has fewer than {FEWEST_SHOWN} test samples"
     return {
         **(dict.fromkeys(("balanced_accuracy", "auroc"), small) if withholds else {}),
