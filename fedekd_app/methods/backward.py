@@ -28,12 +28,19 @@ class GateConfig(MethodConfig):
     code_dir: Annotated[Path | None, Key("model.code-dir")] = None
 
 
-def backward(config: GateConfig, state: State, proxy: nn.Module, offset: Tensor, site: SiteRound) -> None:
-    """A site first trains on labels alone, since it has nothing to compare yet."""
-    gate, private, epochs = config.gate, state.private, site.local_epochs()
-    if state.fresh or not gate.lambda_kd:
-        site.metrics["train-loss"] = site.fit_labels(private, epochs)
-        return
+def backward(
+    config: GateConfig, state: State, proxy: nn.Module | None, site: SiteRound, offset: Tensor | float = 0.0
+) -> None:
+    """Train the private model and validate it. It has labels alone at first, and while there is no proxy yet."""
+    if proxy is None or state.fresh or not config.gate.lambda_kd:
+        site.metrics["train-loss"] = site.fit_labels(state.private, site.local_epochs())
+    else:
+        _distil(config, state.private, proxy, offset, site)
+    site.validate(state.private.model)
+
+
+def _distil(config: GateConfig, private: Learner, proxy: nn.Module, offset: Tensor | float, site: SiteRound) -> None:
+    gate, epochs = config.gate, site.local_epochs()
     energy = energy_of(config)
     seen: list[Tensor] = []
 
@@ -88,7 +95,7 @@ def _weights(gate: Gate, energy: Energy, site: SiteRound, private: View, proxy: 
 
 @contextmanager
 def _teaching(
-    proxy: nn.Module, offset: Tensor, private: Learner, energy: Energy
+    proxy: nn.Module, offset: Tensor | float, private: Learner, energy: Energy
 ) -> Iterator[tuple[Teacher, list[Tensor]]]:
     """The frozen proxy, with its features beside its outputs if the energy uses them; and the private model's."""
     frozen = private.engine.frozen(proxy)

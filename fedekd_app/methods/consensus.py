@@ -64,7 +64,7 @@ class ConsensusMethod(Method[ConsensusConfig]):
         outputs, inputs = totals["weights"].shape[2], totals["moments"].shape[1]
         if totals["pool"] > 0:
             agreed = _ADMMState(totals, state, site)
-            self._teach(state, agreed, site)
+            backward(self.config, state, agreed.teacher(), site)
             now = {one.name: one.at(agreed, before, exposed=site.exposed) for one in _step(outputs, inputs)}
             kept = {one.kept_as: one.intercepts for one in (agreed, agreed.shared)}
         else:  # the first round settles the scale
@@ -80,7 +80,7 @@ class ConsensusMethod(Method[ConsensusConfig]):
 
     def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
         agreed = _ADMMState(broadcast if self.config.plus.share else group(state.tensors, "own"), state, site)
-        self._teach(state, agreed, site)
+        backward(self.config, state, agreed.teacher(), site)
         vectors = site.vectors()
         tuned = agreed.refitted() if (vectors.home | ~vectors.held).any() else agreed.tuned(FOLDS)
         proxy = Member(agreed.model(tuned), 0.0, held_out=tuned.held_out)
@@ -95,12 +95,6 @@ class ConsensusMethod(Method[ConsensusConfig]):
 
     def as_broadcast(self, published: Tensors) -> Tensors:
         return totals_for(self.config.task, published)
-
-    def _teach(self, state: State, agreed: "_ADMMState", site: SiteRound) -> None:
-        """The teacher is the fit that left the validation rows out, so that they still judge its pupil fairly."""
-        untaught = replace(state, fresh=state.fresh or not agreed.totals["rows"])
-        backward(self.config, untaught, agreed.model(agreed.tuned(0)), torch.zeros(1, device=site.engine.device), site)
-        site.validate(state.private.model)
 
 
 def _scale(inputs: int) -> list[Statistic[Vectors]]:
@@ -211,6 +205,10 @@ class _ADMMState:
         pull = share * _pull(self.site.task, self.totals)
         fitted = self.fits.minimise(weights, 2 * weights - last, pull, self.intercepts, _STEPS)
         return (share * (last + _RELAXATION * (fitted - weights))).where(self.held, 0)
+
+    def teacher(self) -> nn.Module | None:
+        """The fit that left the validation rows out, so that they still judge its pupil fairly."""
+        return self.model(self.tuned(0)) if self.totals["rows"] else None
 
     def tuned(self, fit: int) -> Tuned:
         """That fit as a model of the site's inputs."""

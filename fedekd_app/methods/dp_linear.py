@@ -6,7 +6,7 @@ has been agreed so far, and an update holds the sum that bears on it, under the 
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Annotated, Any
 
@@ -98,7 +98,7 @@ class DPLinearMethod(Method[DPLinearConfig]):
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
         noisy = _Noisy(self.config, broadcast, site)
         with unfailing(state, site):
-            self._teach(state, noisy)
+            backward(self.config, state, noisy.teacher(), site)
         due = self._statistics(len(broadcast["centre"]) - 1)[self.config.stage(broadcast)]
         total = due.at(noisy, broadcast, exposed=site.exposed)
         update = {key: torch.zeros_like(value) for key, value in broadcast.items()}
@@ -150,7 +150,7 @@ class DPLinearMethod(Method[DPLinearConfig]):
             logging.getLogger("fedekd.site").warning(
                 "the noise hid the scale of %s, so the proxy went without: declare it in task.scale", ", ".join(hidden)
             )
-        self._teach(state, noisy)
+        backward(self.config, state, noisy.teacher(), site)
         refitted = noisy.refitted()
         proxy = Member(noisy.model(refitted), 0.0, held_out=refitted.held_out)
         return {"private": Member(state.private.model), "proxy": proxy}
@@ -159,11 +159,6 @@ class DPLinearMethod(Method[DPLinearConfig]):
         weights = _on_the_standard(broadcast, self.config.task)
         linear = {"1.weight": weights[:, :-1].contiguous(), "1.bias": BIAS_INPUT * weights[:, -1]}
         return linear | _standard(broadcast)._asdict()
-
-    def _teach(self, state: State, noisy: "_Noisy") -> None:
-        untaught, site = replace(state, fresh=state.fresh or not noisy.agreed["weights"].any()), noisy.site
-        backward(self.config, untaught, noisy.model(noisy.as_it_is()), torch.zeros(1, device=site.engine.device), site)
-        site.validate(state.private.model)
 
     def _scaled(self, agreed: Tensors, histograms: Tensor, noise: float) -> Tensors:
         counts = histograms.double().where(histograms > _BELIEVED * noise, 0)
@@ -270,6 +265,9 @@ class _Noisy:
             return torch.cat([slopes.sum(2, True) * inputs[:, None], _BIAS * slopes], 2).flatten(1)
 
         return patients.clipped_sum(gradients).reshape(agreed["weights"].shape)
+
+    def teacher(self) -> nn.Module | None:
+        return self.model(self.as_it_is()) if self.agreed["weights"].any() else None
 
     def as_it_is(self) -> Tuned:
         """With the site's own intercept."""

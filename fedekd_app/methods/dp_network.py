@@ -87,8 +87,7 @@ class DPNetworkMethod(Method[DPConfig]):
         for _ in range(_OFFSET_STEPS):
             offset -= site.task.slope(outputs + offset, targets).mean(1, True) / site.task.curvature
         member = Member(proxy, 0.0, shift := offset.flatten().to(site.engine.device))
-        backward(self.config, state, proxy, shift, site)
-        site.validate(state.private.model)
+        backward(self.config, state, proxy, site, shift)
         return member
 
 

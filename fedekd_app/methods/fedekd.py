@@ -55,8 +55,7 @@ class FedeKDMethod(Method[FedeKDConfig]):
 
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
         proxy = self.proxy(state, broadcast, site)
-        self.backward(state, proxy, site)
-        site.validate(state.private.model)
+        backward(self.config, state, proxy.model, site, prior(state, site))
         state, weights = self.forward(state, proxy, site)
         if weights and self.config.secure_sum and (multiple := self.config.plus.update_limit):
             weights, lengths = limit_own_update(broadcast, weights, state.tensors.get("lengths"), multiple)
@@ -71,16 +70,12 @@ class FedeKDMethod(Method[FedeKDConfig]):
 
     def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
         proxy = self.proxy(state, broadcast, site)
-        self.backward(state, proxy, site)
-        site.validate(state.private.model)
+        backward(self.config, state, proxy.model, site, prior(state, site))
         return {"private": Member(state.private.model), "proxy": Member(proxy.model, 0.0, prior(state, site))}
 
     def proxy(self, state: State, broadcast: Tensors, site: SiteRound) -> Learner:
         """The global proxy, or the site's own if it shares none."""
         return site.proxy(group(state.tensors, "proxy") or broadcast, self.config.proxy)
-
-    def backward(self, state: State, proxy: Learner, site: SiteRound) -> None:
-        backward(self.config, state, proxy.model, prior(state, site), site)
 
     def forward(self, state: State, proxy: Learner, site: SiteRound) -> tuple[State, Tensors]:
         """Forward distillation: the proxy imitates the frozen private model."""

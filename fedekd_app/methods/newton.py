@@ -88,13 +88,11 @@ class NewtonMethod(ConsensusMethod):
 
     def _teach_from(self, state: State, agreed: Tensors, site: SiteRound) -> None:
         """The teacher is the fit that left the validation rows out, so that they still judge its pupil fairly."""
+        teacher = None
         if agreed["weights"].any():
             fits, weights, _ = _at_home(site, agreed)
-            device = site.engine.device
-            backward(self.config, state, fits.model(weights[0], 0).to(device), torch.zeros(1, device=device), site)
-        else:
-            site.metrics["train-loss"] = site.fit_labels(state.private, site.local_epochs())
-        site.validate(state.private.model)
+            teacher = fits.model(weights[0], 0).to(site.engine.device)
+        backward(self.config, state, teacher, site)
 
     def _agreed(self, totals: Tensors) -> Tensors:
         standard, (penalty, odds) = Standard.of(totals["moments"]), self._penalties
