@@ -56,7 +56,7 @@ class ConsensusMethod(Method[ConsensusConfig]):
 
     def first_broadcast(self, weights: Tensors) -> Tensors:
         outputs, inputs = weights["1.weight"].shape
-        return zeros([*_scale(inputs), *_step(outputs, inputs)])
+        return zeros(_scale(inputs)) | zeros(_step(outputs, inputs))
 
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
         before = group(state.tensors, "own") or {key: torch.zeros_like(total) for key, total in broadcast.items()}

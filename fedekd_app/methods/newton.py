@@ -225,4 +225,4 @@ class _Part:
         step, varies = SMALLEST_CELL * self.task.curvature, hessian.diagonal(0, 1, 2) > 0
         values, axes = torch.linalg.eigh((hessian.double() / step).round() * step)
         rounded = (axes * values.abs()[:, None]) @ axes.mT * (varies[:, None] & varies[:, :, None])
-        return ((rounded + rounded.mT) / 2 + (step * varies).diag_embed()).float()
+        return torch.diag_embed(step * varies).add((rounded + rounded.mT) / 2).float()

@@ -52,7 +52,7 @@ class Additive(Predictor):
 
     def __init__(self, terms: Terms, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
-        self.terms, self.linear = terms, nn.Linear(*reversed(weight.shape), device="meta")
+        self.terms, self.linear = terms, nn.Linear(weight.shape[1], len(weight), device="meta")
         self.linear.load_state_dict({"weight": weight.contiguous(), "bias": bias.contiguous()}, assign=True)
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ class Task(Section):
     #: [The verdict](../reading-the-report.md#choose-the-metric) goes by it. For classes `log-loss` (default on your own
     #: data), `accuracy` (default on a benchmark), `balanced-accuracy`, `auroc` or `kappa`; for regression `rmse`
     #: (default), `mae` or `kappa`; for multi-label `auroc` (default), `log-loss`, `balanced-accuracy` or `accuracy`.
-    metric: str
+    metric: str = ""
 
     #: The first is the default.
     metrics: ClassVar[tuple[str, ...]]
