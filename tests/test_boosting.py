@@ -18,6 +18,7 @@ from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.tasks.classification import Classification
 from fedekd_app.tasks.multi_label import MultiLabel
 from fedekd_app.tasks.regression import Regression
+from fedekd_app.tasks.survival import Survival
 from fedekd_app.training.vectors import Vectors
 
 pytestmark = pytest.mark.usefixtures("no_pages")
@@ -53,6 +54,7 @@ def hospitals(folder, changes=None, sites=2):
     [
         (TWO, lambda value: (value > 0).long()),
         (Regression(), lambda value: value / 3),
+        (Survival(time="t", event="e", horizons=[1]), lambda value: torch.stack([(-value).exp(), value > -5], 1)),
         (MultiLabel(classes=("x", "y")), lambda value: torch.stack([value > 0, value < -1], 1).float()),
     ],
     ids=lambda given: getattr(given, "kind", ""),
@@ -61,10 +63,14 @@ def test_every_kind_learns_an_interaction_and_held_out_rows_tell_how_well(task, 
     (inputs, signal, noise), (fresh, *parts) = rows(600), rows(2000, seed=1)
     targets, unseen = label(signal + noise), label(sum(parts))
     trees, held_out = boost(vectors(inputs, targets), task)
-    found = task.loss(trees(fresh), unseen).mean()
-    assert found < 0.6 * task.loss(task.prior(targets, task.outputs).expand(2000, -1), unseen).mean()
-    assert task.loss(held_out, targets).mean() == pytest.approx(found, rel=0.25)
-    assert task.loss(trees(inputs), targets).mean() < 0.9 * task.loss(held_out, targets).mean()
+
+    def gain(outputs, targets):
+        prior = task.prior(targets, task.outputs).expand(len(targets), -1)
+        return float((task.loss(prior, targets) - task.loss(outputs, targets)).mean())
+
+    assert gain(trees(fresh), unseen) > 0.3
+    assert gain(held_out, targets) == pytest.approx(gain(trees(fresh), unseen), rel=0.25)
+    assert gain(trees(inputs), targets) > 1.05 * gain(held_out, targets)
 
 
 def test_trees_leave_a_true_model_nearly_as_it_is():

@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import cli, run
+from support import class_folders, cli, run
 from test_boosting import TWO, hospitals, rows, vectors
 from test_steps import begin
 
 from fedekd_app import FedeKDError, predict
-from fedekd_app.config.loading import cache_dir
+from fedekd_app.config.loading import cache_dir, expand, load_settings
+from fedekd_app.inference.export import Exported
 from fedekd_app.models.build import Recipe
 from fedekd_app.models.wrappers import Member
 from fedekd_app.personalize.pupil import Pupil
@@ -28,6 +29,12 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+def patches(shape):
+    from torch import nn
+    return nn.Sequential(nn.AvgPool2d(3), nn.Flatten())
+def blind(shape):
+    from torch import nn
+    return nn.Sequential(nn.Threshold(9, 1), nn.Flatten(), nn.Linear(shape[1] * shape[2], 3))
 def forest(shape, outputs):
     return RandomForestClassifier(10, min_samples_leaf=5)
 def neighbours():
@@ -130,6 +137,7 @@ def test_a_yardstick_is_exported_as_it_was_scored(rival, changes, tmp_path):
         ("own_estimators:forest", REGRESSION, "needs a regressor"),
         ("boosting", {"method": "fml"}, "fml trains only networks"),
         ("boosting", {"gate.energy": "feature"}, "this site's model is no network"),
+        ("frozen/own_estimators:patches", {}, "needs images"),
         (None, {"method": "fedekd", "model.proxy": "boosting"}, "can only be a private model"),
     ],
 )
@@ -137,3 +145,22 @@ def test_what_cannot_work_is_refused_before_training(model, changes, cause, tmp_
     settings = with_model(tmp_path, model, changes)
     with pytest.raises(FedeKDError, match=cause):
         ConfiguredSite("h0", "trial", settings, settings.sites["h0"], tmp_path, cache_dir()).join(0, {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shared", [{"model.encoder": "own_estimators:blind"}, {}], ids=["another encoder", "pixels"])
+def test_a_sites_own_encoder_sees_what_the_federations_cannot_and_is_not_loaded_unasked(shared, tmp_path):
+    (tmp_path / "own_estimators.py").write_text(CODE)
+    given = {"rounds": 2, "task.classes": "a,b", "task.image": [1, 12, 12], "task.metric": "accuracy", **shared}
+    given |= {"model.code-dir": str(tmp_path), "train.epochs": 1, "sites.h0.model": "frozen/own_estimators:patches"}
+    for seed in range(2):
+        given[f"sites.h{seed}.data"] = str(class_folders(tmp_path / f"h{seed}", "ab", 25, seed))
+    own, other = run(tmp_path / "out", load_settings(None, expand(given)))["sites"].values()
+    assert own["score"] == own["local_score"] == 1 and (other["score"] < 0.7 or not shared)
+    home = tmp_path / "out/sites/h0"
+    with pytest.raises(FedeKDError, match="needs the code 'own_estimators:patches'"):
+        Exported.open(home / "model").heads()
+    found, tested = predict(home / "model", tmp_path / "h0", code_dir=tmp_path), pd.read_csv(home / "test.csv")
+    np.testing.assert_allclose(
+        found.probabilities[list(map(found.ids.index, tested["id"])), 1], tested["p_b"], atol=1e-4
+    )

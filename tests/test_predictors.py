@@ -106,3 +106,13 @@ def test_an_estimator_needs_no_code_and_joins_the_others_in_one_onnx_file(instal
     onnx.checker.check_model(tmp_path / "m.onnx")
     (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"inputs": INPUTS.numpy()})
     np.testing.assert_allclose(found, blend(INPUTS), atol=1e-5)
+
+
+def test_an_estimators_graph_may_name_no_file():
+    import onnx
+
+    tensor = onnx.TensorProto(name="weights", external_data=[{"key": "location", "value": "weights.bin"}])
+    graph = onnx.ModelProto(graph=onnx.GraphProto(initializer=[tensor])).SerializeToString()
+    stored = Estimator("Ridge", graph, 2, None)
+    with pytest.raises(FedeKDError, match="names a file to read"):
+        Estimator.load(stored.description(), stored.tensors(), None)

@@ -9,6 +9,7 @@ from fedekd_app.references import resolve
 
 Tree = dict[str, Any]
 
+ENCODER_VERSION = 3
 _PROXY: Tree = {"proxy": {"lr": 1e-3, "schedule": "constant"}}
 _VECTORS: Tree = {"model": {"private": "mlp", "proxy": "mlp-small"}, "train": {"lr": 1e-3}}
 _LINEAR: Tree = {"model": {"proxy": "linear"}}
@@ -58,7 +59,7 @@ def with_benchmark(given: Tree) -> Tree:
         linear,
         _newton(given) if table and consensus is True else {},
         boosting,
-        _encoder_version(given, 3),
+        _encoder_version(given, ENCODER_VERSION),
         given,
     )
 

@@ -16,7 +16,8 @@ MAX_SITES = 10_000
 MAX_FOLDS = 20
 SMALLEST_CELL = 5  # a sum over fewer patients would come close to giving them away
 FEWEST_IN_A_SUM = 3  # of two, each could work out the other's part
-BOOSTING = "boosting"
+#: Private models that are no networks: this name, and this start of an encoder's.
+BOOSTING, FROZEN = "boosting", "frozen/"
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 
 #: Plans are named by a digest of their settings, which a key that is unused must not change.
@@ -40,6 +41,8 @@ def one_of(options: Iterable[str], *, or_reference: bool = False) -> AfterValida
 
 def _model_name(name: str) -> str:
     zoo = (*catalogue.IMAGE_MODELS, *catalogue.TABLE_MODELS, BOOSTING)
+    if name.startswith(FROZEN):
+        return FROZEN + _encoder_name(name.removeprefix(FROZEN))
     if name in zoo or name.startswith(("timm/", "timm-pretrained/")) or _REFERENCE.fullmatch(name):
         return name
     raise ValueError(f"{name!r} is not a zoo model, timm/NAME or module:factory; {suggest(name, zoo)}")

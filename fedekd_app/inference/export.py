@@ -33,6 +33,7 @@ from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.seeds import derive
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import read_versioned, tensor_metadata, write_json
+from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.tasks.interface import Task
 
 FORMAT_VERSION = 3
@@ -226,12 +227,15 @@ class Exported:
     def frozen_encoder(self, code_dir: Path | None, trust_code: bool) -> encoders.Frozen:
         assert self.encoder
         card, tensors = read_encoder(self.folder, self.encoder["fingerprint"])
+        return self._encoder(card, tensors, self.encoder, code_dir, trust_code)
+
+    def _encoder(
+        self, card: encoders.Card, tensors: Tensors, entry: Mapping[str, Any], code_dir: Path | None, trust_code: bool
+    ) -> encoders.Frozen:
         if not trust_code and (setting := next(outside_code(card.config or {}), None)):
             raise untrusted(self.folder, setting)
         named = encoders.is_own(card.name) or ":" in card.name
-        return encoders.build(
-            card, tensors, self._admit(card.name, self.encoder, code_dir, trust_code) if named else None
-        )
+        return encoders.build(card, tensors, self._admit(card.name, entry, code_dir, trust_code) if named else None)
 
     def heads(self, given: Given = None, code_dir: Path | None = None, trust_code: bool = False) -> Blend:
         """All but the encoder."""
@@ -239,12 +243,14 @@ class Exported:
         members = {}
         for entry in self.members:
             role, model = entry["role"], (given or {}).get(_built_as(entry["role"]))
-            admit = partial(self._admit, entry=entry, code_dir=code_dir, trust_code=trust_code)
+            trust: dict[str, Any] = {"entry": entry, "code_dir": code_dir, "trust_code": trust_code}
+            admit, encoder = partial(self._admit, **trust), partial(self._encoder, **trust)
+            loading = Loading(self.task, self.features, admit, encoder, model)
             # Versions 1 and 2 have only networks, and version 2 keeps their buffers apart.
             kind, buffers = entry.get("kind", Network.kind), tensorfile.group(weights, f"{role}-buffers")
             tensors = tensorfile.group(weights, role) | tensorfile.nest({"buffers": buffers})
             try:
-                model = predictor_class(kind).load(entry, tensors, Loading(self.task, self.features, admit, model))
+                model = predictor_class(kind).load(entry, tensors, loading)
             except (RuntimeError, AttributeError, KeyError) as error:
                 detail = " ".join(str(error).split())
                 raise ModelError(f"the {role} model no longer fits the weights in {self.folder}: {detail}") from None

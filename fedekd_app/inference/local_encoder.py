@@ -18,6 +18,7 @@ from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.features import features_of
 from fedekd_app.errors import ModelError, OtherEncoderError
 from fedekd_app.models import encoders, hub
+from fedekd_app.models.encoder_head import EncoderHead
 from fedekd_app.references import resolve
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import read_versioned, write_json
@@ -82,6 +83,10 @@ class LocalEncoder:
     def copy_into(self, folder: Path) -> None:
         tensors, card = tensorfile.load(self.folder / WEIGHTS)
         tensorfile.save(folder / WEIGHTS, tensors, _without_paths(card), durable=True)
+
+    def head(self, engine: Engine, weight: torch.Tensor, bias: torch.Tensor) -> EncoderHead:
+        tensors, card = tensorfile.load(self.folder / WEIGHTS)
+        return EncoderHead(self._on(engine), encoders.Card(**_without_paths(card)), tensors, weight, bias)
 
     def require(self, fingerprint: str) -> None:
         if self.card.fingerprint != fingerprint:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fedekd_app.config.catalogue import TABLE_MODELS
-from fedekd_app.config.sections import BOOSTING
+from fedekd_app.config.sections import BOOSTING, FROZEN
 from fedekd_app.errors import ModelError
 from fedekd_app.invocation import Inputs, raw_outputs, shapes_of
 from fedekd_app.models.zoo import ZOO
@@ -43,13 +43,15 @@ class View(NamedTuple):
 class Recipe(NamedTuple):
     """A private model that is fitted in one go, after the last round. Until then a network stands in for it."""
 
-    #: Unfitted, or None for boosting.
+    #: Unfitted. With neither of these, the model is boosting.
     estimator: Any = None
+    #: The name of the site's own, for a linear model on its features.
+    encoder: str | None = None
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A zoo name, `boosting`, `timm/NAME`, `timm-pretrained/NAME`, or `module:factory` with the folder to look in."""
+    """A name that `model.private` takes, with the folder to look in for a `module:factory`."""
 
     name: str
     folder: Path | None = None
@@ -76,7 +78,7 @@ class Architecture:
             vars(model)[_VIEW] = self.view
             return model
         shape = (self.features,) if self.is_head else task.input_shape
-        model = Recipe() if self.name == BOOSTING else self._build(task, shape, seed, pretrained)
+        model = self._build(task, shape, seed, pretrained)
         if isinstance(model, Recipe):
             return self._stand_in(model, task, seed)
         if self.features:
@@ -87,13 +89,20 @@ class Architecture:
     def _stand_in(self, recipe: Recipe, task: Task, seed: int) -> nn.Module:
         if self.is_proxy:
             raise ModelError(f"model.proxy: {self.name!r} has no weights to share, so it can only be a private model")
-        if task.image and not self.features:
+        pixels = task.image and not self.features
+        if recipe.encoder and not task.image:
+            raise ModelError(f"{self.name!r} needs images, and the task is a table")
+        if pixels and not recipe.encoder:
             raise ModelError(f"{self.name!r} needs a table, or model.encoder")
-        model = replace(self, name="mlp").build(task, seed)
+        model = replace(self, name="cnn" if pixels else "mlp").build(task, seed)
         vars(model)[_RECIPE] = recipe
         return model
 
     def _build(self, task: Task, shape: tuple[int, ...], seed: int, pretrained: bool) -> nn.Module | Recipe:
+        if self.name == BOOSTING:
+            return Recipe()
+        if self.name.startswith(FROZEN):
+            return Recipe(encoder=self.name.removeprefix(FROZEN))
         with seeded(seed):
             if self.name in ZOO:
                 return ZOO[self.name](shape, task.outputs)

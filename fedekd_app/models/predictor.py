@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import nn
 
@@ -13,11 +13,15 @@ from fedekd_app.references import named
 from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.tasks.interface import Task
 
+if TYPE_CHECKING:
+    from fedekd_app.models.encoders import Card, Frozen
+
 _BUILT_IN = {
     "network": "fedekd_app.models.network:Network",
     "additive": "fedekd_app.models.additive:Additive",
     "trees": "fedekd_app.models.trees:Trees",
     "estimator": "fedekd_app.models.estimator:Estimator",
+    "encoder-head": "fedekd_app.models.encoder_head:EncoderHead",
 }
 #: The versions of ONNX's operators in which `onnx_functions` are written.
 OPSET = {"": 18, "ai.onnx.ml": 3}
@@ -35,6 +39,8 @@ class Loading:
     features: int
     #: From a `module:name` to the folder to import it from. It raises unless the user trusts that code.
     admit: Callable[[str], Path | None]
+    #: Builds a frozen encoder from its card and weights, under the same rule.
+    encoder: Callable[["Card", Tensors], "Frozen"]
     #: The user's own module for this member, if they gave one.
     given: nn.Module | None = None
 

@@ -1,12 +1,13 @@
-"""A private model that is fitted in one go, after the last round: boosting, or a scikit-learn estimator.
+"""A private model that is fitted in one go, after the last round: boosting, an estimator, or a head on its own encoder.
 
 It learns from the labels and from the proxy's outputs, each row weighted by the gate. The gate compares the two
 models on rows that neither was fitted on, since on its own rows a forest is always right.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,17 +16,20 @@ from torch import Tensor
 from fedekd_app.errors import ModelError, SettingsError
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.methods.backward import GateConfig, energy_of, gate_on
-from fedekd_app.methods.interface import Candidates, Method, SiteRound
+from fedekd_app.methods.interface import Candidates, Method, SiteRound, no_vectors
 from fedekd_app.methods.local import LocalMethod
 from fedekd_app.models.build import Recipe
 from fedekd_app.models.estimator import Estimator, outputs_from, predicted, spread_of
+from fedekd_app.models.predictor import Predictor
 from fedekd_app.models.trees import Trees
 from fedekd_app.models.wrappers import Member
 from fedekd_app.personalize.boosting import boost
 from fedekd_app.personalize.evidence import Scorer
 from fedekd_app.personalize.stacking import fit_temperature
 from fedekd_app.tasks.interface import Examples, Task
+from fedekd_app.training.linear import LinearFits
 from fedekd_app.training.samples import outputs_on
+from fedekd_app.training.vectors import Standard, Vectors
 
 _LEAST_WEIGHT = 0.01
 _TRIAL_ROWS = 200
@@ -59,6 +63,14 @@ class _Lesson:
         return self.task.weight(outputs, targets, used) * (1 + self.weights)
 
 
+class OwnFeatures(NamedTuple):
+    """A site's rows as its own encoder sees them."""
+
+    vectors: Vectors
+    #: From a linear model's weight and bias to that model on the encoder.
+    head: Callable[[Tensor, Tensor], Predictor]
+
+
 def check_teaches(method: Method[Any], name: str) -> None:
     if isinstance(method.config, GateConfig):
         if getattr(energy_of(method.config), "uses_features", False):
@@ -71,6 +83,7 @@ def check_teaches(method: Method[Any], name: str) -> None:
 class Pupil:
     site: SiteRound
     recipe: Recipe
+    encoded: Callable[[], OwnFeatures] = no_vectors
 
     @cached_property
     def untaught(self) -> Member:
@@ -93,7 +106,15 @@ class Pupil:
         outputs = torch.cat([outputs_on(split, frozen)[0] for split in splits]).cpu()
         return outputs if proxy.offset is None else outputs + proxy.offset.cpu()
 
+    def _head(self, task: Task) -> Member:
+        vectors, head = self.encoded()
+        vectors = replace(vectors, target_scale=1.0)  # as the teacher's outputs are
+        tuned = LinearFits(vectors, Standard.of(vectors.moments()), task, task.outputs).tuned_alone()
+        return Member(head(tuned.state_dict["1.weight"], tuned.state_dict["1.bias"]), held_out=tuned.held_out)
+
     def _fitted(self, lesson: _Lesson | None) -> Member:
+        if self.recipe.encoder:
+            return self._head(cast(Task, lesson or self.site.task))
         vectors, task, estimator = self.site.vectors(), self.site.task, self.recipe.estimator
         if estimator is None:
             trees, held_out = boost(vectors, cast(Task, lesson or task))

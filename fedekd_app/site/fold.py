@@ -249,7 +249,7 @@ class Fold:
         scorer = Scorer(site.task, METRICS[self.plan.task.metric], site.train, self.data.units)
         settings, finds_rare = self.method.personalization(), not (self.plan.goal or self.plan.is_benchmark)
         curves = self.plan.plus.solver == "newton"
-        pupil = Pupil(site, recipe) if (recipe := recipe_of(self.private.model)) else None
+        pupil = Pupil(site, recipe, self.data.own_features) if (recipe := recipe_of(self.private.model)) else None
         return Personalizer(
             settings.model_copy(update=asked), scorer, site, self.setup.new_linear, finds_rare, curves, pupil
         )

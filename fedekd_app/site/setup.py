@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.methods.interface import no_vectors
 from fedekd_app.methods.statistics.cohort import Cohort
+from fedekd_app.personalize.pupil import OwnFeatures
 from fedekd_app.site.arms import Arm
 from fedekd_app.site.outcome import Outcome, Previous
 from fedekd_app.tasks.interface import Task
@@ -35,6 +36,8 @@ class FoldData:
     vectors: Callable[[], Vectors] = no_vectors
     patients: Callable[[], Patients] = no_vectors
     pooled_vectors: Callable[[], dict[str, Vectors]] = no_vectors
+    #: Where the private model has its own encoder.
+    own_features: Callable[[], OwnFeatures] = no_vectors
     #: Where the run goes on from an earlier one: gives each arm its earlier models, and its earlier predictor.
     inherit: Callable[[Mapping[str, Arm]], None] = lambda arms: None
     previous: Callable[[], dict[str, Previous]] = dict

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fedekd_app.config.defaults import ENCODER_VERSION
 from fedekd_app.config.goal import Goal
 from fedekd_app.config.identity import digest
 from fedekd_app.config.policy import Policy, broken
-from fedekd_app.config.sections import Stress
+from fedekd_app.config.sections import FROZEN, Stress
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
-from fedekd_app.data.pool import SPLITS, Selection
+from fedekd_app.data.pool import SPLITS, TEST, Selection
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.site_data import SiteData, Split
 from fedekd_app.data.splits.cross_validation import every_test_row, into_folds
@@ -27,6 +28,7 @@ from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.methods.registry import ignored_settings, method_for
 from fedekd_app.methods.statistics.analyses import Analyses
 from fedekd_app.models.build import Architecture, View
+from fedekd_app.personalize.pupil import OwnFeatures
 from fedekd_app.privacy.release import Releases
 from fedekd_app.seeds import derive
 from fedekd_app.site.configured.by_patient import by_patient, check_named
@@ -76,6 +78,14 @@ class ConfiguredSite:
     @cached_property
     def encoder(self) -> LocalEncoder | None:
         return LocalEncoder.of(self.settings, self.cache, self.own.encoder_weights)
+
+    @cached_property
+    def own_encoder(self) -> LocalEncoder | None:
+        if not (name := self.private.name).startswith(FROZEN):
+            return None
+        own = {"encoder": name.removeprefix(FROZEN), "encoder_version": ENCODER_VERSION, "encoder_weights": None}
+        model = self.settings.model.model_copy(update=own | {"code_dir": self.private.folder})
+        return LocalEncoder.of(self.settings.model_copy(update={"model": model}), self.cache)
 
     @cached_property
     def earlier(self) -> "EarlierSite | None":
@@ -323,6 +333,9 @@ class ConfiguredSite:
             patients=cache(lambda: by_patient(data, lambda split: feed.samples(data, split).targets, declared)),
             pooled_vectors=lambda: {name: feed.vectors(data, name) for name, data in self._everyones(index).items()},
         )
+        if self.private.name.startswith(FROZEN):
+            own = cache(partial(self._own_features, data))
+            fold = replace(fold, own_features=own, vectors=fold.vectors if self.width else lambda: own().vectors)
         if not (earlier := self._earlier_fit(index)):
             return fold
         # A consensus has one optimum, and its totals hold each site's part, so it is reached afresh.
@@ -330,6 +343,14 @@ class ConfiguredSite:
         code_dir = self.own.code_dir or self.settings.code_dir
         previous = partial(earlier.previous, data, lambda: self.new_private(False).model, code_dir, self.engine.device)
         return replace(fold, inherit=inherit, previous=previous)
+
+    def _own_features(self, data: SiteData) -> OwnFeatures:
+        encoder = self.own_encoder
+        assert encoder
+        features = partial(encoder.features, engine=self.engine, threads=self.settings.runtime.threads)
+        fitted_on = replace(data, splits={name: data.splits[name] for name in data.splits.keys() & SPLITS[:TEST]})
+        vectors = self.feed.vectors(fitted_on.encoded(encoder.card.fingerprint, features), self.name)
+        return OwnFeatures(vectors, partial(encoder.head, self.engine))
 
     def _twin_key(self, data: SiteData) -> str:
         decisive = ("seed", "rounds", "goal.", "task.", "train.", "runtime.")

@@ -34,6 +34,8 @@ def try_export(site: "ConfiguredSite") -> None:
     recipe = recipe_of(site.private.build(site.task)) if site.private.own else None
     if recipe and recipe.estimator is not None:
         try_estimator(recipe.estimator, site.task, site.width)
+    if encoder := site.own_encoder:  # fetched and tried now, since the last exchange would be late to find a fault
+        log.info("its own encoder %s has the hash %s", encoder.card.name, encoder.card.fingerprint)
     if site.twins:
         return
     method = site.settings.method
