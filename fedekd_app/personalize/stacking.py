@@ -66,7 +66,7 @@ def cross_validated_teams(roles: Sequence[str], rows: int, doubt: float) -> Team
     """The proxy has seen this site's rows, and all the others. Trees and estimators need many rows to be of use."""
     flexible = [role for role in roles if role not in ("proxy", "linear")]
     teams = [roles, *([role] for role in flexible), *(["proxy", role] for role in flexible)]
-    odds = rows / _ROWS_FOR_EVEN_ODDS
+    odds = min((rows / _ROWS_FOR_EVEN_ODDS) ** 2, _LONG_ODDS)
     return [
         *((team, odds) for team in teams),
         (["proxy", "linear"], 1),
