@@ -151,3 +151,20 @@ def test_a_real_site_blurs_a_score_that_would_count_a_small_class(tmp_path):
 
     exact = score(lambda grid: grid)
     assert score(deployed) == round(exact, 2) != exact
+
+
+@pytest.mark.slow
+def test_a_damaged_site_stops_the_run_and_a_rewind_goes_on(tmp_path):
+    def start(name, watch=lambda message, context, reply: reply, **switches):
+        grid = watched(sites(tmp_path / "state"), watch)
+        result = FedeKD(settings=BY_LOSS).start(grid, linear(), 3, out=tmp_path / name, **switches)
+        return result.arrays.to_torch_state_dict()
+
+    def damage(message, context, reply):
+        if (round_of(message), context.node_id) == (2, 101):
+            next(tmp_path.glob("state/*/site-1/state/round-2.safetensors")).write_text("torn")
+        return reply
+
+    with pytest.raises(FedeKDError, match="site-1 has a damaged checkpoint"):
+        start("broken", damage)
+    assert same(start("broken", resume=True, rewind=True), start("whole"))

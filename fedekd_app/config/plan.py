@@ -161,3 +161,7 @@ class PluginPlan(Plan):
 
     #: None in a run that release 0.2 began, whose sites hold out no rows and read no training key of a config.
     plugin_version: Annotated[Literal[3] | None, IF_SET] = None
+
+    @property
+    def has_vectors(self) -> bool:
+        return self.plus.consensus

@@ -240,9 +240,9 @@ class Exported:
     def heads(self, given: Given = None, code_dir: Path | None = None, trust_code: bool = False) -> Blend:
         """All but the encoder."""
         weights, note = tensorfile.load(self.folder / WEIGHTS)
-        members = {}
+        members, given = {}, {"linear": (given or {}).get("proxy"), **(given or {})}  # an app's has its proxy's form
         for entry in self.members:
-            role, model = entry["role"], (given or {}).get(_built_as(entry["role"]))
+            role, model = entry["role"], given.get(_built_as(entry["role"]))
             trust: dict[str, Any] = {"entry": entry, "code_dir": code_dir, "trust_code": trust_code}
             admit, encoder = partial(self._admit, **trust), partial(self._encoder, **trust)
             loading = Loading(self.task, self.features, admit, encoder, model)

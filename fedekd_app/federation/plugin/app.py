@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -24,6 +24,7 @@ from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.plan import PluginPlan
 from fedekd_app.errors import DataError, ModelError, SettingsError
 from fedekd_app.federation.allowlist import MOST_OWN_METRICS, OWN_NAME
+from fedekd_app.federation.plugin import linear_proxy
 from fedekd_app.federation.plugin.holdout import Dealer, Fit, IndivisibleError, with_patients
 from fedekd_app.invocation import SIGMOID, SOFTMAX, Ending, Inputs
 from fedekd_app.methods.registry import method_for
@@ -58,6 +59,7 @@ class Given:
     batch_keys: BatchKeys | None
     #: By loader: the patient of each sample in its data set.
     patients: Mapping[str, Sequence[Any]]
+    lacks: Collection[int]
 
 
 class App:
@@ -159,7 +161,8 @@ class App:
         return frozenset(stored)
 
     def new_proxy(self) -> nn.Module:
-        return copy_without(self.given.proxy, self.kept)
+        proxy = copy_without(self.given.proxy, self.kept)
+        return linear_proxy.as_linear(proxy, proxy.state_dict()) if self.plan.has_vectors else proxy
 
     def first_broadcast(self) -> Tensors:
         """As far as the site can tell it from its own models: its keys, shapes and types."""
@@ -169,10 +172,12 @@ class App:
 
     def whole(self, predictor: Blend) -> Blend:
         """With a proxy whose `state_dict` the user's own module can load."""
-        if not (self.kept and (member := predictor.members.get("proxy"))):
-            return predictor
-        (proxy := copy.deepcopy(self.given.proxy)).load_state_dict(member.model.state_dict() | self.kept)
-        return Blend(predictor.members | {"proxy": replace(member, model=proxy)})
+        members, keys = dict(predictor.members), [key for key in self.given.proxy.state_dict() if key not in self.kept]
+        for role in members.keys() & {"proxy", "linear"} if self.kept or self.plan.has_vectors else ():
+            learnt = dict(zip(keys, members[role].model.state_dict().values(), strict=True))
+            (proxy := copy.deepcopy(self.given.proxy)).load_state_dict(learnt | self.kept)
+            members[role] = replace(members[role], model=proxy)
+        return Blend(members)
 
     def label_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         loss, outputs = self.given.loss, self._as_given(outputs, targets)
@@ -216,6 +221,7 @@ class App:
             )
         self._tell_splits()
         self._check_goal()
+        self._check_linear()
         self._check_shared(frozen)
         self._check_optimizer()
 
@@ -244,6 +250,15 @@ class App:
             task.sought(goal)
         except ValueError as error:
             raise SettingsError(str(error)) from None
+
+    def _check_linear(self) -> None:
+        lacks = self.given.lacks
+        if self.plan.has_vectors:
+            linear_proxy.check_linear(copy_without(self.given.proxy, self.kept), self.proxy_ending, self.inputs, lacks)
+        elif lacks:
+            raise SettingsError("lacks= needs a proxy that is fitted by consensus, and this run averages it")
+        if lacks and self.plan.privacy.secure_sum:
+            raise SettingsError("lacks=: under privacy.secure-sum, the others could not tell how few hold an input")
 
     def _check_shared(self, frozen: str) -> None:
         own, sent = ({key: value.shape for key, value in x.items()} for x in (self.first_broadcast(), self.broadcast))

@@ -5,14 +5,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fedekd_app.config.catalogue import BEST_METHOD
 from fedekd_app.config.defaults import Tree, merge
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import expand, validate
 from fedekd_app.config.plan import Plan, PluginPlan
-from fedekd_app.config.settings import Settings
+from fedekd_app.config.settings import FOR_AN_AVERAGED_PROXY, Settings
 from fedekd_app.config.site import Site
 from fedekd_app.errors import DamagedStateError, SettingsError
 from fedekd_app.federation.plugin.hyperparameters import training_in
+from fedekd_app.federation.plugin.linear_proxy import is_one_layer
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.federation.wire import Introduction
 from fedekd_app.methods.registry import method_for
@@ -20,11 +22,15 @@ from fedekd_app.reporting.run_result import Json, build_result
 from fedekd_app.site.setup import OWN
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import round_files
+from fedekd_app.storage.tensorfile import Tensors
 
 VERSION = "plugin-version"
 _NEW: Tree = {VERSION: 3}
 #: Flower's wrappers size their noise for one unweighted mean of this round's updates, and of nothing earlier.
 UNDER_A_WRAPPER: Tree = {"federation": {"aggregation": "uniform"}, "plus": {"server-momentum": 0, "update-limit": 0}}
+
+#: The first round only settles the scale. And a site holds its rows, and the products of their inputs, in memory.
+_FEWEST_FOR_CONSENSUS, _WIDEST_FOR_CONSENSUS = 3, 2048
 
 _LOADERS = ("batch-size", "shift", "flip")
 _OPTIMIZERS = ("optimizer", "lr", "momentum", "weight-decay", "schedule")
@@ -41,6 +47,17 @@ def plan_of(chosen: Tree, train_config: Mapping[str, Any]) -> PluginPlan:
             f"train.{name} is {own[name]} in settings=, and {asked[name]} in train_config: give it once"
         )
     return validate(PluginPlan, merge(_NEW, chosen, {"train": asked}))
+
+
+def with_consensus(chosen: Tree, weights: Tensors) -> Tree:
+    """A proxy that is one linear layer is fitted by consensus, unless the script asks for what only averaging has."""
+    plan = plan_of(chosen, {})
+    if not (is_one_layer(weights) and plan.method == BEST_METHOD and plan.rounds >= _FEWEST_FOR_CONSENSUS):
+        return chosen
+    outputs, inputs = next(iter(weights.values())).shape
+    averaged = plan.privacy.epsilon or any(key.startswith(FOR_AN_AVERAGED_PROXY) for key, _ in flatten(chosen))
+    suits = inputs <= _WIDEST_FOR_CONSENSUS and (plan.task.has_classes or outputs == 1)
+    return merge({"plus": {"consensus": True}}, chosen) if suits and not averaged else chosen
 
 
 def began_with(out: Path) -> Json:

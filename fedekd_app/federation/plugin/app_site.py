@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from fedekd_app.federation.client.egress import Reply, log
 from fedekd_app.federation.plugin.app import App, Given
 from fedekd_app.federation.plugin.holdout import Dealer, Fit
 from fedekd_app.federation.plugin.hyperparameters import check_used
+from fedekd_app.federation.plugin.linear_proxy import vectors_of
 from fedekd_app.federation.plugin.patient_rows import by_patient, check_boundable, check_ids, check_test_ids
 from fedekd_app.federation.wire import Request
 from fedekd_app.inference.export import Exported, Origin, export
@@ -115,11 +117,13 @@ class AppSite:
         setup = SiteSetup(
             new_private=lambda _: app.private_learner(self.home / "state/frozen.safetensors"),
             new_proxy=app.new_proxy,
+            new_linear=app.new_proxy,
             folds=[self._fold(fit) for fit in app.fits],
             publish=publish,
             label_loss=app.label_loss if given.loss else None,
             own_metrics=app.own_metrics if given.metrics else None,
             discreet=bool(self.policy),
+            exposed=bool(self.policy) and not self.plan.privacy.secure_sum,
         )
         stamp = {
             "experiment": self.request.experiment,
@@ -127,11 +131,18 @@ class AppSite:
             "private model": digest([(key, tuple(value.shape)) for key, value in given.private.state_dict().items()]),
             "training samples": len(app.samples["train"]),
             "held-out rows": digest(app.fits[0].rows.get("validation", [])),
+            **({"lacks": sorted(given.lacks)} if self.plan.has_vectors else {}),
         }
         return Participant(self.name, app.plan, setup, Store(self.home / "state", stamp | self.plan.identity()))
 
     def _fold(self, fit: Fit) -> FoldData:
-        data = FoldData(fit.samples, labels=_LabelsOf(fit, self.app))
+        app, seed = self.app, derive(self.plan.seed, self.name, "inner folds")
+        data = FoldData(fit.samples, labels=_LabelsOf(fit, app))
+        if self.plan.has_vectors:
+            vectors = partial(
+                vectors_of, fit, cast(nn.Sequential, app.new_proxy()), app.plan.task, self.given.lacks, seed
+            )
+            data = replace(data, vectors=cache(vectors))
         ids = self.given.patients.get("train")
         return data if ids is None else replace(data, patients=cache(partial(by_patient, fit, ids)))
 

@@ -46,6 +46,7 @@ def respond(
     metrics: OwnMetrics | None = None,
     batch_keys: BatchKeys | None = None,
     patients: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
+    lacks: Collection[int] = (),
     allow: Collection[str] = (),
     name: str | None = None,
     state_dir: str | Path | None = None,
@@ -79,6 +80,9 @@ def respond(
     patients : sequence, or dict of them by loader, optional
         The patient of each sample in a loader's data set: `{"train": ids, "test": ids}`, or the training set's alone.
         A patient's rows are held out together, and count as one in an interval. `privacy.epsilon` needs it.
+    lacks : collection of int, optional
+        Under consensus, the places among the linear proxy's inputs of those that this site does not record.
+        Fill them with any constant. They take no part in its sums, and its proxy gives them no weight.
     allow : collection of str, optional
         Outside a simulation, the `module:name` references that the server may have this site import, and the
         methods, such as "fedavg", under which it may send the weights of `private`.
@@ -91,7 +95,18 @@ def respond(
     loaders = {"train": train, "validation": validation, "test": test, "unlabelled": unlabelled}
     schedulers: dict[Interval, LRScheduler | None] = {"step": step_scheduler, "epoch": epoch_scheduler}
     ids = _present(patients if isinstance(patients, Mapping) else {"train": patients})
-    given = Given(private, proxy, _present(loaders), optimizer, _present(schedulers), loss, metrics, batch_keys, ids)
+    given = Given(
+        private,
+        proxy,
+        _present(loaders),
+        optimizer,
+        _present(schedulers),
+        loss,
+        metrics,
+        batch_keys,
+        ids,
+        [*map(int, lacks)],
+    )
     allowed = [allow] if isinstance(allow, str) else [*allow]
     return outbox.reply(lambda: _serve(outbox, context, given, allowed, name, state_dir))
 

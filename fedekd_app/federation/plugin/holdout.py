@@ -43,6 +43,16 @@ class Fit:
     def __or__(self, other: "Fit") -> "Fit":
         return Fit(self.samples | other.samples, self.rows | other.rows, self.patients | other.patients)
 
+    def in_row_order(self) -> "Fit":
+        """With a training loader that gives each of its rows once, where it can be made to."""
+        train, ids = self.samples["train"], self.patients.get("train")
+        try:
+            rows = self.rows.get("train") or _rows_of(train)
+        except IndivisibleError:
+            return Fit(self.samples)
+        patients = {} if ids is None else {"train": ids if "train" in self.rows else ids[rows]}
+        return self | Fit({"train": replace(train, loader=_over(train.loader, rows))}, {}, patients)
+
 
 def with_patients(split: str, samples: LoaderSamples, ids: Sequence[Any] | None) -> Fit:
     """A loader that is only scored. To be matched with its patients, it is read in the order of its rows."""

@@ -1,8 +1,8 @@
 """A user's proxy whose only weights are those of a last linear layer, which the sites can fit by consensus."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from fedekd_app.config.holdings import Holdings
 from fedekd_app.data.splits.partition import assign_splits, label_strata
 from fedekd_app.errors import ModelError, SettingsError
 from fedekd_app.federation.plugin.holdout import Fit
-from fedekd_app.invocation import Ending, Inputs, call
+from fedekd_app.invocation import Ending, Inputs, Several, call, gathered
 from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.tasks.interface import Task
 from fedekd_app.training.linear import FOLDS
@@ -40,30 +40,38 @@ def as_users_name(published: Tensors, keys: Collection[str]) -> Tensors:
     return dict(zip(keys, (weight.float(), (published["1.bias"] - weight @ published["centre"]).float()), strict=True))
 
 
-def loading_either_name(proxy: nn.Module) -> nn.Module:
-    proxy._register_load_state_dict_pre_hook(partial(_rename, tuple(proxy.state_dict())))
-    return proxy
+class _Features(nn.Module):
+    def __init__(self, of: Callable[[Inputs], Tensor]) -> None:
+        super().__init__()
+        self.of = of
+
+    def forward(self, inputs: Any) -> Tensor:
+        return self.of(inputs if isinstance(inputs, Several) else gathered(inputs))
 
 
-def _rename(own: tuple[str, ...], weights: Tensors, prefix: str, *_: object) -> None:
-    if all(prefix + key in weights for key in _KEYS):
-        weights.update({prefix + key: weights.pop(prefix + ours) for key, ours in zip(own, _KEYS, strict=True)})
+def as_linear(proxy: nn.Module, learnt: Tensors) -> nn.Sequential:
+    """In the form of the zoo's "linear", with the user's module out of sight."""
+    weight = as_methods_name(learnt)["1.weight"]
+    layer = proxy.get_submodule(next(iter(learnt)).rpartition(".")[0])
 
+    def features(inputs: Inputs) -> Tensor:
+        """What the layer is given: the inputs themselves, or whatever fixed steps before it make of them."""
+        seen: list[Tensor] = []
+        with torch.no_grad(), layer.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+            call(proxy.eval(), inputs)
+        if [one.shape for one in seen] != [(len(inputs), weight.shape[1])]:
+            raise ModelError(f"consensus needs a proxy whose layer takes one vector for each sample. {_OR_AVERAGE}")
+        return seen[0].float()
 
-def _features(proxy: nn.Module, inputs: Inputs) -> Tensor:
-    """What the layer is given: the flat inputs themselves, or whatever fixed steps before it have made of them."""
-    layer, seen = proxy.get_submodule(next(iter(proxy.state_dict())).rpartition(".")[0]), list[Tensor]()
-    with torch.no_grad(), layer.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
-        outputs = call(proxy.eval(), inputs)
-    if not (isinstance(layer, nn.Linear) and len(seen) == 1 and seen[0].shape == (len(outputs), layer.in_features)):
-        raise ModelError(f"consensus needs a proxy whose linear layer takes one vector for each sample. {_OR_AVERAGE}")
-    return seen[0].float().cpu()
+    linear = nn.utils.skip_init(nn.Linear, weight.shape[1], len(weight), device=weight.device)
+    (model := nn.Sequential(_Features(features), linear)).load_state_dict(as_methods_name(learnt))
+    return model
 
 
 def check_linear(proxy: nn.Module, ending: Ending | None, inputs: Inputs, lacks: Collection[int]) -> None:
     """`proxy` is a copy. With no weights, one that ends in its layer gives that layer's bias."""
     weight, bias = as_methods_name(proxy.state_dict()).values()
-    _features(proxy, inputs)
+    as_linear(proxy, proxy.state_dict())(inputs)
     weight.zero_()
     for level in (-2.0, 1.0):
         bias.copy_(torch.linspace(level, level + 2, len(bias)))
@@ -74,11 +82,11 @@ def check_linear(proxy: nn.Module, ending: Ending | None, inputs: Inputs, lacks:
         raise SettingsError(f"lacks= has {strays[0]!r}, and the proxy's inputs are numbered 0 to {weight.shape[1] - 1}")
 
 
-def vectors_of(fit: Fit, proxy: nn.Module, task: Task, lacks: Collection[int], seed: int) -> Vectors:
+def vectors_of(fit: Fit, proxy: nn.Sequential, task: Task, lacks: Collection[int], seed: int) -> Vectors:
     train = fit.in_row_order()
     # Read as a scored split is, a soft label becomes its likeliest class.
     parts = [replace(train.samples["train"], split="validation"), *filter(None, [fit.samples.get("validation")])]
-    inputs = torch.cat([_features(proxy, batch) for part in parts for batch, _ in part.in_order()])
+    inputs = torch.cat([proxy[0](batch).cpu() for part in parts for batch, _ in part.in_order()])
     targets = [task.as_read(part.targets.cpu().numpy()) for part in parts]
     ids = train.patients.get("train")
     patients = ids if ids is not None and len(ids) == len(targets[0]) else None

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,24 +15,24 @@ from torch import nn
 from fedekd_app.config.defaults import Tree, merge
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import expand, normalise
-from fedekd_app.config.plan import Plan, PluginPlan
+from fedekd_app.config.plan import PluginPlan
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
-from fedekd_app.errors import FedeKDError, FederationError, SettingsError
+from fedekd_app.errors import SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import METRICS
 from fedekd_app.federation.internals import end_with_the_cause, is_simulation
-from fedekd_app.federation.plugin import app_plan
+from fedekd_app.federation.plugin import app_plan, linear_proxy
+from fedekd_app.federation.plugin.app_run import drive, tell_outcome
 from fedekd_app.federation.plugin.hyperparameters import check_closing, name_of, training_in
 from fedekd_app.federation.server.driver import Driver
-from fedekd_app.federation.server.progress import Progress, SiteMetrics
+from fedekd_app.federation.server.progress import SiteMetrics
 from fedekd_app.federation.server.protected import ProtectedStrategy
 from fedekd_app.federation.server.round_strategy import Exchange, Quorum, weighted_means
 from fedekd_app.federation.wire import to_record, to_tensors
+from fedekd_app.methods.interface import Method
 from fedekd_app.methods.registry import method_for, protects_updates
 from fedekd_app.models.frozen import fingerprint, frozen_in
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.pages import if_drawable
-from fedekd_app.reporting.run_result import describe_result
 from fedekd_app.site.fold_packs import pack, unpack
 from fedekd_app.site.setup import OWN
 from fedekd_app.site.updates import floats, integers
@@ -50,8 +49,9 @@ class FedeKD(ProtectedStrategy):
 
         mean ℓ(f(x), y) + λ_kd · mean w · d(proxy(x), f(x)),    w = sigmoid(−β · standardised energy),
 
-    and then distils f into its copy of the proxy, which the server averages. Each site must answer
-    query, train and evaluate messages with `fedekd_app.respond`. Sites are scored once, after the last round.
+    and then distils f into its copy of the proxy, which the server averages. A proxy that is one linear layer is
+    instead fitted by consensus, to all the sites' rows at once. Each site must answer query,
+    train and evaluate messages with `fedekd_app.respond`. Sites are scored once, after the last round.
 
     Parameters
     ----------
@@ -125,6 +125,10 @@ class FedeKD(ProtectedStrategy):
         plan = app_plan.plan_of(self._chosen, {})
         if plan.privacy.secure_sum and plan.federation.fraction < 1:
             raise SettingsError("fraction_train: under privacy.secure-sum, sums over changing sites reveal them")
+        if plan.privacy.epsilon and plan.has_vectors:
+            raise SettingsError("plus.consensus: under privacy.epsilon an app's proxy learns by noisy steps instead")
+        if plan.personalize.boosting:
+            raise SettingsError("personalize.boosting: it needs a table under `fedekd run`")
         protects_updates(plan)  # refuses a method that cannot be protected
         if fraction_evaluate < 1:
             notices.warn("fraction_evaluate is ignored: a site left out of the closing exchange would have no model")
@@ -140,6 +144,8 @@ class FedeKD(ProtectedStrategy):
         super().__init__(grid, plan, quorum)
         self._reads_config = bool(plan.plugin_version)
         self._frozen: Tensors = {}
+        #: Under consensus: the user's own weight and bias, whose names the agreed ones take.
+        self._layer: Tensors = {}
 
     @property
     def site_results(self) -> dict[str, dict[str, float]]:
@@ -153,9 +159,20 @@ class FedeKD(ProtectedStrategy):
 
     def with_counters(self, arrays: ArrayRecord) -> ArrayRecord:
         """Put the proxy's integer buffers back beside its weights. `start` does this; a wrapper's `start` does not."""
-        return to_record(
-            unpack(to_tensors(arrays) | self.progress.buffers, self.plan.cross_validation)[-1] | self._frozen
-        )
+        last = unpack(to_tensors(arrays) | self.progress.buffers, self.plan.cross_validation)[-1]
+        return to_record((self._published(last) if self._layer else last) | self._frozen)
+
+    @property
+    def method(self) -> Method[Any]:
+        """A consensus must be of the task that the sites learn, which for a single output is another kind."""
+        if not self._layer:
+            return super().method
+        task = self.plan.task.for_outputs(len(next(iter(self._layer.values()))))
+        return method_for(self.plan.model_copy(update={"task": task}))
+
+    def _published(self, broadcast: Tensors) -> Tensors:
+        published = super()._published(broadcast)
+        return linear_proxy.as_users_name(published, self._layer) if self._layer else published
 
     def start(
         self,
@@ -202,7 +219,7 @@ class FedeKD(ProtectedStrategy):
             notices.say("release 0.2 began this run, so it keeps its defaults and splits, and reads no train_config")
             self._reset(app_plan.as_begun(self._chosen, begun), self.quorum, grid)
         else:
-            self._plan_by(self._chosen, train_config or {}, grid)
+            self._plan_by(app_plan.with_consensus(self._chosen, _learnt(initial_arrays)), train_config or {}, grid)
             check_closing(self.app_config, evaluate_config or {})
             if unread := [key for key in {**self.app_config, **(evaluate_config or {})} if not self._reads(key)]:
                 notices.say(f"FedeKD does not read {', '.join(unread)}, and leaves that to your handler")
@@ -212,18 +229,8 @@ class FedeKD(ProtectedStrategy):
         driver.train_config, driver.evaluate_config = train_config or ConfigRecord(), evaluate_config or ConfigRecord()
         if evaluate_fn:
             driver.evaluate_fn = lambda round, arrays: evaluate_fn(round, self.with_counters(arrays))
-        with ExitStack() as stack:
-            if folder:
-                weights = _open(stack, driver, folder, weights, resume=resume, rewind=rewind)
-            self.summary()
-            try:
-                result = driver.run(grid, weights)
-            except FederationError:
-                with suppress(FedeKDError):  # the run's own error is the one to tell
-                    _report(folder)
-                raise
-            _report(folder)
-        _tell_outcome(self.plan, self.progress)
+        result = drive(driver, grid, weights, resume=resume, rewind=rewind)
+        tell_outcome(self.plan, self.progress)
         result.arrays = self.with_counters(result.arrays)
         return result
 
@@ -247,7 +254,9 @@ class FedeKD(ProtectedStrategy):
             weights = {key: value for key, value in initial.state_dict().items() if key not in frozen}
         else:
             weights = to_tensors(initial)
-        self.initial = method.first_broadcast(weights)
+        if self.plan.has_vectors:
+            self._layer, weights = weights, linear_proxy.as_methods_name(weights)
+        self.initial = self.method.first_broadcast(weights)
         packed = pack([self.initial] * (self.plan.cross_validation + 1))
         self.progress.buffers = integers(packed)
         return floats(packed)
@@ -261,8 +270,8 @@ class FedeKD(ProtectedStrategy):
             )
         if not self._grid and protects_updates(self.plan):
             raise SettingsError("privacy: a wrapper would alter masked or noised updates, so call FedeKD's own start")
-        if not self._grid and self.plan.cross_validation:
-            raise SettingsError("folds: a wrapper knows of one model only, so call FedeKD's own start")
+        if not self._grid and (self.plan.cross_validation or self.plan.has_vectors):
+            raise SettingsError("folds and consensus send more than one model's weights, so call FedeKD's own start")
         if not (self._grid or self.roster.nodes):
             self._plan_by(merge(app_plan.UNDER_A_WRAPPER, self._chosen), config, None)
         if self._reads_config:
@@ -295,50 +304,15 @@ class FedeKD(ProtectedStrategy):
         super().aggregate_evaluate(server_round, replies)
         if not self._grid:
             self.check_closed()
-            _tell_outcome(self.plan, self.progress)
+            tell_outcome(self.plan, self.progress)
         return _summarised(self._summaries[1], self.progress.closed)
 
 
-def _open(
-    stack: ExitStack, driver: Driver, folder: RunFolder, weights: Tensors, *, resume: bool, rewind: bool
-) -> Tensors:
-    """Returns the weights to go on from."""
-    if resume:
-        folder.check_started()
-    stack.enter_context(folder.claimed())
-    if resume:
-        folder.check_resumable(driver.strategy.plan, simulated=False)
-        return driver.resume(rewind=rewind)
-    if folder.holds_work:
-        raise FedeKDError(f"{folder.path} already holds a run: choose another out=, or pass resume=True")
-    folder.check_free(driver.strategy.plan, simulated=False, overwrite=False)
-    folder.discard(folder.files())
-    driver.checkpoint(weights)
-    return weights
-
-
-def _report(folder: RunFolder | None) -> None:
-    if not folder:
-        return
-    with if_drawable(folder.path, notices.warn):
-        from fedekd_app.reporting.pages.run_report import write_run_report
-
-        write_run_report(folder.path)
-        notices.say(f"results are in {folder.path}; open report.html")
-
-
-def _tell_outcome(plan: Plan, progress: Progress) -> None:
-    closed = progress.closed
-    untested = sorted(name for name, site in closed.items() if "num-examples" in site and "num-test" not in site)
-    if len(untested) < len(closed):
-        notices.say(describe_result(app_plan.result_of(plan, progress, [])))
-    if untested:
-        notices.warn(f"without test samples there is no verdict at {', '.join(untested)}: pass test= to `respond`")
-    shared = {"proxy": "the shared proxy", "model": "the shared model"}.get(method_for(plan).payload().down)
-    notices.say(
-        f"the arrays that `start` returns are {shared or 'what the sites shared'}. Each site's own final model stays "
-        f"on its machine, in STATE/{progress.experiment}/NAME/model: its log has the path, and `load_model` opens it"
-    )
+def _learnt(initial: ArrayRecord | nn.Module) -> Tensors:
+    if not isinstance(initial, nn.Module):
+        return to_tensors(initial)
+    frozen = frozen_in(initial)
+    return {key: value for key, value in initial.state_dict().items() if key not in frozen}
 
 
 def _summarised(summarise: Summarise | None, sites: SiteMetrics) -> MetricRecord | None:
