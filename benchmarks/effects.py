@@ -4,6 +4,7 @@ import sys
 import tempfile
 import time
 import tomllib
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 import statsmodels.api as sm
 import torch
 from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from fedekd_app.config.loading import validate
@@ -34,14 +36,12 @@ KINDS = {
 COLUMNS, SITES, ROWS, MOST_GROWTH = 10, 3, 4_000, 12
 
 
-def seconds(kind: str, rows: int) -> float:
-    """Of CPU time for the effects, the shared model and its validation, at all sites and the server."""
-    task = KINDS[kind] | {"numeric": [f"x{at}" for at in range(COLUMNS)]}
-    sites = {f"s{at}": {} for at in range(SITES)}
-    settings = validate(Settings, {"task": task, "sites": sites, "privacy": {"secure-sum": True}} | UNSEEN)
-    rng, cohorts = np.random.default_rng(0), []
-    for name in sites:
-        risk = (inputs := rng.normal(size=(rows, COLUMNS))) @ np.linspace(-0.5, 0.5, COLUMNS)
+def made_up(kind: str, sites: int, rows: int, intercept: float = 0, seed: int = 0) -> tuple[Settings, list[Cohort]]:
+    """The linear predictor's deviation is 1.3."""
+    task, names = KINDS[kind] | {"numeric": [f"x{at}" for at in range(COLUMNS)]}, {f"s{at}": {} for at in range(sites)}
+    rng, cohorts = np.random.default_rng(seed), []
+    for name in names:
+        risk = (inputs := rng.normal(size=(rows, COLUMNS))) @ np.linspace(-0.65, 0.65, COLUMNS) + intercept
         targets = {
             "classification": 1 * (rng.logistic(size=rows) < risk),
             "regression": rng.normal(risk),
@@ -49,10 +49,28 @@ def seconds(kind: str, rows: int) -> float:
         }[kind]
         splits, patients = torch.zeros(rows, dtype=torch.long), torch.arange(rows)
         cohorts.append(Cohort(name, torch.from_numpy(inputs), COLUMNS, torch.from_numpy(targets), splits, patients))
+    return validate(Settings, {"task": task, "sites": names, "privacy": {"secure-sum": True}}), cohorts
+
+
+def seconds(kind: str, rows: int) -> float:
+    """Of CPU time for the effects, the shared model and its validation, at all sites and the server."""
+    settings, cohorts = made_up(kind, SITES, rows)
     start = time.process_time()
     for analysis in (Effects, SharedModel):
-        rehearse(analysis(settings), cohorts)
+        rehearse(analysis(settings.model_copy(update=UNSEEN)), cohorts)
     return time.process_time() - start
+
+
+def against_ridge(sites: int, rows: int, intercept: float, seed: int) -> float:
+    """The slope of the shared model's linear predictor on that of a pooled fit with the same penalty."""
+    settings, cohorts = made_up("classification", sites, rows, intercept, seed)
+    (chapter,) = rehearse(SharedModel(settings), cohorts)
+    penalty = float(chapter.parts[0].split("penalty, of ")[1].split()[0])
+    inputs, targets = (torch.cat([getattr(one, name) for one in cohorts]).numpy() for name in ("inputs", "targets"))
+    scaled, free_intercepts = inputs / inputs.std(0), 100 * np.eye(sites).repeat(rows, 0)
+    pooled = LogisticRegression(C=1 / penalty, solver="newton-cholesky")
+    pooled.fit(np.column_stack([scaled, free_intercepts]), targets)
+    return np.polyfit(scaled @ pooled.coef_[0, :COLUMNS], inputs @ chapter.model.coefficients[0, :COLUMNS], 1)[0]
 
 
 def exchanges(source: Path, out: Path, **keys: object) -> int:
@@ -104,16 +122,24 @@ def against_pooling(source: Path, out: Path) -> None:
     print(pd.DataFrame(compared).T.round(3))
 
 
-def main(source: Path) -> None:
+def on_stroke(source: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for rounds in (1, 8):
             without = exchanges(source, Path(scratch, f"none-{rounds}"), analyses=[], rounds=rounds)
             added = exchanges(source, out := Path(scratch, f"all-{rounds}"), rounds=rounds, **UNSEEN) - without
-            print(f"{rounds} round(s) take {without} exchanges of messages, and the analyses add {added}")
-        against_pooling(source, out)
+            # Under the secure sum an exchange is two messages to each site: one for its key, and one for its part.
+            print(f"to {rounds} round(s) the analyses add {added // 2} exchanges, or {added} messages to each site")
+        with warnings.catch_warnings(action="ignore"):  # one level is separated, which statsmodels does not name
+            against_pooling(source, out)
+
+
+def on_made_up_sites() -> None:
+    for case in ((4, 300, 0), (6, 300, -3.5), (20, 30, 0)):
+        slopes = [against_ridge(*case, seed) for seed in range(100, 105)]
+        print("{} sites of {}, intercept {}:".format(*case), f"slopes from {min(slopes):.2f} to {max(slopes):.2f}")
     growths = []
     for kind in KINDS:
-        few, many = min(seconds(kind, ROWS) for _ in range(2)), seconds(kind, 10 * ROWS)
+        few, many = (min(seconds(kind, rows) for _ in range(2)) for rows in (ROWS, 10 * ROWS))
         growths.append(many / few)
         print(f"{kind}: {few:.2f} s for {ROWS:,} rows a site, and {many / few:.1f} times that for ten times the rows")
     if max(growths) > MOST_GROWTH:
@@ -121,4 +147,5 @@ def main(source: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    on_stroke(Path(sys.argv[1]))
+    on_made_up_sites()

@@ -49,7 +49,7 @@ def from_the_page(out, *, outcome="", horizon=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["classification", "regression", "three classes"])
+@pytest.mark.parametrize("kind", [*TASKS, "three classes"])
 def test_the_printed_equation_gives_what_predict_does(tmp_path, kind):
     task = TASKS.get(kind) or {"classes": ["0", "1", "2"], "target": "grade"}
     run(out := tmp_path / "out", settings_in(tmp_path, task, analyses=["shared-model"]))

@@ -33,12 +33,15 @@ class _RiskSets:
         self.risk = (risk := self.design @ coefficients) - risk.max()
         _, starts, self._level = np.unique(targets[order, 0], return_index=True, return_inverse=True)
         hazards = np.exp(self.risk)[:, None] * np.column_stack([np.ones(len(design)), self.design])
-        at_risk, tied = _from_here_on(hazards)[starts], np.add.reduceat(hazards * self.happened[:, None], starts)
 
         # The k-th of d tied events finds k/d of them already gone.
         self.when = when = self._level[self.happened]
         self._gone = (np.arange(len(when)) - np.searchsorted(when, when)) / np.bincount(when)[when]
-        sums = at_risk[when] - self._gone[:, None] * tied[when]
+        sums, shared = _from_here_on(hazards)[starts[when]], np.bincount(when)[when] > 1
+        _, firsts, tie = np.unique(when[shared], return_index=True, return_inverse=True)
+        sums[shared] -= (
+            self._gone[shared, None] * np.add.reduceat(hazards[self.happened.nonzero()[0][shared]], firsts)[tie]
+        )
         self.totals = np.maximum(sums[:, 0], np.finfo(float).tiny * len(design))
         self.means = sums[:, 1:] / self.totals[:, None]
 

@@ -6,7 +6,9 @@ All is in NumPy and float64. `linear` is a linear predictor without that baselin
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -22,10 +24,11 @@ class Likelihood(NamedTuple):
     """One site's, with its baseline profiled out."""
 
     value: float
-    #: Rows × coefficients: each row's part of the gradient.
-    scores: np.ndarray
+    gradient: np.ndarray
     #: Minus the Hessian.
     information: np.ndarray
+    #: Gives each row's part of the gradient, which only robust errors need.
+    scores: Callable[[], np.ndarray]
 
 
 class Criterion(NamedTuple):
@@ -110,7 +113,8 @@ class LeastSquares(OutcomeModel):
     def likelihood(self, design: np.ndarray, outcome: np.ndarray, coefficients: np.ndarray) -> Likelihood:
         design = design - design.mean(0)
         residuals = outcome - outcome.mean() - design @ coefficients
-        return Likelihood(-0.5 * float(residuals @ residuals), design * residuals[:, None], design.T @ design)
+        value = -0.5 * float(residuals @ residuals)
+        return Likelihood(value, residuals @ design, design.T @ design, lambda: design * residuals[:, None])
 
     def baseline(self, linear: np.ndarray, outcome: np.ndarray) -> np.ndarray:
         return np.array([np.mean(outcome - linear)])
@@ -186,8 +190,8 @@ class Logistic(RiskModel):
         missed = self.risks(-margins)  # unlike 1 − p, it keeps its digits where the model is very sure
         weights = missed * self.risks(margins)
         design = design - weights @ design / max(weights.sum(), np.finfo(float).tiny)
-        value = -float(np.logaddexp(0, -margins).sum())
-        return Likelihood(value, design * (sign * missed)[:, None], design.T * weights @ design)
+        value, residuals = -float(np.logaddexp(0, -margins).sum()), sign * missed
+        return Likelihood(value, residuals @ design, design.T * weights @ design, lambda: design * residuals[:, None])
 
     def baseline(self, linear: np.ndarray, outcome: np.ndarray) -> np.ndarray:
         """A site with one outcome only counts half a patient of the other."""
@@ -216,8 +220,8 @@ class Cox(RiskModel):
         return bool(happened.any() and (times >= times[happened].min()).sum() > 1)
 
     def likelihood(self, design: np.ndarray, outcome: np.ndarray, coefficients: np.ndarray) -> Likelihood:
-        found = hazards.partial_likelihood(design, outcome, coefficients)
-        return Likelihood(found.value, hazards.score_residuals(design, outcome, coefficients), -found.hessian)
+        value, gradient, hessian = hazards.partial_likelihood(design, outcome, coefficients)
+        return Likelihood(value, gradient, -hessian, partial(hazards.score_residuals, design, outcome, coefficients))
 
     def baseline(self, linear: np.ndarray, outcome: np.ndarray) -> np.ndarray:
         return hazards.log_baseline(outcome, linear, self.horizons)

@@ -13,7 +13,7 @@ from fedekd_app.methods.statistics.analyses import MOST_EXTRA_EXCHANGES
 from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.methods.statistics.regressions.census import CENSUS, Census, RegressionAnalysis
 from fedekd_app.methods.statistics.regressions.effects_chapter import TITLE, EffectsChapter, Fitted
-from fedekd_app.methods.statistics.regressions.newton import POINTS, Sums, search
+from fedekd_app.methods.statistics.regressions.maximum import POINTS, Sums, search
 from fedekd_app.methods.statistics.regressions.terms import Rows, Term
 from fedekd_app.methods.statistics.statistic import Ask, Stages, Statistic
 from fedekd_app.storage.tensorfile import Tensors

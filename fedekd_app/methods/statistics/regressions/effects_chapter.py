@@ -11,7 +11,7 @@ from fedekd_app.config.sections import FEWEST_IN_A_SUM, SMALLEST_CELL
 from fedekd_app.evaluation.exhibits import Chapter, Plot, Table
 from fedekd_app.methods.statistics.regressions.census import Census, RegressionAnalysis, listed
 from fedekd_app.methods.statistics.regressions.forest import Estimate, Line, forest
-from fedekd_app.methods.statistics.regressions.newton import Maximum
+from fedekd_app.methods.statistics.regressions.maximum import Maximum
 from fedekd_app.methods.statistics.regressions.terms import Term
 
 TITLE = "Effects"

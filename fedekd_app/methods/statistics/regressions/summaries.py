@@ -12,7 +12,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedekd_app.methods.statistics.regressions.newton import Sums
 from fedekd_app.methods.statistics.regressions.terms import Rows, Term
 from fedekd_app.tasks.outcome_models import OutcomeModel
 
@@ -131,8 +130,8 @@ def _quadratic(
 
     Taylor's at the best point alone would flatten strong effects, and the more so the smaller the site.
     """
-    each = [Sums.of(model.likelihood(design, outcome, point), None) for point in points]
-    value, gradient, information, _ = (np.mean(own, 0) for own in zip(*each, strict=True))
+    each = [model.likelihood(design, outcome, point)[:3] for point in points]
+    value, gradient, information = (np.mean(own, 0) for own in zip(*each, strict=True))
     bend = information @ (middle := points.mean(0))
     return value - middle @ (gradient + bend / 2), gradient + bend, information
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedekd_app.config.sections import SMALLEST_CELL
 from fedekd_app.methods.statistics.cohort import Cohort
-from fedekd_app.methods.statistics.regressions.newton import by_patient
+from fedekd_app.methods.statistics.regressions.maximum import by_patient
 from fedekd_app.tasks.interface import Task
 from fedekd_app.tasks.outcome_models import OutcomeModel
 
@@ -46,7 +46,9 @@ class Rows:
     def of(cls, cohort: Cohort, model: OutcomeModel) -> Self:
         outcome = model.outcome(cohort.targets.numpy())
         rows = cls(cohort.inputs.numpy(), cohort.numeric, outcome, cohort.patients.numpy())
-        return rows[~np.isnan(outcome if outcome.ndim == 1 else outcome[:, 0])]
+        first = outcome if outcome.ndim == 1 else outcome[:, 0]
+        # Cox's likelihood sorts by time at every step, which is quick where the rows are in order. NaN sorts last.
+        return rows[first.argsort()[: np.count_nonzero(~np.isnan(first))]]
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -138,4 +140,5 @@ class _CrossTable(NamedTuple):
     def small(self, smallest: int) -> np.ndarray:
         """A value that is rare by itself is not held against each of the others too."""
         small = (self.counts > 0) & (self.counts < smallest)
-        return np.asarray(np.diag(small.diagonal()) if small.diagonal().any() else small)
+        rare = small.diagonal()
+        return np.asarray(small & np.outer(~rare, ~rare) | np.diag(rare))

@@ -12,7 +12,7 @@ from fedekd_app.evaluation.exhibits import Chapter, Plot, Table
 from fedekd_app.methods.statistics.regressions import meta_analysis
 from fedekd_app.methods.statistics.regressions.census import RegressionAnalysis, listed
 from fedekd_app.methods.statistics.regressions.forest import Estimate, Line, forest
-from fedekd_app.methods.statistics.regressions.newton import Sums, by_patient, maximise
+from fedekd_app.methods.statistics.regressions.maximum import Sums, by_patient, maximise
 from fedekd_app.methods.statistics.regressions.terms import Rows
 from fedekd_app.tasks.outcome_models import SLOPE, OutcomeModel, RiskModel
 

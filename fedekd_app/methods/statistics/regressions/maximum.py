@@ -33,8 +33,9 @@ class Sums(NamedTuple):
 
     @classmethod
     def of(cls, likelihood: Likelihood, patients: np.ndarray | None) -> Self:
-        scores = likelihood.scores[:0] if patients is None else by_patient(likelihood.scores, patients)
-        return cls(likelihood.value, likelihood.scores.sum(0), likelihood.information, scores.T @ scores)
+        value, gradient, information, of_rows = likelihood
+        scores = np.zeros((1, len(gradient))) if patients is None else by_patient(of_rows(), patients)
+        return cls(value, gradient, information, scores.T @ scores)
 
     @staticmethod
     def size(terms: int) -> int:
