@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from tabular import NAN, TASK, described, read
 
-from fedekd_app.data.tables import statistical_formats
+from fedekd_app.data.tables.formats import statistical_formats
 from fedekd_app.errors import DataError
 from fedekd_app.tasks.classification import Classification
 

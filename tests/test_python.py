@@ -13,7 +13,7 @@ from support import TABLE_TASK, class_folders, table, table_experiment, weights_
 import fedekd_app
 from fedekd_app import FedeKDError
 from fedekd_app.config.loading import load_settings
-from fedekd_app.data.tables.frames import csv_of
+from fedekd_app.data.tables.formats.frames import csv_of
 
 SETTINGS = tomllib.loads(TABLE_TASK) | {"rounds": 2, "train.epochs": 1}
 

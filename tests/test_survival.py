@@ -15,7 +15,7 @@ from test_resume import interrupted
 from fedekd_app import predict
 from fedekd_app.config.loading import expand, load_settings, read_task
 from fedekd_app.errors import DataError, SettingsError
-from fedekd_app.evaluation import hazards, survival
+from fedekd_app.evaluation import hazards, prognosis
 from fedekd_app.evaluation.intervals import compare
 from fedekd_app.evaluation.metrics import METRICS, Labels
 
@@ -90,7 +90,7 @@ def test_the_metrics_are_those_of_their_definitions():
                 had * free**2 / followed(times) + (1 - had) * (times >= horizon) * (1 - free) ** 2 / followed(horizon)
             )
         )
-        found = survival.at_horizon(labels, column, horizon)
+        found = prognosis.at_horizon(labels, column, horizon)
         cox = CoxPHFitter().fit(pd.DataFrame({"x": column, "time": times, "had": had}), "time", "had")
         observed = 1 - KaplanMeierFitter().fit(times, events).predict(horizon)
         assert (found.brier, found.calibration_ratio) == pytest.approx((briers[-1], observed / (1 - free.mean())))
@@ -111,7 +111,7 @@ def test_a_patients_influence_on_c_is_what_their_weight_does_to_it_and_pairs_sta
 def test_curves_are_on_a_grid_whatever_the_times_of_the_events():
     frame = patients()
     risk = true_risk(frame)[:, None]
-    groups = survival.risk_groups(labelled(frame), risk, risk + np.array([-1, 0]), TASK.horizons)
+    groups = prognosis.risk_groups(labelled(frame), risk, risk + np.array([-1, 0]), TASK.horizons)
     assert groups["low"]["times"] == pytest.approx(sorted([180, *np.linspace(0, 365, 13)]))
     assert groups["low"]["observed"][6] < groups["middle"]["observed"][6] < groups["high"]["observed"][6]
 

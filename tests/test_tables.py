@@ -10,7 +10,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.site_data import SiteData
 from fedekd_app.data.sources import read_labelled, read_table
-from fedekd_app.data.tables import delimited
+from fedekd_app.data.tables.formats import delimited
 from fedekd_app.datasets.selection import prepare
 from fedekd_app.errors import DataError
 from fedekd_app.tasks.classification import Classification

@@ -19,7 +19,7 @@ from fedekd_app.config.identity import digest
 from fedekd_app.config.loading import expand, validate, written
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
-from fedekd_app.data.tables.frames import FRAME, csv_of
+from fedekd_app.data.tables.formats.frames import FRAME, csv_of
 from fedekd_app.errors import DataError, FedeKDError, SettingsError
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage.files import remove, write_text

@@ -9,7 +9,7 @@ from fedekd_app.config import medmnist
 from fedekd_app.references import installed, named
 
 if TYPE_CHECKING:
-    from fedekd_app.tasks.interface import Task
+    from fedekd_app.tasks.task import Task
 
 BEST_METHOD = "fedekd-plus"
 METHODS = {

@@ -20,7 +20,7 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.errors import OutsiderError, SettingsError
 
 if TYPE_CHECKING:
-    from fedekd_app.tasks.interface import Task
+    from fedekd_app.tasks.task import Task
 
 MAX_FILE_BYTES = 4_000_000
 MAX_KEY_DEPTH = 8

@@ -26,7 +26,7 @@ from fedekd_app.config.sections import (
 )
 
 if TYPE_CHECKING:
-    from fedekd_app.tasks.interface import Task
+    from fedekd_app.tasks.task import Task
 else:  # the kinds lie above the settings, which find them by name
     Task = Section
 TaskTable = Annotated[SerializeAsAny[Task], BeforeValidator(catalogue.task_of)]

@@ -23,7 +23,7 @@ from fedekd_app.config.sections import (
 )
 from fedekd_app.config.site import Site
 from fedekd_app.errors import SettingsError
-from fedekd_app.tasks.interface import Columns
+from fedekd_app.tasks.task import Columns
 
 DEFAULT_SITES = 6
 _DEFAULT_FEWEST_REPLIES = 2

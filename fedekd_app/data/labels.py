@@ -11,7 +11,7 @@ from fedekd_app.data.tables.categories import codes_of
 from fedekd_app.data.tables.sheets import Sheet
 from fedekd_app.data.text import Recoding, Vocabulary, column_key, folded, readings, split_list
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 TARGET_NAMES = ("label", "class", "target")
 NO_FINDING = ("no finding", "no findings", "normal", "none", "healthy")

@@ -13,7 +13,7 @@ from torch.nn import functional
 from fedekd_app.data.pool import in_chunks
 from fedekd_app.data.scaling import Scaling
 from fedekd_app.data.site_data import Split
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _MOST_IMAGES, _LONGEST_SIDE = 2000, 128
 _FEWEST_FOR_A_SHIFT = 20

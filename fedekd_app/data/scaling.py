@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 #: Centre and scale, by column name.
 Scaling = Mapping[str, tuple[float, float]]

@@ -16,7 +16,7 @@ from fedekd_app.data.splits.register import Register
 from fedekd_app.data.unused import blank_columns, blanked
 from fedekd_app.errors import DataError, ForeignStateError, MissingStateError, StateError
 from fedekd_app.storage import tensorfile
-from fedekd_app.tasks.interface import Columns, Task
+from fedekd_app.tasks.task import Columns, Task
 
 _FEWEST = {"train": 2, "validation": 1, "test": 1}
 

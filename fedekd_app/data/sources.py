@@ -18,12 +18,12 @@ from fedekd_app.data.labels import LabelColumns, folder_target, target_names
 from fedekd_app.data.pool import NO_OUTCOME, NO_PARTNER, SPLITS, Pool, mapped
 from fedekd_app.data.splits.declared import numbered_folds, read_splits, split_column, split_named
 from fedekd_app.data.tables import joins, unmatched_keys
-from fedekd_app.data.tables.delimited import SHEETS
+from fedekd_app.data.tables.formats.delimited import SHEETS
 from fedekd_app.data.tables.rows import input_columns, read_rows, widened
 from fedekd_app.data.tables.sheets import Sheet, read_sheet
 from fedekd_app.data.text import Vocabulary, folded
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _COLUMN_KEYS = ("patient", "split_column", "image_column", "groups", "join", "units")
 

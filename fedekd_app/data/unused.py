@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 
 def blank_columns(task: Task, inputs: np.ndarray, rows: np.ndarray) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from fedekd_app.data.images.npz import read_npz
 from fedekd_app.data.pool import SPLITS, Pool, mapped
 from fedekd_app.datasets import downloads
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 Arrays = Iterator[tuple[str, np.ndarray, np.ndarray]]
 

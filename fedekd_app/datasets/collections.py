@@ -10,7 +10,7 @@ from fedekd_app.data.sources import read_labelled
 from fedekd_app.datasets.copies import near_copies
 from fedekd_app.datasets.retinopathy import read_retinopathy
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _DEPTH = 3
 

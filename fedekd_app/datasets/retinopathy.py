@@ -13,7 +13,7 @@ from fedekd_app.data.tables.sheets import read_sheet
 from fedekd_app.data.text import column_key
 from fedekd_app.datasets.copies import near_copies
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _GRADE_FOLDERS = ("no dr", "mild", "moderate", "severe", "proliferate dr")
 _IMAGE, _GRADE = ("image", "id_code", "Image name"), ("level", "diagnosis", "Retinopathy grade")

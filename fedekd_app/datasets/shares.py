@@ -21,7 +21,7 @@ from fedekd_app.datasets.benchmarks import load_benchmark
 from fedekd_app.datasets.partitioners import assign_by_partitioner
 from fedekd_app.errors import DataError
 from fedekd_app.seeds import derive
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 SPARE, TESTED = -1, -2
 _SHARED_TEST = 0.3

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedekd_app.tasks.interface import EPSILON
+from fedekd_app.tasks.task import EPSILON
 
 
 def fit_temperature(logits: Tensor, targets: Tensor) -> float:

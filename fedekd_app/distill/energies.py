@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedekd_app.tasks import classes
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 
 class View(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedekd_app.tasks.classification import Classification
-from fedekd_app.tasks.interface import EPSILON, Task
+from fedekd_app.tasks.task import EPSILON, Task
 
 CLASSIFICATION = Classification()
 

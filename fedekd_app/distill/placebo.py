@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fedekd_app.distill.energies import View, disagreement
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 
 def misassigned(task: Task, private: View, proxy: View) -> Tensor:

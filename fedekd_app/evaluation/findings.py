@@ -17,7 +17,7 @@ from fedekd_app.evaluation.scored import SHOWN, Scored
 from fedekd_app.evaluation.scores import all_scores
 
 if TYPE_CHECKING:
-    from fedekd_app.tasks.interface import Task
+    from fedekd_app.tasks.task import Task
 
 _MOST_GROUPS = 50
 _MOST_NUMBERS_UNBANDED = 12

@@ -17,8 +17,8 @@ from fedekd_app.evaluation import concordance, hazards
 
 if TYPE_CHECKING:
     from fedekd_app.tasks.classes import ClassTask
-    from fedekd_app.tasks.interface import Task
     from fedekd_app.tasks.survival import Survival
+    from fedekd_app.tasks.task import Task
 
 _MOST_GRADES = 20
 _TINY = 1e-12

@@ -13,7 +13,7 @@ from fedekd_app.config.goal import Goal
 from fedekd_app.evaluation.metrics import Labels, Metric, label_probabilities
 
 if TYPE_CHECKING:
-    from fedekd_app.tasks.interface import Task
+    from fedekd_app.tasks.task import Task
 
 VALIDATION = "validation data"
 #: The metrics that ask for calls which favour the rarer classes.

@@ -13,7 +13,7 @@ from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.operating_point import OperatingPoint
 
 if TYPE_CHECKING:
-    from fedekd_app.tasks.interface import Task
+    from fedekd_app.tasks.task import Task
 
 #: Each predictor that a report shows, and its stored name.
 SHOWN = {"final": "final", "alone": "local", "previous": "previous", "new": "new"}

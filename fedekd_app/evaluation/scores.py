@@ -10,7 +10,7 @@ from fedekd_app.evaluation.metrics import METRICS, Labels, UndefinedError
 from fedekd_app.evaluation.operating_point import as_scored
 
 if TYPE_CHECKING:
-    from fedekd_app.tasks.interface import Task
+    from fedekd_app.tasks.task import Task
 
 
 def all_scores(

@@ -13,7 +13,7 @@ from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.operating_point import OperatingPoint
 
 if TYPE_CHECKING:
-    from fedekd_app.tasks.interface import Task
+    from fedekd_app.tasks.task import Task
 
 FEWEST_SHOWN = 10
 #: Each is a fraction over the classes' sizes, or the count of events, which its digits give away.

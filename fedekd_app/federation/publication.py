@@ -20,7 +20,7 @@ from fedekd_app.site.configured import record
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.storage.files import VERDICT_VERSION, read_versioned, write_json, write_text
 from fedekd_app.storage.manifest import refuse_obstacles
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 if TYPE_CHECKING:
     from fedekd_app.site.configured.configured_site import ConfiguredSite

@@ -34,7 +34,7 @@ from fedekd_app.seeds import derive
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import read_versioned, tensor_metadata, write_json
 from fedekd_app.storage.tensorfile import Tensors
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 FORMAT_VERSION = 3
 CARD, WEIGHTS = "model.json", "weights.safetensors"

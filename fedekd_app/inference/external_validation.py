@@ -15,7 +15,7 @@ from fedekd_app.data.pool import TEST, Pool
 from fedekd_app.data.site_data import patient_ids
 from fedekd_app.data.sources import is_table, read_labelled
 from fedekd_app.data.splits.register import Register
-from fedekd_app.data.tables.frames import FRAME
+from fedekd_app.data.tables.formats.frames import FRAME
 from fedekd_app.errors import DataError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.operating_point import with_adjusted

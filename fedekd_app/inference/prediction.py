@@ -25,7 +25,7 @@ from fedekd_app.errors import DataError
 from fedekd_app.inference.export import Exported
 from fedekd_app.models.encoders import Encoded
 from fedekd_app.storage.files import replacing, write_csv
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.images import to_inputs
 

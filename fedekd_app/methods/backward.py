@@ -15,7 +15,7 @@ from fedekd_app.distill.energies import Energy, View
 from fedekd_app.distill.gate import gate_weights, gated_distance, gated_loss
 from fedekd_app.errors import ModelError
 from fedekd_app.methods.interface import SiteRound, State
-from fedekd_app.methods.settings import Key, MethodConfig
+from fedekd_app.methods.method_config import Key, MethodConfig
 from fedekd_app.models.wrappers import recording_features
 from fedekd_app.references import resolve
 from fedekd_app.seeds import derive

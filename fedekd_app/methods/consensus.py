@@ -20,12 +20,12 @@ from fedekd_app.config.settings import FOR_AN_AVERAGED_PROXY
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.backward import GateConfig, backward
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
+from fedekd_app.methods.method_config import Key
 from fedekd_app.methods.running_totals import added, changed
-from fedekd_app.methods.settings import Key
 from fedekd_app.methods.statistics.statistic import Statistic, zeros
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors, group
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, Tuned, blend_of_penalties, no_weights
 from fedekd_app.training.vectors import Standard, Vectors
 

@@ -20,11 +20,11 @@ from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.backward import backward
 from fedekd_app.methods.dp_network import DPConfig, summed, unfailing
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
-from fedekd_app.methods.settings import Key
+from fedekd_app.methods.method_config import Key
 from fedekd_app.methods.statistics.statistic import Statistic
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 from fedekd_app.training.linear import BIAS_INPUT, FOLDS, PENALTIES, LinearFits, Tuned
 from fedekd_app.training.vectors import Standard
 

@@ -16,7 +16,7 @@ from fedekd_app.config.sections import Personalize
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.backward import GateConfig, backward
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
-from fedekd_app.methods.settings import Key
+from fedekd_app.methods.method_config import Key
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors, group, nest
 from fedekd_app.training.samples import outputs_on

@@ -14,8 +14,8 @@ from fedekd_app.methods.consensus import ConsensusMethod
 from fedekd_app.methods.dp_linear import DPLinearMethod
 from fedekd_app.methods.dp_network import DPNetworkMethod
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
+from fedekd_app.methods.method_config import AveragingConfig, Key
 from fedekd_app.methods.newton import NewtonMethod
-from fedekd_app.methods.settings import AveragingConfig, Key
 from fedekd_app.models.wrappers import Member
 from fedekd_app.seeds import derive
 from fedekd_app.storage.tensorfile import Tensors, group, nest

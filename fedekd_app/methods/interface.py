@@ -11,12 +11,12 @@ from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Personalize, Training
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads, average
-from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.methods.method_config import MethodConfig
 from fedekd_app.methods.statistics.statistic import Statistic
 from fedekd_app.models.wrappers import Member
 from fedekd_app.seeds import derive
 from fedekd_app.storage.tensorfile import Tensors
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.patient_sums import Patients

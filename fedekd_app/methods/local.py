@@ -1,7 +1,7 @@
 """Local: a site trains its private model on its own labels, and sends nothing. The twin is this method."""
 
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
-from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.methods.method_config import MethodConfig
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors
 

@@ -21,7 +21,7 @@ from fedekd_app.methods.statistics.statistic import Statistic, zeros
 from fedekd_app.models.additive import Terms
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors, group
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 from fedekd_app.training.additive_fits import (
     AdditiveFits,
     Derivatives,

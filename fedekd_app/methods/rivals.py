@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
-from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.methods.method_config import MethodConfig
 from fedekd_app.models.estimator import Estimator, graph_of, outputs_from, predicted, spread_of
 from fedekd_app.models.trees import Trees
 from fedekd_app.models.wrappers import Member

@@ -19,7 +19,7 @@ from fedekd_app.errors import ModelError
 from fedekd_app.invocation import Inputs, raw_outputs, shapes_of
 from fedekd_app.models.zoo import ZOO
 from fedekd_app.references import resolve
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 # Initial weights come from torch's one global generator, and a study builds in several threads.
 _SEEDING = threading.RLock()

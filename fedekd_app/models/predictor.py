@@ -11,7 +11,7 @@ from torch import nn
 from fedekd_app.errors import ModelError
 from fedekd_app.references import named
 from fedekd_app.storage.tensorfile import Tensors
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 if TYPE_CHECKING:
     from fedekd_app.models.encoders import Card, Frozen

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedekd_app.config.sections import SMALLEST_CELL
 from fedekd_app.models.trees import Trees
-from fedekd_app.tasks.interface import EPSILON, Task
+from fedekd_app.tasks.task import EPSILON, Task
 from fedekd_app.training.linear import FOLDS
 from fedekd_app.training.vectors import Vectors
 

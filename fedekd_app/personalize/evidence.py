@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedekd_app.evaluation.metrics import Labels, Metric
 from fedekd_app.tasks.classes import ClassTask
-from fedekd_app.tasks.interface import EPSILON, Task
+from fedekd_app.tasks.task import EPSILON, Task
 from fedekd_app.training.samples import Samples
 
 

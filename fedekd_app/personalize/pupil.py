@@ -26,7 +26,7 @@ from fedekd_app.models.wrappers import Member
 from fedekd_app.personalize.boosting import boost
 from fedekd_app.personalize.evidence import Scorer
 from fedekd_app.personalize.stacking import fit_temperature
-from fedekd_app.tasks.interface import Examples, Task
+from fedekd_app.tasks.task import Examples, Task
 from fedekd_app.training.linear import LinearFits
 from fedekd_app.training.samples import outputs_on
 from fedekd_app.training.vectors import Standard, Vectors

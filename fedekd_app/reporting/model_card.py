@@ -9,7 +9,7 @@ from fedekd_app.evaluation.exhibits import SHARED_MODEL
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN, UNCOUNTED, made_public
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_point, with_interval
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 NAME = "card.md"
 

@@ -16,7 +16,7 @@ from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.personalize.personalizer import Choices, Personalized, unseen_outputs
 from fedekd_app.site.fold import Fold, Metrics
 from fedekd_app.site.outcome import Outcome, Previous
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 Members = Mapping[str, Member]
 

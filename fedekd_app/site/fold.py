@@ -19,8 +19,8 @@ from fedekd_app.errors import DivergedError, SettingsError
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.methods.interface import Method, SiteRound, State
 from fedekd_app.methods.local import LocalMethod
+from fedekd_app.methods.method_config import MethodConfig
 from fedekd_app.methods.registry import method_for
-from fedekd_app.methods.settings import MethodConfig
 from fedekd_app.models.build import recipe_of
 from fedekd_app.models.wrappers import Member, adjustment_of
 from fedekd_app.personalize.evidence import Scorer

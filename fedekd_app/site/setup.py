@@ -12,7 +12,7 @@ from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.personalize.pupil import OwnFeatures
 from fedekd_app.site.arms import Arm
 from fedekd_app.site.outcome import Outcome, Previous
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.patient_sums import Patients
 from fedekd_app.training.samples import Samples

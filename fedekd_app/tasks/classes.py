@@ -10,7 +10,7 @@ import numpy as np
 
 from fedekd_app.config.sections import suggest
 from fedekd_app.evaluation.clinical import class_findings, diagnostics
-from fedekd_app.tasks.interface import EPSILON, Task
+from fedekd_app.tasks.task import EPSILON, Task
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fedekd_app.config.goal import Goal
     from fedekd_app.evaluation.operating_point import OperatingPoint
     from fedekd_app.evaluation.scored import Scored
-    from fedekd_app.tasks.interface import Examples, OutcomeCells, Task
+    from fedekd_app.tasks.task import Examples, OutcomeCells, Task
 
 _SUM_TOLERANCE = 0.01
 

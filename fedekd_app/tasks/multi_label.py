@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from fedekd_app.config.goal import Goal
     from fedekd_app.evaluation.operating_point import OperatingPoint
-    from fedekd_app.tasks.interface import OutcomeCells
+    from fedekd_app.tasks.task import OutcomeCells
 
 
 def _cross_entropies(outputs: Tensor, targets: Tensor) -> Tensor:

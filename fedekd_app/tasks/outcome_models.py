@@ -17,7 +17,7 @@ from fedekd_app.evaluation import hazards
 from fedekd_app.evaluation.metrics import Labels, binary_auroc, harrell_c, label_probabilities
 
 if TYPE_CHECKING:
-    from fedekd_app.tasks.interface import Task
+    from fedekd_app.tasks.task import Task
 
 
 class Likelihood(NamedTuple):

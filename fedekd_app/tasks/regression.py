@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from pydantic import model_validator
 
-from fedekd_app.tasks.interface import Examples, Task, squared_difference
 from fedekd_app.tasks.outcome_models import LeastSquares, OutcomeModel
+from fedekd_app.tasks.task import Examples, Task, squared_difference
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -14,12 +14,12 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fedekd_app.config.sections import Names, Positive, refuse_repeats
-from fedekd_app.evaluation import hazards, survival
+from fedekd_app.evaluation import hazards, prognosis
 from fedekd_app.evaluation.operating_point import adjusted
 from fedekd_app.evaluation.scored import SHOWN
 from fedekd_app.tasks.classification import Classification
-from fedekd_app.tasks.interface import Task
 from fedekd_app.tasks.outcome_models import Cox, OutcomeModel
+from fedekd_app.tasks.task import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from fedekd_app.evaluation.exhibits import Chapter
     from fedekd_app.evaluation.operating_point import OperatingPoint
     from fedekd_app.evaluation.scored import Scored
-    from fedekd_app.tasks.interface import OutcomeCells
+    from fedekd_app.tasks.task import OutcomeCells
 
 _MOST_HORIZONS = 12
 _LEAST_LOG_HAZARD = -60  # below the highest, so that no sum of hazards is 0 in float32
@@ -222,13 +222,13 @@ class Survival(Task):
         return {
             "time": self.time,
             "events": self.counts(test.labels.targets)[1],
-            "horizons": survival.by_horizon(test.labels, shown, self.horizons),
-            "risk_groups": survival.risk_groups(test.labels, test.outputs["final"], shown["final"], self.horizons),
+            "horizons": prognosis.by_horizon(test.labels, shown, self.horizons),
+            "risk_groups": prognosis.risk_groups(test.labels, test.outputs["final"], shown["final"], self.horizons),
         }
 
     @classmethod
     def chapters(cls, record: Mapping[str, Any], arms: Mapping[str, str]) -> Iterator[Chapter]:
-        return survival.chapters(record, arms)
+        return prognosis.chapters(record, arms)
 
 
 def _heading(horizon: float) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedekd_app.config.sections import SMALLEST_CELL
 from fedekd_app.models.additive import Additive, Terms
 from fedekd_app.models.wrappers import Member
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 from fedekd_app.training.linear import FOLDS
 from fedekd_app.training.vectors import Standard, Vectors
 

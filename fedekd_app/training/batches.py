@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedekd_app.errors import DataError
 from fedekd_app.invocation import Inputs, Several, parts_of, shapes_of
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 Key = str | int
 #: The key or position of the inputs, or those of several; and that of the targets.

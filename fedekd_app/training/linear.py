@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 from fedekd_app.training.vectors import Standard, Vectors
 
 FOLDS = 4

@@ -9,7 +9,7 @@ from fedekd_app.data import patients
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.survey import survey
 from fedekd_app.data.infer.target import named_target
-from fedekd_app.data.tables.delimited import SHEETS
+from fedekd_app.data.tables.formats.delimited import SHEETS
 from fedekd_app.data.text import column_key
 from fedekd_app.errors import DataError
 

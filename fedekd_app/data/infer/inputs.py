@@ -7,17 +7,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from fedekd_app.data.infer.draft import Draft
-from fedekd_app.data.infer.lexicon import in_order, plain
+from fedekd_app.data.infer.harmonization.lexicon import in_order, plain
+from fedekd_app.data.infer.harmonization.spellings import agree
 from fedekd_app.data.infer.profiles import Profile
 from fedekd_app.data.infer.source import Source
-from fedekd_app.data.infer.spellings import agree
 from fedekd_app.data.tables.kinds import Kind
 from fedekd_app.data.tables.quantities import quantity
 from fedekd_app.data.text import column_key, readings, words
 from fedekd_app.data.validation.analytes import quantity_named, stated_unit
 from fedekd_app.data.validation.outliers import CODES, Distribution
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 MOST_CATEGORIES = 50
 _MOST_LISTED = 200  # texts in a site's missing

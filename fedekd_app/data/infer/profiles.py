@@ -7,7 +7,7 @@ from fedekd_app.data.tables.columns import Column
 from fedekd_app.data.text import folded, split_list
 from fedekd_app.data.validation.dictionary import Usual
 from fedekd_app.data.validation.outliers import Distribution
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _MOST_COUNTED = 12
 

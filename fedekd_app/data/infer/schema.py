@@ -6,9 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fedekd_app.data.infer.alignment import align
-from fedekd_app.data.infer.conversions import infer_header_units, infer_unit_columns, unit_in, with_factors
 from fedekd_app.data.infer.draft import Draft
+from fedekd_app.data.infer.harmonization.alignment import align
+from fedekd_app.data.infer.harmonization.conversions import (
+    infer_header_units,
+    infer_unit_columns,
+    unit_in,
+    with_factors,
+)
 from fedekd_app.data.infer.inputs import infer_inputs, infer_lacks, infer_own_columns, map_inputs
 from fedekd_app.data.infer.profiles import Profile, lists_in
 from fedekd_app.data.infer.row_groups import infer_patient, infer_patient_pattern
@@ -21,7 +26,7 @@ from fedekd_app.data.text import column_key
 from fedekd_app.data.validation.analytes import measured_in, stated_unit
 from fedekd_app.data.validation.outliers import Distribution
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _LISTS = "each item of these lists becomes a column"
 

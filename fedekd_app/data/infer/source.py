@@ -20,7 +20,7 @@ from fedekd_app.data.tables.cells import UnclearError
 from fedekd_app.data.tables.columns import Column, describe
 from fedekd_app.data.tables.sheets import Sheet, read_sheet
 from fedekd_app.data.validation.analytes import quantity_named
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _FEWEST_COUNTED = 20
 

@@ -19,7 +19,7 @@ from fedekd_app.data.images.pictures import UnreadableError, blank, open_picture
 from fedekd_app.data.infer.draft import Draft
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.splits.declared import read_splits, split_like, split_named
-from fedekd_app.data.tables.delimited import SHEETS
+from fedekd_app.data.tables.formats.delimited import SHEETS
 from fedekd_app.data.tables.sheets import Sheet, read_sheet
 from fedekd_app.data.text import column_key
 from fedekd_app.errors import DataError

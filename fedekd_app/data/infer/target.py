@@ -8,16 +8,16 @@ import numpy as np
 
 from fedekd_app.config.notation import toml_value
 from fedekd_app.data.infer.draft import Draft
+from fedekd_app.data.infer.harmonization.lexicon import TARGETS, asks_if_well, concern, in_order, meanings, plain
+from fedekd_app.data.infer.harmonization.spellings import agree
 from fedekd_app.data.infer.inputs import MOST_CATEGORIES
-from fedekd_app.data.infer.lexicon import TARGETS, asks_if_well, concern, in_order, meanings, plain
 from fedekd_app.data.infer.source import Source
-from fedekd_app.data.infer.spellings import agree
 from fedekd_app.data.labels import MARKS, NO_FINDING, outcome_recoding
 from fedekd_app.data.tables.kinds import written_as_lists
 from fedekd_app.data.tables.sheets import Sheet
 from fedekd_app.data.text import Vocabulary, folded, readings, split_list, words
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _DESCRIPTIVE = ("sex", "gender", "male", "female", "is male", "is female")
 _MOST_NUMBERED_CLASSES = 10

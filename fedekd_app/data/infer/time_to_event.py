@@ -8,7 +8,7 @@ import numpy as np
 
 from fedekd_app.config.notation import toml_value
 from fedekd_app.data.infer.draft import Draft
-from fedekd_app.data.infer.lexicon import asks_if_well, plain
+from fedekd_app.data.infer.harmonization.lexicon import asks_if_well, plain
 from fedekd_app.data.infer.profiles import Profile
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.infer.target import infer_classes, labels_of, named_target

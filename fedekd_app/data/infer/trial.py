@@ -8,9 +8,9 @@ import numpy as np
 
 from fedekd_app.config.loading import read_task
 from fedekd_app.config.notation import toml_key, toml_value
-from fedekd_app.data.infer.conversions import composed
 from fedekd_app.data.infer.draft import Draft
-from fedekd_app.data.infer.reversal import reversed_codes
+from fedekd_app.data.infer.harmonization.conversions import composed
+from fedekd_app.data.infer.harmonization.reversal import reversed_codes
 from fedekd_app.data.infer.source import Source
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import Question, collected_questions, collected_warnings, unanswered
@@ -22,7 +22,7 @@ from fedekd_app.data.validation.dictionary import between_sites, outside_the_tas
 from fedekd_app.data.validation.leakage import consequences_of_the_outcome
 from fedekd_app.data.validation.outliers import Distribution
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _MOST_PASSES = 12
 

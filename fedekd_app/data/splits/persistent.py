@@ -10,7 +10,7 @@ from fedekd_app.data.splits.partition import unit_of
 from fedekd_app.data.splits.register import NEW, Register, keys_of
 from fedekd_app.data.splits.splitters import SIXTY_TWENTY_TWENTY, Splitter
 from fedekd_app.errors import EarlierError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 log = logging.getLogger("fedekd.site")
 

@@ -14,7 +14,7 @@ from fedekd_app.data.pool import SPLITS, TEST, TRAIN, Pool, in_chunks, mapped
 from fedekd_app.data.scaling import Scaling, encode_rows
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.tensorfile import Tensors, group
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 NEW = len(SPLITS)
 _BEYOND_CHANCE = 5

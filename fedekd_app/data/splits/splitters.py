@@ -12,7 +12,7 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.data.pool import SPLITS, TEST, TRAIN, VALIDATION, Pool, Selection
 from fedekd_app.data.splits import partition
 from fedekd_app.seeds import derive
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 SIXTY_TWENTY_TWENTY = [TRAIN, TEST, TRAIN, VALIDATION, TRAIN]
 #: From a pool, some of its rows and a pattern of splits, to each of those rows' split.

@@ -12,7 +12,7 @@ import pandas as pd
 from fedekd_app.data.tables import measures
 from fedekd_app.data.tables.categories import signs_that_are_values
 from fedekd_app.data.tables.cells import recoded
-from fedekd_app.data.tables.headers import ID_HEADING
+from fedekd_app.data.tables.formats.headers import ID_HEADING
 from fedekd_app.data.tables.kinds import ABOVE, MOST_JUDGED, Kind, kind_of, sort_of
 from fedekd_app.data.tables.measures import Measured, listed
 from fedekd_app.data.tables.quantities import measurement

@@ -5,7 +5,7 @@ from fedekd_app.data.tables.columns import Column, describe
 from fedekd_app.data.tables.sheets import read_sheet
 from fedekd_app.data.text import folded
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.interface import MAX_CATEGORIES, Columns, Task
+from fedekd_app.tasks.task import MAX_CATEGORIES, Columns, Task
 
 _NO_INPUT = {
     "empty": "is empty",

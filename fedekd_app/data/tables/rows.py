@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from fedekd_app.data.tables.sheets import Sheet
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _FEWEST_TO_JUDGE = 4
 

@@ -12,10 +12,10 @@ import pandas as pd
 from fedekd_app.config.site import Conversion, Site
 from fedekd_app.data.tables import categories, compounds, joins, measures
 from fedekd_app.data.tables.cells import MAX_BYTES, SAMPLE_ROWS, Added, Cells, Sought, recoded
-from fedekd_app.data.tables.delimited import WORKBOOKS, read_text
-from fedekd_app.data.tables.frames import FRAME, read_frame
+from fedekd_app.data.tables.formats.delimited import WORKBOOKS, read_text
+from fedekd_app.data.tables.formats.frames import FRAME, read_frame
+from fedekd_app.data.tables.formats.statistical_formats import STATISTICS_FILES, read_typed
 from fedekd_app.data.tables.quantities import without_a_mark
-from fedekd_app.data.tables.statistical_formats import STATISTICS_FILES, read_typed
 from fedekd_app.data.text import MISSING, SIGNS, Recoding, Vocabulary, column_key, readings
 from fedekd_app.errors import DataError
 
@@ -50,7 +50,7 @@ def _read_file(path: Path | pd.DataFrame, site: Site, sought: Sought) -> "Sheet"
         if suffix in STATISTICS_FILES:
             cells: Cells = read_typed(path, site)
         elif suffix in WORKBOOKS:
-            from fedekd_app.data.tables.workbooks import read_workbook
+            from fedekd_app.data.tables.formats.workbooks import read_workbook
 
             cells = read_workbook(path, site, wanted)
         else:

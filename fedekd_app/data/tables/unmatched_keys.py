@@ -9,7 +9,7 @@ from fedekd_app.data.tables.categories import ask_of_merged_codes
 from fedekd_app.data.tables.sheets import Sheet
 from fedekd_app.data.text import column_key, split_list
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 log = logging.getLogger("fedekd.site")
 

@@ -13,7 +13,7 @@ from fedekd_app.data.validation.dictionary import outside_the_task
 from fedekd_app.data.validation.duplicates import copied_images, repeated_ids, repeated_rows
 from fedekd_app.data.validation.leakage import copies_of_the_outcome
 from fedekd_app.data.validation.outliers import Distribution, odd_values
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 
 def distributions(task: Task, pool: Pool) -> dict[str, Distribution]:

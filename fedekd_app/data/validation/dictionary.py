@@ -10,7 +10,7 @@ import numpy as np
 from fedekd_app.data.questions import Question
 from fedekd_app.data.validation.analytes import CALENDAR_YEARS, Conversion, measured_in, nearest_factor, quantity_named
 from fedekd_app.data.validation.outliers import Distribution
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _FEWEST_TO_JUDGE = 8
 _LONGEST_SCALE = 12

@@ -14,7 +14,7 @@ from fedekd_app.data.pool import Pool, in_chunks
 from fedekd_app.data.questions import Question
 from fedekd_app.data.splits.partition import divided_patients, unit_of
 from fedekd_app.data.validation.analytes import quantity_named, stated_unit
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _SHOWN = 3
 _GRID = 4

@@ -9,7 +9,7 @@ import pandas as pd
 from fedekd_app.data.questions import Question
 from fedekd_app.data.text import words
 from fedekd_app.data.validation.analytes import quantity_named
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _MOST_ROWS = 2000
 _BY_CHANCE = 1e-6

@@ -14,7 +14,7 @@ from fedekd_app.errors import ModelError, SettingsError
 from fedekd_app.federation.plugin.holdout import Fit
 from fedekd_app.invocation import Ending, Inputs, Several, call, gathered
 from fedekd_app.storage.tensorfile import Tensors
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 from fedekd_app.training.linear import FOLDS
 from fedekd_app.training.vectors import Vectors
 

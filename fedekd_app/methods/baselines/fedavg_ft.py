@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fedekd_app.config.sections import Personalize
 from fedekd_app.methods.fedavg import FedAvgConfig, FedAvgMethod
-from fedekd_app.methods.settings import Key
+from fedekd_app.methods.method_config import Key
 
 
 class FineTunedConfig(FedAvgConfig):

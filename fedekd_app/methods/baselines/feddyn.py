@@ -10,7 +10,7 @@ from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.baselines.fedprox import laid_out_like, squared_distance
 from fedekd_app.methods.fedavg import Penalty, SharedModelConfig, SharedModelMethod
 from fedekd_app.methods.interface import PayloadSpec, SiteRound, State
-from fedekd_app.methods.settings import Key
+from fedekd_app.methods.method_config import Key
 from fedekd_app.storage.tensorfile import Tensors
 
 

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.baselines.fml import MutualConfig, MutualMethod
 from fedekd_app.methods.interface import PayloadSpec, SiteRound, State
-from fedekd_app.methods.settings import Key
+from fedekd_app.methods.method_config import Key
 from fedekd_app.models.wrappers import recording_features
 from fedekd_app.seeds import derive
 from fedekd_app.storage.tensorfile import Tensors
-from fedekd_app.tasks.interface import EPSILON
+from fedekd_app.tasks.task import EPSILON
 from fedekd_app.training.loop import Learner, fit
 from fedekd_app.training.samples import Batch
 

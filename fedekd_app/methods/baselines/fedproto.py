@@ -11,7 +11,7 @@ from fedekd_app.config.sections import SMALLEST_CELL
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
-from fedekd_app.methods.settings import Key, MethodConfig
+from fedekd_app.methods.method_config import Key, MethodConfig
 from fedekd_app.models.wrappers import Member, recording_features
 from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.training.loop import fit

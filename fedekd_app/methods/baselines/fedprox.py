@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fedekd_app.methods.fedavg import FedAvgConfig, FedAvgMethod, Penalty
 from fedekd_app.methods.interface import SiteRound, State
-from fedekd_app.methods.settings import Key
+from fedekd_app.methods.method_config import Key
 from fedekd_app.storage.tensorfile import Tensors
 
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from fedekd_app.distill import conformal
 from fedekd_app.methods.baselines.fml import MutualConfig, MutualMethod
 from fedekd_app.methods.interface import SiteRound, State
-from fedekd_app.methods.settings import Key
+from fedekd_app.methods.method_config import Key
 from fedekd_app.seeds import derive
 from fedekd_app.tasks.classes import ClassTask
-from fedekd_app.tasks.interface import squared_difference
+from fedekd_app.tasks.task import squared_difference
 from fedekd_app.training.loop import Learner, LocalEpochs, fit
 from fedekd_app.training.samples import Batch, Teacher, outputs_on
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedekd_app.config.sections import Training
 from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
-from fedekd_app.methods.settings import AveragingConfig, Key
+from fedekd_app.methods.method_config import AveragingConfig, Key
 from fedekd_app.models.wrappers import Member
 from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.training.loop import Learner, fit

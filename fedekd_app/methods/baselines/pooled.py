@@ -3,7 +3,7 @@
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
-from fedekd_app.methods.settings import MethodConfig
+from fedekd_app.methods.method_config import MethodConfig
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.training.samples import Samples

@@ -17,7 +17,7 @@ from fedekd_app.site.configured.export_trial import try_export
 from fedekd_app.site.configured.site_samples import read_samples
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import unwritable
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 from fedekd_app.training.loop import LocalEpochs, fit
 
 

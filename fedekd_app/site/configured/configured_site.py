@@ -42,7 +42,7 @@ from fedekd_app.site.setup import Alone, FoldData, SiteSetup
 from fedekd_app.site.shared_model import check_shared, first_broadcast, shared_architecture
 from fedekd_app.site.store import Store
 from fedekd_app.storage.tensorfile import Tensors
-from fedekd_app.tasks.interface import Columns, Task
+from fedekd_app.tasks.task import Columns, Task
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner
 

@@ -7,7 +7,7 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.data.pool import Pool
 from fedekd_app.errors import DataError, RefusedError
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 
 def check_lacks(settings: Settings, name: str, site: Site) -> None:

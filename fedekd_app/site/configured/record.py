@@ -21,7 +21,7 @@ from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import VERDICT_VERSION, write_csv
 from fedekd_app.storage.tensorfile import group, nest
 from fedekd_app.tasks.classes import ClassTask
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 VERDICT, OUTPUTS = "verdict.json", "state/outputs.safetensors"
 _DISAGREEMENTS = 12

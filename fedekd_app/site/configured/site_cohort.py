@@ -11,7 +11,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.data.pool import SET_ASIDE, SPLITS, Selection
 from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.storage import tensorfile
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 
 def save_cohort(path: Path, settings: Settings, task: Task, selections: Mapping[str, Selection]) -> None:

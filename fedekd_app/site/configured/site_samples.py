@@ -15,7 +15,7 @@ from fedekd_app.data.splits.splitters import folded_rows
 from fedekd_app.datasets import selection
 from fedekd_app.errors import DataError
 from fedekd_app.evaluation.intervals import FEWEST_FOR_INTERVAL
-from fedekd_app.tasks.interface import MAX_CATEGORIES, Columns
+from fedekd_app.tasks.task import MAX_CATEGORIES, Columns
 
 _LEAST_SHARE = 0.08  # of the samples, in a split that should have a fifth
 

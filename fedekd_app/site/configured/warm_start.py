@@ -29,7 +29,7 @@ from fedekd_app.site.store import SiteState
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import RESULT_VERSION, read_versioned, round_files
 from fedekd_app.storage.tensorfile import Tensors, group
-from fedekd_app.tasks.interface import Columns
+from fedekd_app.tasks.task import Columns
 
 log = logging.getLogger("fedekd.site")
 

@@ -8,8 +8,8 @@ import numpy as np
 from fedekd_app.config.sections import SMALLEST_CELL
 from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.methods.statistics.regressions.maximum import by_patient
-from fedekd_app.tasks.interface import Task
 from fedekd_app.tasks.outcome_models import OutcomeModel
+from fedekd_app.tasks.task import Task
 
 #: With fewer patients for each coefficient, a site's cross-products come close to being its rows.
 _PATIENTS_PER_TERM = 3

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedekd_app.data.tables.headers import Body, Row
+from fedekd_app.data.tables.formats.headers import Body, Row
 from fedekd_app.data.text import MISSING, column_key, folded
 from fedekd_app.errors import DataError
 

@@ -20,11 +20,11 @@ import numpy as np
 import pandas as pd
 
 from fedekd_app.config.site import Site
-from fedekd_app.data.tables import headers
 from fedekd_app.data.tables.cells import MAX_COLUMNS, MAX_ROWS, SAMPLE_ROWS, Cells, Sought, UnclearError, categorical
-from fedekd_app.data.tables.headers import Body, Row
-from fedekd_app.data.tables.margins import Margins
-from fedekd_app.data.tables.statistical_formats import STATISTICS_FILES
+from fedekd_app.data.tables.formats import headers
+from fedekd_app.data.tables.formats.headers import Body, Row
+from fedekd_app.data.tables.formats.margins import Margins
+from fedekd_app.data.tables.formats.statistical_formats import STATISTICS_FILES
 from fedekd_app.errors import DataError
 
 MAX_LINE = 1_000_000

@@ -8,7 +8,7 @@ from fedekd_app.data.infer.source import Source
 from fedekd_app.data.pool import Pool
 from fedekd_app.data.questions import Question
 from fedekd_app.data.text import Recoding, Vocabulary, readings
-from fedekd_app.tasks.interface import Task
+from fedekd_app.tasks.task import Task
 
 _MOST_ROWS = 5000
 #: z-scores: for an association that the other sites show; and against it, where the codes were a guess, and where not.

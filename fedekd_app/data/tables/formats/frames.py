@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedekd_app.data.tables.cells import as_text
-from fedekd_app.data.tables.statistical_formats import Typed, check_size, texts_of, typed, without_noise
+from fedekd_app.data.tables.formats.statistical_formats import Typed, check_size, texts_of, typed, without_noise
 from fedekd_app.errors import DataError
 
 #: What messages call it. Images that it lists are sought from the current folder.

@@ -11,7 +11,7 @@ from python_calamine import CalamineSheet, CalamineWorkbook
 
 from fedekd_app.config.site import Site
 from fedekd_app.data.tables.cells import MAX_BYTES, Sought, UnclearError, as_text
-from fedekd_app.data.tables.delimited import HEADER_WITHIN, Delimited, find_header, read_lines
+from fedekd_app.data.tables.formats.delimited import HEADER_WITHIN, Delimited, find_header, read_lines
 from fedekd_app.data.text import folded
 from fedekd_app.errors import DataError
 

@@ -8,10 +8,10 @@ from itertools import combinations, product
 import numpy as np
 
 from fedekd_app.config.notation import toml_value
-from fedekd_app.data.infer.lexicon import TARGETS, meanings, plain, same_header
+from fedekd_app.data.infer.harmonization.lexicon import TARGETS, meanings, plain, same_header
+from fedekd_app.data.infer.harmonization.spellings import translated, variants
 from fedekd_app.data.infer.profiles import Profile
 from fedekd_app.data.infer.source import Source
-from fedekd_app.data.infer.spellings import translated, variants
 from fedekd_app.data.text import column_key, folded, readings, words
 from fedekd_app.data.validation.analytes import bare_name, quantity_named
 from fedekd_app.data.validation.dictionary import Usual, conversion_between

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from itertools import pairwise
 
 from fedekd_app.config.notation import toml_value
-from fedekd_app.data.infer.lexicon import (
+from fedekd_app.data.infer.harmonization.lexicon import (
     asks_in_reverse,
     concern,
     in_order,

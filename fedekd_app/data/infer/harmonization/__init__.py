@@ -1,0 +1,1 @@
+"""Bringing the sites' names, spellings, units and codes into agreement."""
