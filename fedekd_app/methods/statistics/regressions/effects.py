@@ -45,7 +45,7 @@ def scopes(held: np.ndarray, fewest: int) -> list[Scope]:
         tried = [*chosen, option]
         tried = [tried[index] for index in np.unique(sources(tried)) if index >= 0]
         memberships = np.array([one.sites for one in tried], bool).reshape(-1, len(held)).T
-        together = np.unique(memberships[memberships.any(1)], axis=0, return_counts=True)[1] if tried else []
+        together = np.unique(memberships[memberships.any(1)], axis=0, return_counts=True)[1]
         if len(tried) <= MOST_FITS and min(together, default=0) >= fewest:
             chosen = tried
     return chosen

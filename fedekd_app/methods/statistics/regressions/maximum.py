@@ -104,7 +104,7 @@ def search(model: OutcomeModel, first: Sums, rows: int, sites: int, askings: int
         values[1] += 1e-13 * abs(here.value)  # near the maximum they differ only by rounding, and Newton is right
         if tried[-1].gradient @ leap < -_INVOLVED:
             values[-1] = -np.inf
-        if values[best := values.argmax()] >= here.value:
+        if values[best := int(values.argmax())] >= here.value:
             here, point, shortened = tried[best], points[best], 1.0
         else:
             shortened *= _LENGTHS[0] / _LENGTHS[-1]

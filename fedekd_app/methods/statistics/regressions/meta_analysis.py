@@ -48,7 +48,8 @@ def pooled(scale: str, values: np.ndarray, errors: np.ndarray) -> Pooled:
     values, errors = _on(scale, values, errors)
     values, variances = values[errors > 0], errors[errors > 0] ** 2
     if (sites := len(values)) < 2:
-        return Pooled(sites, *[Estimate(np.nan, np.nan, np.nan)] * 2, np.nan, np.nan)
+        unknown = Estimate(np.nan, np.nan, np.nan)
+        return Pooled(sites, unknown, unknown, np.nan, np.nan)
 
     def cochran(between: float) -> float:
         weights = 1 / (variances + between)

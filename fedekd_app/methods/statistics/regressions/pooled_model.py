@@ -102,7 +102,11 @@ class SharedModel(RegressionAnalysis):
 
     def _decisions(self, cohort: Cohort, given: Tensors) -> np.ndarray:
         cases = self._unseen(cohort, given)
-        parts = [transportability.treated(model, *case) for model, *case in cases if isinstance(model, RiskModel)]
+        parts = [
+            transportability.treated(model, predicted, rows, at)
+            for model, predicted, rows, at in cases
+            if isinstance(model, RiskModel)
+        ]
         return np.reshape(parts, (len(self.models), -1, *parts[0].shape))
 
     # At the server

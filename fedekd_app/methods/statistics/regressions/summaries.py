@@ -163,4 +163,4 @@ def _plausible(model: OutcomeModel, design: np.ndarray, outcome: np.ndarray) -> 
     root = np.linalg.cholesky(np.linalg.inv(information + penalty * np.eye(width)))
     seed = zlib.crc32(np.sort(outcome, 0).tobytes())  # so that sites err apart, whatever the order of their rows
     draws = np.random.default_rng(seed).normal(size=(pairs, width)) @ root.T
-    return point + np.concatenate([draws, -draws])
+    return np.concatenate([point + draws, point - draws])

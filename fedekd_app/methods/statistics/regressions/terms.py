@@ -95,7 +95,7 @@ class Rows:
         sizes = table.counts.diagonal().copy()
         commonest = np.array([np.where(table.places == place, sizes, -1).argmax() for place in table.places], int)
         spare = (commonest != np.arange(len(sizes))) & (table.places < inputs.shape[1])
-        while (small := table.small(smallest).any(1)).any():
+        while (small := table.small(smallest).sum(1) > 0).any():
             # A cell of two commonest values can only grow by what joins one of them.
             options = spare & (small if (spare & small).any() else small[commonest])
             if not options.any():
