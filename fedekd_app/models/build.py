@@ -78,9 +78,10 @@ class Architecture:
             vars(model)[_VIEW] = self.view
             return model
         shape = (self.features,) if self.is_head else task.input_shape
-        model = self._build(task, shape, seed, pretrained)
-        if isinstance(model, Recipe):
-            return self._stand_in(model, task, seed)
+        made = self._build(task, shape, seed, pretrained)
+        if isinstance(made, Recipe):
+            return self._stand_in(made, task, seed)
+        model = made
         if self.features:
             start = 0 if self.is_head else self.features
             model.register_forward_pre_hook(partial(_own_columns, start, shape), prepend=True)

@@ -56,7 +56,7 @@ class _Lesson:
         def distance(student: Tensor) -> Tensor:
             return (self.weights * self.task.distance(self.teacher, student.T, self.temperature)).sum()
 
-        pull = torch.vmap(torch.func.grad(distance))(outputs.reshape(-1, *outputs.shape[-2:]))
+        pull: Tensor = torch.vmap(torch.func.grad(distance))(outputs.reshape(-1, *outputs.shape[-2:]))
         return self.task.slope(outputs, targets, used) + pull.reshape(outputs.shape) * used
 
     def weight(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:

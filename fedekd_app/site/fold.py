@@ -141,9 +141,10 @@ class Fold:
     def predictors(self, metrics: Metrics, given: Mapping[str, Choices]) -> dict[str, Personalized]:
         """After the closing exchange: the "joined" predictor, and the "alone" one where there is that arm."""
         personalizer = self._personalizer()
-        for arm in self.arms.values() if personalizer.pupil else ():
-            with timed(metrics, "" if arm is self.joined else "alone-"):
-                arm.candidates = personalizer.pupil.in_place(arm.candidates, arm.method)
+        if pupil := personalizer.pupil:
+            for arm in self.arms.values():
+                with timed(metrics, "" if arm is self.joined else "alone-"):
+                    arm.candidates = pupil.in_place(arm.candidates, arm.method)
 
         def predictor(role: str, arm: Arm) -> Personalized:
             # Seeded, so that a user's shuffling loader shows both arms the validation samples in one order.
