@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,7 @@ from fedekd_app.site.configured.record import write_samples
 from fedekd_app.storage.files import write_json
 from fedekd_app.storage.manifest import is_ours, refuse_obstacles
 
-Labelled = str | Path | pd.DataFrame
+Labelled: TypeAlias = str | Path | pd.DataFrame
 
 
 def evaluate(
@@ -123,7 +123,9 @@ def threshold(
     )
     if site_keys and data is None:
         raise SettingsError("--set describes the file in --data")
-    found, warnings = (None, []) if data is None else _evaluated(model_dir, data, site_keys, code_dir, trust_code)
+    found, warnings = (
+        (None, list[str]()) if data is None else _evaluated(model_dir, data, site_keys, code_dir, trust_code)
+    )
     point, record = set_goal(Path(model_dir), goal, found and ("other labelled data", found.scored))
     task = Exported.open(Path(model_dir)).task
     with warnings_shown() as cautions:

@@ -43,7 +43,7 @@ def simulate(job: Job, runtime: Runtime, out: Path, logs: Path, show: Show) -> N
                 launch.simulate(job, runtime, job.nodes, out / LOG, hear)
     except FederationError as error:
         fresh = list(causes.new())
-        found = fresh if "study" in job else list(causes.seen.values())  # a caller may not have heard them
+        found = fresh if job.study else list(causes.seen.values())  # a caller may not have heard them
         text = str(error).replace(_WITHHELD, "" if causes.seen else f"; {out / LOG} has the cause")
         raise FederationError("\n".join([text, *found])) from error.__cause__
 

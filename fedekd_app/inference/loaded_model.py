@@ -82,7 +82,7 @@ class LoadedModel(nn.Module):
         if not (task.columns or task.image):
             raise ModelError("a model from your own Flower app reads no data: call it on its tensors")
         with collected_warnings() as found:
-            blend = self.network.model if task.scaled else self.network
+            blend = self.network.get_submodule("model") if task.scaled else self.network
             predictions = predict_with(self.exported, blend, inputs, {})
         if not isinstance(inputs, str | Path) and len(predictions.ids) != len(inputs):
             raise DataError(f"not every row has a prediction: {'; '.join(found)}")

@@ -61,5 +61,5 @@ def reference_images(shape: Sequence[int]) -> Tensor:
     for octave in range(1, _OCTAVES + 1):
         noise = torch.tensor(rng.randn(_REFERENCE_IMAGES, 1, 2**octave, 2**octave)).float()
         clouds += functional.interpolate(noise, tuple(shape[1:]), mode="bilinear") * 2 ** (-octave * smoothness)
-    pixels = clouds / clouds.std((1, 2, 3), keepdim=True) * (0.1 + 0.3 * contrast) + 0.2 + 0.4 * brightness
+    pixels: Tensor = clouds / clouds.std((1, 2, 3), keepdim=True) * (0.1 + 0.3 * contrast) + 0.2 + 0.4 * brightness
     return pixels.clamp(0, 1).expand(-1, *shape)
