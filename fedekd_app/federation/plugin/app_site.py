@@ -14,6 +14,7 @@ import torch
 from flwr.app import Message, MessageType
 from torch import nn
 
+from fedekd_app.config.defaults import Tree
 from fedekd_app.config.identity import digest
 from fedekd_app.config.plan import PluginPlan
 from fedekd_app.config.policy import Policy, broken
@@ -125,7 +126,7 @@ class AppSite:
             discreet=bool(self.policy),
             exposed=bool(self.policy) and not self.plan.privacy.secure_sum,
         )
-        stamp = {
+        stamp: Tree = {
             "experiment": self.request.experiment,
             "site": self.name,
             "private model": digest([(key, tuple(value.shape)) for key, value in given.private.state_dict().items()]),

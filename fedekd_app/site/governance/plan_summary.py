@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from fedekd_app.config.catalogue import METHODS
+from fedekd_app.config.defaults import Tree
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import validate
 from fedekd_app.config.plan import Plan
@@ -82,7 +83,7 @@ def _analyses(settings: Settings) -> Iterator[tuple[str, str]]:
 
 def _others(settings: Plan) -> str:
     tree = settings.model_dump(mode="json")
-    bare = {key: tree[key] for key in ("method", "task", "sites", "privacy", "plugin-version") if key in tree}
+    bare: Tree = {key: tree[key] for key in ("method", "task", "sites", "privacy", "plugin-version") if key in tree}
     if isinstance(settings, Settings):
         bare["model"] = {key: value for key, value in tree["model"].items() if key != "proxy"}
         bare["data"] = {key: tree["data"][key] for key in ("name", "sites")}
