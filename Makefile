@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-STUDIES ?= heart gate stroke stroke-privacy tuberculosis images privacy
+STUDIES ?= heart gate stroke stroke-privacy tuberculosis encoders images privacy
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test mutants lint benchmark results install
