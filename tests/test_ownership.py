@@ -49,7 +49,7 @@ def settings(tmp_path, no_pages):
 
 
 def test_every_file_that_a_run_writes_is_recognised(tmp_path):
-    file = table_experiment(tmp_path, ["north"], head="rounds = 1\nruntime.tensorboard = true")
+    file = table_experiment(tmp_path, ["north"], head="rounds = 1\nfolds = 2\nruntime.tensorboard = true")
     run(out := tmp_path / "out", load_settings(file))
     jobs._report(RunFolder(out))
     assert {str(path.relative_to(out)) for path in RunFolder(out).files()} == contents(out).keys() - {".lock"}

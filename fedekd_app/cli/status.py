@@ -9,6 +9,7 @@ import typer
 from fedekd_app.cli import runs
 from fedekd_app.cli.runs import Run, Standing
 from fedekd_app.deploy import CONNECTION, COORDINATOR_FILE, SITE_FILE
+from fedekd_app.deploy.launch import simulations
 from fedekd_app.deploy.processes import quiet_environment
 from fedekd_app.errors import FedeKDError, SettingsError
 
@@ -85,7 +86,7 @@ def _find(folder: Path | None, out: Path | None, superlink: str | None) -> list[
     if folder or out:
         raise FedeKDError(f"{named} holds no run, and is not a coordinator's folder or a site's")
     if not (found := runs.started_here()):
-        elsewhere = ", ".join(map(str, runs.simulations()))
+        elsewhere = ", ".join(map(str, simulations()))
         raise FedeKDError(
             "no simulation was started from this folder: give a run's folder, a coordinator's or a site's"
             + (elsewhere and f". These are running: {elsewhere}")

@@ -14,6 +14,7 @@ def _numbered(name: str, most_digits: int = 2) -> tuple[str, ...]:
 
 
 _ROUNDS = _numbered("round-{}.safetensors", 5)
+_FITS = ("alone", *_numbered("fold-{}"), *_numbered("fold-{}-alone"))
 _CURVES = [f"{kind}-{place}" for kind in ("roc", "calibration") for place in "1234"]
 
 SITE_REPORT = ("report.html", *_figures("learning", "residuals", *_CURVES))
@@ -27,8 +28,7 @@ STUDY = (
 _SITE = (
     *SITE_RESULTS,
     *_within("model", *MODEL),
-    *_within("state/alone", *MODEL),
-    *(name for fold in _numbered("state/fold-{}") for name in _within(fold, *MODEL)),
+    *(name for fit in _FITS for name in _within(f"state/{fit}", *MODEL)),
     *_within("state", "outputs.safetensors", "data.safetensors", *_numbered("data-fold-{}.safetensors"), ".lock"),
     "state/cohort.safetensors",
 )
