@@ -102,7 +102,7 @@ def drawn(case, seed):
     task = load_settings(example).task
     for file in sorted(folder.glob("data/*.csv")):
         lacks[file.stem] = list(rng.permutation(OPTIONAL)[3:]) if case == "columns" else []
-        rows = pd.read_csv(file, dtype=dict.fromkeys([*task.categorical, task.target], str))
+        rows = pd.read_csv(file, dtype=dict.fromkeys([*task.categorical, task.target], str), na_values="?")
         rows = rows.sample(frac=1, random_state=rng).drop(columns=lacks[file.stem])
         place = rows.groupby(task.target).cumcount() % 20
         split = np.where(place % 5 >= 3, "test", np.where(place % 4 == 1, "validation", "train"))
