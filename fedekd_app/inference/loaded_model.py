@@ -1,8 +1,10 @@
 """What `load_model` returns: a torch module that is also a fitted scikit-learn estimator."""
 
+from __future__ import annotations
+
 import warnings
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from torch import Tensor, nn
@@ -10,7 +12,9 @@ from torch import Tensor, nn
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.errors import DataError, ModelError
 from fedekd_app.inference.export import Exported
-from fedekd_app.inference.prediction import Inputs, Predictions, predict_with
+
+if TYPE_CHECKING:
+    from fedekd_app.inference.prediction import Inputs, Predictions
 
 
 class LoadedModel(nn.Module):
@@ -78,6 +82,8 @@ class LoadedModel(nn.Module):
 
     def _predictions(self, inputs: Inputs) -> Predictions:
         """Only the first call that has warnings gives them, since scikit-learn makes hundreds on altered rows."""
+        from fedekd_app.inference.prediction import predict_with  # which needs more than the plug-in's lean install has
+
         task = self.exported.task
         if not (task.columns or task.image):
             raise ModelError("a model from your own Flower app reads no data: call it on its tensors")
