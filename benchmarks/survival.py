@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import torch
+from scipy import stats
 
 from fedekd_app.config.loading import parse_overrides, validate
 from fedekd_app.config.settings import Settings
@@ -56,19 +57,21 @@ def negatives(numbers):
     return [f"{name}: {value:g}" for name, column in numbers.items() for value in column[column < 0].unique()]
 
 
-def federated(centres, task, seed, changes):
-    """Each centre's test rows, with the risk and the chance that its exported model gave them."""
+def federated(table, task, seed, changes):
+    """The test rows, with the risk and the chance that each one's centre gave it."""
     with tempfile.TemporaryDirectory() as scratch, mock.patch(PAGE):
-        for name, rows in centres.items():
-            rows.to_csv(Path(scratch, f"{name}.csv"), index=False)
-        sites = {
-            name: {"data": f"{scratch}/{name}.csv", "confirmed": negatives(rows[task["numeric"]])}
-            for name, rows in centres.items()
+        table.to_csv(file := Path(scratch, "table.csv"), index=False)
+        given = {
+            "seed": seed,
+            "task": task,
+            "model": {"private": "mlp-small"},
+            "analyses": [],
+            "source": {"data": str(file), "confirmed": negatives(table[task["numeric"]])},
+            "data": {"partition": "column", "column": "centre", "sites": table.centre.nunique(), "min-samples": 5},
         }
-        given = {"method": "fedekd-plus", "seed": seed, "model": {"private": "mlp-small"}, "task": task, "sites": sites}
         run = Experiment(validate(Settings, given | changes), RunFolder(Path(scratch, "out")), workers=1, say=len)
-        run.run(DirectGrid.simulating(app, len(sites)))
-        return {name: pd.read_csv(Path(scratch, "out/sites", name, "test.csv"), index_col="id") for name in centres}
+        run.run(DirectGrid.simulating(app, table.centre.nunique()))
+        return pd.concat(pd.read_csv(one, index_col="id") for one in Path(scratch).glob("out/sites/*/test.csv"))
 
 
 def scored(tests, horizon):
@@ -99,11 +102,12 @@ def measured(table, horizon, seed, changes):
     numeric = list(inputs.select_dtypes("number"))
     levels = {name: sorted(inputs[name].dropna().unique()) for name in inputs if name not in numeric}
     task = {"kind": "survival", "time": "time", "event": "event", "horizons": [horizon]}
-    centres = {f"c{name}": rows.drop(columns="centre") for name, rows in table.groupby("centre")}
-    ours = federated(centres, task | {"numeric": numeric, "categorical": levels}, seed, changes)
+    ours = federated(table, task | {"numeric": numeric, "categorical": levels}, seed, changes)
+    assert ours.time.equals(table.time[ours.index].astype(float).set_axis(ours.index))
 
-    tested = {name: rows.index[ours[name].index] for name, rows in centres.items()}
-    learned = {name: rows.index.difference(tested[name]) for name, rows in centres.items()}
+    centres = table.groupby("centre").groups
+    tested = {name: rows.intersection(ours.index) for name, rows in centres.items()}
+    learned = {name: rows.difference(ours.index) for name, rows in centres.items()}
     known = inputs.loc[np.concatenate(list(learned.values())), numeric]
     numbers = ((inputs[numeric] - known.mean()) / known.std()).fillna(0)
     design = pd.get_dummies(inputs.assign(**numbers), dtype=float)
@@ -115,7 +119,7 @@ def measured(table, horizon, seed, changes):
     tests = {"alone": [], "fedekd-plus": [], "pooled": []}
     for name in centres:
         (x, y), (new, targets) = arrays(learned[name]), arrays(tested[name])
-        tests["fedekd-plus"].append((targets, *ours[name][["risk", f"p_{horizon:g}"]].to_numpy().T))
+        tests["fedekd-plus"].append((targets, *ours.loc[tested[name], ["risk", f"p_{horizon:g}"]].to_numpy().T))
         for arm, weights in (("alone", tuned([(x, y)], rng)), ("pooled", pooled)):
             log_hazards = new @ weights + hazards.log_baseline(y, x @ weights, [horizon])
             tests[arm].append((targets, new @ weights, -np.expm1(-np.exp(log_hazards))))
@@ -131,12 +135,22 @@ def main():
     parser.add_argument("--set", action="append", default=[], help="a setting of the run")
     given = parser.parse_args()
     torch.set_num_threads(1)
-    table = pd.read_csv(given.file).groupby("centre").filter(lambda rows: len(rows) >= given.fewest)
+    table = (
+        pd.read_csv(given.file).groupby("centre").filter(lambda rows: len(rows) >= given.fewest).reset_index(drop=True)
+    )
     print(f"{len(table):,} patients with {table.event.sum():,} events at {table.centre.nunique()} centres")
-    seeds = {seed: measured(table, given.horizon, seed, parse_overrides(given.set)) for seed in given.seeds}
-    for name, found in (seeds | {"mean": sum(seeds.values()) / len(seeds)}).items():
-        share = (found["fedekd-plus"] - found.alone) / (found.pooled - found.alone)
-        print(f"\n{name}\n{found.round(4).assign(share=share.map('{:.0%}'.format))}")
+    seeds = []
+    for seed in given.seeds:
+        seeds.append(measured(table, given.horizon, seed, parse_overrides(given.set)))
+        print(f"\nseed {seed}\n{seeds[-1].round(4)}", flush=True)
+    mean, t = sum(seeds) / len(seeds), stats.t.ppf(0.975, len(seeds) - 1)
+    shown, gain = mean.round(4), mean.pooled - mean.alone
+    for arm in ("alone", "pooled"):
+        gaps = pd.concat([one["fedekd-plus"] - one[arm] for one in seeds], axis=1)
+        shown[f"less {arm}"] = [f"{gap.mean():+.4f} ± {t * gap.sem():.4f}" for _, gap in gaps.iterrows()]
+    share = ((mean["fedekd-plus"] - mean.alone) / gain).map("{:.0%}".format)
+    shown["share"] = share.where(gain * [1, 1, -1] > 0, "pooling loses")
+    print(f"\nmean, with half a 95% interval over seeds\n{shown.to_string()}")
 
 
 if __name__ == "__main__":

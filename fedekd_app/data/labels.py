@@ -113,7 +113,7 @@ class LabelColumns:
             raise sheet.error(column, row, f"is a missing label: {remedy}, or give it a meaning in its values")
         if blank.any():
             log.warning("%s: %d of %d rows have no label, and are left out", sheet.path, blank.sum(), len(sheet))
-        return blank
+        return np.asarray(blank)
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,8 @@ class Survival(Task):
         risk, (times, events) = outputs.float().flatten(), targets.T
         _, level, counts = (-times).unique(return_inverse=True, return_counts=True)
         at_risk = risk[level.argsort(stable=True)].logcumsumexp(0)[counts.cumsum(0)[level] - 1]
-        return events.float() * (at_risk - risk + risk.mean() ** 2 / 2)
+        losses: Tensor = events.float() * (at_risk - risk + risk.mean() ** 2 / 2)
+        return losses
 
     def slope(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
         used = outputs.new_ones(len(targets)) * used

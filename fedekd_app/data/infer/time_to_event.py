@@ -91,7 +91,7 @@ def infer_survival(task: Draft, sources: Sequence[Source]) -> None:
     infer_classes(task, event, sources, counts)
     del task.values["target"]
     task.guesses.pop("target", None)
-    classes, unsure = task.values.pop("classes"), task.questions.pop("classes", None)
+    classes, unsure = task.values.pop("classes"), bool(task.questions.pop("classes", None))
     if len(classes) != 2:
         raise DataError(
             f"column {event!r} has {len(classes)} codes, and survival takes two: censored, and the event. Give the "
