@@ -206,8 +206,8 @@ def test_a_skewed_column_is_held_to_the_task_by_its_median(tmp_path):
 
 def test_a_site_that_lacks_a_column_of_the_task_is_told_so(coordinators_task, tmp_path):
     cohort(1).to_csv(tmp_path / "south.csv", index=False)
-    with pytest.raises(FedeKDError, match="has no column 'creatinine'"):
-        cli("init", "--task", coordinators_task[0], tmp_path / "south.csv", "--out", tmp_path / "site.toml")
+    said = cli("init", "--task", coordinators_task[0], tmp_path / "south.csv", "--out", site := tmp_path / "site.toml")
+    assert "creatinine" in said and "creatinine" in tomllib.loads(site.read_text())["lacks"]
 
 
 def invented_hospital(seed, rows=250):

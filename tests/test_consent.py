@@ -402,5 +402,5 @@ def test_a_sites_own_names_spellings_and_paths_are_in_no_message(tmp_path):
 
     with pytest.raises(FederationError, match="north"):
         sites.run({"sites.north.rename": {"Alter": "age"}, "sites.north.units": {"dose": 0.0555}}, handler)
-    assert '"withheld":["rename","units"]' in plans[0]
+    assert '"withheld": ["rename", "units"]' in plans[0]
     assert not any(secret in plan for plan in plans for secret in ("Alter", "0.0555", "north.csv"))

@@ -231,7 +231,8 @@ def test_a_node_cannot_take_another_sites_name(tmp_path):
 def test_only_the_closed_list_leaves_and_the_ledger_holds_it(tmp_path):
     file, replies = table_experiment(tmp_path / MARKER, head='rounds = 2\nmethod = "fedekd-plus"', note=MARKER), []
     run(tmp_path / "out", load_settings(file), recording(replies))
-    shapes = {"moments": (3, 7), "pool": (), "rows": (), "losses": (8,), "weights": (5, 8, 2, 8)}
+    shapes = {"moments": (3, 7), "pool": (), "rows": (), "slices": (2, 6), "losses": (24,)}
+    shapes |= {"hessian": (1, 17 * 18 // 2), "right": (5, 24, 1, 17)}
     for content in (reply.content for reply in replies):
         assert set(content) <= {"arrays", "metrics", "site"}
         assert set(content["metrics"]) <= allowlist.ALLOWED_METRICS

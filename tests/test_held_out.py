@@ -21,13 +21,13 @@ def test_the_consensus_teacher_knows_nothing_of_the_validation_labels(monkeypatc
     """The penalty is one choice among eight that all held-out rows share, so it is fixed here."""
     teachers = []
     monkeypatch.setattr(consensus, "blend_of_penalties", lambda *_: torch.eye(len(PENALTIES))[2])
-    monkeypatch.setattr(consensus, "backward", lambda config, state, proxy, *_: teachers.append(proxy[1].weight))
+    monkeypatch.setattr(consensus, "backward", lambda config, state, proxy, *_: teachers.append(proxy))
     own, other = features(60, 0, CLASSIFICATION), features(60, 1, CLASSIFICATION)
     last = []
     for flipped in (None, 0, 1):
         targets = own.targets if flipped is None else own.targets.where(own.folds != flipped, 1 - own.targets)
         federate([replace(own, targets=targets), other], CLASSIFICATION, 4)
-        last.append(teachers[-1])
+        last.append(teachers[-1][1].weight)
     assert torch.allclose(last[0], last[1], atol=1e-6) and not torch.allclose(last[0], last[2], atol=0.01)
 
 

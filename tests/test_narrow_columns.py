@@ -9,7 +9,6 @@ from test_steps import begin
 
 from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.methods.averaging import Payloads
-from fedekd_app.methods.dp_linear import DPLinearMethod
 from fedekd_app.methods.registry import method_for
 from fedekd_app.privacy.accountant import cost_of
 from fedekd_app.training.patient_sums import Patients
@@ -19,7 +18,8 @@ COLUMNS = {"pH": (7.4, 0.05), "sodium": (140, 4), "excess": (-30, 1), "lactate":
 
 @pytest.fixture(autouse=True)
 def no_private_model(monkeypatch):
-    monkeypatch.setattr(DPLinearMethod, "_teach", lambda *_: None)
+    monkeypatch.setattr("fedekd_app.methods.dp_linear.backward", lambda *_: None)
+    monkeypatch.setattr("fedekd_app.methods.dp_linear._Noisy.teacher", lambda _: None)
 
 
 def federation(values, rounds=15):

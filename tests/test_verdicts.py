@@ -140,7 +140,7 @@ def test_patients_are_the_unit():
     assert paired(0, 0, 10).interval == (0, 0)
 
 
-@pytest.mark.parametrize("name", METRICS)
+@pytest.mark.parametrize("name", sorted({name for _, name in EVERY}))
 def test_with_no_true_difference_few_verdicts_are_decided_and_with_one_most_are(name):
     decided, worlds = SIMULATION["decided"], SIMULATION["WORLDS"]
     for world in ("alike models", "one patient in eight is positive", "up to five samples a patient"):
