@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-STUDIES ?= heart gate stroke stroke-privacy tuberculosis encoders images privacy
+STUDIES ?= gate encoders
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test mutants lint benchmark results install
@@ -32,11 +32,8 @@ benchmark: install .venv/fluke
 # Hours of work. An interrupted study goes on where it stopped. Precision is fixed, since "auto" depends on the processor.
 # The last five studies need files that you download first: see docs/results.md.
 results: install
-	cd examples/heart && python prepare.py
 	set -e; for name in $(STUDIES); do \
-	  study=$$(ls examples/$$name/study.toml examples/$$(echo $$name | tr - /).toml \
-	    conf/studies/$$name.toml 2>/dev/null || true); \
-	  $(BIN)/fedekd study $$study --set settings.runtime.precision=float32 $(OPTIONS) --cells results/cells --out results/$$name; \
+	  $(BIN)/fedekd study $$name --set settings.runtime.precision=float32 $(OPTIONS) --cells results/cells --out results/$$name; \
 	  cp results/$$name/table.md docs/results/$$name.md; \
 	done
 
