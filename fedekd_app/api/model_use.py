@@ -126,7 +126,7 @@ def threshold(
     found, warnings = (
         (None, list[str]()) if data is None else _evaluated(model_dir, data, site_keys, code_dir, trust_code)
     )
-    point, record = set_goal(Path(model_dir), goal, found and ("other labelled data", found.scored))
+    point, record = set_goal(Path(model_dir), goal, ("other labelled data", found.scored) if found else None)
     task = Exported.open(Path(model_dir)).task
     with warnings_shown() as cautions:
         cautions += point.cautions

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import cycle
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -23,7 +23,9 @@ from fedekd_app.config.sections import (
 )
 from fedekd_app.config.site import Site
 from fedekd_app.errors import SettingsError
-from fedekd_app.tasks.task import Columns
+
+if TYPE_CHECKING:
+    from fedekd_app.tasks.task import Columns
 
 DEFAULT_SITES = 6
 _DEFAULT_FEWEST_REPLIES = 2
@@ -236,7 +238,7 @@ class Settings(Plan):
         holdings = Holdings(peers=tuple(self.peers.values()))
         return [name for name in self.task.columns if not holdings.summable(name)]
 
-    def with_columns(self, own: Columns) -> Self:
+    def with_columns(self, own: "Columns") -> Self:
         """As a site reads its files."""
         return self.model_copy(update={"task": self.task.with_columns(own)})
 

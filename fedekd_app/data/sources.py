@@ -158,7 +158,7 @@ def _labelled_sheet(path: Path | pd.DataFrame, task: Task, site: Site, cache: Pa
                 f"{sheet.path} lists no images, so patient-pattern needs the site's patient to name a column"
             )
         sheet, rows = read_rows(sheet, task, labels.measured)
-        targets = labels.read(sheet, rows[:, -1] if task.measures else None).astype(task.target_type)
+        targets: np.ndarray = labels.read(sheet, rows[:, -1] if task.measures else None).astype(task.target_type)
         return finished(Pool(rows[:, : len(task.columns)], targets, sheet.ids), sheet)
 
     sheet, column, names, files = listed_images(sheet, taken)

@@ -73,7 +73,7 @@ class Labels:
 
     def called(self, calls: np.ndarray, index: int) -> np.ndarray:
         """Whether this class was called, among the samples where it is known."""
-        return self.class_task.presence(calls, index)[1][self.of_class(index)[0]]
+        return np.compress(self.of_class(index)[0], self.class_task.presence(calls, index)[1])
 
 
 class Measured(NamedTuple):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -86,7 +86,8 @@ class LocalEncoder:
 
     def head(self, engine: Engine, weight: torch.Tensor, bias: torch.Tensor) -> EncoderHead:
         tensors, card = tensorfile.load(self.folder / WEIGHTS)
-        return EncoderHead(self._on(engine), encoders.Card(**_without_paths(card)), tensors, weight, bias)
+        encoder = cast(encoders.Frozen, self._on(engine))
+        return EncoderHead(encoder, encoders.Card(**_without_paths(card)), tensors, weight, bias)
 
     def require(self, fingerprint: str) -> None:
         if self.card.fingerprint != fingerprint:

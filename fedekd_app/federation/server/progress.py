@@ -65,4 +65,5 @@ class Progress:
         plain = dict(plain)
         plain["introductions"] = {name: Introduction.model_validate(site) for name, site in plain.pop("facts").items()}
         stored = {"buffers": "counters", "server_state": "memory", "totals": "totals"}
-        return cls(**plain | {name: group(tensors, key) for name, key in stored.items()})
+        plain |= {name: group(tensors, key) for name, key in stored.items()}
+        return cls(**plain)

@@ -18,7 +18,7 @@ def save_cohort(path: Path, settings: Settings, task: Task, selections: Mapping[
     """`task` is the site's, whose own columns stay out. So do test rows that all sites share."""
     own = [selections[split] for split in SPLITS if split != "test" or selections[split][2] is None]
     pool, rows = own[0][0], np.concatenate([some for _, some, _ in own])
-    inputs = pool.inputs[np.ix_(rows, [task.columns.index(name) for name in settings.task.columns])].astype(np.float64)
+    inputs = pool.inputs[rows][:, [task.columns.index(name) for name in settings.task.columns]].astype(np.float64)
     inputs[:, np.isin(settings.task.columns, settings.at_home)] = np.nan
     arrays = {
         "inputs": inputs,
