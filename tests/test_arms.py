@@ -116,7 +116,14 @@ def test_folds_test_every_patient_once_and_export_a_fit_on_all_rows_wherever_the
     assert sum(site["predictor"].values()) == pytest.approx(1)
     truth = [row["outcome"] for row in rows(tmp_path / "north.csv")]
     assert np.mean(np.equal(predict(home / "model", tmp_path / "north.csv").predictions, truth)) > 0.8
-    assert sorted(load_file(tmp_path / "out/proxy.safetensors")) == ["1.bias", "1.weight", "centre", "scale"]
+    assert sorted(load_file(tmp_path / "out/proxy.safetensors")) == [
+        "1.bias",
+        "1.weight",
+        "centre",
+        "curves",
+        "knots",
+        "scale",
+    ]
     write_site_report(home)
     assert "3-fold cross-validation" in (home / "report.html").read_text()
 

@@ -69,7 +69,7 @@ def test_every_snippet_in_the_manual_runs(tmp_path, monkeypatch):
     exec("\n".join(["import torch", *snippets[:3]]), names)
     names["main"](grid(names["client"]), SimpleNamespace(run_id=7))
     inputs, targets = next(iter(DataLoader(rows(0), 8)))
-    names |= {"home": next(tmp_path.glob("state/*/site-1")), "inputs": inputs, "targets": targets}
+    names |= {"home": next(tmp_path.glob("state/2*/site-1")), "inputs": inputs, "targets": targets}
     exec("\n".join(snippets[3:]), names)
     assert (tmp_path / "results/7/report.html").exists() and (tmp_path / "model.onnx").exists()
     assert names["logits"].shape == (8, 2) and names["loss"] > 0

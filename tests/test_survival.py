@@ -130,6 +130,11 @@ def test_a_bad_outcome_is_refused_with_its_line_and_column(row, cause, tmp_path)
         read(saved(tmp_path, ["age,marker,days,died", "60,2,10,0", row]), TASK)
 
 
+def test_codes_that_count_from_one_are_each_given_a_meaning_in_the_advice(tmp_path):
+    with pytest.raises(DataError, match=r'values."died" = \{ "1" = "0", "2" = "1" \}'):
+        read(saved(tmp_path, ["age,marker,days,died", "60,2,10,1", "70,1,30,2"]), TASK)
+
+
 def test_a_sites_own_codes_and_unit_of_time_give_the_tasks(tmp_path):
     file = saved(tmp_path, ["age;marker;weeks;died", "60;2;1,5;1", "61;3;0;2", "62;1;;2"])
     keys = {"rename": {"weeks": "days"}, "units": {"days": 7}, "skip-unlabelled": True}

@@ -252,3 +252,8 @@ def test_a_simulation_shows_the_cause_that_a_site_withheld(fatal, tmp_path, monk
     except FederationError as error:
         shown = str(error)
     assert "cannot use its data\nnorth: two:\n- 999" in shown
+
+
+def test_a_few_negative_numbers_are_codes_unless_the_column_is_a_change():
+    values = Distribution.of(np.array([-3.0, -1, *range(40)]))
+    assert list(odd_values("score", values)) and not list(odd_values("wt.loss", values))

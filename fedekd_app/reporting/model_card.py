@@ -47,7 +47,8 @@ def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
         )
         yield from _rates(model)
     yield from _groups(model, Display.of(task.metric))
-    if bounds := (model.get("ranges") or {}).get("bounds"):
+    ranges = (model.get("ranges") or {}).get("bounds") or {}
+    if bounds := {name: ends for name, ends in ranges.items() if name not in unused}:
         yield "## Inputs that it knows"
         yield _table(["", "from", "to"], ([name, f"{ends[0]:g}", f"{ends[-1]:g}"] for name, ends in bounds.items()))
     yield "## Limits"

@@ -23,6 +23,7 @@ _DEPARTURES, _ODDS_OF_DEPARTURES = torch.tensor([0, 0.2, 0.4, 0.8]), torch.tenso
 _OF_HOME_TERMS = torch.tensor([2.0, 12, 64])
 #: The share of the Hessian that each fit has: a little over that of its rows, so that its steps fall short.
 _SHARES = torch.tensor([*[0.8] * FOLDS, 1.0]).reshape(-1, 1, 1, 1)
+_FARTHEST = 1e3  # in deviations, which only a scale that some site has spoiled can pass
 _LONGEST_STEP = 3.0  # in logits
 _INTERCEPT_PENALTY, _INTERCEPT_STEPS = 0.25, 3
 _STEPS_ALONE, _REFIT_STEPS = 6, 3
@@ -67,7 +68,7 @@ def knots_of(sums: Tensor, standard: Standard) -> Tensor:
 
 
 def terms_at(vectors: Vectors, standard: Standard, knots: Tensor) -> Terms:
-    stretch, shift = vectors.towards(standard)
+    stretch, shift = (part.clamp(-_FARTHEST, _FARTHEST) for part in vectors.towards(standard))
     widths = knots.diff()
     return Terms(stretch, shift, knots, (1 / widths).where((widths > 1e-4) & (stretch[: len(knots), None] > 0), 0))
 
@@ -92,10 +93,19 @@ class Quadratic(NamedTuple):
             # Rounding in float32 must not outweigh the penalty along categories that add up to one.
             ridge = (penalty[terms] + 1e-6 * hessian.diagonal(0, 1, 2)).diag_embed()
             for fits in (slice(FOLDS), slice(FOLDS, None)):
-                factor = torch.linalg.cholesky(_SHARES[fits][0] * hessian + ridge)
+                factor = _factor(_SHARES[fits][0] * hessian, ridge)
                 solved = torch.cholesky_solve(right[fits].permute(1, 2, 0).double(), factor)
                 weights[fits, candidate, :, terms] = solved.permute(2, 0, 1).float()
         return weights
+
+
+def _factor(hessian: Tensor, ridge: Tensor) -> Tensor:
+    factor, failed = torch.linalg.cholesky_ex(hessian + ridge)
+    if failed.any():  # a site has sent what is no Hessian, which must not stop the others
+        values, axes = torch.linalg.eigh(hessian)
+        floor = 1e-6 * values.abs().amax(-1, True)
+        factor = torch.linalg.cholesky((axes * (values.abs() + floor)[:, None]) @ axes.mT + ridge.abs())
+    return torch.as_tensor(factor)
 
 
 class Derivatives(NamedTuple):

@@ -104,7 +104,9 @@ def infer_survival(task: Draft, sources: Sequence[Source]) -> None:
     task.guess("event", event, "whether the event came at that time; --target names another")
     task.guess("classes", classes, "the code for a patient who was censored, and then that for the event")
     if unsure:
-        total = sum(counts, Counter[str]())
+        total = sum(
+            (own for own in counts if own.keys() <= set(classes)), Counter[str]()
+        )  # others' codes mean otherwise
         task.ask(
             "classes",
             f"Column {event!r} has {' and '.join(f'{code!r} ({total[code]:,})' for code in classes)}, and tables "

@@ -51,7 +51,9 @@ def codes_of(
             written = sheet.written(column)[_row(cells, text)].strip()[:60]
             close = next(iter(difflib.get_close_matches(text.strip(), known.names, 1, 0.4)), "ITS NAME")
             problem = f"is not {expected}" if expected else known.objection(text)
-            entry = f'values."{name}" = {{ "{written}" = "{close}" }}'
+            meanings = _shifted(sheet.written(column), known) or {written: close}
+            entries = ", ".join(f'"{own}" = "{meant}"' for own, meant in meanings.items())
+            entry = f'values."{name}" = {{ {entries} }}'
             raise ValueError(f'{problem}; say what it means, as with the site\'s {entry}, or with "" for no value')
         found.setdefault(index, []).append(text)
         return np.nan if index is None else index
@@ -74,6 +76,15 @@ def codes_of(
     for index, texts in found.items():
         ask_of_merged_codes(sheet, column, cells, texts, f"read as {known.names[index or 0]!r}", "the task")
     return codes
+
+
+def _shifted(cells: pd.Categorical, known: Vocabulary) -> dict[str, str]:
+    """For codes that count from another number, such as 1 and 2 for 0 and 1, every one has to be given its meaning."""
+    own = sorted({text.strip() for text in cells.unique() if text.strip().isdecimal()}, key=int)
+    if len(own) != len(known.names) or not all(name.isdecimal() for name in known.names):
+        return {}
+    pairs = dict(zip(own, sorted(known.names, key=int), strict=True))
+    return pairs if len({int(code) - int(name) for code, name in pairs.items()}) == 1 else {}
 
 
 def _refuse_other_coding(sheet: "Sheet", column: int, known: Vocabulary) -> None:

@@ -1,5 +1,6 @@
 """Values in a numeric column that are no measurement, or are in another unit than the rest."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from fedekd_app.data.questions import Question
+from fedekd_app.data.text import words
 from fedekd_app.data.validation.analytes import Conversion, Quantity, measured_in, nearest_factor
 
 #: What registries and statistics packages write for "not known", "not asked" and "refused".
@@ -19,6 +21,8 @@ CODES = np.array(
         for sign in (1, -1)
     ]
 )
+#: In such a column a few small negative numbers are real.
+_A_CHANGE = re.compile(r"\b(loss|gain|change|diff|difference|delta|excess|balance)\b")
 _FEWEST_TO_JUDGE = 4
 _MANY_VALUES = 10
 _FEWEST_IN_A_CLUSTER = 3
@@ -80,6 +84,8 @@ class Distribution:
 
 def odd_values(name: str, column: Distribution) -> Iterator[Question]:
     coded = missing_codes(column)
+    if _A_CHANGE.search(words(name)):
+        coded &= (column.values >= 0) | (column.values <= -99)
     if 0 in column.values and _impossible_zero(name, column[~coded]):
         coded |= column.values == 0
     for text, count in zip(column[coded].texts, column.counts[coded], strict=True):
