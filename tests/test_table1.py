@@ -132,6 +132,9 @@ def test_a_mean_is_rounded_where_it_would_count_the_few_missing_values():
     assert age.loc[["count", "missing"]].isna().all(axis=None)
     assert age["b"]["rounded_to"] == 0.2
     assert age["b"]["mean"] == pytest.approx(round(sites["b"]["age"].mean() * 5) / 5)
+    overall, pooled = age["overall"], pd.concat(sites.values())["age"]
+    assert overall["rounded_to"] == 0.05
+    assert list(overall[["mean", "sd"]]) == pytest.approx([round(x * 20) / 20 for x in (pooled.mean(), pooled.std())])
 
 
 def test_the_mean_of_a_number_with_a_rare_value_stays_at_its_site():

@@ -135,13 +135,11 @@ def _notes(settings: Settings, *, by_site: bool) -> Iterator[str]:
     yield (
         "Percentages are of all rows at the sites that record the column, including rows with no value. "
         f"{WITHHELD} marks a figure that is withheld, and is blank in the CSV file: it rests on too few patients, "
-        "or such a figure could be worked out from it."
+        "or such a figure could be worked out from it. ≈ marks figures that are rounded, since exact ones would give "
+        "away how few values are missing."
     )
     if by_site:
-        yield (
-            "SMD is the standardised mean difference, here the largest between two sites whose figures are shown. "
-            "≈ marks figures that a site rounded, since exact ones would give away how many values it lacks."
-        )
+        yield "SMD is the standardised mean difference, here the largest between two sites whose figures are shown."
     else:
         yield "The plan did not ask for each site's own column, so there are no differences between sites."
     if settings.at_home:

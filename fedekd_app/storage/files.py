@@ -19,7 +19,7 @@ from fedekd_app.errors import FedeKDError, InTheWayError, StateError
 from fedekd_app.storage import manifest
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-_NUMBER = re.compile(r"[+-]?\d*\.?\d*")
+_NUMBER = re.compile(r"[+-]?(\d*\.?\d*|\d*\.?\d+[eE][+-]?\d+|inf)")
 _SCRATCH = re.compile(r"\.[0-9a-f]{32}\.partial")
 _ROUND = re.compile(r"round-(0|[1-9][0-9]*)\.safetensors")
 LOCK_SECONDS = 0.2

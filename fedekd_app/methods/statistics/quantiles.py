@@ -30,9 +30,15 @@ def _in_groups(ordered: Tensor, smallest: int) -> Tensor:
     return ordered[runs * smallest + smallest // 2]
 
 
-def pooled_quartiles(name: str, count: Tensor, mean: Tensor, deviation: Tensor) -> Generator[Ask, Tensors, Tensor]:
-    """Numbers × quartiles, interpolated as pandas does. `name` is that of the statistic that sums `counts_below`."""
+def pooled_quartiles(
+    name: str, count: Tensor, mean: Tensor, deviation: Tensor, nearest: Tensor
+) -> Generator[Ask, Tensors, Tensor]:
+    """Numbers × quartiles, interpolated as pandas does, or for the numbers marked `nearest` the nearest value.
+
+    `name` is that of the statistic that sums `counts_below`.
+    """
     places = (count[:, None] - 1).clamp(min=0) * QUARTILES
+    places = places.round().where(nearest[:, None], places)
     ranks = torch.cat([places.floor(), places.ceil()], 1)
     spread = deviation.nan_to_num() + 1e-7 * mean.nan_to_num().abs() + 1e-30  # rounding can hide a narrow one
     low, step = (mean.nan_to_num() - _REACH * spread)[:, None].expand_as(ranks), 2 * _REACH * spread

@@ -58,9 +58,12 @@ class Table1(Analysis):
         if self.numbers:
             known, (sums, squares) = counts[[self.cells[at].start for at in self.numbers]], totals["moments"]
             mean, deviation = sums / known, ((squares - sums**2 / known).clamp(min=0) / (known - 1)).sqrt()
-            quartiles = yield from quantiles.pooled_quartiles("below", known, mean, deviation)
-            rows = torch.column_stack([mean, deviation, quartiles]).tolist()
-            summaries = {at: Summary(*row) for at, row in zip(self.numbers, rows, strict=True)}
+            hidden = torch.stack([hidden_totals(counts[self.cells[at]])[0] for at in self.numbers])
+            quartiles = yield from quantiles.pooled_quartiles("below", known, mean, deviation, hidden)
+            for at, row, hide in zip(
+                self.numbers, torch.column_stack([mean, deviation, quartiles]), hidden, strict=True
+            ):
+                summaries[at] = Summary(*(_rounded(row, int(counts[self.cells[at]].sum())) if hide else row).tolist())
         described = []
         for at, cells in enumerate(self.cells):
             own, shown = counts[cells], counts[cells].where(~hidden_totals(counts[cells]), torch.nan)
@@ -188,16 +191,18 @@ def _as_summed(cohort: Cohort) -> Cohort:
 
 
 def _summary(values: Tensor, way: int, smallest: int) -> Tensor:
-    """Where the count of known values is hidden, exact figures would give it away, so they are rounded."""
     summary, known = values.new_full((len(Summary._fields),), torch.nan), values[values.isfinite()]
     if way == _NOT:
         return summary
     summary[:2] = torch.stack([known.mean(), known.std()])
     if len(known) >= 4 * smallest:  # each quarter is a cell
         summary[2:5] = known.quantile(quantiles.QUARTILES, interpolation="linear" if way == _EXACTLY else "nearest")
-    if way == _ROUNDED:
-        least = 2 * float(known.std()) / len(values)  # so that their sum is in doubt by a deviation either way
-        step = next(size for factor in (1, 2, 5, 10) if (size := factor * 10 ** math.floor(math.log10(least))) >= least)
-        summary = (summary / step).round() * step
-        summary[5] = step
-    return summary
+    return _rounded(summary[:5], len(values)) if way == _ROUNDED else summary
+
+
+def _rounded(figures: Tensor, rows: int) -> Tensor:
+    """A mean, a deviation and quartiles, and then their step. Exact ones would give a hidden count of values away."""
+    if not (least := 2 * float(figures[1]) / rows) > 0:  # so that their sum is in doubt by a deviation either way
+        return torch.cat([figures, figures.new_tensor([torch.nan])])
+    step = next(size for factor in (1, 2, 5, 10) if (size := factor * 10 ** math.floor(math.log10(least))) >= least)
+    return torch.cat([(figures / step).round() * step, figures.new_tensor([step])])

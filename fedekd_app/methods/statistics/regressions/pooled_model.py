@@ -116,9 +116,9 @@ class SharedModel(RegressionAnalysis):
         places, unit = np.array([term.place for term in self.terms]), census.units[-1]
         means = np.array([ridge.scale.centres * census.units[places] + census.centres[places] for ridge in ridges])
         spreads = np.array([ridge.scale.units * census.units[places] for ridge in ridges])
-        scaling = {
-            name: (round(float(means[0, at]), -int(np.floor(np.log10(spreads[0, at])))), float(spreads[0, at]))
-            for at, name in enumerate(task.numeric)
+        scaling = {  # exact ones would give a count of known values away
+            name: (round(float(mean), -int(np.floor(np.log10(spread)))), float(f"{spread:.2g}"))
+            for name, mean, spread in zip(task.numeric, means[0], spreads[0], strict=False)
         }
         # Where each column's part of the printed equation is 0: at a round number, or at the reference level.
         origin = np.array([scaling[term.column][0] if term.code < 0 else term.code == 0 for term in self.terms])
