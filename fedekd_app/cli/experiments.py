@@ -13,7 +13,7 @@ from fedekd_app.api.simulation import attend, simulate
 from fedekd_app.cli import detachment
 from fedekd_app.cli.terminal import progress
 from fedekd_app.config.defaults import merge
-from fedekd_app.config.loading import load_settings, parse_overrides, written
+from fedekd_app.config.loading import load_settings, parse_overrides, to_submit, written
 from fedekd_app.config.study import load_study
 from fedekd_app.deploy import CONNECTION, COORDINATOR_FILE, launch
 from fedekd_app.errors import SettingsError
@@ -60,7 +60,7 @@ def run(
     if superlink:
         # Without a file, a resume takes the settings that are stored on the coordinator.
         given = {} if resume and not config else written(config, overrides) | source
-        job = Job(str(out or ""), settings=given, overrides={} if given else overrides)
+        job = Job(str(out or ""), settings=to_submit(given), overrides={} if given else to_submit(overrides))
         job = replace(job, resume=resume, rewind=rewind, overwrite=overwrite)
         if not (resume or earlier):  # whose defaults only the coordinator knows
             load_settings(config, overrides).across_machines()

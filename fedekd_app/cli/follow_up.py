@@ -62,9 +62,7 @@ def evaluate(
 
 
 def adopt(
-    published: Annotated[
-        Path, typer.Argument(help="A folder with a finished run's proxy.safetensors and settings.json.")
-    ],
+    published: Annotated[Path, typer.Argument(help="A folder with a finished run's proxy.safetensors.")],
     data: Labelled,
     out: Annotated[Path, typer.Option(help="A new folder for this site's model and report.")],
     name: Annotated[str | None, typer.Option(help="This site's name. By default, its data's.")] = None,
@@ -73,7 +71,7 @@ def adopt(
 ) -> None:
     """Learn from a finished run's proxy, at a site that did not take part. Nothing is sent."""
     from fedekd_app.federation.publication import publish_configured
-    from fedekd_app.inference.published_proxy import read_proxy
+    from fedekd_app.inference.published_proxy import read_proxy, settings_in
     from fedekd_app.inference.trust import admit, named_by
     from fedekd_app.site.configured import adoption
     from fedekd_app.site.configured.configured_site import ConfiguredSite
@@ -83,11 +81,11 @@ def adopt(
         raise FedeKDError(f"{out} is not empty: choose another --out")
     folder, name = RunFolder(published), name or data.absolute().stem
     proxy = read_proxy(folder.proxy)
-    if not folder.has_settings:
+    if not (stored := folder.settings() if folder.has_settings else settings_in(folder.proxy)):
         raise FedeKDError(f"{published} lacks the run's settings.json, which says what its proxy is for")
     keys = site_keys(assignments)
     own = validate(Site, {"data": data.absolute(), "code-dir": Path.cwd()} | keys)
-    settings = adoption.settings_to_adopt(folder.settings(), proxy, name, own)
+    settings = adoption.settings_to_adopt(stored, proxy, name, own)
     for reference in named_by(settings, name, own):
         admit(reference, published, own.code_dir if "code-dir" in keys else None, trust_code)
     with warnings_shown(), replacing(out.absolute()) as home:

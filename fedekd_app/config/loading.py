@@ -17,6 +17,7 @@ from fedekd_app.config.identity import flatten
 from fedekd_app.config.notation import printable
 from fedekd_app.config.sections import suggest
 from fedekd_app.config.settings import Settings
+from fedekd_app.config.site import Site
 from fedekd_app.errors import OutsiderError, SettingsError
 
 if TYPE_CHECKING:
@@ -203,6 +204,25 @@ def load_site(path: Path) -> DeployedSite:
     site = validate(DeployedSite, {"code-dir": "."} | given)
     paths = {key: value for key, value in site if isinstance(value, Path)} | {"state": state_dir() or site.state}
     return site.model_copy(update={key: path.absolute().parent / value.expanduser() for key, value in paths.items()})
+
+
+def to_submit(tree: Tree) -> Tree:
+    """With each site's table `as_sent`, since a SuperLink stores what it is given. The plan's hash stays the same."""
+    if not isinstance(sites := tree.get("sites"), dict):
+        return tree
+    sent = {}
+    for name, table in sites.items():
+        try:
+            site = validate(Site, table)
+        except SettingsError as error:
+            raise SettingsError(f"sites.{name}: {error}") from None
+        # An override may empty a key, and must leave alone those that it does not name.
+        sent[name] = {
+            key: value
+            for key, value in site.as_sent()
+            if key in ("model", "lacks", "withheld") and (value or key in site.model_fields_set)
+        }
+    return tree | {"sites": sent}
 
 
 def received(plan: Tree) -> Settings:

@@ -247,6 +247,12 @@ class Settings(Plan):
         sites = {name: site.as_sent() if site.own_columns else site for name, site in self.sites.items()}
         return self.model_copy(update={"sites": sites})
 
+    def as_published(self) -> dict[str, Any]:
+        """What a site that comes after the end needs. Of the other sites it has only the names, and it has no path."""
+        paths: dict[str, Any] = {"model": {"code_dir", "encoder_weights"}, "earlier": {"dir"}}
+        left_out = dict.fromkeys(("data", "source", "federation", "privacy", "stress", "validation"), True)
+        return self.model_dump(mode="json", exclude=paths | left_out) | {"sites": {n: {} for n in self.site_names}}
+
     def unprotected(self) -> Self:
         """Nor does the alone arm start from an earlier federation's proxy."""
         return super().unprotected().model_copy(update={"earlier": None})

@@ -1,6 +1,8 @@
 """Reading the proxy that a finished run published."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -20,6 +22,14 @@ def read_proxy(path: Path) -> Tensors:
         return {key: value.clone() for key, value in load_file(path).items()}
     except (SafetensorError, KeyError, ValueError):
         raise DamagedStateError(f"{path} is damaged, or is not a proxy that FedeKD wrote") from None
+
+
+def settings_in(path: Path) -> dict[str, Any] | None:
+    """The run's settings, as published. Release 0.2 and the plug-in store none."""
+    try:
+        return dict(json.loads(text)) if (text := tensor_metadata(path).get("settings")) else None
+    except (ValueError, TypeError):
+        raise DamagedStateError(f"{path} is damaged") from None
 
 
 def is_agreed_linear(proxy: Tensors) -> bool:

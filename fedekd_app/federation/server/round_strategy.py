@@ -1,5 +1,6 @@
 """The server's side of every exchange, as Flower strategy hooks."""
 
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from safetensors.torch import save_file
 
 from fedekd_app.config.defaults import Tree
 from fedekd_app.config.plan import Plan, sample_size
+from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import ARRAYS, CONFIG, REFUSALS
@@ -266,6 +268,8 @@ class RoundStrategy(Strategy):
         last = unpack(weights | self.progress.buffers, plan.cross_validation)[-1]
         with replacing(path) as scratch:
             about = {"format_version": "1", "method": plan.method, "round": str(self.progress.round)}
+            if isinstance(plan, Settings):
+                about["settings"] = json.dumps(plan.as_published())
             save_file(self._published(last), scratch, about)
 
     def _published(self, broadcast: Tensors) -> Tensors:

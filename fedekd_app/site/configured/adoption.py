@@ -22,7 +22,7 @@ def settings_to_adopt(stored: dict[str, object], proxy: Tensors, name: str, site
     before = validate(Settings, stored)
     if name in {*before.site_names, *(before.earlier.sites if before.earlier else ())}:
         raise SettingsError(f"{name} took part in that run, so the proxy has seen its patients: use `run --from`")
-    kept = before.model_dump(exclude={"data", "sites", "federation", "privacy", "stress", "earlier"})
+    kept = {key: value for key, value in before.as_published().items() if key not in ("sites", "earlier")}
     own: dict[str, object] = {
         "sites": {name: site.model_dump()},
         "plus": {"consensus": is_agreed_linear(proxy), "solver": "newton" if "knots" in proxy else "admm"},
@@ -43,7 +43,7 @@ def adopt(site: ConfiguredSite, proxy: Tensors, publish: Callable[[Outcome], Non
     method = method_for(settings)
     broadcast = method.as_broadcast(proxy) if isinstance(method, ConsensusMethod) else proxy
     if {key: value.shape for key, value in broadcast.items()} != {key: value.shape for key, value in initial.items()}:
-        raise SettingsError("proxy.safetensors does not fit the task and the proxy of the settings.json beside it")
+        raise SettingsError("proxy.safetensors does not fit the task and the proxy in its run's settings")
     site.join(0, initial, encoder.fingerprint if encoder else "")
     participant, everyone = site.participant(publish), pack([broadcast] * (settings.cross_validation + 1))
     for round in range(1, settings.rounds + 2):
