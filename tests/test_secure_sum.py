@@ -80,7 +80,7 @@ def test_a_site_that_drops_out_for_good_costs_at_most_that_round(phase, round, t
     result = run(tmp_path / "out", tables(tmp_path, {"federation.min-sites": 3}), handler)
     lost = [row["round"] for row in result["rounds"] if row.get("lost")]
     assert lost == ([round] if phase in ("masking", "sending") else [])
-    assert result["absent"] == ["d"] and min(site["score"] for site in result["sites"].values()) > 0.7
+    assert result["absent"] == ["d"] and min(site["accuracy"] for site in result["sites"].values()) > 0.7
     assert len({vector.tobytes() for vector in words}) == len(words)
 
 
