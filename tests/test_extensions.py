@@ -93,3 +93,11 @@ def test_a_statistic_of_the_wrong_shape_stays_at_its_site_and_a_resume_goes_on(s
     assert "has the shape (60,), not (2,)" in (tmp_path / "out/sites/east/site.log").read_text()
     run(tmp_path / "out", settings, resume=True)
     assert (tmp_path / "out/tables/above-the-mean.csv").exists()
+
+
+@pytest.mark.slow
+def test_a_network_learns_a_target_that_is_far_from_zero(settings, tmp_path):
+    changes = {"method": "local", "analyses": [], "model": {"private": "mlp-small"}, "train": {"epochs": 10}}
+    task = {"target": "days", "numeric": ["age"]}  # 1,200 to 1,900
+    result = run(tmp_path / "out", load_settings(tmp_path / "experiment.toml", changes | {"task": task}))
+    assert result["sites"]["east"]["score"] < 200

@@ -22,6 +22,8 @@ from fedekd_app.privacy.accountant import epsilon_of
 from fedekd_app.site.governance.consent import Consent, hash_of, is_hash
 from fedekd_app.site.governance.ledger import Entry, Ledger
 
+_HEADING = 16
+
 
 def approve(
     folder: Annotated[Path, typer.Argument(help="The site's provisioned folder, or its site.toml.")],
@@ -94,7 +96,8 @@ def show_plan(settings: Plan, site: DeployedSite) -> None:
 
     typer.secho(f"plan {hash_of(settings)}", bold=True)
     for heading, text in describe(settings, site):
-        typer.echo(f"  {heading:<17}{text}")
+        gap = "\n" + " " * (_HEADING + 3) if len(heading) > _HEADING else " "
+        typer.echo(f"  {heading:<{_HEADING}}{gap}{text}")
 
 
 def ledger(

@@ -77,8 +77,12 @@ def run(
         detachment.detach(job)
         _say_detached(shlex.quote(job.out))
     else:
-        with progress() as show:
-            attend(job, show)
+        try:
+            with progress() as show:
+                attend(job, show)
+        except KeyboardInterrupt:
+            typer.echo(f"stopped: fedekd run --resume --out {shlex.quote(job.out)} goes on", err=True)
+            raise
 
 
 def study(

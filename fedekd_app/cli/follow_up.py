@@ -1,5 +1,7 @@
 """What comes after a run: `threshold`, `evaluate` and `adopt`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +10,7 @@ import typer
 from fedekd_app.api.preflight import warnings_shown
 from fedekd_app.config.loading import cache_dir, parse_overrides, site_keys_of, validate
 from fedekd_app.config.site import Site
-from fedekd_app.errors import FedeKDError
+from fedekd_app.errors import DataError, FedeKDError
 from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.reporting.display import Display, answer, headline
 from fedekd_app.reporting.folder import RunFolder
@@ -41,7 +43,8 @@ def threshold(
 
     goal: dict[str, Any] = {"sensitivity": sensitivity, "specificity": specificity, "balance": balance}
     reading: dict[str, Any] = {"code_dir": code_dir, "trust_code": trust_code, "site_keys": site_keys(assignments)}
-    typer.echo(model_use.threshold(model_dir, data, positive=positive, **goal, **reading))
+    with keys_by_set():
+        typer.echo(model_use.threshold(model_dir, data, positive=positive, **goal, **reading))
     typer.echo("An ONNX file that was exported before keeps its old threshold.")
 
 
@@ -57,7 +60,9 @@ def evaluate(
     from fedekd_app.api import model_use
 
     keys = site_keys(assignments)
-    typer.echo(model_use.evaluate(model_dir, inputs, out, code_dir=code_dir, trust_code=trust_code, site_keys=keys))
+    with keys_by_set():
+        found = model_use.evaluate(model_dir, inputs, out, code_dir=code_dir, trust_code=trust_code, site_keys=keys)
+    typer.echo(found)
     typer.echo(f"open {out / 'report.html'}")
 
 
@@ -88,13 +93,25 @@ def adopt(
     settings = adoption.settings_to_adopt(stored, proxy, name, own)
     for reference in named_by(settings, name, own):
         admit(reference, published, own.code_dir if "code-dir" in keys else None, trust_code)
-    with warnings_shown(), replacing(out.absolute()) as home:
+    with keys_by_set(), warnings_shown(), replacing(out.absolute()) as home:
         site = ConfiguredSite(name, "adopted", settings, own, home, cache_dir())
         adoption.adopt(site, proxy, lambda outcome: publish_configured(site, outcome))
     record, show = read_versioned(out / VERDICT, VERDICT_VERSION), Display.of(settings.task.metric)
     result = SiteResult.of(show.metric, {"num-examples": record["sizes"]["train"]} | record["metrics"])
     change = f"{show.change(result.local_score, result.score)} (Δ's interval: {show.interval(result.delta_interval)})"
     typer.echo(f"{headline(answer(result), name)}: {show.label} {change}\nopen {out / 'report.html'}")
+
+
+@contextmanager
+def keys_by_set() -> Iterator[None]:
+    """The readers' remedies speak of a site's keys, and these commands have no file to write them in."""
+    try:
+        yield
+    except DataError as error:
+        if "the site's" not in str(error):
+            raise
+        examples = """--set lacks=COLUMN,COLUMN or --set 'rename={ "THAT NAME" = "COLUMN" }'"""
+        raise DataError(f"{error}\nHere, give a site's key with --set, as in {examples}") from None
 
 
 def site_keys(assignments: list[str] | None) -> dict[str, Any]:

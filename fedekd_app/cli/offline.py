@@ -89,7 +89,7 @@ def predict(
     if out.exists() and inputs.exists() and out.samefile(inputs):
         raise FedeKDError(f"{out} is the input: choose another --out")
     with own_file(out, "a file of earlier predictions"):
-        with warnings_shown():
+        with follow_up.keys_by_set(), warnings_shown():
             predictions = prediction.predict(
                 model_dir,
                 inputs,

@@ -91,8 +91,8 @@ class Site(Section):
     join: Annotated[Path | None, _IF_SET] = None
     join_on: Annotated[Texts, _IF_SET] = ()
     join_sheet: Annotated[str | None, _IF_SET] = None
-    lacks: Annotated[Texts, _IF_SET] = ()
-    own_columns: Annotated[Texts, _IF_SET] = ()
+    lacks: Annotated[Names, _IF_SET] = ()
+    own_columns: Annotated[Names, _IF_SET] = ()
     rename: Annotated[dict[str, str], _IF_SET] = {}
     values: Annotated[dict[str, dict[str, str]], _IF_SET] = {}
     #: The `values` of the outcome, which class folders and a column for each class give no one name.

@@ -21,7 +21,7 @@ from fedekd_app.data.images.npz import channels_last
 from fedekd_app.data.images.pictures import Shape, blank
 from fedekd_app.data.scaling import encode_rows, target_scale
 from fedekd_app.data.text import id_key
-from fedekd_app.errors import DataError
+from fedekd_app.errors import DataError, SettingsError
 from fedekd_app.inference.export import Exported
 from fedekd_app.models.encoders import Encoded
 from fedekd_app.storage.files import replacing, write_csv
@@ -208,6 +208,10 @@ def stored_batches(exported: Exported, ids: list[str], inputs: np.ndarray) -> It
 def reading_of(exported: Exported, given: Mapping[str, Any]) -> Site:
     """The keys of the model's site, with these in their place. Any input may lack what the model does not use."""
     reading = validate(Site, exported.reading.model_dump() | dict(given))
+    try:
+        exported.task.check_site(Site(lacks=reading.lacks))
+    except ValueError as error:
+        raise SettingsError(str(error)) from None
     return reading.model_copy(update={"lacks": tuple(dict.fromkeys([*exported.unused, *reading.lacks]))})
 
 

@@ -112,10 +112,11 @@ def describe_result(result: Json) -> str:
     if summary.verdict == UNCLEAR and not summary.negligible:
         lines[-1] += f". {remark(summary)}"
     if again := {name: site for name, site in sites.items() if site.previous_score is not None}:
-        rows = [["site", "previous", "now", "keeps"]]
+        rows = [["site", "previous", "new", "keeps"]]
         for name, site in again.items():
             kept = "the previous model" if site.kept_previous else "the new model"
-            rows.append([name, show.score(site.previous_score), show.score(site.score), kept])
+            new = "see its report" if site.kept_previous else show.score(site.score)  # only the kept one's is sent
+            rows.append([name, show.score(site.previous_score), new, kept])
         lines += ["Against the earlier run, on the same test patients. Validation data chose:", aligned(rows)]
     if any(site.baseline == "twin" for site in sites.values()):
         lines.append("Sites that finished under release 0.1 are compared with their plain twin, not with an alone arm")
@@ -128,7 +129,8 @@ def withheld(sites: Mapping[str, SiteResult]) -> bool:
 
 def describe_privacy(result: Json) -> str:
     privacy, sites = result["config"].get("privacy", {}), typed(result)[0]
-    sentences = ["The coordinator saw only sums of the sites' updates."] if privacy.get("secure-sum") else []
+    besides = "" if withheld(sites) else " It also saw each site's own counts, losses and scores."
+    sentences = [f"The coordinator saw the sites' updates only as sums.{besides}"] if privacy.get("secure-sum") else []
     if spent := [site.epsilon for site in sites.values() if site.epsilon is not None]:
         sentences.append(f"No site spent more than ε = {max(spent):.3g}, at δ = {privacy['delta']:g}.")
         sentences.append(

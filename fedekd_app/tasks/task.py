@@ -43,7 +43,7 @@ class OutcomeCells(Protocol):
 
 
 class Task(Section):
-    """The [task] table. A kind defines `loss`, `slope` and `metrics`; the rest suits any outcome that is one number."""
+    """The [task] table. A kind defines `loss`, `slope`, `curvature` and `metrics`, and for a measurement `scaled`."""
 
     #: `classification` (default), `multi-label`, `regression` or `survival`.
     kind: str

@@ -28,7 +28,7 @@ def describe(settings: Plan, site: DeployedSite) -> Iterator[tuple[str, str]]:
             "Data and models",
             "whatever the app's own code reads and builds here, with any metrics of its own: read it",
         )
-    yield "Imports", _quoted(imports_of(settings, site)) or "nothing"
+    yield "Imports", _quoted(imports_of(settings, site)) or "the plan imports nothing"
     yield "Each round sends", _update(settings)
     if isinstance(settings, Settings):
         yield from _analyses(settings)
@@ -54,7 +54,9 @@ def _data_and_models(settings: Settings, site: DeployedSite) -> Iterator[tuple[s
     source = f" of the public benchmark {settings.data.name!r}" if settings.data.name else ""
     held = task.without(site.lacks).columns
     inputs = f"images at {task.image[2]}×{task.image[1]} pixels" if task.image else f"the columns {_quoted(held)}"
-    yield "From", inputs + source
+    yield "From", inputs + source + f", and this site's own {_quoted(site.own_columns)}" * bool(site.own_columns)
+    if site.lacks:
+        yield "Without", f"{_quoted(site.lacks)}, which this site lacks"
     if home := [*(name for name in settings.at_home if name in held), *site.own_columns]:
         yield "In no sum", f"{_quoted(home)}, which only this site's own models use"
     yield "Models", f"{site.model or settings.private_model(site.name)!r} at this site, and the proxy {model.proxy!r}"
