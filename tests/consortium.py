@@ -64,6 +64,7 @@ def analysed(analysis, frame, kind="classification", *, secure=True, targets=Non
         tables={part.name: part.frame for part in parts if isinstance(part, Table)},
         text=" ".join(part for part in parts if isinstance(part, str)),
         equation=inquiry.finished["it"][0].model,
+        chapters=inquiry.finished["it"],
         stages=stages,
         settings=settings,
     )
@@ -77,7 +78,7 @@ def dummies(frame, columns=("age", "dose", "ward")):
 def by_hand(equation, frame, horizon=None):
     """The linear predictor, as a reader of tables/equation.csv would add it up."""
     total = np.zeros(len(frame))
-    for column, level, centre, coefficient, _ in equation.fillna({"level": ""}).itertuples(index=False):
+    for column, level, centre, coefficient, *_ in equation.fillna({"level": ""}).itertuples(index=False):
         if column == "(intercept)" or (column == "(baseline)" and float(level) == horizon):
             total += coefficient
         elif level == "(missing)":

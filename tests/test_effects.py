@@ -163,7 +163,8 @@ def test_no_two_fits_differ_by_one_site_and_no_fit_has_two():
     frame = without_dose(hospitals(4, 60), "s0")
     found = analysed(Effects, frame)
     np.testing.assert_allclose(numbers(found), pooled(frame), rtol=1e-5)
-    assert "no fit has s0" in found.text
+    assert found.text.startswith("Every effect for ill against well leaves out s0") and found.chapters[0].warnings
+    assert notes(found)["age"] == "from s1, s2 and s3 only, since the secure sum allows no second fit with s0"
     assert not any(part.any() for answers in found.stages[1:] for part in answers[0].values())
 
     found = analysed(Effects, frame := without_dose(frame, "s1"))

@@ -66,12 +66,14 @@ def test_sites_with_few_events_do_not_flatten_strong_effects():
 
 
 def test_its_chances_of_an_event_are_near_those_of_lifelines():
-    from lifelines import CoxPHFitter
+    from lifelines import CoxPHFitter, KaplanMeierFitter
 
     table = dummies(frame := hospitals(3, 300)).join(frame[["days", "died", "site"]])
     fit = CoxPHFitter().fit(table, "days", "died", strata="site")
-    reference = fit.predict_log_partial_hazard(table) + np.log(fit.baseline_cumulative_hazard_.loc[12]).mean()
-    assert np.abs(by_hand(equation(frame, "survival"), frame, 12) - reference).mean() < 0.04
+    linear = by_hand(equation(frame, "survival"), frame, 12)
+    assert np.std(linear - fit.predict_log_partial_hazard(table)) < 0.04
+    free = KaplanMeierFitter().fit(frame.days, frame.died).predict(12)
+    assert np.exp(-np.exp(linear)).mean() == pytest.approx(free, abs=0.01)
 
 
 def test_it_exists_under_separation_and_with_a_site_of_one_outcome():

@@ -17,6 +17,7 @@ class Variable(NamedTuple):
     name: str
     #: Empty for a number.
     levels: tuple[str, ...]
+    unit: str = ""
 
     @property
     def cells(self) -> int:
@@ -81,7 +82,10 @@ def chapter(settings: Settings, variables: Sequence[Variable], overall: Column, 
     last = None if sites else -1
     frame = pd.DataFrame(rows, columns=["column", "level", "statistic", "overall", *sites, "largest_smd"])
     shown = pd.DataFrame(page, columns=["", "Overall", *sites, "Largest SMD"])
-    table = Table("table1", "All analysed rows, in every split.", frame.iloc[:, :last], shown.iloc[:, :last])
+    frame, units = frame.iloc[:, :last].copy(), {variable.name: variable.unit for variable in variables}
+    if any(units.values()):
+        frame.insert(frame.shape[1], "unit", [units.get(row[0], "") for row in rows], allow_duplicates=True)
+    table = Table("table1", "All analysed rows, in every split.", frame, shown.iloc[:, :last])
     return Chapter("Table 1: the patients", [table, *_notes(settings, by_site=bool(sites))])
 
 
@@ -114,11 +118,12 @@ def _lines(variable: Variable, columns: Sequence[Description | None], rows: floa
         spread = {key: figures[key] for key in ("mean", "sd")}
         spread["count"] = tuple(own.counts[0] if own else math.nan for own in columns)
         moments = [(own.mean, own.sd**2) for own in summaries[1:]]
-        yield _Line(f"{name}, mean (SD)", "", spread, texts("{} ({})", "mean", "sd"), moments)
+        measured = f"{name} ({variable.unit})" if variable.unit else name
+        yield _Line(f"{measured}, mean (SD)", "", spread, texts("{} ({})", "mean", "sd"), moments)
         ranks = {key: figures[key] for key in ("median", "q1", "q3")}
         if any(step > 0 for step in figures["rounded_to"]):
             ranks["rounded_to"] = figures["rounded_to"]
-        yield _Line(f"{name}, median [quartiles]", "", ranks, texts("{} [{}, {}]", "median", "q1", "q3"))
+        yield _Line(f"{measured}, median [quartiles]", "", ranks, texts("{} [{}, {}]", "median", "q1", "q3"))
     missing = counted(f"{name}, missing", "", -1, "missing", "percent_missing")
     yield missing if overall.counts[-1] else missing._replace(label="")
     if unrecorded := rows - overall.rows:

@@ -1,7 +1,7 @@
 """What an analysis brings to the page for the paper. All text is plain: the page and the files escape it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -52,3 +52,7 @@ class Chapter:
     #: In the order in which they are shown. Text is a paragraph.
     parts: Sequence[str | Table | Plot]
     model: Equation | None = None
+    #: The run says these too.
+    warnings: Sequence[str] = ()
+    #: Its steps in the flow of rows. None is withheld.
+    counts: Mapping[str, int | None] = field(default_factory=dict)

@@ -123,5 +123,7 @@ def squared_errors(targets: np.ndarray, log_hazards: np.ndarray, horizon: float)
 def unknown(targets: np.ndarray, log_hazards: np.ndarray, horizon: float) -> str:
     """Why these forecasts for this horizon cannot be judged, if that is so."""
     if np.isnan(log_hazards).any():
-        return f"the horizon {horizon:g} is past all follow-up of the patients that the model learned from"
+        return (
+            f"the horizon {horizon:g} is past all follow-up, or nearly all, of the patients that the model learned from"
+        )
     return f"the horizon {horizon:g} is past all follow-up of the test patients" * bool(targets[:, 0].max() < horizon)

@@ -84,6 +84,26 @@ class OutcomeModel(ABC):
     def baseline(self, linear: np.ndarray, outcome: np.ndarray) -> np.ndarray:
         """What this site adds to the linear predictor. It is NaN where the site cannot say, and never infinite."""
 
+    def means(self, outcome: np.ndarray) -> np.ndarray:
+        """The outcome's, for each baseline."""
+        return np.array([outcome.mean()])
+
+    def link(self, means: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The linear predictor that gives these means of so many rows."""
+        return means
+
+    def steepness(self, predicted: np.ndarray) -> np.ndarray:
+        """The slope of the mean in the linear predictor."""
+        return np.ones_like(predicted)
+
+    def happened(self, outcome: np.ndarray) -> np.ndarray:
+        """Which rows have an event, at any time."""
+        return np.zeros(len(outcome), bool)
+
+    def followed(self, outcome: np.ndarray, at: int) -> np.ndarray:
+        """Which rows were followed as far as one of the horizons."""
+        return np.ones(len(outcome), bool)
+
     def dispersion(self, value: float, freedom: float) -> float:
         """The residual variance, from the sites' summed likelihood and its degrees of freedom."""
         return -2 * value / freedom if self.measured else 1.0
@@ -139,7 +159,7 @@ class RiskModel(OutcomeModel):
 
     criteria = (
         Criterion("c_statistic", "C statistic", "logit"),
-        Criterion("brier", "Brier score", "log"),
+        Criterion("brier", "Brier score", "logit"),
         SLOPE,
         Criterion("observed_expected", "Observed over expected", "log", 1.0),
     )
@@ -153,6 +173,19 @@ class RiskModel(OutcomeModel):
 
     @abstractmethod
     def concordance(self, predicted: np.ndarray, outcome: np.ndarray) -> Influenced: ...
+
+    @abstractmethod
+    def predictor(self, risks: np.ndarray) -> np.ndarray:
+        """The inverse of `risks`."""
+
+    def means(self, outcome: np.ndarray) -> np.ndarray:
+        return np.array([np.dot(*self.events(outcome, at)) / len(outcome) for at in range(self.baselines)])
+
+    def link(self, means: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return self.predictor(means.clip(0.5 / rows, 1 - 0.5 / rows))
+
+    def steepness(self, predicted: np.ndarray) -> np.ndarray:
+        return self.risks(predicted + 0.5) - self.risks(predicted - 0.5)
 
     def judges(self, outcome: np.ndarray, at: int) -> list[np.ndarray]:
         happened, weights = self.events(outcome, at)
@@ -205,6 +238,12 @@ class Logistic(RiskModel):
     def risks(self, predicted: np.ndarray) -> np.ndarray:
         return label_probabilities(predicted)
 
+    def predictor(self, risks: np.ndarray) -> np.ndarray:
+        return np.asarray(np.log(risks / (1 - risks)))
+
+    def happened(self, outcome: np.ndarray) -> np.ndarray:
+        return outcome > 0
+
     def events(self, outcome: np.ndarray, at: int) -> tuple[np.ndarray, np.ndarray]:
         return outcome > 0, np.ones(len(outcome))
 
@@ -231,6 +270,15 @@ class Cox(RiskModel):
 
     def risks(self, predicted: np.ndarray) -> np.ndarray:
         return hazards.chances(predicted)
+
+    def predictor(self, risks: np.ndarray) -> np.ndarray:
+        return np.asarray(np.log(-np.log1p(-risks)))
+
+    def happened(self, outcome: np.ndarray) -> np.ndarray:
+        return outcome[:, 1] > 0
+
+    def followed(self, outcome: np.ndarray, at: int) -> np.ndarray:
+        return outcome[:, 0] >= self.horizons[at]
 
     def events(self, outcome: np.ndarray, at: int) -> tuple[np.ndarray, np.ndarray]:
         return hazards.known_by(outcome, self.horizons[at])

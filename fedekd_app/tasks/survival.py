@@ -96,7 +96,8 @@ class Survival(Task):
 
     @property
     def outcomes(self) -> dict[str, tuple[str, ...]]:
-        return {self.time: (), self.event: self.classes}
+        censored, event = self.classes
+        return {self.time: (), self.event: (f"censored ({censored})", f"event ({event})")}
 
     def targets(self, cells: OutcomeCells) -> np.ndarray:
         cells.refuse_numbers((times := cells.numbers()) < 0, "is a negative time, and follow-up starts at 0")
@@ -206,7 +207,7 @@ class Survival(Task):
     def output_columns(self, outputs: np.ndarray, point: OperatingPoint | None = None) -> dict[str, list[Any]]:
         assert point
         for horizon in np.array(self.horizons)[np.isnan(point.adjustment)]:
-            reason = "is past all follow-up of the patients that the model learned from"
+            reason = "is past all follow-up, or nearly all, of the patients that the model learned from"
             log.warning("the horizon %g %s, so %s is blank", horizon, reason, _heading(horizon))
         return self._columns(outputs, point.adjusted(outputs))
 

@@ -14,10 +14,10 @@ log = logging.getLogger("fedekd.site")
 
 def input_columns(sheet: Sheet, task: Task) -> list[int]:
     remedy = (
-        'if this file has another name for it, set the site\'s rename = {{ "THAT NAME" = "{}" }}, '
-        "and if it was never recorded, add it to the site's lacks"
+        'if this file has another name for it, set the site\'s rename = {{ "THAT NAME" = "{name}" }}, '
+        "and if it was never recorded, add it to the site's lacks, which for predict or evaluate is --set lacks={name}"
     )
-    return [sheet.require(name, remedy.format(name)) for name in task.columns]
+    return [sheet.require(name, remedy.format(name=name)) for name in task.columns]
 
 
 def _warn_of_lacked(sheet: Sheet) -> None:

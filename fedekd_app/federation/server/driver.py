@@ -184,6 +184,8 @@ class Driver:
         chapters = chapters if withheld else strategy.inquiry.chapters(why)
         for equation in (chapter.model for chapter in chapters if chapter.model):
             write_shared_model(self.folder.path / SHARED_MODEL, plan, equation)
+        for warning in (warning for chapter in chapters for warning in chapter.warnings):
+            notices.warn(warning)
         write_paper(self.folder.path, plan, chapters)
 
     def _evaluate(self, result: Result, round: int) -> None:

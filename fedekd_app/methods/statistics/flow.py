@@ -1,6 +1,6 @@
 """The flow of rows: how many were read, left out and why, and analysed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,8 @@ from fedekd_app.storage.tensorfile import Tensors
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+TITLE = "The flow of rows"
+
 
 class Flow(Analysis):
     def statistics(self) -> Sequence[Statistic[Cohort]]:
@@ -35,23 +37,39 @@ class Flow(Analysis):
         steps |= {"Rows analysed": sum(splits), "Patients analysed": patients}
         if not (self.settings.cross_validation or self.settings.earlier):
             steps |= {f"Rows in the {split} split": count for split, count in zip(SPLITS, splits, strict=True)}
-        frame = pd.DataFrame({"step": list(steps), "count": pd.array(list(steps.values()), "Int64")})
-        page = {"Step": list(steps), "Count": [WITHHELD if n is None else f"{n:,}" for n in steps.values()]}
         notes = ["A row with a missing input stays in. Where a site names no patients, each row counts as one."]
         if None in shown:
             notes.append(f"{WITHHELD} Fewer than {SMALLEST_CELL} were left out for that reason, so it is withheld.")
         if self.settings.exposes_updates:
             notes.append("With no secure sum, a site reports a count under its smallest cell as 0.")
-        table = Table("flow", "Over all sites.", frame, pd.DataFrame(page))
-        lines = [f"{step}: {count}" for step, count in zip(*page.values(), strict=True)]
-        diagram = Plot("flow", "From the rows that were read to those analysed.", partial(_draw, lines), (6.0, 3.0))
-        return [Chapter("The flow of rows", [table, *notes, diagram])]
+        return [_chapter(steps, notes)]
+
+
+def extended(chapter: Chapter, counts: Mapping[str, int | None]) -> Chapter:
+    """With the other analyses' steps after its own."""
+    notes = [part for part in chapter.parts if isinstance(part, str)]
+    if any(count is None for step, count in counts.items() if step not in chapter.counts):
+        notes.append(f"{WITHHELD} A count behind the effects is withheld if it would tell of a few patients or sites.")
+    return _chapter({**chapter.counts, **counts}, notes)
+
+
+def _chapter(steps: Mapping[str, int | None], notes: Sequence[str]) -> Chapter:
+    frame = pd.DataFrame({"step": list(steps), "count": pd.array(list(steps.values()), "Int64")})
+    page = {"Step": list(steps), "Count": [WITHHELD if n is None else f"{n:,}" for n in steps.values()]}
+    table = Table("flow", "Over all sites.", frame, pd.DataFrame(page))
+    lines = [f"{step}: {count}" for step, count in zip(*page.values(), strict=True)]
+    diagram = Plot("flow", "From the rows that were read to those analysed.", partial(_draw, lines), (8.0, 3.0))
+    return Chapter(TITLE, [table, *notes, diagram], counts=steps)
 
 
 def _draw(lines: list[str], axes: "Axes") -> None:
-    left_out = [line for line in lines if line.startswith("Left out")]
-    first, *last = (line for line in lines if line not in left_out)
-    for x, y, text, side in ((0.25, 0.95, [first], "top"), (0.25, 0.45, last, "top"), (0.7, 0.67, left_out, "center")):
+    left_out, effects = ([line for line in lines if line.startswith(start)] for start in ("Left out", "Effects"))
+    first, *last = (line for line in lines if line not in left_out + effects)
+    boxes = [(0.25, 0.95, [first], "top"), (0.25, 0.45, last, "top"), (0.7, 0.67, left_out, "center")]
+    if effects:
+        boxes.append((0.7, 0.45, effects, "top"))
+        axes.plot([0.25, 0.7], [0.38, 0.38], color="grey", linewidth=1)
+    for x, y, text, side in boxes:
         box = {"boxstyle": "square,pad=0.6", "facecolor": "white", "edgecolor": "grey"}
         axes.text(x, y, "\n".join(text) or "Left out: 0", ha="center", va=side, bbox=box)
     axes.annotate("", (0.25, 0.49), (0.25, 0.9), arrowprops={"arrowstyle": "->", "color": "grey"}, zorder=1)

@@ -28,7 +28,10 @@ class Table1(Analysis):
         task = self.settings.task
         inputs = {**dict.fromkeys(task.numeric, ()), **task.categorical}
         summed = [(name, inputs[name]) for name in task.without(self.settings.at_home).columns]
-        return [Variable(name, tuple(levels)) for name, levels in (*summed, *task.outcomes.items())]
+        return [
+            Variable(name, tuple(levels), task.units.get(name, ""))
+            for name, levels in (*summed, *task.outcomes.items())
+        ]
 
     @cached_property
     def numbers(self) -> list[int]:

@@ -3,18 +3,20 @@
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from fedekd_app.config.sections import SMALLEST_CELL
 from fedekd_app.evaluation.exhibits import Chapter
 from fedekd_app.methods.statistics.analyses import MOST_EXTRA_EXCHANGES
 from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.methods.statistics.regressions.census import CENSUS, Census, RegressionAnalysis
 from fedekd_app.methods.statistics.regressions.effects_chapter import TITLE, EffectsChapter, Fitted
 from fedekd_app.methods.statistics.regressions.maximum import POINTS, Sums, search
-from fedekd_app.methods.statistics.regressions.terms import Rows, Term
+from fedekd_app.methods.statistics.regressions.terms import Rows, Term, scant
 from fedekd_app.methods.statistics.statistic import Ask, Stages, Statistic
 from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.tasks.outcome_models import OutcomeModel
@@ -65,7 +67,8 @@ class Effects(RegressionAnalysis):
         if self.obstacle:
             return []
         shape = len(self.models), self._counts + POINTS * Sums.size(len(self._estimated()))
-        words = "the number of complete rows, and a regression's likelihood, gradient and Hessian over them"
+        words = "the number of complete rows and of events, which terms rest on few, "
+        words += "and a regression's likelihood, gradient and Hessian over them"
         fits = (partial(self._part, index) for index in range(MOST_FITS))
         return self.census() + [Statistic(f"fit-{at}", shape, words, of, smallest_cell=0) for at, of in enumerate(fits)]
 
@@ -74,7 +77,7 @@ class Effects(RegressionAnalysis):
             return [Chapter(TITLE, [f"No effect was estimated: {self.obstacle}."])]
         census = Census.of(counted := (yield Ask(CENSUS)))
         fits = {
-            (outcome, index): self._fit(model, scope, census)
+            (outcome, index): self._fit(model, scope, census, outcome)
             for outcome, model in enumerate(self.models)
             for index, scope in enumerate(scopes(census.held[outcome], self.fewest_sites))
         }
@@ -93,21 +96,31 @@ class Effects(RegressionAnalysis):
 
     @property
     def _counts(self) -> int:
-        """A site's part begins with its complete rows, its other rows, and a mark for each cause of its refusal."""
-        return len(self.settings.task.columns) + 5
+        """A part begins with the complete and other rows, their events, causes of refusal, and each term's support."""
+        return len(self.settings.task.columns) + 7 + len(self.terms)
+
+    def _tells_events(self, scope: Scope, held: np.ndarray) -> bool:
+        """Table 1 has the events of all sites, so those of a fit tell of the sites that it leaves out."""
+        return not 0 < (held.any(1) & ~scope.sites).sum() < self.fewest_sites
 
     def _estimated(self, scope: Scope | None = None) -> list[Term]:
         return [term for term in self.terms if term.code and (not scope or scope.columns[term.place])]
 
-    def _fit(self, model: OutcomeModel, scope: Scope, census: Census) -> Generator[np.ndarray, np.ndarray, Fitted]:
+    def _fit(
+        self, model: OutcomeModel, scope: Scope, census: Census, outcome: int
+    ) -> Generator[np.ndarray, np.ndarray, Fitted]:
         terms = self._estimated(scope)
 
         def unpacked(total: np.ndarray) -> list[Sums]:
             return [Sums.unpacked(one, len(terms)) for one in total[self._counts :].reshape(POINTS, -1)]
 
         total = yield np.zeros((1, len(terms)))
-        rows, incomplete, too_few, few_incomplete, *small = np.rint(total[: self._counts]).astype(int).tolist()
-        fitted = Fitted(scope.sites, scope.columns, terms, rows, incomplete)
+        counts, supports = np.split(total[: self._counts], [-len(self.terms)])
+        rows, incomplete, events, others, too_few, few_incomplete, *small = np.rint(counts).astype(int).tolist()
+        told = self._tells_events(scope, census.held[outcome]) and not (incomplete and self.settings.exposes_updates)
+        told &= not any(0 < cell < SMALLEST_CELL for cell in (events, rows - events, others, incomplete - others))
+        rare = frozenset(compress(self.terms, scant(supports)))
+        fitted = Fitted(scope.sites, scope.columns, terms, rows, incomplete, events if told else None, rare)
         if causes := [
             *["too few patients for so many terms"] * bool(too_few),
             *["only a few rows with a missing value"] * bool(few_incomplete),
@@ -140,10 +153,15 @@ class Effects(RegressionAnalysis):
             if cohort.exposed:
                 smallest = cohort.smallest_cell
                 few = rows.too_few(len(terms), smallest), 0 < every.count(~complete) < smallest
-                counts[outcome, 2:] = *few, *rows.with_small_cells(smallest)
+                counts[outcome, 4 : -len(self.terms)] = *few, *rows.with_small_cells(smallest)
                 if counts[outcome].any():
                     continue
             counts[outcome, :2] = len(rows), len(every) - len(rows)
+            if self._tells_events(scope, census.held[outcome]):
+                happened = model.happened(every.outcome)
+                counts[outcome, 2:4] = happened[complete].sum(), 0 if cohort.exposed else happened[~complete].sum()
+            if len(points) == 1:  # only the first asking's are read
+                counts[outcome, -len(self.terms) :] = rows.supports(self.terms, cohort.smallest_cell)[: len(self.terms)]
             design = rows.design(terms)
             # No shift changes the likelihood, and this one makes a constant column exactly 0.
             design = (design - design[0]) / census.units[[term.place for term in terms]]

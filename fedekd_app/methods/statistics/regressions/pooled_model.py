@@ -1,5 +1,6 @@
 """One model for all sites, with their average baseline, and what each site finds of it when it is left out."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -12,13 +13,14 @@ from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.methods.statistics.regressions import transportability
 from fedekd_app.methods.statistics.regressions.census import CENSUS, Census, RegressionAnalysis, listed
 from fedekd_app.methods.statistics.regressions.summaries import Ridge, Summary
-from fedekd_app.methods.statistics.regressions.terms import Rows
+from fedekd_app.methods.statistics.regressions.terms import TOO_FEW, Rows
 from fedekd_app.methods.statistics.statistic import Ask, Stages, Statistic
 from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.tasks.outcome_models import OutcomeModel, RiskModel
 
 _TITLE = "The shared model"
 _MISSING = "(missing)"
+_UNFOLLOWED = "withheld: fewer patients than the smallest cell, or none, were followed so far"
 
 
 def summable(held: np.ndarray, fewest: int) -> np.ndarray:
@@ -44,7 +46,7 @@ class SharedModel(RegressionAnalysis):
             found.append(Statistic("performance", shape, words, self._performance, smallest_cell=0, by_site=True))
         if self.settings.validation and isinstance(model, RiskModel) and not self.settings.exposes_updates:
             words = "how many patients, with the outcome and without, reach each threshold of risk"
-            found.append(Statistic("decisions", (*cases, 2, len(transportability.THRESHOLDS)), words, self._decisions))
+            found.append(Statistic("decisions", (*cases, 4, len(transportability.THRESHOLDS)), words, self._decisions))
         return found
 
     def stages(self) -> Stages:
@@ -83,7 +85,15 @@ class SharedModel(RegressionAnalysis):
                 terms = sum(bool(term.code) for term in self.terms if rows.held[term.place])
                 rows = rows[:0] if rows.too_few(terms, cohort.smallest_cell) else rows
             if len(rows):
-                parts[outcome] = Summary.of(model, rows, self.terms).packed()
+                # A weight tells of a site's risk, and the sums show that of the sites which lack a column.
+                held = census.held[outcome][census.held[outcome].any(1)][
+                    :, summable(census.held[outcome], self.fewest_sites)
+                ]
+                weighted = not held.size or np.unique(held, axis=0, return_counts=True)[1].min() >= self.fewest_sites
+                own = Summary.of(
+                    model, rows, self.terms, cohort.smallest_cell, exposed=cohort.exposed, weighted=weighted
+                )
+                parts[outcome] = own.packed()
         return parts
 
     def _unseen(self, cohort: Cohort, given: Tensors) -> Iterator[tuple[OutcomeModel, np.ndarray, Rows, int]]:
@@ -103,7 +113,7 @@ class SharedModel(RegressionAnalysis):
     def _decisions(self, cohort: Cohort, given: Tensors) -> np.ndarray:
         cases = self._unseen(cohort, given)
         parts = [
-            transportability.treated(model, predicted, rows, at)
+            transportability.treated(model, predicted, rows, at, cohort.smallest_cell)
             for model, predicted, rows, at in cases
             if isinstance(model, RiskModel)
         ]
@@ -127,9 +137,13 @@ class SharedModel(RegressionAnalysis):
             slopes, flags = np.split(unit * ridge.coefficients, [len(places)])
             slopes = slopes / spread
             at_origin = np.bincount(places, slopes * (origin - mean))
-            row = [*slopes[:count], *(flags - at_origin)[:count]]
+            # A number's withheld flag stands for its centre, since its exact mean would give a count away.
+            row = [*slopes[:count], *np.where(ridge.withheld[len(places) :], 0, flags - at_origin)[:count]]
             for place in range(count, len(task.columns)):
-                row += [*(levels := slopes[places == place]) - levels[0], flags[place] - at_origin[place]]
+                own = places == place
+                levels = slopes[own] - slopes[own][0]
+                tied = ridge.withheld[len(places) + place]
+                row += [*levels, levels[mean[own].argmax()] if tied else flags[place] - at_origin[place]]
             coefficients.append(row)
             intercepts.append(unit * ridge.baseline + at_origin.sum())
         if self.models[0].measured:
@@ -137,28 +151,35 @@ class SharedModel(RegressionAnalysis):
         unused = tuple(name for name, one in zip(task.columns, used, strict=True) if not one)
         return Equation(scaling, np.array(coefficients), np.array(intercepts), unused)
 
-    def _table(self, equation: Equation) -> Table:
+    def _table(self, equation: Equation, ridges: Sequence[Ridge]) -> Table:
         task, count = self.settings.task, len(self.settings.task.numeric)
         inputs = [(name, level) for level in ("", _MISSING) for name in task.numeric]
         inputs += [(name, level) for name, levels in task.categorical.items() for level in (*levels, _MISSING)]
         order = [at + count * flag for at, flag in product(range(count), (0, 1))] + [*range(2 * count, len(inputs))]
+        fitted = [(term.column, term.level) for term in self.terms] + [(name, _MISSING) for name in task.columns]
         rows, shown = [], []
-        for model, intercepts, coefficients in zip(
-            self.models, equation.intercepts, equation.coefficients, strict=True
+        for model, intercepts, coefficients, ridge in zip(
+            self.models, equation.intercepts, equation.coefficients, ridges, strict=True
         ):
-            own = [("(intercept)", "", np.nan, intercepts[0], "Intercept")] * (not model.horizons)
+            withheld = dict(zip(fitted, ridge.withheld.tolist(), strict=True))
+            own = [("(intercept)", "", np.nan, intercepts[0], "", "", "Intercept")] * (not model.horizons)
             for horizon, value in zip(model.horizons, intercepts, strict=False):
-                own.append(("(baseline)", f"{horizon:g}", np.nan, value, f"Baseline at {horizon:g}"))
+                unit, note = task.units.get(task.measures[0], ""), _UNFOLLOWED * math.isnan(value)
+                own.append(("(baseline)", f"{horizon:g}", np.nan, value, unit, note, f"Baseline at {horizon:g} {unit}"))
             for (name, level), value in ((inputs[at], coefficients[at]) for at in order):
-                centre = np.nan if level else equation.scaling[name][0]
-                times = f"× ({name} {'−' if centre >= 0 else '+'} {abs(centre):.15g})"
+                centre, unit = (np.nan, "") if level else (equation.scaling[name][0], task.units.get(name, ""))
+                times = f"× ({name} {'−' if centre >= 0 else '+'} {abs(centre):.15g} {unit}".rstrip() + ")"
                 words = f"if {name} is {'missing' if level == _MISSING else level}" if level else times
-                own += [(name, level, centre, value, words)] * (name not in equation.unused)
-            rows += [(*row[:4], model.name) for row in own]
-            shown += [(model.name, f"{value:.6g}" if value == value else "unknown", words) for *_, value, words in own]
-        frame = pd.DataFrame(rows, columns=["column", "level", "centre", "coefficient", "outcome"])
-        page = pd.DataFrame(shown, columns=["Outcome", "Add", "Term"]).iloc[:, int(len(self.models) == 1) :]
-        return Table("equation", "The terms of the linear predictor, LP.", frame, page)
+                note = TOO_FEW * withheld[name, level]
+                own += [(name, level, centre, value, unit, note, words)] * (name not in equation.unused)
+            for *term, value, unit, note, words in own:
+                rows.append((*term, value, model.name, unit, note))
+                shown.append((model.name, "unknown" if math.isnan(value) else f"{value:.6g}", words.rstrip(), note))
+        frame = pd.DataFrame(rows, columns=["column", "level", "centre", "coefficient", "outcome", "unit", "note"])
+        page = pd.DataFrame(shown, columns=["Outcome", "Add", "Term", "Note"])
+        page = page.iloc[:, int(len(self.models) == 1) : None if any(page["Note"]) else -1]
+        unit = task.units.get(task.target_name) if self.models[0].measured else None
+        return Table("equation", f"The terms of the linear predictor, LP{f', in {unit}' if unit else ''}.", frame, page)
 
     def _chapter(self, census: Census, summaries: Sequence[Summary]) -> Chapter:
         ridges = [summary.ridge(model, self.terms) for summary, model in zip(summaries, self.models, strict=True)]
@@ -168,7 +189,8 @@ class SharedModel(RegressionAnalysis):
         penalties = listed(f"{ridge.penalty:.3g}" for ridge in ridges)
         parts = [
             f"This is one model for any site, in the folder shared-model. It is a {model.method}, fitted to {rows} "
-            "rows, incomplete rows and test rows too, and it carries the sites' average baseline. Each site's "
+            "rows, incomplete rows and test rows too, and it carries the average baseline, that of the sites' "
+            "mean outcome. Each site's "
             "likelihood enters as a quadratic approximation. Unlike the effects it has a ridge penalty, of "
             f"{penalties} on standardised numbers, which was chosen by marginal likelihood.",
             f"To use it by hand, add up the terms that apply to a patient. That is LP. {model.formula}",
@@ -178,6 +200,11 @@ class SharedModel(RegressionAnalysis):
                 f"It ignores {self.named(~used)}, which no site has beside an outcome that varies, or too few sites "
                 "for a secure sum."
             )
+        if any(ridge.withheld.any() for ridge in ridges):
+            parts.append(
+                "A withheld term was not fitted. Such a category counts as its column's commonest, and such a number, "
+                "or its absence, adds nothing."
+            )
         if self.settings.exposes_updates:
             parts.append(
                 "With no secure sum, each site first gave a value that made a small cell, alone or against another "
@@ -185,4 +212,4 @@ class SharedModel(RegressionAnalysis):
             )
         if not self.settings.validation:
             parts.append('It has seen every row, so only new data or validation = "leave-one-site-out" can judge it.')
-        return Chapter(_TITLE, [*parts, self._table(equation)], equation)
+        return Chapter(_TITLE, [*parts, self._table(equation, ridges)], equation)

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedekd_app.methods.statistics.regressions.terms import Rows, Term
+from fedekd_app.methods.statistics.regressions.terms import Rows, Term, ample, scant
 from fedekd_app.tasks.outcome_models import OutcomeModel
 
 #: λ in log-likelihood − λ/2 · ‖β‖², for numbers of deviation 1 and for categories of 0 and 1.
@@ -48,9 +48,11 @@ class Scale(NamedTuple):
 class Ridge(NamedTuple):
     scale: Scale
     coefficients: np.ndarray
-    #: The sites' mean, by their rows. NaN where no site has one.
+    #: That of the sites' mean outcome, by their rows. NaN where too few patients were followed so far.
     baseline: np.ndarray
     penalty: float
+    #: Which coefficients too few patients bear on, so that they were not fitted.
+    withheld: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -63,13 +65,26 @@ class Summary:
     moments: np.ndarray
     pull: np.ndarray
     information: np.ndarray
-    #: For each baseline, times the site's rows: 1, its value at β = 0, its slopes in β, and which columns are lacked.
+    #: For each coefficient, as `Rows.supports` gives it.
+    supports: np.ndarray
+    #: For each baseline: the rows, those times their mean outcome, and the support of those followed so far.
+    outcomes: np.ndarray
+    #: For each baseline, times the site's weight: 1, how far it is from the site's crude one at β = 0, its slopes in
+    #: β, and which columns are lacked.
     baselines: np.ndarray
 
     @staticmethod
     def shapes(model: OutcomeModel, terms: list[Term]) -> list[tuple[int, ...]]:
         width = len(terms) + (columns := terms[-1].place + 1)
-        return [(3,), (3, len(terms)), (width,), (width, width), (model.baselines, 2 + width + columns)]
+        return [
+            (3,),
+            (3, len(terms)),
+            (width,),
+            (width, width),
+            (width,),
+            (model.baselines, 3),
+            (model.baselines, 2 + width + columns),
+        ]
 
     @classmethod
     def size(cls, model: OutcomeModel, terms: list[Term]) -> int:
@@ -85,8 +100,15 @@ class Summary:
         return cls(*(part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)))
 
     @classmethod
-    def of(cls, model: OutcomeModel, rows: Rows, terms: list[Term]) -> Self:
-        """It is worked out on the site's own scale, so that no other site has any bearing on it."""
+    def of(
+        cls, model: OutcomeModel, rows: Rows, terms: list[Term], smallest: int, *, exposed: bool, weighted: bool
+    ) -> Self:
+        """It is worked out on the site's own scale, so that no other site has any bearing on it.
+
+        Sites' outcomes are averaged as risks, where a site with no event counts for what it is: its log odds have no
+        bottom. The mean risk overstates the baseline where sites differ in their patients, and weighting each site's
+        case mix by the root of its risk's steepness cancels that to the second order.
+        """
         values = rows.design(terms)
         moments = np.stack([(~np.isnan(values)).sum(0), np.nansum(values, 0), np.nansum(values**2, 0)])
         design = (own := Scale.of(moments, terms)).design(values, rows)
@@ -103,24 +125,55 @@ class Summary:
 
         matrix, shift = own.change(terms)
         back, lacks = np.linalg.inv(matrix), np.tile(~rows.held, (len(level), 1))
-        baselines = np.column_stack([np.ones(len(level)), level, (slopes + shift) @ back, lacks])
+        crude = model.baseline(np.zeros(len(rows)), rows.outcome)
+        baselines = np.column_stack([np.ones(len(level)), level - crude, (slopes + shift) @ back, lacks])
+        weights = len(rows) * np.sqrt(model.steepness(crude)[:, None]) ** weighted
+        followed = [rows.support(model.followed(rows.outcome, at), smallest) for at in range(len(model.horizons))]
+        outcomes = np.column_stack(
+            [np.full(len(level), len(rows)), len(rows) * model.means(rows.outcome), followed or [1]]
+        )
+        silent = (np.isnan(level) | exposed & ~ample(outcomes[:, 2]))[:, None]
         return cls(
             np.array([len(rows), informs * (len(rows) - 1), value]),
             moments,
             pull @ back,
             back.T @ information @ back,
-            np.where(np.isnan(level)[:, None], 0, len(rows) * baselines),
+            rows.supports(terms, smallest),
+            np.where(silent, 0, outcomes),
+            np.where(silent, 0, weights * baselines),
         )
 
     def ridge(self, model: OutcomeModel, terms: list[Term]) -> Ridge:
         matrix, shift = (scale := Scale.of(self.moments, terms)).change(terms)
-        quadratic = self.totals[2], self.pull @ matrix, matrix.T @ self.information @ matrix
-        coefficients, penalty = _likeliest(model, *quadratic, self.totals[1], PENALTIES)
-        means = self.baselines[:, 1:] / np.where(self.baselines[:, :1] > 0.5, self.baselines[:, :1], np.nan)
+        withheld, ties = self._ties(scale, terms)
+        free = matrix @ ties
+        quadratic = self.totals[2], self.pull @ free, free.T @ self.information @ free
+        fitted, penalty = _likeliest(model, *quadratic, self.totals[1], PENALTIES)
+        coefficients, known = ties @ fitted, np.where(ample(self.outcomes[:, 2]), 1, np.nan)
+        means, rows = self.baselines[:, 1:] / (known[:, None] * self.baselines[:, :1]), known * self.outcomes[:, 0]
         level, slopes, lacks = np.split(means, [1, 1 + len(matrix)], 1)
         # A site that lacks a column has its flag in every row, which is no part of that site's baseline.
         baseline = level[:, 0] + (slopes @ matrix - shift) @ coefficients + lacks @ coefficients[len(terms) :]
-        return Ridge(scale, coefficients, baseline, penalty)
+        return Ridge(scale, coefficients, baseline + model.link(self.outcomes[:, 1] / rows, rows), penalty, withheld)
+
+    def _ties(self, scale: Scale, terms: list[Term]) -> tuple[np.ndarray, np.ndarray]:
+        """The coefficients that are withheld, and all of them as a matrix times the free ones.
+
+        A rare level or flag of a category counts as its commonest level, and that of a number is 0. An unused flag
+        goes with its column's rare terms, since the exact average that it stands for would give their counts away.
+        """
+        places, withheld = np.array([term.place for term in terms]), scant(self.supports)
+        withheld[len(terms) :] |= (np.bincount(places, withheld[: len(terms)]) > 0) & ~ample(
+            self.supports[len(terms) :]
+        )
+        ties = np.diag(1.0 * ~withheld)
+        for place in {term.place for term in terms if term.code >= 0}:
+            levels, flag = np.flatnonzero(places == place), len(terms) + place
+            commonest = levels[scale.centres[levels].argmax()]
+            ties[levels[withheld[levels]]] = ties[commonest]
+            if withheld[flag]:
+                ties[flag] = ties[commonest] - scale.centres[levels] @ ties[levels]
+        return withheld, ties
 
 
 def _quadratic(

@@ -13,6 +13,18 @@ from fedekd_app.tasks.task import Task
 
 #: With fewer patients for each coefficient, a site's cross-products come close to being its rows.
 _PATIENTS_PER_TERM = 3
+_ROUNDING = 1e-4
+TOO_FEW = "withheld: it rests on fewer patients than the smallest cell"
+
+
+def ample(support: np.ndarray) -> np.ndarray:
+    """Whether the sites' summed `Rows.support` makes a whole cell."""
+    return support > 1 - _ROUNDING
+
+
+def scant(support: np.ndarray) -> np.ndarray:
+    """Whether it stands for some patients, but too few."""
+    return (support > _ROUNDING) & ~ample(support)
 
 
 class Term(NamedTuple):
@@ -76,6 +88,20 @@ class Rows:
         """Rows × terms, with NaN where the column is missing."""
         values, codes = self.inputs[:, [term.place for term in terms]], np.array([term.code for term in terms])
         return np.where((codes < 0) | np.isnan(values), values, values == codes)
+
+    def support(self, rows: np.ndarray, smallest: int) -> float:
+        """Their patients as a share of the site's smallest cell, and 1 at most."""
+        return min(self.count(rows) / smallest, 1)
+
+    def supports(self, terms: list[Term], smallest: int) -> np.ndarray:
+        """Of each term, and then of each column's missing flag. A number rests on the patients off its median."""
+        found = []
+        for term, values in zip(terms, self.design(terms).T, strict=True):
+            usual = np.nanmedian(values) if term.code < 0 and not np.isnan(values).all() else 0
+            found.append(self.support(np.abs(values - usual) > 0, smallest))
+        for missing in np.isnan(self.inputs).T:
+            found.append(min(self.support(missing, smallest), self.support(~missing, smallest)))
+        return np.array(found)
 
     def too_few(self, terms: int, smallest: int) -> bool:
         return self.count() < max(smallest, _PATIENTS_PER_TERM * terms)

@@ -13,7 +13,7 @@ from fedekd_app.methods.statistics.regressions import meta_analysis
 from fedekd_app.methods.statistics.regressions.census import RegressionAnalysis, listed
 from fedekd_app.methods.statistics.regressions.forest import Estimate, Line, forest
 from fedekd_app.methods.statistics.regressions.maximum import Sums, by_patient, maximise
-from fedekd_app.methods.statistics.regressions.terms import Rows
+from fedekd_app.methods.statistics.regressions.terms import Rows, ample, scant
 from fedekd_app.tasks.outcome_models import SLOPE, OutcomeModel, RiskModel
 
 if TYPE_CHECKING:
@@ -39,13 +39,15 @@ def performance(model: OutcomeModel, predicted: np.ndarray, rows: Rows, at: int,
     return np.array([found.get(criterion.key, (0, 0, 0)) for criterion in model.criteria])
 
 
-def treated(model: RiskModel, predicted: np.ndarray, rows: Rows, at: int) -> np.ndarray:
-    """At each threshold, the rows that reach it: those with the event, and those without."""
-    happened, weights = model.events(rows.outcome, at)
+def treated(model: RiskModel, predicted: np.ndarray, rows: Rows, at: int, smallest: int) -> np.ndarray:
+    """At each threshold, the rows that reach it, with the event and without, and then the support of each."""
+    weights = model.events(rows.outcome, at)[1]
     # The weights fall short where nobody was followed as far as the horizon.
     if np.isnan(predicted).any() or not np.isclose(weights.sum(), len(rows)):
-        return np.zeros((2, len(THRESHOLDS)))
-    return np.asarray(np.stack([happened, ~happened]) * weights @ (model.risks(predicted)[:, None] >= THRESHOLDS))
+        return np.zeros((4, len(THRESHOLDS)))
+    groups, reached = np.stack(model.judges(rows.outcome, at)), model.risks(predicted)[:, None] >= THRESHOLDS
+    supports = (by_patient(group[:, None] & reached, rows.patients).clip(max=1).sum(0) / smallest for group in groups)
+    return np.vstack([groups * weights @ reached, *(own.clip(max=1) for own in supports)])
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class ValidationChapter:
 
     def chapter(self) -> Chapter:
         models, sites = self.analysis.models, self.analysis.settings.site_names
-        by_site, shown, summaries, summaries_shown, curves, plots = [], [], [], [], [], []
+        by_site, shown, summaries, summaries_shown, curves, plots, uncurved = [], [], [], [], [], [], []
         for (outcome, model), at in product(enumerate(models), range(models[0].baselines)):
             case: dict[str, Any] = {"outcome": model.name} if len(models) > 1 else {}
             case |= {"horizon": f"{model.horizons[at]:g}"} if model.horizons else {}
@@ -86,7 +88,12 @@ class ValidationChapter:
                     plots.append(forest(name, f"{label} for {about}.", lines, label, ideal, log=False))
             by_site += own
             shown += page
-            if self.decisions is not None and self.decisions[outcome, at, :, 0].sum() > 0.5:
+            if self.decisions is not None and not ample(self.decisions[outcome, at, 2:, 0]).all():
+                uncurved.append(
+                    f"The decision curve for {about} is withheld: fewer patients than the smallest cell had the "
+                    "outcome, or were followed so far without it."
+                )
+            elif self.decisions is not None:
                 curves.append((curve := _net_benefit(self.decisions[outcome, at])).assign(**case))
                 plots.append(_decision_curve(self.analysis.numbered("decision-curve", outcome) + suffix, about, curve))
         each = "Each site under a model that never saw it, with 95% intervals."
@@ -95,8 +102,9 @@ class ValidationChapter:
             Table("validation-summary", "Over the sites.", pd.DataFrame(summaries), pd.DataFrame(summaries_shown)),
         ]
         if curves:
-            tables.append(Table("decision-curve", "Net benefit at each threshold.", pd.concat(curves), pd.DataFrame()))
-        return Chapter(TITLE, [*self._method(), *tables[:2], *plots, *tables[2:]])
+            caption = "Net benefit at each threshold. The model's is withheld where only a few patients reach it."
+            tables.append(Table("decision-curve", caption, pd.concat(curves), pd.DataFrame()))
+        return Chapter(TITLE, [*self._method(), *tables[:2], *plots, *uncurved, *tables[2:]])
 
     def _method(self) -> Iterator[str]:
         model = self.analysis.models[0]
@@ -137,14 +145,15 @@ def _words(pooled: meta_analysis.Pooled) -> dict[str, str]:
 
 def _net_benefit(reached: np.ndarray) -> pd.DataFrame:
     """Vickers and Elkin's (2006): true positives less false ones at the threshold's odds, for each patient."""
-    (true, false), odds = reached / reached[:, 0].sum(), THRESHOLDS / (1 - THRESHOLDS)
-    curves = {"threshold": THRESHOLDS, "model": true - odds * false, "treat_all": true[0] - odds * false[0]}
+    (true, false), odds = reached[:2] / reached[:2, 0].sum(), THRESHOLDS / (1 - THRESHOLDS)
+    model = np.where(scant(reached[2:].sum(0)), np.nan, true - odds * false)
+    curves = {"threshold": THRESHOLDS, "model": model, "treat_all": true[0] - odds * false[0]}
     return pd.DataFrame(curves)[1:]
 
 
 def _decision_curve(name: str, about: str, curve: pd.DataFrame) -> Plot:
     def draw(axes: "Axes") -> None:
-        top = max(curve[["model", "treat_all"]].to_numpy().max(), 0.01)
+        top = max(curve[["model", "treat_all"]].max().max(), 0.01)
         axes.plot(curve["threshold"], curve["model"], color="#2b6cb0", label="By the model")
         axes.plot(curve["threshold"], curve["treat_all"], color="#7b8794", linestyle="--", label="Treat all")
         axes.axhline(0, color="#1c2530", linewidth=0.8, label="Treat none")
