@@ -66,7 +66,7 @@ def test_filled_blank_and_absent_give_one_prediction(finished):
     with collected_warnings() as said:
         filled = predict(model, finished / "filled.csv")
     assert [text for text in said if "ignored" in text] == [
-        f"{finished / 'filled.csv'} has values in column {name!r}, but the site's model lacks it, so they are ignored"
+        f"{finished / 'filled.csv'} has values in column {name!r}, but the model goes without it, so they are ignored"
         for name in ("dose", "ward")
     ]
     assert not filled.outside.any()

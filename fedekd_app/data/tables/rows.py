@@ -15,7 +15,7 @@ log = logging.getLogger("fedekd.site")
 def input_columns(sheet: Sheet, task: Task) -> list[int]:
     remedy = (
         'if this file has another name for it, set the site\'s rename = {{ "THAT NAME" = "{name}" }}, '
-        "and if it was never recorded, add it to the site's lacks, which for predict or evaluate is --set lacks={name}"
+        "and if it was never recorded, add it to the site's lacks"
     )
     return [sheet.require(name, remedy.format(name=name)) for name in task.columns]
 
@@ -25,7 +25,7 @@ def _warn_of_lacked(sheet: Sheet) -> None:
         for column in sheet.places(name):
             if not all(map(sheet.missing(column).matches, sheet.text(column).unique())):
                 log.warning(
-                    "%s has values in column %r, but the site's model lacks it, so they are ignored", sheet.path, name
+                    "%s has values in column %r, but the model goes without it, so they are ignored", sheet.path, name
                 )
 
 
