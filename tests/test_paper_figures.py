@@ -3,9 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-from consortium import analysed, by_hand, hospitals
+from consortium import TASKS, analysed, by_hand, hospitals
 from scipy.special import expit
+from support import run
 from test_effects import notes, numbers, pooled
+from test_equation import settings_in
 
 from fedekd_app.evaluation.hazards import chances, kaplan_meier
 from fedekd_app.methods.statistics import flow
@@ -95,3 +97,12 @@ def test_tables_name_the_units_and_the_event():
         (table,) = (part for part in found.chapters[0].parts if hasattr(part, "shown"))
         assert words in table.shown.to_csv() and "years" in set(table.frame.unit)
         assert analysis is not Table1 or "died: event (1)" in table.shown.to_csv()
+
+
+@pytest.mark.slow
+def test_a_run_says_that_the_effects_leave_a_site_out(tmp_path, caplog):
+    settings = settings_in(tmp_path, TASKS["regression"], 4, analyses=["flow", "effects"])
+    pd.read_csv(tmp_path / "s0.csv").assign(dose=np.nan).to_csv(tmp_path / "s0.csv", index=False)
+    run(tmp_path / "out", settings)
+    assert "leaves out s0" in caplog.text and "take dose out" in caplog.text
+    assert "Effects at 3 of 4 sites: complete rows" in (tmp_path / "out/tables/flow.csv").read_text()
