@@ -63,7 +63,7 @@ def month(file, out, earlier=None, changes=None, **options):
 
 @pytest.mark.slow
 def test_more_patients_a_new_site_and_one_fewer_and_then_its_return(tmp_path):
-    file = table_experiment(tmp_path, head=GATED)
+    file = table_experiment(tmp_path, head=GATED, task=TABLE_TASK + 'metric = "accuracy"\n')
     month(file, first := tmp_path / "first", changes={"goal.balance": True})
     before, sent = contents(first), []
     file.write_text(file.read_text().replace("south", "west"))
@@ -280,7 +280,7 @@ def test_nobody_once_trained_on_is_tested_on_whatever_the_earlier_run(tmp_path, 
     assert tested and not tested & trained and len(trained) > 25
     record = json.loads((tmp_path / "second/sites/north/verdict.json").read_text())
     previous, new = record["validation_scores"]
-    assert result["sites"]["north"]["kept_previous"] == (previous < new if task == DAYS else previous > new)
+    assert result["sites"]["north"]["kept_previous"] == (previous < new)
 
 
 IMAGES = """

@@ -84,7 +84,7 @@ def chapter(settings: Settings, variables: Sequence[Variable], overall: Column, 
     shown = pd.DataFrame(page, columns=["", "Overall", *sites, "Largest SMD"])
     frame, units = frame.iloc[:, :last].copy(), {variable.name: variable.unit for variable in variables}
     if any(units.values()):
-        frame.insert(frame.shape[1], "unit", [units.get(row[0], "") for row in rows], allow_duplicates=True)
+        frame.insert(frame.shape[1], "unit", [units.get(name, "") for name in frame.iloc[:, 0]], allow_duplicates=True)
     table = Table("table1", "All analysed rows, in every split.", frame, shown.iloc[:, :last])
     return Chapter("Table 1: the patients", [table, *_notes(settings, by_site=bool(sites))])
 

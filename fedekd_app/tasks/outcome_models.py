@@ -185,7 +185,7 @@ class RiskModel(OutcomeModel):
         return self.predictor(means.clip(0.5 / rows, 1 - 0.5 / rows))
 
     def steepness(self, predicted: np.ndarray) -> np.ndarray:
-        return self.risks(predicted + 0.5) - self.risks(predicted - 0.5)
+        return np.asarray(self.risks(predicted + 0.5) - self.risks(predicted - 0.5))
 
     def judges(self, outcome: np.ndarray, at: int) -> list[np.ndarray]:
         happened, weights = self.events(outcome, at)

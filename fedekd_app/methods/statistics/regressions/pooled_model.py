@@ -178,7 +178,7 @@ class SharedModel(RegressionAnalysis):
         frame = pd.DataFrame(rows, columns=["column", "level", "centre", "coefficient", "outcome", "unit", "note"])
         page = pd.DataFrame(shown, columns=["Outcome", "Add", "Term", "Note"])
         page = page.iloc[:, int(len(self.models) == 1) : None if any(page["Note"]) else -1]
-        unit = task.units.get(task.target_name) if self.models[0].measured else None
+        unit = task.units.get(task.target_name, "") if self.models[0].measured else ""
         return Table("equation", f"The terms of the linear predictor, LP{f', in {unit}' if unit else ''}.", frame, page)
 
     def _chapter(self, census: Census, summaries: Sequence[Summary]) -> Chapter:

@@ -24,7 +24,7 @@ def ample(support: np.ndarray) -> np.ndarray:
 
 def scant(support: np.ndarray) -> np.ndarray:
     """Whether it stands for some patients, but too few."""
-    return (support > _ROUNDING) & ~ample(support)
+    return np.asarray((support > _ROUNDING) & ~ample(support))
 
 
 class Term(NamedTuple):
