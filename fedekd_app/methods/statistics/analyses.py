@@ -15,7 +15,6 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.evaluation.exhibits import SHARED_MODEL, Chapter
 from fedekd_app.methods.registry import method_for
-from fedekd_app.methods.statistics import flow
 from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.methods.statistics.statistic import Analysis, Ask, Statistic
 from fedekd_app.references import installed, named
@@ -143,6 +142,8 @@ class Inquiry:
             self._advance(name, own)
 
     def chapters(self, why_unfinished: str) -> list[Chapter]:
+        from fedekd_app.methods.statistics import flow  # it needs pandas, which a lean plug-in lacks
+
         counts = {step: n for own in self.finished.values() for chapter in own for step, n in chapter.counts.items()}
         return [
             flow.extended(chapter, counts) if chapter.title == flow.TITLE else chapter
