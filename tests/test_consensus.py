@@ -152,6 +152,7 @@ def hospitals(folder, changes=(), *, sites=3, opposed=False):
     return load_settings(None, expand(given | dict(changes)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes", [{}, {"task.kind": "regression", "task.classes": [], "task.target": "days", "task.metric": "rmse"}]
 )

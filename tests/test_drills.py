@@ -20,6 +20,8 @@ from fedekd_app.federation.client import app
 pytestmark = pytest.mark.drill
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 SITES = ("north", "south")
+#: A lone deployed site rounds its Hessian, and a lone simulated one does not. ADMM sends none.
+AS_SIMULATED = 'rounds = 2\nplus.solver = "admm"\n'
 
 
 def experiment(folder, rounds, sites=SITES, timeout=40):
@@ -134,7 +136,9 @@ def test_a_straggler_is_left_out_rejoins_and_collects_its_model_later(tmp_path):
 
 
 def test_a_private_model_whose_state_is_over_150_mb(tmp_path):
-    file = table_experiment(tmp_path, ["north"], head="rounds = 2\ntwin = false\ntrain = { epochs = 1, lr = 1e-4 }")
+    file = table_experiment(
+        tmp_path, ["north"], head=f"{AS_SIMULATED}twin = false\ntrain = {{ epochs = 1, lr = 1e-4 }}"
+    )
     file.write_text(file.read_text() + 'model = "big:build"\n')
     with federation(tmp_path, ["north"]) as fed:
         fed.configure("north", 'model = "big:build"\n')
@@ -176,7 +180,7 @@ def small_disk(folder):
 
 @needs_root
 def test_a_read_only_and_then_a_full_state_folder(tmp_path):
-    file, out = experiment(tmp_path, 2, ["north"]), tmp_path / "out"
+    file, out = table_experiment(tmp_path, ["north"], head=AS_SIMULATED), tmp_path / "out"
     with federation(tmp_path, ["north"]) as fed, small_disk(state := fed.root / "sites/north/state"):
         folder = fed.make_fragile("north")
         assert f"cannot write to {state} as uid 0" in finished(fed.site("north"), 1)

@@ -49,6 +49,7 @@ for index in "${!sites[@]}"; do
 done
 cp "$here/my_models.py" "$work/federation/sites/cleveland/"
 echo 'model = "my_models:build"' >>"$work/federation/sites/cleveland/site.toml"
+echo 'lacks = ["chol"]' >>"$work/federation/sites/switzerland/site.toml"
 
 # Each hospital reads the plan, and approves its hash.
 for site in "${sites[@]}"; do
