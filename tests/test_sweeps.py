@@ -155,7 +155,7 @@ def test_damage_to_every_file_is_mended_or_named_with_the_way_on(damage, world, 
             logs = b"".join(log.read_bytes() for log in out.rglob("site.log")).decode(errors="replace")
             assert name in str(error) + logs
             if "--rewind" not in str(error):
-                assert "Move it away" in str(error) or "delete that line" in str(error)
+                assert "move it away" in str(error).lower() or "delete that line" in str(error)
                 (out / name).unlink()
             run(out, settings, resume=True, rewind="--rewind" in str(error))
         assert weights_in(out) == weights, name
