@@ -1,4 +1,4 @@
-"""Write the tables of reference/settings.md from the pydantic models. Usage: python docs/settings_page.py
+"""Write the reference's tables of settings from the pydantic models. Usage: python docs/settings_page.py
 
 A key's meaning is the `#:` comment above its field, and its default is what loading gives in each of CASES.
 """
@@ -7,17 +7,18 @@ import inspect
 import re
 from pathlib import Path
 
-from fedekd_app.config.catalogue import KINDS, kind_named
+from fedekd_app.config.catalogue import KINDS, METHODS, kind_named
 from fedekd_app.config.goal import Goal
 from fedekd_app.config.loading import expand
-from fedekd_app.config.sections import Earlier, Section
+from fedekd_app.config.retired import RETIRED
+from fedekd_app.config.sections import Section
 from fedekd_app.config.settings import Settings
+from fedekd_app.methods.registry import baseline_keys
+from fedekd_app.references import resolve
 
-PAGE = Path(__file__).with_name("reference") / "settings.md"
+PAGES = [Path(__file__).with_name("reference") / name for name in ("settings.md", "methods.md")]
 TABLE = re.compile(r"(<!-- keys of (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 FIELD = re.compile(r"((?:    #: .*\n)+)    (\w+): ")
-#: A comment that begins so marks a key that only stored settings need.
-RETIRED = "Retired"
 
 IMAGES = {"task.classes": ["a", "b"], "task.image": [1, 8, 8], "sites.a.data": "a"}
 COLUMNS = {"task.classes": ["a", "b"], "task.numeric": ["x"], "task.target": "y", "sites.a.data": "a"}
@@ -29,7 +30,7 @@ CASES = {
     " under ε": IMAGES | {"privacy.epsilon": 8},
 }
 #: Their keys have no default, or one that their meaning gives.
-WITHOUT_DEFAULTS = {"task": [kind_named(kind) for kind in KINDS], "goal": [Goal], "earlier": [Earlier]}
+WITHOUT_DEFAULTS = {"task": [kind_named(kind) for kind in KINDS], "goal": [Goal]}
 
 
 def tables() -> dict[str, list[type[Section]]]:
@@ -39,18 +40,22 @@ def tables() -> dict[str, list[type[Section]]]:
     return {"top": [Settings], **found, **WITHOUT_DEFAULTS}
 
 
+def meaning(model: type[Section], name: str) -> str:
+    source = "".join(inspect.getsource(base) for base in model.__mro__ if issubclass(base, Section))
+    for comment, field in reversed(FIELD.findall(source)):  # a subclass's comment is for its own readers
+        if field == name:
+            return " ".join(comment.replace("#:", "").split()).removesuffix(".")
+    raise ValueError(f"{model.__name__}.{name} needs a #: comment above it that tells users what it means")
+
+
 def meanings(table: str) -> dict[str, str]:
-    found = {}
-    for model in tables()[table]:
-        source = "".join(inspect.getsource(base) for base in model.__mro__ if issubclass(base, Section))
-        comments = {name: " ".join(comment.replace("#:", "").split()) for comment, name in FIELD.findall(source)}
-        for name, field in model.model_fields.items():
-            if table == "top" and field.alias in (*tables(), "sites", "source"):
-                continue
-            if name not in comments:
-                raise ValueError(f"{model.__name__}.{name} needs a #: comment above it that tells users what it means")
-            found[str(field.alias)] = comments[name].removesuffix(".")
-    return {key: meaning for key, meaning in found.items() if not meaning.startswith(RETIRED)}
+    described_apart = (*tables(), "sites", "source", "earlier") if table == "top" else ()
+    return {
+        str(field.alias): meaning(model, name)
+        for model in tables()[table]
+        for name, field in model.model_fields.items()
+        if field.alias not in described_apart and f"{table}.{field.alias}" not in RETIRED
+    }
 
 
 def shown(value: object) -> str:
@@ -70,20 +75,43 @@ def default(table: str, key: str, loaded: dict[str, dict]) -> str:
     return "; ".join(value + case for case, value in values.items() if value and not (case and value == values[""]))
 
 
-def rows(table: str, loaded: dict[str, dict]) -> list[str]:
-    if table in WITHOUT_DEFAULTS:
-        return ["| Key | Meaning |", "|---|---|", *(f"| `{key}` | {text} |" for key, text in meanings(table).items())]
-    keys = (f"| `{key}` | {default(table, key, loaded)} | {text} |" for key, text in meanings(table).items())
-    return ["| Key | Default | Meaning |", "|---|---|---|", *keys]
+def baseline_rows() -> list[str]:
+    readers: dict[str, list[str]] = {}
+    for method, reference in METHODS.items():
+        config = resolve(reference).Config
+        for key, name in baseline_keys(method).items():
+            if f"baseline.{key}" not in RETIRED:
+                row = f"`baseline.{key}` | {shown(config.model_fields[name].default)} | {meaning(config, name)}"
+                readers.setdefault(row, []).append(method)
+    listed = (f"| {shown(methods)} | {row} |" for row, methods in readers.items())
+    return ["| Method | Key | Default | Meaning |", "|---|---|---|---|", *listed]
 
 
-def current() -> str:
+def rows(name: str, loaded: dict[str, dict]) -> list[str]:
+    """A name such as `train+proxy` is of tables that have the same keys."""
+    if name == "baseline":
+        return baseline_rows()
+    alike = name.split("+")
+    columns = [table for table in alike if table not in WITHOUT_DEFAULTS]
+    heads = ["Key", *(f"Default in `[{table}]`" if alike[1:] else "Default" for table in columns), "Meaning"]
+    keys = meanings(alike[0]).items()
+    cells = [heads, *([f"`{key}`", *(default(table, key, loaded) for table in columns), text] for key, text in keys)]
+    head, *body = (f"| {' | '.join(row)} |" for row in cells)
+    return [head, "|---" * len(heads) + "|", *body]
+
+
+def current() -> dict[Path, str]:
     loaded = {case: Settings.model_validate(expand(given)).model_dump(mode="json") for case, given in CASES.items()}
-    text = PAGE.read_text(encoding="utf-8")
-    if absent := tables().keys() - {match[2] for match in TABLE.finditer(text)}:
-        raise ValueError(f"{PAGE.name} needs the lines <!-- keys of {min(absent)} --> and <!-- end -->")
-    return TABLE.sub(lambda match: "\n".join([match[1], *rows(match[2], loaded), "", match[3]]), text)
+    texts = {page: page.read_text(encoding="utf-8") for page in PAGES}
+    listed = {table for text in texts.values() for match in TABLE.finditer(text) for table in match[2].split("+")}
+    if absent := tables().keys() - listed:
+        raise ValueError(f"settings.md needs the lines <!-- keys of {min(absent)} --> and <!-- end -->")
+    return {
+        page: TABLE.sub(lambda match: "\n".join([match[1], *rows(match[2], loaded), "", match[3]]), text)
+        for page, text in texts.items()
+    }
 
 
 if __name__ == "__main__":
-    PAGE.write_text(current(), encoding="utf-8")
+    for page, text in current().items():
+        page.write_text(text, encoding="utf-8")

@@ -3,11 +3,12 @@
 import pytest
 from support import run, table_experiment
 
-from fedekd_app.config.catalogue import BASELINE_DEFAULTS, FINE_TUNE_LR, METHODS
+from fedekd_app.config.catalogue import FINE_TUNE_LR, METHODS
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import expand, load_settings, written
+from fedekd_app.config.retired import RETIRED
 from fedekd_app.config.study import load_study
-from fedekd_app.methods.registry import as_rehearsed, method_for
+from fedekd_app.methods.registry import as_rehearsed, baseline_settings, method_for
 from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.site.governance.consent import hash_of
 
@@ -32,7 +33,8 @@ def defaults_of(settings):
     decided |= method_for(settings).personalization().model_dump(exclude_none=True)
     decided["boosting"] = settings.personalize.boosting
     dumped = settings.model_dump(mode="json", exclude_none=True) | {"personalize": decided}
-    return dict(flatten(dumped)) | BASELINE_DEFAULTS | {"baseline.lr": settings.train.lr}
+    dumped["baseline"] = baseline_settings("any:Method", {"lr": settings.train.lr})
+    return {key: value for key, value in flatten(dumped) if key not in RETIRED}
 
 
 @pytest.mark.parametrize("given", EXPERIMENTS.values(), ids=EXPERIMENTS)

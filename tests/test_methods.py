@@ -6,7 +6,9 @@ import torch
 from support import ROOT, result_in, run, scores, tiny, weights_in
 
 from fedekd_app.config.catalogue import ENERGIES, METHODS
+from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import expand, load_settings
+from fedekd_app.config.retired import RETIRED
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.registry import ignored_settings
 from fedekd_app.storage import tensorfile
@@ -94,7 +96,7 @@ def test_each_gate_setting_changes_the_private_model_and_never_the_twin(tmp_path
 @pytest.mark.parametrize(
     ("changes", "equal"),
     [({"method": "fedprox", "baseline.mu": 0}, True), ({"method": "fedprox", "baseline.mu": 1}, False),
-     ({"method": "fedavg-ft", "baseline.ft-epochs": 0}, True), ({"method": "fedavg-ft"}, False)],
+     ({"method": "fedavg-ft", "personalize.fine-tune-epochs": 0}, True), ({"method": "fedavg-ft"}, False)],
 )  # fmt: skip
 def test_fedavgs_relatives_reduce_to_it(changes, equal, tmp_path):
     run(tmp_path / "fedavg", tiny({"method": "fedavg", "twin": False}))
@@ -110,10 +112,10 @@ def test_a_method_that_needs_one_architecture_says_so(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [({"method": "feddyn", "federation.aggregation": "median"}, "federation.aggregation"),
-     ({"method": "fml", "plus.blend": True, "proxy.batch-size": 4, "proxy.lr": 0.1}, "proxy.batch-size, plus.blend"),
+     ({"method": "fml", "plus.share": False, "proxy.batch-size": 4, "proxy.lr": 0.1}, "proxy.batch-size, plus.share"),
      ({"method": "fedavg", "baseline.mu": 1, "model.proxy": "mlp", "baseline.lr": 0.1}, "baseline.mu, model.proxy"),
      ({"options.depth": 2}, "options.depth"),
-     ({"federation.aggregation": "median", "plus.blend": True, "gate.beta": 2, "model.proxy": "mlp"}, None),
+     ({"federation.aggregation": "median", "plus.share": False, "gate.beta": 2, "model.proxy": "mlp"}, None),
      *(({"method": name, "data.name": data}, None) for name, data in EVERY_METHOD)],
 )  # fmt: skip
 def test_a_setting_that_the_method_cannot_honour_is_named(changes, named):
@@ -134,18 +136,19 @@ def test_such_a_setting_is_a_warning_and_changes_nothing(tmp_path):
 def test_each_addition_is_a_setting_and_with_none_plus_is_fedekd(tmp_path):
     small = {"proxy.batch-size": 8, "data.alpha": 0.5, "data.samples": 150, "twin": False}
     plain = tiny(small)
-    off = small | {"method": "fedekd-plus", "plus": plain.plus.model_dump()}
+    off = small | {"method": "fedekd-plus", "personalize.blend": False}
+    off |= {key: value for key, value in flatten(plain.plus.model_dump(), "plus.") if key not in RETIRED}
     off |= {f"proxy.{key}": value for key, value in plain.proxy.model_dump().items()}
     run(tmp_path / "plain", plain)
     run(tmp_path / "off", tiny(off))
     seen = [weights_in(tmp_path / "plain")]
     assert weights_in(tmp_path / "off") == seen[0]
     additions = {"prior": True, "label-weight": 0.5, "equal-steps": True, "server-momentum": 0.5, "update-limit": 0.5}
-    for key, value in (additions | {"blend": True, "share": False}).items():
+    for key, value in (additions | {"share": False}).items():
         run(tmp_path / key, tiny(small | {f"plus.{key}": value}))
         assert weights_in(tmp_path / key) not in seen, key
         seen.append(weights_in(tmp_path / key))
-    for site in result_in(tmp_path / "blend")["sites"].values():
+    for site in run(tmp_path / "blend", tiny(small | {"personalize.blend": True}))["sites"].values():
         assert site["predictor"].keys() == {"private", "proxy"}
         assert math.isclose(sum(site["predictor"].values()), 1, abs_tol=1e-5)
         assert site["private_score"] in scores(result_in(tmp_path / "plain")).values()

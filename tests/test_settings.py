@@ -4,13 +4,16 @@ import tomllib
 import pytest
 from support import ROOT, cli, fedekd
 
+from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import PRESETS, load_settings, parse_overrides
 from fedekd_app.config.policy import Policy
+from fedekd_app.config.retired import RETIRED
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.study import load_study
 from fedekd_app.errors import FedeKDError, SettingsError
+from fedekd_app.methods.registry import baseline_keys
 
 
 def setting(*assignments, source=None):
@@ -84,14 +87,10 @@ def test_study_presets_load(path, tmp_path):
     assert len({(cell.dataset, cell.alpha, cell.arm, cell.settings.seed) for cell in cells}) == len(cells) > 1
 
 
-_ABSENT_IF_UNSET = ("patience", "baseline.proto-lambda", "baseline.proto-width", "baseline.kd-lambda", "data.column")
-
-
 def scalar_keys():
-    return {key for key, _ in flatten(setting().model_dump()) if not key.startswith(("task.", "sites."))} | {
-        "task.metric",
-        *_ABSENT_IF_UNSET,
-    }
+    keys = {key for key, _ in flatten(setting().model_dump()) if not key.startswith(("task.", "sites."))}
+    keys |= {f"baseline.{key}" for method in METHODS for key in baseline_keys(method)}
+    return (keys | {"task.metric", "patience", "data.column"}) - RETIRED.keys()
 
 
 def test_flowers_run_config_declares_every_scalar_key():

@@ -7,4 +7,5 @@ from support import ROOT
 
 def test_the_page_of_settings_is_current():
     page = runpy.run_path(ROOT / "docs/settings_page.py")
-    assert page["current"]() == page["PAGE"].read_text(encoding="utf-8"), "run python docs/settings_page.py"
+    for path, text in page["current"]().items():
+        assert text == path.read_text(encoding="utf-8"), "run python docs/settings_page.py"

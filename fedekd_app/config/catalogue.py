@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fedekd_app.tasks.task import Task
 
 BEST_METHOD = "fedekd-plus"
+FEDEKD = ("fedekd", BEST_METHOD)
 METHODS = {
     "fedekd": "fedekd_app.methods.fedekd:FedeKDMethod",
     "fedekd-plus": "fedekd_app.methods.fedekd:FedeKDMethod",
@@ -42,8 +43,8 @@ _PLUS = {
 METHOD_SETTINGS: dict[str, dict[str, Any]] = {"fedekd-plus": _PLUS}
 
 FINE_TUNE_LR = 1e-3
-#: Of the keys that are left out of a plan until they are set.
-BASELINE_DEFAULTS = {"baseline.proto-lambda": 1.0, "baseline.proto-width": 128, "baseline.kd-lambda": 1.0}
+#: Each baseline declares its own keys of [baseline], and this checks them.
+BASELINE_SETTINGS = "fedekd_app.methods.registry:baseline_settings"
 
 KINDS = {
     "classification": "fedekd_app.tasks.classification:Classification",

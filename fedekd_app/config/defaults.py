@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedekd_app.config import catalogue
+from fedekd_app.config.retired import retired_in
 from fedekd_app.references import resolve
 
 Tree = dict[str, Any]
@@ -117,13 +118,11 @@ def inherited(stored: Tree) -> Tree:
 
 def as_begun(stored: Tree) -> Tree:
     """The defaults of a run that is resumed: every setting whose default is not the same in all releases."""
-    flips = {table: {"flip": stored[table]["flip"]} for table in ("train", "proxy")}
-    boosting = {"personalize": {"boosting": stored["personalize"]["boosting"]}}
-    flips["train"]["batches"] = stored["train"].get("batches")
-    return (
-        inherited(stored)
-        | {"rounds": stored["rounds"]}
-        | flips
-        | boosting
-        | {"privacy": {"secure-sum": stored["privacy"]["secure-sum"]}}
-    )
+    then = {
+        "rounds": stored["rounds"],
+        "train": {"flip": stored["train"]["flip"], "batches": stored["train"].get("batches")},
+        "proxy": {"flip": stored["proxy"]["flip"]},
+        "personalize": {"boosting": stored["personalize"]["boosting"]},
+        "privacy": {"secure-sum": stored["privacy"]["secure-sum"]},
+    }
+    return merge(inherited(stored), then, retired_in(stored))

@@ -9,6 +9,14 @@ from fedekd_app.config import catalogue
 
 #: The data dictionary. A site approves it, since its data is held to it, but no model rests on it.
 DICTIONARY = ("task.range.", "task.units.")
+#: Approvals, sites' state and studies' cells are named by digests, so a plan is spelled for them as release 0.2 did.
+#: It had the first of these in every plan, and the second only where they were set. Neither follows a changed default.
+ALWAYS_HASHED: dict[str, Any] = {
+    "baseline.lr": None, "baseline.mu": 0.01, "baseline.dyn-alpha": 0.01, "baseline.ft-epochs": 5,
+    "baseline.ft-lr": 1e-3, "baseline.fml-private": 0.5, "baseline.fml-proxy": 0.5, "baseline.type-epsilon": 0.1,
+    "baseline.type-kappa": 5, "baseline.type-lambda": 0.5,
+}  # fmt: skip
+_NEVER_HASHED = (("baseline.proto-lambda", 1), ("baseline.proto-width", 128), ("baseline.kd-lambda", 1))
 _SET_OR_ABSENT = (
     "analyses",
     "validation",
@@ -17,8 +25,7 @@ _SET_OR_ABSENT = (
     "patience",
     "plus.solver",
     "train.batches",
-    "baseline.proto-",
-    "baseline.kd-",
+    "baseline.",
     "stress.noisy-",
     "stress.shifted-",
 )
@@ -38,9 +45,10 @@ def digest(content: Any) -> str:
 
 def without_implied(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A key that its method would decide alike counts as unset, so that writing it down makes no other plan."""
+    kept = {key: value for key, value in settings.items() if (key, value) not in _NEVER_HASHED}
     if (method := settings["method"]) not in catalogue.METHODS:
-        return dict(settings)
-    blend, tunes = method in ("fedekd", "fedekd-plus") and settings["plus.blend"], method == "fedavg-ft"
+        return kept
+    blend, tunes = method in catalogue.FEDEKD and settings["plus.blend"], method == "fedavg-ft"
     vectors = any(settings.get(key) for key in ("task.numeric", "task.categorical", "model.encoder"))
     noised = vectors and settings.get("privacy.epsilon") and settings["plus.share"]
     implied = {
@@ -51,7 +59,6 @@ def without_implied(settings: Mapping[str, Any]) -> dict[str, Any]:
         "personalize.fall-back": False,
         "baseline.lr": settings["train.lr"],
     }
-    kept = {key: value for key, value in settings.items() if (key, value) not in catalogue.BASELINE_DEFAULTS.items()}
     return kept | {key: None for key, value in implied.items() if settings.get(key) == value}
 
 

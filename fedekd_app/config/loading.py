@@ -15,6 +15,7 @@ from fedekd_app.config.defaults import Tree, merge
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.notation import printable
+from fedekd_app.config.retired import refuse_retired
 from fedekd_app.config.sections import suggest
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
@@ -104,7 +105,7 @@ def parse_overrides(assignments: Iterable[str]) -> Tree:
 
 
 def normalise(tree: Tree, folder: Path) -> Tree:
-    """Spell keys with hyphens, and make paths absolute against the folder that they were written in."""
+    """For all that users write: keys get hyphens, and paths are made absolute against the folder that they are in."""
 
     def table(entries: Any, *paths: str) -> Any:
         if not isinstance(entries, dict):
@@ -121,6 +122,7 @@ def normalise(tree: Tree, folder: Path) -> Tree:
     result = {key: value if key == "sites" else table(value, *paths.get(key, ())) for key, value in tree.items()}
     if isinstance(sites := tree.get("sites"), dict):
         result["sites"] = {name: table(site, *own) for name, site in sites.items()}
+    refuse_retired(result)
     return result
 
 

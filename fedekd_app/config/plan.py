@@ -7,11 +7,10 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from fedekd_app.config import catalogue, defaults
 from fedekd_app.config.goal import Goal
-from fedekd_app.config.identity import flatten, without_implied
+from fedekd_app.config.identity import ALWAYS_HASHED, flatten, without_implied
 from fedekd_app.config.sections import (
     IF_SET,
     MAX_FOLDS,
-    Baseline,
     Count,
     Federation,
     Gate,
@@ -24,6 +23,7 @@ from fedekd_app.config.sections import (
     Whole,
     one_of,
 )
+from fedekd_app.references import resolve
 
 if TYPE_CHECKING:
     from fedekd_app.tasks.task import Task
@@ -77,7 +77,8 @@ class Plan(Section):
     proxy: Training = Training()
     gate: Gate = Gate()
     plus: Plus = Plus()
-    baseline: Baseline = Baseline()
+    #: A table of [the baselines' settings](methods.md#their-settings).
+    baseline: dict[str, int | float | None] = {}
     #: A table of settings for a method of your own.
     options: dict[str, bool | int | float | str] = {}
     personalize: Personalize = Personalize()
@@ -88,7 +89,13 @@ class Plan(Section):
     @model_validator(mode="before")
     @classmethod
     def _method_defaults(cls, given: Any) -> Any:
-        return defaults.with_method(given) if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        given = defaults.with_method(given)
+        method, baseline = str(given.get("method", catalogue.BEST_METHOD)), given.get("baseline", {})
+        if isinstance(baseline, dict) and (baseline or method not in catalogue.FEDEKD):  # only they need torch
+            given["baseline"] = resolve(catalogue.BASELINE_SETTINGS)(method, baseline)
+        return given
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -153,7 +160,7 @@ class Plan(Section):
         ]  # release 0.2 had no such keys
         decisive = {key: value for key, value in flat if not key.startswith(_OPERATIONAL) and (key, value) not in unset}
         columns = {"task.categorical": list(self.task.categorical), "task.scale": sorted(self.task.scale)}
-        return without_implied(decisive | columns)
+        return without_implied(ALWAYS_HASHED | decisive | columns)
 
 
 class PluginPlan(Plan):

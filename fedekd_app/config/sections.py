@@ -210,39 +210,9 @@ class Plus(Section):
     server_momentum: Momentum = 0.0
     #: A limit on the size of one site's update, or 0 for none.
     update_limit: NonNegative = 0.0
-    #: Retired, as `personalize.blend` does the same. Stored settings have it.
     blend: bool = False
     #: False is the control in which the sites share nothing.
     share: bool = True
-
-
-class Baseline(Section):
-    #: The FedAvg family: the shared model's rate, which is `train.lr` unless set. The twin is unaffected.
-    lr: Positive | None = None
-    #: FedProx: the weight of the proximal term.
-    mu: NonNegative = 0.01
-    #: FedDyn: the weight of its regulariser.
-    dyn_alpha: Positive = 0.01
-    #: Retired, as `personalize.fine-tune-epochs` does the same. Stored settings have it.
-    ft_epochs: Annotated[Whole, Field(ge=0)] = 5
-    #: Retired, as `personalize.fine-tune-lr` does the same. Stored settings have it.
-    ft_lr: Positive = 1e-3
-    #: FML: the labels' weight in the private model's loss.
-    fml_private: Share = 0.5
-    #: FML: the labels' weight in the proxy's loss.
-    fml_proxy: Share = 0.5
-    #: FedType: the error rate of its conformal sets.
-    type_epsilon: Annotated[Real, Field(gt=0, lt=1)] = 0.1
-    #: FedType: the size of set past which its penalty begins.
-    type_kappa: Count = 5
-    #: FedType: the weight of that penalty.
-    type_lambda: Share = 0.5
-    #: FedProto: the prototypes' pull, 1 unless set.
-    proto_lambda: Annotated[NonNegative | None, IF_SET] = None
-    #: FedProto: the prototypes' width, 128 unless set.
-    proto_width: Annotated[Annotated[Count, Field(le=MAX_SIDE)] | None, IF_SET] = None
-    #: FedKD: the weight of its distillation terms, 1 unless set.
-    kd_lambda: Annotated[NonNegative | None, IF_SET] = None
 
 
 class Personalize(Section):

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, TypeVar
 
 from torch import Tensor
 
+from fedekd_app.config.sections import Positive
 from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.method_config import AveragingConfig, Key, MethodConfig
@@ -18,7 +19,8 @@ Penalty = Callable[[], Tensor | float]
 
 
 class SharedModelConfig(MethodConfig):
-    lr: Annotated[float | None, Key("baseline.lr")]
+    #: The shared model's rate, which is `train.lr` unless set. The twin is unaffected.
+    lr: Annotated[Positive | None, Key("baseline.lr")] = None
 
 
 class FedAvgConfig(SharedModelConfig, AveragingConfig):

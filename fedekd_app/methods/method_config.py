@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from fedekd_app.config.catalogue import BASELINE_DEFAULTS
-from fedekd_app.config.defaults import merge
-from fedekd_app.config.loading import expand, validate
+from fedekd_app.config.loading import validate
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Section
 from fedekd_app.errors import SettingsError
@@ -38,7 +36,7 @@ class MethodConfig(Section):
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        tree, values = merge(expand(BASELINE_DEFAULTS), plan.model_dump()), dict[str, Any]()
+        tree, values = plan.model_dump(), dict[str, Any]()
         for name, source in cls.sources().items():
             table, _, key = source.rpartition(".")
             if key in (entries := tree.get(table, {}) if table else tree):

@@ -1,10 +1,15 @@
 """From a plan to its method, and to the settings that the method cannot honour."""
 
+from functools import cache
 from typing import Any
+
+from pydantic import create_model
 
 from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.identity import flatten
+from fedekd_app.config.loading import validate
 from fedekd_app.config.plan import Plan
+from fedekd_app.config.sections import Section
 from fedekd_app.config.settings import WITHOUT_A_SECURE_SUM, Settings
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.interface import Method
@@ -21,6 +26,32 @@ def method_for(plan: Plan) -> Method[Any]:
     if isinstance(found, type) and issubclass(found, Method):
         return found.of(plan)
     raise SettingsError(f"method: {plan.method!r} is not a subclass of fedekd_app.methods.interface.Method")
+
+
+def baseline_keys(method: str) -> dict[str, str]:
+    """The keys of [baseline] that a built-in method declares, each with its field's name."""
+    sources = resolve(METHODS[method]).Config.sources().items()
+    return {key.removeprefix("baseline."): name for name, key in sources if key.startswith("baseline.")}
+
+
+@cache
+def _baseline_table() -> type[Section]:
+    fields: dict[str, Any] = {}
+    for method, reference in METHODS.items():
+        for key, name in baseline_keys(method).items():
+            field = resolve(reference).Config.model_fields[name]
+            fields[key.replace("-", "_")] = field.rebuild_annotation(), field.default
+    return create_model("Baseline", __base__=Section, **fields)
+
+
+def baseline_settings(method: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Checked. It keeps the method's own keys, and any other that was changed. A user's method may read them all."""
+    try:
+        table = validate(_baseline_table(), given)
+    except SettingsError as error:
+        raise ValueError(f"baseline.{error}") from None
+    values, changed = table.model_dump(), table.model_dump(exclude_defaults=True)
+    return {key: values[key] for key in (baseline_keys(method) if method in METHODS else values)} | changed
 
 
 def protects_updates(plan: Plan) -> bool:

@@ -8,8 +8,8 @@ from fedekd_app.methods.method_config import Key
 
 
 class FineTunedConfig(FedAvgConfig):
-    ft_epochs: Annotated[int, Key("baseline.ft-epochs")]
-    ft_lr: Annotated[float, Key("baseline.ft-lr")]
+    ft_epochs: Annotated[int, Key("baseline.ft-epochs")] = 5
+    ft_lr: Annotated[float, Key("baseline.ft-lr")] = 1e-3
 
 
 class FineTunedFedAvgMethod(FedAvgMethod[FineTunedConfig]):

@@ -6,6 +6,7 @@ A site's drift d is part of its state, so it counts only once the server has acc
 from dataclasses import replace
 from typing import Annotated
 
+from fedekd_app.config.sections import Positive
 from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.baselines.fedprox import laid_out_like, squared_distance
 from fedekd_app.methods.fedavg import Penalty, SharedModelConfig, SharedModelMethod
@@ -15,7 +16,8 @@ from fedekd_app.storage.tensorfile import Tensors
 
 
 class FedDynConfig(SharedModelConfig):
-    alpha: Annotated[float, Key("baseline.dyn-alpha")]
+    #: The weight of its regulariser.
+    alpha: Annotated[Positive, Key("baseline.dyn-alpha")] = 0.01
 
 
 def anchor(state: State, broadcast: Tensors) -> Tensors:

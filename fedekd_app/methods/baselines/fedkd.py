@@ -6,6 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
+from fedekd_app.config.sections import NonNegative
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.baselines.fml import MutualConfig, MutualMethod
 from fedekd_app.methods.interface import PayloadSpec, SiteRound, State
@@ -23,7 +24,8 @@ _LEAST_RANK = 8
 
 class FedKDConfig(MutualConfig):
     rounds: Annotated[int, Key("rounds")]
-    weight: Annotated[float, Key("baseline.kd-lambda")]
+    #: The weight of its distillation terms, λ.
+    weight: Annotated[NonNegative, Key("baseline.kd-lambda")] = 1.0
     # The proxy trains on the private model's batches.
     unused = ("proxy.epochs", "proxy.batch-size", "proxy.shift", "proxy.flip")
 

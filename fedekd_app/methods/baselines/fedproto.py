@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedekd_app.config.plan import TaskTable
-from fedekd_app.config.sections import SMALLEST_CELL
+from fedekd_app.config.sections import SMALLEST_CELL, NonNegative, Side
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
@@ -20,8 +20,10 @@ from fedekd_app.training.samples import Batch
 
 class FedProtoConfig(MethodConfig):
     task: Annotated[TaskTable, Key("task")]
-    pull: Annotated[float, Key("baseline.proto-lambda")]
-    width: Annotated[int, Key("baseline.proto-width")]
+    #: The prototypes' pull, λ.
+    pull: Annotated[NonNegative, Key("baseline.proto-lambda")] = 1.0
+    #: The prototypes' width.
+    width: Annotated[Side, Key("baseline.proto-width")] = 128
 
 
 class FedProtoMethod(Method[FedProtoConfig]):

@@ -5,6 +5,7 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
+from fedekd_app.config.sections import NonNegative
 from fedekd_app.methods.fedavg import FedAvgConfig, FedAvgMethod, Penalty
 from fedekd_app.methods.interface import SiteRound, State
 from fedekd_app.methods.method_config import Key
@@ -22,7 +23,8 @@ def laid_out_like(model: nn.Module, weights: Tensors) -> Tensors:
 
 
 class FedProxConfig(FedAvgConfig):
-    mu: Annotated[float, Key("baseline.mu")]
+    #: The weight of the proximal term.
+    mu: Annotated[NonNegative, Key("baseline.mu")] = 0.01
 
 
 class FedProxMethod(FedAvgMethod[FedProxConfig]):

@@ -11,8 +11,10 @@ from dataclasses import replace
 from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
+from fedekd_app.config.sections import Count, Real, Share
 from fedekd_app.distill import conformal
 from fedekd_app.methods.baselines.fml import MutualConfig, MutualMethod
 from fedekd_app.methods.interface import SiteRound, State
@@ -31,9 +33,12 @@ _PRIVATE_PENALTY = 1.0
 
 
 class FedTypeConfig(MutualConfig):
-    epsilon: Annotated[float, Key("baseline.type-epsilon")]
-    kappa: Annotated[int, Key("baseline.type-kappa")]
-    penalty: Annotated[float, Key("baseline.type-lambda")]
+    #: The error rate of its conformal sets.
+    epsilon: Annotated[Real, Field(gt=0, lt=1), Key("baseline.type-epsilon")] = 0.1
+    #: The size of set past which its penalty begins.
+    kappa: Annotated[Count, Key("baseline.type-kappa")] = 5
+    #: The weight of that penalty.
+    penalty: Annotated[Share, Key("baseline.type-lambda")] = 0.5
     unused = ("proxy.epochs",)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, TypeVar
 
 from torch import Tensor
 
-from fedekd_app.config.sections import Training
+from fedekd_app.config.sections import Share, Training
 from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.method_config import AveragingConfig, Key
@@ -48,8 +48,10 @@ class MutualMethod(Method[M]):
 
 
 class FMLConfig(MutualConfig):
-    private_labels: Annotated[float, Key("baseline.fml-private")]
-    proxy_labels: Annotated[float, Key("baseline.fml-proxy")]
+    #: The labels' weight in the private model's loss.
+    private_labels: Annotated[Share, Key("baseline.fml-private")] = 0.5
+    #: The labels' weight in the proxy's loss.
+    proxy_labels: Annotated[Share, Key("baseline.fml-proxy")] = 0.5
     # The proxy trains on the private model's batches.
     unused = ("proxy.epochs", "proxy.batch-size", "proxy.shift", "proxy.flip")
 
