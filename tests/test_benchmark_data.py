@@ -152,6 +152,20 @@ def test_cifar_is_unpickled_only_with_the_right_checksums(tmp_path, monkeypatch)
     assert np.array_equal(benchmark("cifar-10", tmp_path)["train"].inputs, planes.transpose(0, 2, 3, 1))
 
 
+def test_cifar_as_image_files_keeps_its_official_splits_and_sees_a_new_image(tmp_path):
+    names = load_settings(None, {"data": {"name": "cifar-10"}}).task.classes
+    planes = RNG.integers(256, size=(21, 32, 32, 3), dtype=np.uint8)
+    for index, plane in enumerate(planes):
+        if index == 20:
+            assert len(benchmark("cifar-10", tmp_path)["train"]) == 10
+        folder = tmp_path / "cifar-10" / ("train", "test")[index // 10 % 2] / names[index % 10]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(plane).save(folder / f"{index}.png")
+    pools = benchmark("cifar-10", tmp_path)
+    assert np.array_equal(pools["test"].inputs, planes[10:20]) and pools["test"].targets.tolist() == [*range(10)]
+    assert len(pools["train"]) == 11
+
+
 def photograph(path, grade):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", (20, 16), (50 * grade, 0, 0)).save(path)

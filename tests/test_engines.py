@@ -1,18 +1,21 @@
 """`runtime.engine`: the choice, and the direct engine as users meet it."""
 
 import csv
+import multiprocessing
 import os
 import signal
 
+import pandas as pd
 import pytest
 import torch
 from processes import FRAGILE, Service, until
 from support import cli, fedekd, result_in, run, table_experiment, tiny, weights_in
 
-from fedekd_app.api.engines import choose_engine, seconds_of
+from fedekd_app.api.engines import cells_at_once, choose_engine, seconds_of
 from fedekd_app.config.loading import load_settings
 from fedekd_app.deploy.processes import ProcessGroup
 from fedekd_app.errors import FederationError
+from fedekd_app.storage import tensorfile
 
 
 @pytest.mark.parametrize(
@@ -33,9 +36,23 @@ def test_ray_takes_the_work_that_repays_its_start(changes, samples, cells, engin
     assert choose_engine(settings.runtime, 3, [seconds_of(settings, samples)] * cells) == engine
 
 
+@pytest.mark.parametrize(
+    ("changes", "seconds", "workers"),
+    [
+        ({}, [60] * 9, 4),
+        ({}, [60] * 3, 3),
+        ({}, [1] * 9, 1),
+        ({}, [60] * 2, 1),
+        ({"runtime.engine": "ray"}, [60] * 9, 1),
+    ],
+)
+def test_a_study_shares_out_its_cells_unless_ray_would_keep_more_workers_busy(changes, seconds, workers):
+    assert cells_at_once(tiny({"runtime.workers": 4} | changes).runtime, 3, seconds) == workers
+
+
 def test_a_cluster_that_is_named_is_used(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
-    assert choose_engine(tiny().runtime, 3, [0]) == "ray"
+    assert choose_engine(tiny().runtime, 3, [0]) == "ray" and cells_at_once(tiny().runtime, 3, [60] * 9) == 1
 
 
 @pytest.mark.slow
@@ -67,6 +84,23 @@ def test_a_study_keeps_its_other_cells_when_one_fails(tmp_path):
     with (tmp_path / "out/cells.csv").open() as file:
         assert [row["status"] for row in csv.DictReader(file)] == ["completed", "failed"]
     assert "in this process" in (tmp_path / "out/flower.log").read_text()
+
+
+@pytest.mark.slow
+def test_workers_give_the_same_scores_and_one_that_dies_costs_no_cell(tmp_path, monkeypatch, no_pages):
+    table_experiment(tmp_path, head='rounds = 2\nmodel.private = "fragile:build"\nruntime.workers = 2')
+    (tmp_path / "fragile.py").write_text(FRAGILE)
+    monkeypatch.setattr(tensorfile, "save_file", tensorfile.save_file)  # which that file replaces
+    (study := tmp_path / "study.toml").write_text('methods = ["fedekd", "fml"]\ndatasets.own.base = "experiment.toml"')
+    cli("study", study, "--out", tmp_path / "here")
+    monkeypatch.setattr("fedekd_app.api.preparation.cells_at_once", lambda *_: 2)
+    (tmp_path / "tear-2").touch()
+    with pytest.raises(FederationError, match="a worker died"):
+        cli("study", study, "--out", tmp_path / "apart")
+    assert not multiprocessing.active_children()
+    cli("study", study, "--out", tmp_path / "apart")
+    here, apart = (pd.read_csv(tmp_path / out / "cells.csv").filter(regex="score|delta") for out in ("here", "apart"))
+    assert here.equals(apart) and here.notna().all(axis=None)
 
 
 @pytest.mark.flower

@@ -3,10 +3,10 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from fedekd_app.config import catalogue
 from fedekd_app.config.sections import Runtime
@@ -19,12 +19,10 @@ from fedekd_app.federation.job import Job
 from fedekd_app.federation.notices import Event, Hear
 from fedekd_app.federation.startup import quick_imports
 
-if TYPE_CHECKING:
-    from flwr.app import Context, Message
-
 # Seconds on one core, roughly: to start and end Flower, Ray and its workers; for a site to answer a message;
 # and for a training step of all a site's models, if they are perceptrons and if they are anything else on images.
 _RAY, _MESSAGE, _LIGHT_STEP, _HEAVY_STEP = 20.0, 0.03, 0.004, 0.1
+_WORKER = 10.0  # seconds that a study's workers must save, since each imports torch
 
 
 def seconds_of(settings: Settings, samples: int) -> float:
@@ -34,6 +32,13 @@ def seconds_of(settings: Settings, samples: int) -> float:
     steps = samples * settings.train.epochs / settings.train.batch_size
     a_round = len(settings.site_names) * _MESSAGE + steps * (_LIGHT_STEP if light else _HEAVY_STEP)
     return a_round * (settings.rounds + 1) * (settings.folds + 1 if settings.cross_validation else 1)
+
+
+def cells_at_once(runtime: Runtime, nodes: int, seconds: Sequence[float]) -> int:
+    """How many processes share a study's cells on the direct engine, or 1 where they would not earn their start."""
+    workers = launch.resources(runtime, len(seconds))[0]
+    ray = runtime.engine == "auto" and ("RAY_ADDRESS" in os.environ or launch.resources(runtime, nodes)[0] > workers)
+    return workers if runtime.engine != "ray" and not ray and sum(seconds) * (1 - 1 / workers) > _WORKER else 1
 
 
 def choose_engine(runtime: Runtime, nodes: int, seconds: Iterable[float]) -> str:
@@ -52,16 +57,10 @@ def simulate_here(job: Job, log: Path, hear: Hear) -> None:
         import torch
         from threadpoolctl import threadpool_limits
 
-        from fedekd_app.federation.client import app
-        from fedekd_app.federation.direct import DirectGrid
+        from fedekd_app.federation.direct import simulated_grid
         from fedekd_app.federation.server.jobs import carry_out
 
-    def site(message: "Message", context: "Context") -> "Message":
-        threads = torch.get_num_threads()
-        try:
-            return app(message, context)
-        finally:
-            torch.set_num_threads(threads)
+        grid = simulated_grid(job.nodes)
 
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -73,7 +72,7 @@ def simulate_here(job: Job, log: Path, hear: Hear) -> None:
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, kind, *_: flower.warning("%s: %s", kind.__name__, message)
         try:
-            carry_out(DirectGrid.simulating(site, job.nodes), job, workers=1)
+            carry_out(grid, job, job.workers or 1)
         except (FedeKDError, OSError) as error:
             notices.fail(str(error))
             raise FederationError(str(error)) from None

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from fedekd_app.api.engines import choose_engine, seconds_of
+from fedekd_app.api.engines import cells_at_once, choose_engine, seconds_of
 from fedekd_app.api.preflight import find_data, going_on
 from fedekd_app.config.defaults import Tree, merge
 from fedekd_app.config.identity import first_difference
@@ -46,8 +46,10 @@ def checked_job(experiments: list[Settings], out: Path | None, *, begun: bool = 
     """What a run's job and a study's have in common, once their data has been read."""
     samples = find_data(experiments, _cache(out), begun=begun)
     nodes = max(len(settings.site_names) for settings in experiments)
-    engine = choose_engine(experiments[0].runtime, nodes, map(seconds_of, experiments, samples))
-    return Job(cache=str(_cache(out)), nodes=nodes, engine=engine)
+    runtime, seconds = experiments[0].runtime, list(map(seconds_of, experiments, samples))
+    if (workers := cells_at_once(runtime, nodes, seconds)) > 1:
+        return Job(cache=str(_cache(out)), nodes=nodes, engine="direct", workers=workers)
+    return Job(cache=str(_cache(out)), nodes=nodes, engine=choose_engine(runtime, nodes, seconds))
 
 
 def _new_settings(given: Tree, out: Path | None) -> Settings:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fedekd_app.config.catalogue import COLLECTIONS, MEDMNIST
+from fedekd_app.config.site import Site
 from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.images.npz import read_npz
 from fedekd_app.data.pool import SPLITS, Pool, mapped
@@ -54,6 +55,8 @@ def _read(name: str, files: list[Path], task: Task) -> Arrays:
     elif name == "fashion-mnist":
         yield "train", _idx(files[0]), _idx(files[1])
         yield "test", _idx(files[2]), _idx(files[3])
+    elif name == "cifar-10" and files[0].name not in (downloads.CIFAR_ARCHIVE, downloads.CIFAR_FOLDER):
+        yield from _class_folders(files[0].parent.parent, task)
     elif name == "cifar-10":
         yield from _cifar(files[0])
     else:
@@ -74,6 +77,15 @@ def _idx(path: Path) -> np.ndarray:
         return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
     except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
         raise DataError(f"{path} is not a whole IDX file ({error}): delete it, or replace it") from error
+
+
+def _class_folders(root: Path, task: Task) -> Arrays:
+    from fedekd_app.data.sources import read_labelled
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for split in ("train", "test"):
+            pool = read_labelled(root / split, task, Site(patient=False), Path(scratch))
+            yield split, np.array(pool.inputs), pool.targets
 
 
 def _cifar(path: Path) -> Arrays:

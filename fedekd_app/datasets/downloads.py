@@ -11,7 +11,7 @@ from fedekd_app.errors import DataError
 from fedekd_app.storage.files import lock
 
 IDX_FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
-CIFAR_ARCHIVE, CIFAR_FOLDER = "cifar-10-python.tar.gz", "cifar-10-batches-py"
+CIFAR_ARCHIVE, CIFAR_FOLDER, CIFAR_IMAGES = "cifar-10-python.tar.gz", "cifar-10-batches-py", "cifar-10"
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 _TIMEOUT_SECONDS = 30.0  # of silence, however long the whole takes
 
@@ -30,7 +30,9 @@ def benchmark_files(name: str, folder: Path, side: int = 28) -> list[Path]:
         places = [folder, folder / "fashion-mnist", folder / "FashionMNIST" / "raw", DEBIAN_FASHION]
         return [_find(places, [file, f"{file}.gz"]) or _download(name, folder / f"{file}.gz") for file in IDX_FILES]
     if name == "cifar-10":
-        return [_find([folder], [CIFAR_FOLDER, CIFAR_ARCHIVE]) or _download(name, folder / CIFAR_ARCHIVE)]
+        if archive := _find([folder], [CIFAR_FOLDER, CIFAR_ARCHIVE]):
+            return [archive]
+        return sorted(folder.glob(f"{CIFAR_IMAGES}/t*/[!.]*/")) or [_download(name, folder / CIFAR_ARCHIVE)]
     return []
 
 

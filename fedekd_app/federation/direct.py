@@ -63,3 +63,19 @@ class DirectGrid(Grid):
         self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
     ) -> Message:
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+
+def simulated_grid(sites: int) -> DirectGrid:
+    """Our ClientApp at every node. A site sets its number of threads, which the server's sums must not follow."""
+    import torch
+
+    from fedekd_app.federation.client import app
+
+    def site(message: Message, context: Context) -> Message:
+        threads = torch.get_num_threads()
+        try:
+            return app(message, context)
+        finally:
+            torch.set_num_threads(threads)
+
+    return DirectGrid.simulating(site, sites)

@@ -114,11 +114,11 @@ def compare(study: Path, manifest: Manifest) -> list[Panel]:
             else:
                 contender.failures[cell.settings.seed] = result["error"]
     for panel in panels.values():
-        _borrow_twins(panel)
+        _compare_with_twins(panel)
     return list(panels.values())
 
 
-def _borrow_twins(panel: Panel) -> None:
+def _compare_with_twins(panel: Panel) -> None:
     """With `twin = false`, which halves a cell's cost, a `local` cell of the same settings stands in for the twins."""
     finished = [
         (cell.settings, contender.metrics[cell.settings.seed])
@@ -129,10 +129,11 @@ def _borrow_twins(panel: Panel) -> None:
     twins = {_twins_key(settings): own["private_scores"] for settings, own in finished if settings.method == "local"}
     sign = panel.show.metric.sign
     for settings, own in finished:
-        twin = {} if settings.twin else twins.get(_twins_key(settings), {})
-        if gains := [sign * (score - twin[name]) for name, score in own["private_scores"].items() if name in twin]:
-            for key, gain in (("avg", fmean(gains)), ("worst", min(gains)), ("tail", np.quantile(gains, 0.1))):
-                own[f"{key}_private_delta"] = sign * float(gain)
+        twin = own["twin_scores"] if settings.twin else twins.get(_twins_key(settings), {})
+        for model in ("private", "final"):
+            if gains := [sign * (score - twin[name]) for name, score in own[f"{model}_scores"].items() if name in twin]:
+                for key, gain in (("avg", fmean(gains)), ("worst", min(gains)), ("tail", np.quantile(gains, 0.1))):
+                    own[f"{key}_{model}_delta"] = sign * float(gain)
 
 
 def _twins_key(settings: Settings) -> str:
@@ -162,10 +163,12 @@ def _metrics(result: Json) -> Json:
         "test_margin": summary["delta_interval"] and summary["delta_interval"][1] - summary["avg_delta"],
         "site_margin": fmean(margins) if margins else None,
         "deltas": [site["delta"] for site in sites if site["delta"] is not None],
-        "private_scores": {
-            name: site["private_score"]
-            for name, site in result["sites"].items()
-            if site["honest"] and site["private_score"] is not None
+        **{
+            f"{model}_scores": {
+                name: site[key] for name, site in result["sites"].items() if site["honest"] and site[key] is not None
+            }
+            for model, key in (("private", "private_score"), ("final", "score"), ("twin", "twin_score"))
         },
+        **dict.fromkeys(f"{key}_final_delta" for key in ("avg", "worst", "tail")),
         "against_twin": any(site["baseline"] == "twin" for site in sites),
     }

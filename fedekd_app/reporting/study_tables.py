@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ _COLUMNS = (
     "mean_score", "avg_delta", "worst_delta", "tail_delta", "harmed", "avg_private_delta",
     "mean_balanced_accuracy", "bytes_up", "cpu_seconds", "helped", "mean_local_score", "mean_twin_score",
     "worst_private_delta", "tail_private_delta", "test_margin", "site_margin", "mean_auroc", "mean_log_loss",
+    "avg_final_delta", "worst_final_delta", "tail_final_delta",
 )  # fmt: skip
 _PAIRED = ("avg_delta", "worst_delta", "tail_delta", "mean_score", "avg_private_delta", "worst_private_delta")
 _LATEX = {
@@ -39,15 +41,18 @@ def rows(panel: Panel, reference: str | None) -> Rows:
             return "–"
         return write(estimate.mean) + ("" if estimate.margin is None else f" ± {show.number(estimate.margin)}")
 
+    def with_range(key: str, contender: Contender) -> str:
+        return ranged(contender.estimate(key))
+
     columns: dict[str, Callable[[Contender], str]] = {
         "seeds": lambda contender: (
             f"{len(contender.metrics)} of {len(contender.cells)}"
             + f", {len(contender.failures)} failed" * bool(contender.failures)
         ),
         show.label: lambda contender: ranged(contender.estimate("mean_score"), show.number),
-        "average Δ": lambda contender: ranged(contender.estimate("avg_delta")),
+        "average Δ": partial(with_range, "avg_delta"),
         "± from test samples": lambda contender: show.number(contender.test_margin),
-        "worst Δ": lambda contender: ranged(contender.estimate("worst_delta")),
+        "worst Δ": partial(with_range, "worst_delta"),
         "tail Δ": plain("tail_delta", show.delta),
         "sites helped": plain("helped", "{:.1f}".format),
         "sites harmed": plain("harmed", "{:.1f}".format),
@@ -60,9 +65,14 @@ def rows(panel: Panel, reference: str | None) -> Rows:
             for other in map(Display.of, ("balanced-accuracy", "auroc", "log-loss"))
             if other.metric != show.metric
         },
-        "own model − twin, average": lambda contender: ranged(contender.estimate("avg_private_delta")),
-        "own model − twin, worst": lambda contender: ranged(contender.estimate("worst_private_delta")),
     }
+    personalised = any(
+        one.estimate("avg_final_delta") != one.estimate("avg_private_delta") for one in panel.contenders.values()
+    )
+    for model, title in [("private", "own model"), ("final", "final predictor")][: 1 + personalised]:
+        for key, name in (("avg", "average"), ("worst", "worst")):
+            columns[f"{title} − twin, {name}"] = partial(with_range, f"{key}_{model}_delta")
+        columns[f"{title} − twin, tail"] = plain(f"tail_{model}_delta", show.delta)
     if reference in panel.contenders:
         base = panel.contenders[reference]
         # Each method has its own alone arm, so it is their scores that compare.

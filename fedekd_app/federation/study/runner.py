@@ -1,26 +1,28 @@
-"""Running a study's cells inside one Flower run, so that Ray starts once."""
+"""Running a study's cells on one set of workers, which start once."""
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from flwr.serverapp import Grid
 
 from fedekd_app.config.study import Cell, read_manifest
 from fedekd_app.errors import DamagedStateError, FederationError, StateError
 from fedekd_app.federation import notices
-from fedekd_app.federation.direct import DirectGrid
+from fedekd_app.federation.direct import DirectGrid, simulated_grid
 from fedekd_app.federation.notices import Event
 from fedekd_app.federation.server.experiment import Experiment
+from fedekd_app.federation.study.workers import worker_pool
 from fedekd_app.methods.registry import method_for
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import set_aside
 
-# A cell's workers idle while its largest site finishes, so other cells fill the gaps.
+# On Ray, a cell's workers idle while its largest site finishes, so other cells fill the gaps.
 _CELLS_AT_ONCE = 3
 
 
@@ -62,7 +64,46 @@ def _lends_twins(cell: Cell) -> bool:
         return False
 
 
+class _Ending(NamedTuple):
+    error: str | None
+    warnings: list[str]
+
+
+def _run(cell: Cell, grid: Grid | None, home: Path, workers: int | None, cache: Path) -> _Ending:
+    """A worker has no grid but the one that it makes. Of all that a cell says, only its warnings are kept."""
+    folder, said = RunFolder(home / cell.key), list[str]()
+    experiment = Experiment(cell.settings, folder, workers, cache, twins=home / "twins", say=said.append)
+    fault = None
+    try:
+        experiment.run(grid or simulated_grid(len(cell.settings.site_names)), resume=folder.holds_work, overwrite=True)
+    except Exception as error:  # one cell's failure must not cost the rest
+        if not (folder.path / "result.json").exists():
+            with suppress(StateError):  # the disk may be full
+                experiment.record_failure(error)
+        damaged = isinstance(error, DamagedStateError) or "--rewind" in str(error)
+        fault = f"{error}. In a study, delete {folder.path} to run this cell again" if damaged else str(error)
+    else:
+        folder.discard([path for path in folder.files() if path == folder.proxy or path.parent != folder.path])
+    return _Ending(fault, [str(line) for line in said if isinstance(line, Event) and line.kind == "warning"])
+
+
+def _endings(
+    cells: list[Cell], grid: Grid, study: Path, home: Path, workers: int | None, cache: Path
+) -> Generator[tuple[Cell, _Ending], None, None]:
+    batches = [[cell for cell in cells if _lends_twins(cell) == first] for first in (True, False)]
+    direct = isinstance(grid, DirectGrid)
+    if direct and workers == 1:  # its sites share this process's random state, and Ctrl-C must reach them
+        yield from ((cell, _run(cell, grid, home, 1, cache)) for batch in batches for cell in batch)
+        return
+    shared = (None, home, 1, cache) if direct else (grid, home, workers, cache)
+    with worker_pool(workers or 1, study / "flower.log") if direct else ThreadPoolExecutor(_CELLS_AT_ONCE) as pool:
+        for batch in batches:
+            running = {pool.submit(_run, cell, *shared): cell for cell in batch}
+            yield from ((running[future], future.result()) for future in as_completed(running))
+
+
 def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None:
+    """`workers` is how many sites run at once on Ray, and how many cells on the direct engine."""
     manifest = read_manifest(study)
     home = manifest.cells_dir(study)
     cells = {cell.key: cell for cell in manifest.cells}
@@ -73,44 +114,17 @@ def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None
     for cell in cells.values():
         hardware.note(cell, RunFolder(home / cell.key))
 
-    @functools.cache
-    def warn_once(line: str) -> None:
-        """Of all that a cell says, only its warnings are shown."""
-        if isinstance(line, Event) and line.kind == "warning":
-            notices.say(line)
-
-    def run(cell: Cell) -> str | None:
-        folder = RunFolder(home / cell.key)
-        experiment = Experiment(cell.settings, folder, workers, cache, twins=home / "twins", say=warn_once)
-        try:
-            experiment.run(grid, resume=folder.holds_work, overwrite=True)
-        except Exception as error:  # one cell's failure must not cost the rest
-            if not (folder.path / "result.json").exists():
-                with suppress(StateError):  # the disk may be full
-                    experiment.record_failure(error)
-            damaged = isinstance(error, DamagedStateError) or "--rewind" in str(error)
-            return f"{error}. In a study, delete {folder.path} to run this cell again" if damaged else str(error)
-        folder.discard([path for path in folder.files() if path == folder.proxy or path.parent != folder.path])
-        return None
-
-    def outcomes() -> Iterator[tuple[Cell, str | None]]:
-        for first in (True, False):
-            batch = [cell for cell in todo if _lends_twins(cell) == first]
-            if isinstance(grid, DirectGrid):  # its sites share this process's random state, and Ctrl-C must reach them
-                yield from zip(batch, map(run, batch), strict=True)
-                continue
-            with ThreadPoolExecutor(_CELLS_AT_ONCE) as pool:
-                running = {pool.submit(run, cell): cell for cell in batch}
-                yield from ((running[future], future.result()) for future in as_completed(running))
-
-    started, failed = time.monotonic(), 0
-    for done, (cell, error) in enumerate(outcomes(), 1):
-        failed += error is not None
-        minutes = (time.monotonic() - started) / done * (len(todo) - done) / 60
-        outcome = f"FAILED, {error}" if error else "done"
-        text = f"cell {done}/{len(todo)}  {cell.label}: {outcome}; about {minutes:.0f} min left"
-        notices.say(Event("step", text, (done, len(todo))))
-        if not error:
-            hardware.note(cell, RunFolder(home / cell.key))
+    started, failed, warn_once = time.monotonic(), 0, functools.cache(notices.warn)
+    with closing(_endings(todo, grid, study, home, workers, cache)) as endings:
+        for done, (cell, (error, warnings)) in enumerate(endings, 1):
+            for warning in warnings:
+                warn_once(warning)
+            failed += error is not None
+            minutes = (time.monotonic() - started) / done * (len(todo) - done) / 60
+            outcome = f"FAILED, {error}" if error else "done"
+            text = f"cell {done}/{len(todo)}  {cell.label}: {outcome}; about {minutes:.0f} min left"
+            notices.say(Event("step", text, (done, len(todo))))
+            if not error:
+                hardware.note(cell, RunFolder(home / cell.key))
     if failed:
         raise FederationError(f"{failed} of {len(cells)} cells failed; running the study again retries only those")
