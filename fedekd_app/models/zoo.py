@@ -6,14 +6,18 @@ Stored weights are keyed by these layers' names and shapes, so an entry never ch
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 Shape = tuple[int, ...]
 Factory = Callable[[Shape, int], nn.Module]
 
 _LARGEST_GRID = 8
+_INTEGERS = {torch.bfloat16: torch.int16, torch.float32: torch.int32}
+_FEWEST_FUSED = 150_000  # values out of a convolution. With fewer, the extra calls cost more than they save
 
 
 class Halve(nn.Module):
@@ -27,6 +31,57 @@ class Halve(nn.Module):
         return torch.maximum(rows[..., 0:width:2], rows[..., 1:width:2])
 
 
+class _PoolAndRectify(torch.autograd.Function):
+    """`Halve` and a ReLU, to the bit, in vector instructions. PyTorch's pooling moves one value at a time on a CPU.
+
+    The values are read as integers. That keeps the order of the positive ones, and the ReLU drops the rest.
+    The convolution's `bias` gets its gradient here, where there is a quarter as much to add up.
+    """
+
+    @staticmethod
+    def forward(context: Any, maps: Tensor, bias: Tensor) -> Tensor:
+        values, context.halvings = maps.view(_INTEGERS[maps.dtype]), []
+        for side in (3, 2):
+            shape, (first, second) = values.shape, _pairs(values, side)
+            values = torch.maximum(first, second)
+            context.halvings.append((side, shape, torch.gt(second, first, out=torch.empty_like(values))))
+        context.positive = values.clamp_min_(0).clamp_max(1)
+        return values.view(maps.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        values = context.positive * gradient.view(context.positive.dtype)
+        of_bias = values.view(gradient.dtype).sum((0, 2, 3))
+        for side, shape, second_won in reversed(context.halvings):
+            spread = torch.empty(shape, dtype=values.dtype, memory_format=torch.channels_last)
+            if shape[side] % 2:
+                spread.select(side, -1).zero_()
+            first, second = _pairs(spread, side)
+            torch.sub(values, torch.mul(values, second_won, out=second), out=first)
+            values = spread
+        return values.view(gradient.dtype), of_bias
+
+
+def _pairs(maps: Tensor, side: int) -> tuple[Tensor, ...]:
+    return maps.unfold(side, 2, 2).unbind(-1)
+
+
+class Convolutional(nn.Sequential):
+    """Its layers in order. On a CPU, it trains its larger blocks through `_PoolAndRectify`."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        layers = list(self)
+        if self.training and images.is_cpu and images.dtype in _INTEGERS and not torch.compiler.is_compiling():
+            while len(layers) > 2 and isinstance(first := layers[0], nn.Conv2d) and isinstance(layers[1], Halve):
+                if images.numel() // first.in_channels * first.out_channels < _FEWEST_FUSED or first.bias is None:
+                    break
+                maps = functional.conv2d(images, first.weight, first.bias.detach(), padding=1)
+                images, layers = _PoolAndRectify.apply(maps, first.bias), layers[3:]  # type: ignore[no-untyped-call]
+        for layer in layers:
+            images = layer(images)
+        return images
+
+
 def cnn(widths: Shape, hidden: int, shape: Shape, outputs: int) -> nn.Module:
     channels, height, width = shape
     layers: list[nn.Module] = []
@@ -38,7 +93,7 @@ def cnn(widths: Shape, hidden: int, shape: Shape, outputs: int) -> nn.Module:
     window = (math.ceil(height / _LARGEST_GRID), math.ceil(width / _LARGEST_GRID))
     layers.append(nn.AvgPool2d(window) if window != (1, 1) else nn.Identity())
     features = channels * (height // window[0]) * (width // window[1])
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+    return Convolutional(*layers, nn.Flatten(), nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
 
 def mlp(widths: Shape, shape: Shape, outputs: int) -> nn.Module:
