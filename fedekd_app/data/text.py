@@ -5,6 +5,7 @@ import string
 import unicodedata
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
+from functools import lru_cache
 
 #: What spreadsheets, databases and statistics packages write for no value, as `folded` gives it.
 _MARKS = (
@@ -41,6 +42,7 @@ def folded(text: str) -> str:
     return " ".join(visible.casefold().split()).replace("−", "-")
 
 
+@lru_cache(maxsize=2**14)
 def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", folded(name)).strip()
 

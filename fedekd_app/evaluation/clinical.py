@@ -82,8 +82,6 @@ def class_findings(classes: tuple[str, ...], test: Scored, shown: list[str], sou
 
 
 def _curves(test: Scored, index: int) -> dict[str, Any]:
-    from sklearn.calibration import calibration_curve
-
     known, present = test.labels.of_class(index)
     if not set(test.folds[known][present]) & set(test.folds[known][~present]):
         return {}
@@ -92,19 +90,30 @@ def _curves(test: Scored, index: int) -> dict[str, Any]:
         scores = test.labels.class_task.log_odds(test.outputs[name])[known, index]
         roc = _mean_roc(present, scores, test.labels.shares[known], test.folds[known])
         kept = np.unique(np.linspace(0, roc.shape[1] - 1, _MOST_POINTS).astype(int))
-        binned = calibration_curve(present, label_probabilities(scores), n_bins=bins, strategy="quantile")
+        binned = _calibration_curve(present, label_probabilities(scores), bins)
         curves[SHOWN[name]] = {"roc": roc[:, kept].round(4).tolist(), "calibration": np.round(binned, 4).tolist()}
     return curves
 
 
+def _calibration_curve(present: np.ndarray, chances: np.ndarray, bins: int) -> np.ndarray:
+    """In bins of equal size, the share present and the mean chance. Importing scikit-learn's would cost a second."""
+    places = np.searchsorted(np.quantile(chances, np.arange(1, bins) / bins), chances)
+    return np.array([[values[places == place].mean() for place in np.unique(places)] for values in (present, chances)])
+
+
+def _roc(present: np.ndarray, scores: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The rates of false and of true positives, from 0 and then at each distinct score, downwards."""
+    ranks = np.unique(-scores, return_inverse=True)[1] + 1
+    called = np.array([np.bincount(ranks, shares * group).cumsum() for group in (~present, present)])
+    return np.asarray(called / called[:, -1:])
+
+
 def _mean_roc(present: np.ndarray, scores: np.ndarray, shares: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """The folds' mean sensitivity at each specificity, so that the area under the curve is the AUROC."""
-    from sklearn.metrics import roc_curve
-
     mixed = (folds == fold for fold in np.intersect1d(folds[present], folds[~present]))
-    curves = [roc_curve(present[rows], scores[rows], sample_weight=shares[rows])[:2] for rows in mixed]
+    curves = [_roc(present[rows], scores[rows], shares[rows]) for rows in mixed]
     if len(curves) == 1:
-        return np.stack(curves[0])
+        return curves[0]
     corners = np.unique(np.concatenate([false for false, _ in curves]))
     grid = (corners[:, None] + [-1e-9, 1e-9]).ravel()  # either side of each step
     return np.stack([grid.clip(0, 1), np.mean([np.interp(grid, *curve) for curve in curves], 0)])

@@ -54,8 +54,7 @@ class Scorer:
         """A log-likelihood for each of several models, from their outputs: models × samples × outputs."""
         if not self.by_loss:
             return torch.stack([self.by_metric(own, targets) for own in outputs])
-        losses = torch.vmap(lambda own: self.task.loss(own, targets).sum())(outputs)
-        return self.task.evidence(losses, len(targets))
+        return self.task.evidence(self.task.summed_losses(outputs, targets).float(), len(targets))
 
     def by_metric(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Where the metric implies no likelihood, it is the score times the number of samples."""

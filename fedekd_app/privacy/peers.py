@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -49,5 +50,9 @@ class Keyring:
     @classmethod
     def simulated(cls, name: str, names: list[str]) -> "Keyring":
         """Anyone can work these keys out. A simulation has nothing to hide from the machine that it runs on."""
-        keys = {site: ec.derive_private_key(derive(site), ec.SECP384R1()) for site in names}
-        return cls(keys[name], {site: key.public_key() for site, key in keys.items()})
+        return cls(_simulated_key(name), {site: _simulated_key(site).public_key() for site in names})
+
+
+@cache
+def _simulated_key(name: str) -> ec.EllipticCurvePrivateKey:
+    return ec.derive_private_key(derive(name), ec.SECP384R1())

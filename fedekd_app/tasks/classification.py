@@ -31,6 +31,13 @@ def _soft(targets: Tensor, classes: int) -> bool:
     return targets.shape[1:] == (classes,) != (1,)
 
 
+def _shares(targets: Tensor, classes: int) -> Tensor:
+    """Classes × samples."""
+    from torch.nn import functional
+
+    return (targets if _soft(targets, classes) else functional.one_hot(targets.flatten().long(), classes)).float().T
+
+
 def _cross_entropy(outputs: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
     from torch.nn import functional
 
@@ -83,15 +90,15 @@ class Classification(ClassTask):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return _cross_entropy(outputs, targets)
 
+    def summed_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """A softmax along a short last axis is many times slower than along another."""
+        return -(outputs.mT.float().log_softmax(-2) * _shares(targets, outputs.shape[-1])).sum(-2).double().sum(-1)
+
     def balanced_loss(self, prior: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
         return _cross_entropy(outputs.float() - prior, targets, 1 / (len(prior) * prior.exp())).mean()
 
     def slope(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
-        from torch.nn import functional
-
-        classes = outputs.shape[-2]
-        shares = targets if _soft(targets, classes) else functional.one_hot(targets.flatten().long(), classes)
-        return (outputs.softmax(-2) - shares.float().T) * used
+        return (outputs.softmax(-2) - _shares(targets, outputs.shape[-2])) * used
 
     def weight(self, outputs: Tensor, targets: Tensor, used: Tensor | float = 1.0) -> Tensor:
         chances = outputs.softmax(-2)

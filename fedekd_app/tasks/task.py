@@ -259,6 +259,12 @@ class Task(Section):
         """The output of a model that knows these labels and nothing of the inputs."""
         return targets.new_zeros(outputs).float()
 
+    def summed_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Of several models, from models × samples × outputs."""
+        import torch
+
+        return torch.as_tensor(torch.vmap(lambda own: self.loss(own, targets).double().sum())(outputs))
+
     def evidence(self, losses: Tensor, rows: float) -> Tensor:
         """The log-likelihood that summed losses stand for, up to a constant."""
         return -losses

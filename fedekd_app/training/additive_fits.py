@@ -1,7 +1,7 @@
 """Penalised additive models of a table, by Newton's method. Every fold and penalty shares one Hessian."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -39,6 +39,7 @@ def free_outputs(task: Task) -> Tensor:
     return torch.tensor([[-0.5], [0.5]]) if task.exclusive and task.outputs == 2 else torch.eye(task.outputs)
 
 
+@cache
 def penalties(inputs: int, numbers: int, knots: int) -> tuple[Tensor, Tensor]:
     """Each candidate's penalty on each term, and its prior log odds."""
     line, ramp = torch.cartesian_prod(_OF_LINES, _OF_RAMPS if numbers * knots else _OF_RAMPS[-1:]).T[:, :, None]
@@ -150,7 +151,7 @@ class AdditiveFits:
             slopes = slopes - curvatures * slopes.sum(-1, True) / (curvatures.sum(-1, True) + _INTERCEPT_PENALTY)
             gradients.append(slopes @ self._design)
             held_out = held_out.where(self.vectors.folds != fit, self._lift @ outputs)
-        losses = torch.stack([self.task.loss(outputs.T, self._targets).double().sum() for outputs in held_out])
+        losses = self.task.summed_losses(held_out.mT, self._targets)
         return Derivatives(torch.stack(gradients), torch.stack(list(map(self._hessian, curvatures.mean(0)))), losses)
 
     def model(self, weights: Tensor, fit: int) -> Additive:

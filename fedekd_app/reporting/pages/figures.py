@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -18,11 +17,13 @@ from matplotlib.ticker import MaxNLocator
 from fedekd_app.evaluation.intervals import HARMED, HELPED
 from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.reporting.display import Display
+from fedekd_app.reporting.pages.line_chart import Series, line_chart
 from fedekd_app.storage.files import write_text
 
 _BLUE, _GREY = "#2b6cb0", "#7b8794"
 _COLOURS = (_BLUE, "#d9730d", "#0b7a5b", "#b8401a", "#7c5cbf", "#8c6d31", "#d6549a", "#17a2b8", "#9a9a1f", "#1c2530")
-_ARMS = ({"color": _GREY, "linestyle": "--"}, {"color": _BLUE, "linestyle": "-"})
+#: Colours and dashes.
+_ARMS, _IDEAL = ((_GREY, "5 2.5"), (_BLUE, "none")), (_GREY, "1 1.5")
 _SQUARE = (4.2, 3.4)
 _STYLE: Any = {
     "font.size": 9,
@@ -66,10 +67,12 @@ class Charts:
             figure, svg = Figure(size, layout="constrained"), io.StringIO()
             yield figure.add_subplot()
             figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None, "Title": caption})
-        write_text(self.folder / f"{name}.svg", svg.getvalue())
-        self.drawn[name] = Chart(
-            caption, f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue().encode()).decode()}"
-        )
+        self._saved(name, caption, svg.getvalue())
+
+    def _saved(self, name: str, caption: str, svg: str) -> Chart:
+        write_text(self.folder / f"{name}.svg", svg)
+        self.drawn[name] = Chart(caption, f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}")
+        return self.drawn[name]
 
     def over_rounds(
         self,
@@ -82,19 +85,17 @@ class Charts:
         closing: int | None = None,
     ) -> Chart:
         """The first line is solid, and any second one is its grey, dashed reference."""
-        with self.axes(name, caption, (3.6, 2.4)) as axes:
-            for (key, line), colour, dashes in zip(lines.items(), (_BLUE, _GREY), ("-", "--"), strict=False):
-                axes.plot(line.x, line.y, dashes, color=colour, label=key, marker="o" if len(line.x) == 1 else "")
-                if line.band:
-                    axes.fill_between(line.x, *line.band, color=colour, alpha=0.15, linewidth=0)
-            axes.set(xlabel="round", ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]) if from_zero else None)
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-            if closing:
-                ticks = [int(tick) for tick in axes.get_xticks() if 1 <= tick <= 0.87 * closing]
-                axes.set_xticks([*ticks, closing], [*map(str, ticks), "closing"])
-            if len(lines) > 1:
-                axes.legend()
-        return self.drawn[name]
+        series = [
+            Series(line.x, line.y, *style, key * (len(lines) > 1), radius=3 * (len(line.x) == 1), band=line.band)
+            for (key, line), style in zip(lines.items(), reversed(_ARMS), strict=False)
+        ]
+        rounds = [round for line in lines.values() for round in line.x] or [1]
+        whole = MaxNLocator(integer=True, min_n_ticks=1).tick_values(min(rounds) - 0.5, max(rounds) + 0.5)
+        last = 0.87 * closing if closing else max(rounds)
+        ticks = {tick: f"{tick:.0f}" for tick in whole if min(rounds) <= tick <= last}
+        ticks |= {closing: "closing"} if closing else {}
+        svg = line_chart(caption, ("round", label), (3.6, 2.4), series, from_zero=from_zero, ticks=ticks)
+        return self._saved(name, caption, svg)
 
     def learning(
         self,
@@ -144,30 +145,24 @@ class Charts:
             axes.set(xlabel=f"{show.delta_label}, with its 95% interval", ylim=(len(sites) - 0.5, -0.5))
 
     def roc(self, name: str, caption: str, curves: Curves, points: Sequence[tuple[float, float]]) -> Chart:
-        from sklearn.metrics import RocCurveDisplay
-
-        with self.axes(name, caption, _SQUARE) as axes:
-            axes.plot([0, 1], [0, 1], ":", color=_GREY, linewidth=0.8)
-            for (arm, (false, true)), point, style in zip(curves.items(), points, _ARMS[-len(curves) :], strict=True):
-                RocCurveDisplay(fpr=np.array(false), tpr=np.array(true)).plot(axes, name=arm, curve_kwargs=style)
-                axes.plot(*point, "o", color=style["color"])
-            axes.set(xlabel="1 − specificity", ylabel="sensitivity", aspect="auto")
-        return self.drawn[name]
+        series = [Series([0, 1], [0, 1], *_IDEAL, width=0.8)]
+        for (arm, curve), (x, y), style in zip(curves.items(), points, _ARMS[-len(curves) :], strict=True):
+            series += [Series(curve[0], curve[1], *style, arm), Series([x], [y], *style, radius=3)]
+        return self._saved(name, caption, line_chart(caption, ("1 − specificity", "sensitivity"), _SQUARE, series))
 
     def calibration(self, name: str, caption: str, curves: Curves) -> Chart:
-        from sklearn.calibration import CalibrationDisplay
-
-        with self.axes(name, caption, _SQUARE) as axes:
-            most = min(1.0, 1.1 * max(max(values) for curve in curves.values() for values in curve))
-            axes.plot([0, most], [0, most], ":", color=_GREY, linewidth=0.8)
-            for (arm, curve), style in zip(curves.items(), _ARMS[-len(curves) :], strict=True):
-                CalibrationDisplay(*curve, None).plot(ax=axes, name=arm, ref_line=False, marker="o", **style)
-            axes.set(xlabel="probability given", ylabel="share who have it")
-        return self.drawn[name]
+        most = min(1.0, 1.1 * max(max(values) for curve in curves.values() for values in curve))
+        series = [Series([0, most], [0, most], *_IDEAL, width=0.8)]
+        for (arm, (seen, given)), style in zip(curves.items(), _ARMS[-len(curves) :], strict=True):
+            series.append(Series(given, seen, *style, arm, radius=3))
+        labels = ("probability given", "share who have it")
+        return self._saved(name, caption, line_chart(caption, labels, _SQUARE, series))
 
     def residuals(self, points: Sequence[Sequence[float]]) -> Chart:
-        with self.axes("residuals", "Each test sample's error", (5.2, 3.2)) as axes:
-            axes.axhline(0, color=_GREY, linewidth=0.8)
-            axes.scatter([x for x, _ in points], [y for _, y in points], s=14, color=_BLUE, alpha=0.45, linewidths=0)
-            axes.set(xlabel="true value", ylabel="prediction − true value")
-        return self.drawn["residuals"]
+        caption, labels = "Each test sample's error", ("true value", "prediction − true value")
+        true, errors = zip(*points, strict=True)
+        series = [
+            Series([min(true), max(true)], [0, 0], _GREY, width=0.8),
+            Series(true, errors, _BLUE, width=0, radius=2, opacity=0.45),
+        ]
+        return self._saved("residuals", caption, line_chart(caption, labels, (5.2, 3.2), series))

@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import DictLoader, Environment, StrictUndefined
+from jinja2 import DictLoader, Environment, StrictUndefined, Template
 
 from fedekd_app import __version__
 from fedekd_app.evaluation.intervals import HARMED, HELPED
@@ -184,7 +185,8 @@ def _placing(sites: Iterable[SiteResult], sign: int) -> Callable[[float], float]
     return lambda delta: round(50 + max(-47, min(47, 47 * sign * delta / (reach or 1))), 2)
 
 
-def write_page(path: Path, body: str, *, broad: bool = False, **values: Any) -> None:
+@cache
+def _template(body: str) -> Template:
     environment = Environment(
         loader=DictLoader({"frame": _FRAME, "parts": _PARTS}), autoescape=True, undefined=StrictUndefined
     )
@@ -193,4 +195,8 @@ def write_page(path: Path, body: str, *, broad: bool = False, **values: Any) -> 
     environment.globals |= {one.__name__: one for one in (discrimination_and_calibration, remark, word)}
     environment.tests["contains"] = operator.contains
     source = '{% extends "frame" %}{% block body %}{% import "parts" as parts %}' + body + "{% endblock %}"
-    write_text(path, environment.from_string(source).render(style=_STYLE, version=__version__, broad=broad, **values))
+    return environment.from_string(source)
+
+
+def write_page(path: Path, body: str, *, broad: bool = False, **values: Any) -> None:
+    write_text(path, _template(body).render(style=_STYLE, version=__version__, broad=broad, **values))

@@ -18,7 +18,6 @@ from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import RefusedError, SettingsError
-from fedekd_app.methods.statistics.analyses import Analyses
 from fedekd_app.privacy.accountant import cost_of, epsilon_of
 from fedekd_app.site.governance.ledger import Ledger
 from fedekd_app.storage.files import read_versioned, replacing, write_json
@@ -91,6 +90,8 @@ class Consent:
             return approver
         too_few_to_sum = 0 < len(settings.site_names) < FEWEST_IN_A_SUM
         exposed = self.provisioned and not (too_few_to_sum or settings.privacy.secure_sum)
+        from fedekd_app.methods.statistics.analyses import Analyses  # it needs torch, which no command should wait for
+
         by_site = any(one.by_site and one.needs_approval for one in Analyses.named_in(settings).statistics)
         if self.policy.require_approval or exposed or by_site:
             self.propose(settings)

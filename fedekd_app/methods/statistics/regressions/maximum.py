@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from fedekd_app.tasks.outcome_models import Likelihood, OutcomeModel
 
@@ -115,7 +115,7 @@ def search(model: OutcomeModel, first: Sums, rows: int, sites: int, askings: int
     variances = (covariance @ here.meat @ covariance if here.meat.any() else dispersion * covariance).diagonal()
     settled = bool(settled) and not (model.measured and freedom < 1)
     known = np.where(unknown | separated | (not settled), np.nan, 1.0)
-    reach = float(stats.t.ppf(0.975, max(freedom, 1) if model.measured else np.inf))
+    reach = float(special.stdtrit(max(freedom, 1), 0.975) if model.measured else special.ndtri(0.975))
     errors, leading = known * np.sqrt(np.abs(variances)), distances > distances.max(initial=0) / 3
     return Maximum(known * (point + step), errors, reach, constant, collinear, separated, leading, settled)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special, stats
+from scipy import optimize, special
 
 from fedekd_app.methods.statistics.regressions.forest import Estimate
 
@@ -39,7 +39,7 @@ def _on(scale: str, values: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray,
 
 def intervals(scale: str, values: np.ndarray, errors: np.ndarray) -> list[Estimate]:
     centres, errors = _on(scale, values, errors)
-    ends = _SCALES[scale][1](centres + stats.norm.ppf(0.975) * errors * _ENDS[1:, None])
+    ends = _SCALES[scale][1](centres + special.ndtri(0.975) * errors * _ENDS[1:, None])
     return [Estimate(*map(float, own)) for own in zip(values, *ends, strict=True)]
 
 
@@ -62,7 +62,8 @@ def pooled(scale: str, values: np.ndarray, errors: np.ndarray) -> Pooled:
     mean, variance = np.average(values, weights=weights), 1 / weights.sum()
 
     def around(variance: float, freedom: int) -> Estimate:
-        return Estimate(*map(float, _SCALES[scale][1](mean + stats.t.ppf(0.975, freedom) * variance**0.5 * _ENDS)))
+        reach = special.stdtrit(freedom, 0.975) * variance**0.5
+        return Estimate(*map(float, _SCALES[scale][1](mean + reach * _ENDS)))
 
     share = excess / (excess + sites - 1)
     return Pooled(sites, around(variance, sites - 1), around(variance + between, sites - 2), between, share)
