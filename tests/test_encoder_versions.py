@@ -19,6 +19,7 @@ from fedekd_app.models import encoders
 from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage import tensorfile
+from fedekd_app.storage.manifest import MANIFEST
 from fedekd_app.training.engine import Engine
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pages")]
@@ -47,6 +48,7 @@ def experiment(given):
 
 
 def without_the_version(out):
+    (out / MANIFEST).unlink()
     for file in out.glob("*.json"):
         content = json.loads(file.read_text())
         del content["config"]["model"]["encoder-version"]

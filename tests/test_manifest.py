@@ -1,13 +1,14 @@
 """A file is ours while the manifest of its folder lists its content under its name."""
 
+import json
 import shutil
 
 import pytest
 
 from fedekd_app.errors import InTheWayError
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.storage.files import write_csv, write_text
-from fedekd_app.storage.manifest import MANIFEST, is_ours, record
+from fedekd_app.storage.files import write_csv, write_json, write_text
+from fedekd_app.storage.manifest import MANIFEST, is_ours, record, recorded
 
 
 def test_a_file_is_replaced_until_someone_edits_it(tmp_path):
@@ -42,3 +43,22 @@ def test_a_run_owns_whatever_it_recorded_in_its_folders_under_any_name(tmp_path)
     RunFolder(tmp_path).discard(RunFolder(tmp_path).files())
     left = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
     assert left == {"tables/mine.csv", "elsewhere/forest.svg", f"elsewhere/{MANIFEST}"}
+
+
+def test_an_earlier_releases_folder_gets_its_manifest_once(tmp_path):
+    for name in ("gate.svg", "gate copy.svg"):
+        (tmp_path / name).write_text(released := "<title>FedeKD figure: the gate</title>")
+    write_text(tmp_path / "forest.svg", "new")
+    (tmp_path / "deltas.svg").write_text(released)
+    assert is_ours(tmp_path / "gate.svg") and not is_ours(tmp_path / "deltas.svg")
+    assert [path.name for path in recorded(tmp_path)] == ["forest.svg", MANIFEST]
+    (tmp_path / "gate.svg").write_text(released + "retouched")
+    assert not is_ours(tmp_path / "gate.svg")
+
+
+def test_an_edited_result_opens_and_is_not_replaced(tmp_path):
+    write_json(file := tmp_path / "result.json", result := {"format_version": 2, "versions": {}})
+    file.write_text(json.dumps(result | {"note": "mine"}))
+    assert RunFolder(tmp_path).result()["note"] == "mine"
+    with pytest.raises(InTheWayError, match=r"result\.json"):
+        write_json(file, result)

@@ -17,6 +17,7 @@ from fedekd_app.config.loading import load_settings
 from fedekd_app.errors import FedeKDError
 from fedekd_app.federation.client import app
 from fedekd_app.reporting.pages import site_report
+from fedekd_app.storage.manifest import MANIFEST
 
 pytestmark = pytest.mark.drill
 HEAD = 'rounds = 3\ntwin = false\nmodel.private = "mlp-small"\nfederation.min-sites = 2'
@@ -153,6 +154,7 @@ def test_damage_to_every_file_is_mended_or_named_with_the_way_on(damage, world, 
             run(out, settings, resume=True)
         except FedeKDError as error:
             logs = b"".join(log.read_bytes() for log in out.rglob("site.log")).decode(errors="replace")
+            name = "result.json" if name == MANIFEST else name  # whose proof was in it
             assert name in str(error) + logs
             if "--rewind" not in str(error):
                 assert "move it away" in str(error).lower() or "delete that line" in str(error)

@@ -102,7 +102,7 @@ def study(
     manifest = load_study(file, parse_overrides(assignments or []), out, cells, only or ())
     if is_ours(out / "result.json") or is_ours(out / "settings.json"):
         raise SettingsError(f"{out} holds a single run's result: choose another --out")
-    refuse_obstacles(out, *layout.STUDY, "flower.log")
+    refuse_obstacles(out, "study.json", *layout.STUDY_REPORT, "flower.log")
     todo = [cell.settings for cell in manifest.cells if not RunFolder(manifest.cells_dir(out) / cell.key).completed]
     job = checked_job(todo, out) if todo else Job()
     with RunFolder(out).claimed():

@@ -1,6 +1,5 @@
 """`fedekd report`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +9,7 @@ from fedekd_app.config.study import MANIFEST
 from fedekd_app.errors import FedeKDError
 from fedekd_app.reporting import layout
 from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.storage.files import RESULT_VERSION, read_versioned
 from fedekd_app.storage.manifest import is_ours, refuse_obstacles
 
 
@@ -21,7 +21,9 @@ def report(
     from fedekd_app.reporting.pages.site_report import write_site_report
     from fedekd_app.reporting.pages.study_report import write_study_report
 
-    if is_ours(file := folder / "result.json") and "evaluated" in json.loads(file.read_bytes()):
+    file = folder / "result.json"
+    study = is_ours(folder / MANIFEST) or ((folder / MANIFEST).exists() and not file.exists())
+    if not study and file.exists() and "evaluated" in read_versioned(file, RESULT_VERSION):
         from fedekd_app.reporting.pages.evaluation_report import write_evaluation_report
 
         refuse_obstacles(folder, *layout.SITE_REPORT)
@@ -31,18 +33,16 @@ def report(
     if RunFolder(folder).overwrite_was_cut_short:
         with RunFolder(folder).claimed():
             typer.echo("finished putting an --overwrite in the old result's place")
-    study = is_ours(folder / MANIFEST)
-    result = RunFolder(folder).result() if not study and (folder / "result.json").exists() else None
+    result = RunFolder(folder).result() if not study and file.exists() else None
     homes = [home for name in (result["sites"] if result else ()) if _has_verdict(home := folder / "sites" / name)]
     if not (study or result):
-        refuse_obstacles(folder, MANIFEST, "verdict.json")
         if not _has_verdict(folder):
             raise FedeKDError(f"{folder} has no result.json, {MANIFEST} or verdict.json")
         homes = [folder]
     for home in homes:
-        refuse_obstacles(home, "verdict.json", *layout.SITE_REPORT)
+        refuse_obstacles(home, *layout.SITE_REPORT)
     if study:
-        refuse_obstacles(folder, *layout.STUDY)
+        refuse_obstacles(folder, *layout.STUDY_REPORT)
         typer.echo(write_study_report(folder))
     elif result:
         refuse_obstacles(folder, *layout.run_report(list(result["sites"])))

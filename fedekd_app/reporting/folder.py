@@ -245,7 +245,6 @@ class RunFolder:
         write_text(self.path / "rounds.jsonl", "".join(f"{_line(row)}\n" for row in kept))
 
     def result(self) -> Json:
-        refuse_obstacles(self.path, "result.json")
         return read_result(self.path / "result.json")
 
     def write_result(self, result: Json, timing: Mapping[str, float]) -> Json:

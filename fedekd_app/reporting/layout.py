@@ -21,8 +21,8 @@ SITE_REPORT = ("report.html", *_figures("learning", "residuals", *_CURVES))
 SITE_RESULTS = ("verdict.json", "test.csv", *SITE_REPORT)
 MODEL = ("model.json", "card.md", "weights.safetensors", "encoder.safetensors")
 EVALUATION = ("result.json", "test.csv", *SITE_REPORT)
-STUDY = (
-    *("study.json", "report.html", "table.md", "table.tex", "table.csv", "cells.csv"),
+STUDY_REPORT = (
+    *("report.html", "table.md", "table.tex", "table.csv", "cells.csv"),
     *_figures("alpha-*-average", "alpha-*-worst", *_numbered("sweep-{}")),
 )
 _SITE = (

@@ -9,12 +9,29 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from fedekd_app.errors import InTheWayError
-from fedekd_app.storage.signatures import is_released_output, is_stored_format
+from fedekd_app.storage.signatures import is_released, signed
 
 MANIFEST = ".fedekd-manifest"
 FORMAT_VERSION = 1
+#: What a resume needs, and the logs. They change as a run goes, and must outlast a manifest, so each has a header.
+_HEADERS = {
+    "settings.json": rb'\A(?=.*"format_version": \d).*"config": (?=.*"rounds": ).*"method": ',
+    "*.jsonl": rb'\A\{"format_version": \d+, "(round|time)": ',
+    "*.safetensors": rb'\A.{8}\{"__metadata__":(?=.*?"format_version":"\d).*?"(checksum|method)":"',
+    "site.log": rb"\A\d{4}-\d\d-\d\d [\d:]{8},\d{3} [A-Z]+ ",
+    "flower.log": rb"FedeKD: |Starting Flower SuperLink",
+    "events.out.tfevents.*": rb"round/bytes_down",
+}
+
+
+class _Entry(NamedTuple):
+    name: str
+    sha256: str
+    #: Found when the folder got its manifest. It may be a user's copy of our file under another name.
+    found: bool = False
 
 
 def digest(path: Path) -> str:
@@ -24,28 +41,32 @@ def digest(path: Path) -> str:
 
 def record(path: Path, content: Path) -> None:
     """Call it before `content` takes the name `path`, so that after a crash the old file and the new are both ours."""
-    entry = {"format_version": FORMAT_VERSION, "name": path.name, "sha256": digest(content)}
-    if entry["sha256"] not in _digests(path.parent).get(path.name, ()):
-        with path.with_name(MANIFEST).open("a", encoding="utf-8") as file:
-            file.write(f"\n{json.dumps(entry)}")  # on a new line, even after one that a crash cut short
+    listed, new = _entries(path.parent), [_Entry(path.name, digest(content))]
+    if not listed:
+        new += [_Entry(old.name, digest(old), found=True) for old in path.parent.iterdir() if is_released(old)]
+    lines = [json.dumps({"format_version": FORMAT_VERSION, **entry._asdict()}) for entry in new if entry not in listed]
+    with path.with_name(MANIFEST).open("a", encoding="utf-8") as file:
+        file.write("".join(f"\n{line}" for line in lines))  # on a new line, even after one that a crash cut short
 
 
-def _digests(folder: Path) -> dict[str, set[str]]:
-    found: dict[str, set[str]] = {}
+def _entries(folder: Path) -> list[_Entry]:
+    entries = []
     for line in (folder / MANIFEST).read_bytes().splitlines() if (folder / MANIFEST).is_file() else ():
         with suppress(ValueError, KeyError, TypeError):  # a damaged line proves nothing
             entry = json.loads(line)
-            found.setdefault(entry["name"], set()).add(entry["sha256"])
-    return found
+            entries.append(_Entry(entry["name"], entry["sha256"], entry.get("found", False)))
+    return entries
 
 
 def is_ours(path: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
-    if path.name == MANIFEST or is_stored_format(path):
+    if path.name == MANIFEST or signed(path, _HEADERS):
         return True
-    digests = _digests(path.parent).get(path.name)
-    return digest(path) in digests if digests else is_released_output(path)
+    if not (listed := _entries(path.parent)):
+        return is_released(path)
+    digests = {entry.sha256 for entry in listed if entry.name == path.name}
+    return bool(digests) and digest(path) in digests
 
 
 def is_spent(path: Path) -> bool:
@@ -54,8 +75,9 @@ def is_spent(path: Path) -> bool:
 
 
 def recorded(folder: Path) -> list[Path]:
-    """The files that are still as the manifest lists them, and last the manifest."""
-    listed = (folder / name for name in (*_digests(folder), MANIFEST))
+    """The files that are still as this release wrote them, and last the manifest."""
+    names = dict.fromkeys(entry.name for entry in _entries(folder) if not entry.found)
+    listed = (folder / name for name in (*names, MANIFEST))
     return [path for path in listed if path.parent == folder and is_ours(path)]
 
 

@@ -1,4 +1,4 @@
-"""Our files that no manifest can vouch for: stored formats, which change in place, and earlier releases' outputs."""
+"""The migration of a folder from release 0.1 or 0.2, which has no manifest: its files are known by their content."""
 
 import hashlib
 import re
@@ -6,21 +6,12 @@ from pathlib import Path
 
 _MOST_BYTES = 2**24
 
-#: By a file's name, what its content holds. These formats carry their own version, and logs are only added to.
-_STORED = {
-    "settings.json": rb'\A(?=.*"format_version": \d).*"config": (?=.*"rounds": ).*"method": ',
+#: By a file's name, what its content holds. This list is closed.
+_RELEASED = {
     "result.json": rb'\A(?=.*"format_version": \d).*"(versions|evaluated)": ',
     "verdict.json": rb'\A(?=.*"format_version": \d)(?=.*"site": ).*"method": ',
     "model.json": rb'\A(?=.*"format_version": \d).*"fedekd": ',
     "study.json": rb'\A(?=.*"format_version": \d)(?=.*"reference": ).*"cells": ',
-    "*.jsonl": rb'\A\{"format_version": \d+, "(round|time)": ',
-    "*.safetensors": rb'\A.{8}\{"__metadata__":(?=.*?"format_version":"\d).*?"(checksum|method)":"',
-    "site.log": rb"\A\d{4}-\d\d-\d\d [\d:]{8},\d{3} [A-Z]+ ",
-    "flower.log": rb"FedeKD: |Starting Flower SuperLink",
-    "events.out.tfevents.*": rb"round/bytes_down",
-}
-#: Releases 0.1 and 0.2 kept no manifest. This list is closed.
-_RELEASED = {
     "report.html": rb"<footer>FedeKD 0\.[12]\.",
     "*.svg": rb"<title>FedeKD figure: |\A(?!.*<(title|dc:date|dc:creator)>).*</cc:Work>.*stroke: #e8ebef",
     "card.md": rb"\A# FedeKD model card: [^\n]*\n(<!-- checksum |.*\nFedeKD 0\.[12]\.)",
@@ -33,22 +24,16 @@ _RELEASED = {
 }
 
 
-def _signed(path: Path, signatures: dict[str, bytes]) -> bool:
+def signed(path: Path, signatures: dict[str, bytes]) -> bool:
     for name, signature in signatures.items():
-        if path.match(name):
+        if path.match(name) and path.is_file():
             with path.open("rb") as file:
                 return bool(re.search(signature, file.read(_MOST_BYTES), re.DOTALL))
     return False
 
 
-def is_stored_format(path: Path) -> bool:
-    return _signed(path, _STORED)
-
-
-def is_released_output(path: Path) -> bool:
-    return _signed(path, _RELEASED) and not (
-        path.name == "card.md" and _broken_seal(path.read_text("utf-8", "replace"))
-    )
+def is_released(path: Path) -> bool:
+    return signed(path, _RELEASED) and not (path.name == "card.md" and _broken_seal(path.read_text("utf-8", "replace")))
 
 
 def _broken_seal(card: str) -> bool:
