@@ -48,7 +48,7 @@ def chacha20(key, block):
 
 
 def known(name, purpose):
-    return Masking(name, purpose, X25519PrivateKey.from_private_bytes(bytes.fromhex(SECRETS[name])))
+    return Masking(name, purpose, X25519PrivateKey.from_private_bytes(bytes.fromhex(SECRETS[name])), "weights")
 
 
 def test_the_references_give_their_rfcs_answers():
@@ -57,8 +57,8 @@ def test_the_references_give_their_rfcs_answers():
 
 
 @pytest.mark.parametrize("purpose", ["round 1", "round 2"])
-def test_a_mask_is_chacha20_under_the_pairs_secret_the_purpose_and_the_cohort(purpose):
-    about = f'["fedekd mask", "{purpose}", {{"a": "{PUBLIC["a"]}", "b": "{PUBLIC["b"]}"}}]'
+def test_a_mask_is_chacha20_under_the_pairs_secret_the_purpose_the_broadcast_and_the_cohort(purpose):
+    about = f'["fedekd mask", "{purpose}", "weights", {{"a": "{PUBLIC["a"]}", "b": "{PUBLIC["b"]}"}}]'
     key = hkdf(bytes.fromhex(SHARED), about.encode())
     mask, words = np.frombuffer(chacha20(key, 0) + chacha20(key, 1), "<u8"), np.arange(16, dtype=np.uint64)
     keys = {name: bytes.fromhex(PUBLIC[name]) for name in "ba"}
@@ -86,30 +86,39 @@ def test_an_offer_is_the_public_key_signed_with_the_purpose_and_the_name():
 
 
 def test_words_are_a_values_digits_in_the_order_of_the_keys():
-    tensors = {"y": torch.tensor([-1.5, 2.0**-50]), "x": torch.tensor([2.0**41 + 0.5], dtype=torch.float64)}
-    words = fixedpoint.encode(tensors)
-    assert words.view(np.int64).tolist() == [2, 128, 0, 0, -384, 0, 0, 64] and fixedpoint.length(tensors) == 8
-    decoded = fixedpoint.decode(words, tensors)
+    """Among seven sites a word has 60 bits."""
+    tensors = {"y": torch.tensor([-1.5, 2.0**-32]), "x": torch.tensor([2.0**29 + 0.5], dtype=torch.float64)}
+    words = fixedpoint.encode(tensors, 7)
+    assert words.view(np.int64).tolist() == [2, 2**31, 0, -3 * 2**31, 1] and fixedpoint.length(tensors) == 5
+    decoded = fixedpoint.decode(words, tensors, 7)
     assert list(decoded) == ["y", "x"] and all(torch.equal(decoded[key], tensors[key].double()) for key in tensors)
-    tiny = fixedpoint.encode({"x": torch.tensor([3 * 2.0**-56 + 2.0**-104], dtype=torch.float64)})
-    assert tiny.tolist() == [0, 0, 3, 1]
-    assert fixedpoint.encode({"w": torch.tensor([2.0**39])}).tolist() == [2**47, 0]
+    tiny = fixedpoint.encode({"x": torch.tensor([2.0**-42 + 2.0**-92], dtype=torch.float64)}, 7)
+    assert tiny.tolist() == [0, 0, 2**50 + 1]
+    assert [fixedpoint.relative(300, mean) for mean in (0, 127.9, 128, 255)] == [300, 300 / 64, 300 / 128, 300 / 128]
 
 
-@given(st.lists(st.floats(-1e6, 1e6, width=32), min_size=3, max_size=9), st.integers(1, 100_000))
+@pytest.mark.parametrize("sites", [3, 7, 8, 4095])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_values_of_every_site_do_not_wrap_around(sites, sign):
+    part = {"x": torch.tensor([sign * (2.0**28 - 16)]), "y": torch.tensor([sign * (2.0**88 - 2.0**35)], dtype=float)}
+    total = fixedpoint.decode(fixedpoint.total([fixedpoint.encode(part, sites)] * sites), part, sites)
+    assert [float(total[key] / part[key]) for key in part] == pytest.approx([sites, sites], rel=1e-14)
+
+
+@given(st.lists(st.floats(-1e6, 1e6, width=32), min_size=3, max_size=9), st.integers(1, 200))
 def test_fixed_point_words_add_up_as_the_numbers_do(values, weight):
-    like = {"single": torch.zeros(()), "double": torch.zeros(1, dtype=torch.float64)}
+    like, sites = {"single": torch.zeros(()), "double": torch.zeros(1, dtype=torch.float64)}, len(values)
     parts = [{"single": torch.tensor(x), "double": torch.tensor([x * 1e9], dtype=torch.float64)} for x in values]
-    total = fixedpoint.decode(fixedpoint.total(fixedpoint.encode(part, weight) for part in parts), like)
+    total = fixedpoint.decode(fixedpoint.total(fixedpoint.encode(part, sites, weight) for part in parts), like, sites)
     size = weight * sum(map(abs, values))
-    assert abs(total["single"] - weight * sum(values)) <= 1e-15 * size + 1e-16
-    assert abs(total["double"] - weight * sum(values) * 1e9) <= 1e-6 * size + 1e-30
+    assert abs(total["single"] - weight * sum(values)) <= 1e-15 * size + sites * 2.0**-32
+    assert abs(total["double"] - weight * sum(values) * 1e9) <= 1e-6 * size + 1e-25
 
 
-@pytest.mark.parametrize("value", [float("nan"), float("inf"), 2.0**40])
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), 2.0**28])
 def test_a_value_that_would_wrap_around_is_an_error(value):
     with pytest.raises(DivergedError, match="too large for a secure sum"):
-        fixedpoint.encode({"w": torch.tensor([value])})
+        fixedpoint.encode({"w": torch.tensor([value])}, 3)
 
 
 def cohort_of(names, purpose="round 1"):

@@ -78,12 +78,12 @@ def test_the_last_holders_of_a_column_stay_out_of_a_rounds_sum(heedless, tmp_pat
         monkeypatch.setattr("fedekd_app.federation.server.protected.exposed_sites", lambda *_: {})
 
     def without_c(message, context):
-        return None if (round_of(message), site_of(context)) == (2, 2) else app(message, context)
+        return None if (round_of(message), site_of(context)) == (1, 2) else app(message, context)
 
-    result = run(tmp_path / "out", load_settings(file, QUICK | {"rounds": 3, "sites": sites}), without_c)
-    first, second, third = result["rounds"]
-    assert len(first["sites"]) == len(third["sites"]) == 6
-    assert sorted(second["sites"]) == ([] if heedless else ["a", "b", "north"])
+    result = run(tmp_path / "out", load_settings(file, QUICK | {"rounds": 2, "sites": sites}), without_c)
+    first, second = result["rounds"]
+    assert len(second["sites"]) == 6
+    assert sorted(first["sites"]) == ([] if heedless else ["a", "b", "north"])
 
 
 @pytest.fixture(scope="module")

@@ -120,7 +120,7 @@ def test_a_site_killed_at_each_phase_of_a_masked_round(tmp_path):
             fed.site(name)
         assert fed.submit(file, "--out", out).process.wait(900) == 0
         rounds = result_in(out)["rounds"]
-        assert [len(row["sites"]) for row in rounds] == [4, 3, 3, 0, 0, 4]
+        assert [len(row["sites"]) for row in rounds] == [4, 0, 3, 0, 0, 4]
 
         def same_losses(message, context):
             second = "fedekd-cohort" in message.content.config_records["config"]

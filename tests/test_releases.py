@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -77,7 +78,7 @@ def offered(folder, round=1, changes=None, policy=None, plan="plan"):
 def test_a_site_gives_one_masked_vector_for_a_round_and_an_update_joins_one_set_of_peers(tmp_path):
     (sites, offers), keyring = offered(tmp_path), Keyring.simulated("a", NAMES)
     first = sites["a"].masked(1, offers, keyring)
-    assert b"secret" not in sites["a"].path.read_bytes()
+    assert "secret" not in tensorfile.load(sites["a"].path)[1]["key"]
     restarted, again = offered(tmp_path)
     assert again == offers and (restarted["a"].masked(1, offers, keyring) == first).all()
     with pytest.raises(RefusedError, match="another cohort") as refused:
@@ -96,11 +97,43 @@ def test_sites_that_were_sent_different_weights_do_not_sum(tmp_path):
     sites, offers = offered(tmp_path)
     asked = {name: site.admit(2, 0, {"w": torch.ones(2) * (name == "a")}, 1.0) for name, site in sites.items()}
     offers = {name: sites[name].offer(asked[name], UPDATE, 1, Keyring.simulated(name, NAMES)) for name in NAMES}
-    with pytest.raises(RefusedError, match="no pinned key"):
-        sites["a"].masked(2, offers, Keyring.simulated("a", NAMES))
+    masked = [sites[name].masked(2, offers, Keyring.simulated(name, NAMES)) for name in NAMES]
+    for words in (fixedpoint.total(masked), fixedpoint.total(masked[1:]), masked[0]):
+        assert (abs(words.view(np.int64)) > 2**36).all()  # the true sums are under 2³⁵
     for other in (UPDATE | {"padding": torch.zeros(9)}, {"w": torch.zeros(3)}, {"w": UPDATE["w"].cfloat()}, {}):
         with pytest.raises(SettingsError, match="the plan's keys, shapes and types"):
             sites["a"].admit(3, 0, other, 1.0)
+
+
+@pytest.mark.parametrize(("round", "accepted", "used"), [(2, 1, True), (2, 0, False), (3, 1, False)])
+def test_a_key_offered_ahead_serves_only_the_next_round_from_this_rounds_state(round, accepted, used, tmp_path):
+    sites, offers = offered(tmp_path, changes={"rounds": 3})
+    for name, site in sites.items():
+        site.masked(1, offers, Keyring.simulated(name, NAMES))
+    ahead, site, keyring = (
+        {name: sites[name].offer_ahead() for name in NAMES},
+        sites["a"],
+        Keyring.simulated("a", NAMES),
+    )
+    assert not {*ahead.values()} & {*offers.values()}
+    assert (site.offer(site.admit(round, accepted, UPDATE, 1.0), UPDATE, 1, keyring) == ahead["a"]) == used
+    with pytest.raises(RefusedError, match="no pinned key"):
+        site.masked(round, ahead | {"b": offers["b"]}, keyring)
+    if used:
+        site.masked(round, ahead, keyring)
+    with pytest.raises(RefusedError):
+        site.masked(round, {name: ahead[name] for name in "abc"}, keyring)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_round_that_release_0_2_left_open_goes_on_unless_its_vector_has_left(given, tmp_path):
+    (sites, offers), keyring = offered(tmp_path), Keyring.simulated("a", NAMES)
+    if given:
+        sites["a"].masked(1, offers, keyring)
+    tensors, note = tensorfile.load(sites["a"].path)
+    tensorfile.save(sites["a"].path, tensors, note.pop("key") | {key: note[key] for key in note.keys() - {"ahead"}})
+    with pytest.raises(RefusedError, match="an earlier release") if given else nullcontext():
+        sites["a"].masked(1, offered(tmp_path)[1], keyring)
 
 
 def test_too_small_a_cohort_is_refused(tmp_path):
@@ -123,7 +156,7 @@ def test_a_sum_holds_the_noise_that_epsilon_needs(whole, folds, variance, tmp_pa
     monkeypatch.setitem(UPDATE, "w", torch.ones(20_000))
     sites, offers = offered(tmp_path, 1, {"privacy.epsilon": 1, "folds": folds}, Policy(whole_noise=whole))
     masked = [site.masked(1, offers, Keyring.simulated(name, NAMES)) for name, site in sites.items()]
-    total = fixedpoint.decode(fixedpoint.total(masked), UPDATE | {WEIGHT: torch.ones(())})
+    total = fixedpoint.decode(fixedpoint.total(masked), UPDATE | {WEIGHT: torch.ones(())}, 4)
     assert float((total["w"] - 4).square().mean().sqrt()) == pytest.approx(DEVIATION * variance**0.5, rel=0.03)
     assert total[WEIGHT] == 4 and sites["a"].epsilon() == epsilon_of(cost_of(1, 1e-5) / 2, 1e-5)
 
@@ -181,6 +214,6 @@ def test_a_secure_sum_without_epsilon_is_the_exact_weighted_sum(tmp_path):
     with pytest.raises(RefusedError, match="round 2 has no update"):
         sites["a"].masked(2, offers, Keyring.simulated("a", NAMES))
     masked = [site.masked(1, offers, Keyring.simulated(name, NAMES)) for name, site in sites.items()]
-    total = fixedpoint.decode(fixedpoint.total(masked), UPDATE | {WEIGHT: torch.ones(())})
+    total = fixedpoint.decode(fixedpoint.total(masked), UPDATE | {WEIGHT: torch.ones(())}, 3)
     assert total["w"].tolist() == [9, -12] and total[WEIGHT] == 6
     assert sites["a"].rounds_left() == 1 and sites["a"].cost == 0

@@ -1,7 +1,5 @@
 """Whole runs under a secure sum."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -22,6 +20,10 @@ NAMES = ["a", "b", "c", "d"]
 
 def is_second(message):
     return "fedekd-cohort" in message.content.config_records["config"]
+
+
+def is_masked(reply):
+    return reply.has_content() and "masked" in reply.content.array_records.get("arrays", {})
 
 
 def normalised(shape, outputs):
@@ -64,11 +66,13 @@ def test_the_global_proxy_is_the_plain_one_and_no_update_is_in_the_clear(changes
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("round", [1, 3])
-@pytest.mark.parametrize("phase", ["training", "offering", "masking", "sending"])
+@pytest.mark.parametrize(
+    ("phase", "round"),
+    [("training", 1), ("offering", 1), ("masking", 1), ("sending", 1), ("training", 3), ("offering", 3)],
+)
 def test_a_site_that_drops_out_for_good_costs_at_most_that_round(phase, round, tmp_path, monkeypatch):
     gone, words, encode = [], [], fixedpoint.encode
-    monkeypatch.setattr(fixedpoint, "encode", lambda *given: words.append(encode(*given)) or words[-1])
+    monkeypatch.setattr(fixedpoint, "encode", lambda own, *more: words.append(encode(own, 1)) or encode(own, *more))
 
     def handler(message, context):
         if site_of(context) != 3:
@@ -79,15 +83,36 @@ def test_a_site_that_drops_out_for_good_costs_at_most_that_round(phase, round, t
 
     result = run(tmp_path / "out", tables(tmp_path, {"federation.min-sites": 3}), handler)
     lost = [row["round"] for row in result["rounds"] if row.get("lost")]
-    assert lost == ([round] if phase in ("masking", "sending") else [])
+    assert lost == ([round] if phase in ("masking", "sending") or round > 1 else [])
     assert result["absent"] == ["d"] and min(site["accuracy"] for site in result["sites"].values()) > 0.7
     assert len({vector.tobytes() for vector in words}) == len(words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "late", "twice", "lost"),
+    [
+        ("tables", 0, [1], []),
+        ("tables", 2, [1, 3, 4], [2]),
+        ("images", 2, [1, 2, 3, 4], []),
+        ("all needed", 0, [1], []),
+    ],
+)
+def test_a_round_takes_one_exchange_where_a_dropout_costs_little(kind, late, twice, lost, tmp_path):
+    seconds, images = set(), {"rounds": 4, "data.sites": 4, "federation.min-sites": 3 + (kind == "all needed")}
+
+    def handler(message, context):
+        seconds.add(is_second(message) and round_of(message))
+        return None if late and (round_of(message), site_of(context)) == (late, 0) else app(message, context)
+
+    result = run(tmp_path / "out", tables(tmp_path) if kind == "tables" else tiny(SECURE | images), handler)
+    assert sorted(seconds - {False}) == twice and [row["round"] for row in result["rounds"] if row.get("lost")] == lost
 
 
 def test_a_vector_that_was_tampered_with_never_gives_a_sum(tmp_path):
     def handler(message, context):
         reply = app(message, context)
-        if is_second(message) and site_of(context) == 0:
+        if is_masked(reply) and site_of(context) == 0:
             reply.content["arrays"]["masked"] = Array(reply.content["arrays"]["masked"].numpy() * np.uint64(3))
         return reply
 
@@ -97,28 +122,28 @@ def test_a_vector_that_was_tampered_with_never_gives_a_sum(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rewind", [False, True])
-def test_a_coordinator_that_dies_between_the_exchanges_resumes(rewind, tmp_path):
-    settings = tiny(SECURE | {"rounds": 4})
+@pytest.mark.parametrize(("sites", "rewind"), [(3, False), (3, True), (4, False)])
+def test_a_coordinator_that_dies_amid_the_masked_updates_resumes(sites, rewind, tmp_path):
+    settings = tiny(SECURE | {"rounds": 4, "data.sites": sites})
+    given = {}
 
     def handler(message, context):
-        if round_of(message) == 3 and is_second(message) and site_of(context) == 2:
-            app(message, context)
-            raise KeyboardInterrupt
-        return app(message, context)
+        if is_masked(reply := app(message, context)):
+            given.setdefault(who := (round_of(message), site_of(context)), []).append(reply.content["arrays"]["masked"])
+            if who == (3, 2) and len(given[who]) == 1:
+                raise KeyboardInterrupt
+        return reply
 
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path / "out", settings, handler)
-    run(tmp_path / "out", settings, resume=True, rewind=rewind)
+    run(tmp_path / "out", settings, handler, resume=True, rewind=rewind)
     lost = [row["round"] for row in result_in(tmp_path / "out")["rounds"] if row.get("lost")]
     if rewind:
         assert lost == [2, 3]
     else:
         run(tmp_path / "unbroken", settings)
         assert not lost and weights_in(tmp_path / "out") == weights_in(tmp_path / "unbroken")
-    for ledger in tmp_path.glob("out/sites/*/ledger.jsonl"):
-        lines = [entry for line in ledger.read_text().splitlines() if "masked" in (entry := json.loads(line))["fields"]]
-        assert len({line["round"] for line in lines}) == len({line["sha256"] for line in lines}) > 0
+    assert all(array.data == arrays[0].data for arrays in given.values() for array in arrays)
 
 
 def test_a_site_limits_its_update_by_its_own_earlier_ones():

@@ -2,7 +2,7 @@
 
 import re
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 ARRAYS, METRICS, SITE, CONFIG = "arrays", "metrics", "site", "config"
 MASKED = "masked"
 #: A value of a node's or a run's config.

@@ -85,8 +85,10 @@ class Request(Section):
     buffers: dict[str, JsonValue] = {}
     #: In the second exchange of a secure sum: each site's offer.
     cohort: dict[str, str] = {}
+    #: The same, where they were made ahead, so that the sum takes one exchange.
+    offers: dict[str, str] = {}
 
-    @field_validator("plan", "simulation", "accepted", "precisions", "buffers", "cohort", mode="before")
+    @field_validator("plan", "simulation", "accepted", "precisions", "buffers", "cohort", "offers", mode="before")
     @classmethod
     def _table(cls, given: object) -> object:
         return json.loads(given) if isinstance(given, str) else given
@@ -212,23 +214,32 @@ def read_weights(reply: Message, like: Tensors, buffers: Tensors) -> tuple[Tenso
         raise BadReplyError("sent far more bytes than the weights take")
     try:
         weights = {key: torch.from_numpy(arrays[key].numpy()) for key in like}
-        reported = json.loads(str(reply.content.config_records[SITE].get("buffers", "{}")))
-        counted = {key: torch.tensor(reported[key], dtype=tensor.dtype) for key, tensor in buffers.items()}
     except Exception:  # whatever the decoders raise on these bytes
         raise BadReplyError("sent weights that cannot be decoded") from None
-    if [t.shape for t in (weights | counted).values()] != [t.shape for t in (like | buffers).values()]:
+    if [t.shape for t in weights.values()] != [t.shape for t in like.values()]:
         raise BadReplyError("sent weights of the wrong shape")
     limits = {key: _MAX_SUM if tensor.dtype == torch.float64 else MAX_WEIGHT for key, tensor in like.items()}
     if not all(t.is_floating_point() and bool((t.double().abs() <= limits[key]).all()) for key, t in weights.items()):
         raise BadReplyError("sent weights that are not finite numbers of a plausible size")
-    return {key: weights[key].to(tensor.dtype) for key, tensor in like.items()}, counted
+    return {key: weights[key].to(tensor.dtype) for key, tensor in like.items()}, _read_buffers(reply, buffers)
+
+
+def _read_buffers(reply: Message, like: Tensors) -> Tensors:
+    try:
+        reported = json.loads(str(reply.content.config_records[SITE].get("buffers", "{}")))
+        buffers = {key: torch.tensor(reported[key], dtype=tensor.dtype) for key, tensor in like.items()}
+    except Exception:  # whatever the decoders raise on this text
+        raise BadReplyError("sent weights that cannot be decoded") from None
+    if [t.shape for t in buffers.values()] != [t.shape for t in like.values()]:
+        raise BadReplyError("sent weights of the wrong shape")
+    return buffers
 
 
 def read_offer(reply: Message, buffers: Tensors) -> tuple[str, Tensors]:
     offer = reply.content.config_records[SITE].get("offer")
     if not (isinstance(offer, str) and 0 < len(offer) <= _LONGEST_OFFER):
         raise BadReplyError("sent no key for the secure sum")
-    return offer, read_weights(reply, {}, buffers)[1]
+    return offer, _read_buffers(reply, buffers)
 
 
 def read_masked(reply: Message, length: int) -> np.ndarray:

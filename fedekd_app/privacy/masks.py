@@ -27,6 +27,8 @@ class Masking:
     #: What the sum is of: the experiment, the plan and the round.
     purpose: str
     secret: X25519PrivateKey
+    #: A hash of what the site was sent. An offer may be made before that is known.
+    broadcast: str = ""
 
     def offer(self, identity: ec.EllipticCurvePrivateKey) -> str:
         public = self.secret.public_key().public_bytes_raw()
@@ -47,8 +49,9 @@ class Masking:
         return keys
 
     def masked(self, words: np.ndarray, keys: Mapping[str, bytes]) -> np.ndarray:
-        """Each mask is bound to the whole cohort, so sites that were told of different cohorts cancel nothing."""
-        about = json.dumps(["fedekd mask", self.purpose, {name: key.hex() for name, key in sorted(keys.items())}])
+        """Sites that were told of different cohorts, or were sent different weights, cancel nothing."""
+        cohort = {name: key.hex() for name, key in sorted(keys.items())}
+        about = json.dumps(["fedekd mask", self.purpose, self.broadcast, cohort])
         words, zeros = words.copy(), bytes(words.nbytes)
         for name in keys.keys() - {self.name}:
             shared = self.secret.exchange(X25519PublicKey.from_public_bytes(keys[name]))

@@ -41,6 +41,18 @@ class Asked(NamedTuple):
     broadcast: str
 
 
+def following(plan: Plan, round: int) -> int:
+    """The sum that comes after this round's, unless the run ends early."""
+    return extra_rounds(plan)[0] if round == plan.rounds else round + 1
+
+
+class _Key(BaseModel):
+    """For one sum. Its secret is kept only until it has masked one vector."""
+
+    offer: str
+    secret: str | None = None
+
+
 class _Account(BaseModel):
     """What a site has given in one experiment. It is stored with the newest update."""
 
@@ -53,11 +65,12 @@ class _Account(BaseModel):
     count: int = 0
     round: int = 0
     request: Asked | None = None
-    #: In a secure sum: the update's weight, this round's signed key, and its secret until the cohort is known.
-    weight: int = 1
-    offer: str | None = None
-    secret: str | None = None
+    #: In a secure sum: the update's weight, its key, and its cohort once that is known.
+    weight: float = 1
+    key: _Key | None = None
     cohort: dict[str, str] | None = None
+    #: The key that was offered ahead, for the following sum.
+    ahead: _Key | None = None
     #: By each update's hash: the sites that it was summed with.
     sums: dict[str, list[str]] = {}
 
@@ -87,7 +100,8 @@ class Releases:
         if not self.path.exists():
             return self.plan.rounds
         note = self._load()[1]
-        return self.plan.rounds - note.round + bool(note.secret)
+        unmasked = self.plan.privacy.secure_sum and note.request and not note.cohort
+        return self.plan.rounds - note.round + bool(unmasked)
 
     def epsilon(self) -> float:
         return epsilon_of(self._load()[1].count * self.cost, self.plan.privacy.delta)
@@ -120,19 +134,23 @@ class Releases:
             self._save(given, note)
         return given
 
-    def offer(self, asked: Asked, update: Tensors, weight: int, keyring: Keyring) -> str:
+    def offer(self, asked: Asked, update: Tensors, weight: float, keyring: Keyring) -> str:
         """Keep the update until the cohort is known, and return a key for this round alone."""
         note = self._load()[1]
-        if asked != note.request:
-            secret = X25519PrivateKey.generate()
+        if asked != note.request or not note.key:  # release 0.2 stored its key in another form
+            if asked == note.request and note.cohort:
+                raise RefusedError("given", f"an earlier release has masked round {asked.round}'s update")
+            # Tied to one state, a key that a restored backup brings back can mask only the same update again.
+            goes_on = asked.accepted == note.round or asked.round > self.plan.rounds
+            ahead = note.ahead if goes_on and asked.round == following(self.plan, note.round) else None
             note.round, note.request, note.weight, note.cohort = asked.round, asked, weight, None
-            note.offer, note.secret = self._masking(asked, secret).offer(keyring.own), secret.private_bytes_raw().hex()
+            note.key, note.ahead = ahead or self._new_key(asked.round, keyring), None
             self._save(update, note)
-        return str(note.offer)
+        return note.key.offer
 
     def masked(self, round: int, cohort: Mapping[str, str], keyring: Keyring) -> np.ndarray:
         update, note = self._load()
-        if note.round != round or not note.offer or note.cohort not in (None, cohort):
+        if note.round != round or not note.key or note.cohort not in (None, cohort):
             raise RefusedError("given", f"round {round} has no update that waits for a mask, or had another cohort")
         if note.cohort:
             return update["masked"].numpy().view(np.uint64)
@@ -142,33 +160,43 @@ class Releases:
             raise RefusedError("peers", f"fewer than {FEWEST_IN_A_SUM} sites of this round's sum hold {columns}")
         if len(cohort) - 1 < (self.policy.min_peers or 0):
             raise broken("min-peers", f"this round's sum has {len(cohort) - 1} other sites")
-        assert note.request and note.secret
-        masking = self._masking(note.request, X25519PrivateKey.from_private_bytes(bytes.fromhex(note.secret)))
+        assert note.request and note.key.secret
+        secret = X25519PrivateKey.from_private_bytes(bytes.fromhex(note.key.secret))
+        masking = self._masking(round, secret, note.request.broadcast)
         keys = masking.keys_of(cohort, keyring.peers)
         update, sums = apart(update)
         if self.cost:
             update = with_noise(update, self._deviation(note, 1 if self.policy.whole_noise else len(cohort)))
-        words = fixedpoint.encode(update | {WEIGHT: torch.ones(())}, note.weight)
+        words = fixedpoint.encode(update | {WEIGHT: torch.ones(())}, len(cohort), note.weight)
         # The difference between two sums that hold this very update would be that of the other sites alone.
-        earlier = note.sums.setdefault(hashlib.sha256(words.data).hexdigest(), sorted(cohort))
+        values = b"".join(update[key].numpy().tobytes() for key in sorted(update))
+        earlier = note.sums.setdefault(hashlib.sha256(values).hexdigest(), sorted(cohort))
         if update and earlier != sorted(cohort):
             raise RefusedError("given", "this very update is already in a sum with other sites")
         if sums:  # for the same reason, these go only into a sum over all the sites
             whole = sorted(cohort) == Analyses.of(self.plan).sites
-            words = np.concatenate([words, fixedpoint.encode(sums, weight=int(whole))])
+            words = np.concatenate([words, fixedpoint.encode(sums, len(cohort), int(whole))])
         words = masking.masked(words, keys)
-        note.secret, note.cohort, note.count = None, dict(cohort), note.count + 1
+        note.key.secret, note.cohort, note.count = None, dict(cohort), note.count + 1
+        note.ahead = self._new_key(following(self.plan, round), keyring)
         self._save({"masked": torch.from_numpy(words.view(np.int64))}, note)
         return words
+
+    def offer_ahead(self) -> str:
+        """After `masked`: the key for the following sum, which then takes one exchange."""
+        return ahead.offer if (ahead := self._load()[1].ahead) else ""
 
     def _deviation(self, note: _Account, sharers: int) -> float:
         """A patient moves each fit's part by at most 1, and is in the exported fit and in all folds but one."""
         fits = note.fits or self.plan.cross_validation + 1
         return float((fits / self.cost / sharers) ** 0.5)
 
-    def _masking(self, asked: Asked, secret: X25519PrivateKey) -> Masking:
-        """Sites that were sent different weights refuse each other's offers: their parts might not hide one another."""
-        return Masking(self.site, f"{self.purpose} round {asked.round} on {asked.broadcast}", secret)
+    def _new_key(self, round: int, keyring: Keyring) -> _Key:
+        secret = X25519PrivateKey.generate()
+        return _Key(offer=self._masking(round, secret).offer(keyring.own), secret=secret.private_bytes_raw().hex())
+
+    def _masking(self, round: int, secret: X25519PrivateKey, broadcast: str = "") -> Masking:
+        return Masking(self.site, f"{self.purpose} round {round}", secret, broadcast)
 
     def _load(self) -> tuple[Tensors, _Account]:
         tensors, note = tensorfile.load(self.path)

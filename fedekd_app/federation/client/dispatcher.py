@@ -74,7 +74,7 @@ def dispatch(
 
     def keyring() -> Keyring:
         if not consent:
-            return Keyring.simulated(name, plan.site_names or [name, *request.cohort])
+            return Keyring.simulated(name, plan.site_names or [name, *request.cohort, *request.offers])
         if not keys:
             raise RefusedError("peers", f"a secure sum needs the node config's keys-dir, with node.key and {PEERS}")
         return Keyring.provisioned(keys)
@@ -94,7 +94,7 @@ def dispatch(
             return introduction
         host.check_patients()
         if protected and request.cohort:
-            return protected.masked(request)
+            return protected.masked(request.round, request.cohort, Reply())
         participant, weights = host.participant(partial(_publish, host, protected)), request.weights(message)
         train = partial(_update, participant, request, weights)
         asked = protected and protected.admit(request, weights)
@@ -102,7 +102,7 @@ def dispatch(
             # The closing reply says what was spent, whether or not the closing failed.
             reply = train()
             return replace(reply, metrics=reply.metrics | _spent(plan, protected))
-        return protected.released(asked, train, participant.setup.size) if protected and asked else train()
+        return protected.released(request, asked, train, participant.setup.size) if protected and asked else train()
 
 
 def _update(participant: Participant, request: Request, weights: Tensors) -> Reply:

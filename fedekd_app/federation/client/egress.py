@@ -55,7 +55,7 @@ class Reply:
     class_counts: list[int] | None = None
     #: The fingerprint of its encoder, which is the coordinator's own.
     encoder: str = ""
-    #: In a secure sum: first the site's signed key, with no weights but integer buffers, and then its masked words.
+    #: In a secure sum: a signed key, with no weights but integer buffers. Masked words go with the next sum's key.
     offer: str = ""
     masked: np.ndarray | None = None
     #: What it takes of the privacy budget, in μ², and for which round of which experiment.
@@ -153,8 +153,6 @@ class Outbox:
         content = RecordDict({METRICS: metrics, SITE: site})
         if answer.offer:
             site["offer"] = answer.offer
-        if answer.masked is not None:
-            content[ARRAYS] = ArrayRecord({MASKED: Array(answer.masked)})
         if answer.weights:
             check_layout(answer.weights, answer.like)
             buffers = [key for key, value in answer.like.items() if value.dtype.kind != "f"]
@@ -162,6 +160,8 @@ class Outbox:
                 {key: Array(answer.weights[key]) for key in answer.like if key not in buffers}
             )
             site["buffers"] = json.dumps({key: answer.weights[key].astype(int).tolist() for key in buffers})
+        if answer.masked is not None:
+            content[ARRAYS] = ArrayRecord({MASKED: Array(answer.masked)})
         return content
 
     def _record(self, answer: Reply, content: RecordDict) -> None:

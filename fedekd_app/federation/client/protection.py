@@ -1,6 +1,6 @@
 """A site's update as [privacy] lets it leave: paid for, and noised or masked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +10,7 @@ from fedekd_app.errors import RefusedError
 from fedekd_app.federation.client.egress import Reply, check_layout
 from fedekd_app.federation.wire import Request, as_arrays
 from fedekd_app.methods.registry import method_for
+from fedekd_app.privacy.fixedpoint import relative
 from fedekd_app.privacy.peers import NAME, Keyring
 from fedekd_app.privacy.release import Asked, Releases
 from fedekd_app.site.governance.consent import Consent
@@ -41,7 +42,7 @@ class Protected:
         accepted = request.accepted.get(self.releases.site, 0)
         return self.releases.admit(request.round, accepted, broadcast, request.mean_samples)
 
-    def released(self, asked: Asked, train: Callable[[], Reply], size: int) -> Reply:
+    def released(self, request: Request, asked: Asked, train: Callable[[], Reply], size: int) -> Reply:
         """`size` is the site's training samples."""
         plan, releases, paid = self.releases.plan, self.releases, self._paid(asked.round)
         reply = train()
@@ -50,14 +51,15 @@ class Protected:
             noised = releases.noised(asked, weights)
             return replace(reply, weights=as_arrays(noised), cost=paid.cost, pays_for=paid.pays_for)
         check_layout(reply.weights, reply.like)  # once masked, it can no longer be seen
-        weight = size if method_for(plan).payload().mean == "weighted" else 1
+        weight = relative(size, request.mean_samples) if method_for(plan).payload().mean == "weighted" else 1
         offer = releases.offer(asked, floats(weights), weight, self.keyring())
         buffers = as_arrays(integers(weights))
-        return replace(reply, weights=buffers, like={key: reply.like[key] for key in buffers}, offer=offer)
+        reply = replace(reply, weights=buffers, like={key: reply.like[key] for key in buffers}, offer=offer)
+        return self.masked(asked.round, request.offers, reply) if request.offers else reply
 
-    def masked(self, request: Request) -> Reply:
-        paid = self._paid(request.round)
-        return replace(paid, masked=self.releases.masked(request.round, request.cohort, self.keyring()))
+    def masked(self, round: int, cohort: Mapping[str, str], reply: Reply) -> Reply:
+        paid, words = self._paid(round), self.releases.masked(round, cohort, self.keyring())
+        return replace(reply, masked=words, offer=self.releases.offer_ahead(), cost=paid.cost, pays_for=paid.pays_for)
 
     def _paid(self, round: int) -> Reply:
         reply = Reply(cost=self.releases.cost, pays_for=self.releases.payment(round))
