@@ -15,7 +15,7 @@ from fedekd_app.errors import FedeKDError
 from fedekd_app.evaluation.results import SiteResult, Summary
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, answer, headline, with_interval
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.run_result import Json, aligned, describe_privacy, describe_result, typed
+from fedekd_app.reporting.run_result import Json, aligned, describe_privacy, describe_result, describe_stayed_out, typed
 
 if TYPE_CHECKING:
     from fedekd_app.inference.loaded_model import LoadedModel
@@ -60,6 +60,8 @@ class RunResult:
         self.metric: str = self._stored["metric"]
         self.sites: dict[str, SiteResult] = sites
         self.summary: Summary = summary
+        #: How many sites stayed out. Each one's own report says why.
+        self.stayed_out: int = self._stored.get("stayed_out", 0)
 
     @property
     def verdicts(self) -> pd.DataFrame:
@@ -118,7 +120,7 @@ class RunResult:
         means += "" if summary.avg_delta is None else f", against {show.score(summary.mean_local_score)} alone"
         where = f"Everything is in {self.path}, and the tables and figures are under .tables and .figures."
         parts = (self.verdicts, self.figures.get("deltas"), describe_privacy(self._stored), where)
-        return _html(f"{verdict}. {means}.", *parts)
+        return _html(f"{verdict}. {means}.", describe_stayed_out(self.stayed_out) or None, *parts)
 
 
 def _by_class(record: Json) -> dict[str, Mapping[str, Any]]:

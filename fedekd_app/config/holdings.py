@@ -20,6 +20,8 @@ class Holdings:
     lacks: frozenset[str] = frozenset()
     #: Under a secure sum: what each of the plan's sites lacks, this one included.
     peers: tuple[frozenset[str], ...] = ()
+    #: How many of those stay out, unnamed. Any of a column's holders may be among them.
+    hidden: int = 0
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
@@ -38,7 +40,8 @@ class Holdings:
 
     def summable(self, *columns: str) -> bool:
         """Whether enough sites hold all of these to hide each one's part of a sum."""
-        return not self.peers or sum(lacks.isdisjoint(columns) for lacks in self.peers) >= FEWEST_IN_A_SUM
+        holders = sum(lacks.isdisjoint(columns) for lacks in self.peers)
+        return not self.peers or holders >= FEWEST_IN_A_SUM + self.hidden
 
     def places(self, columns: Collection[str]) -> list[int]:
         """Of these columns' inputs: a number and its missing flag, or each category and then the blank."""
@@ -51,14 +54,14 @@ class Holdings:
     def shared(self) -> "Holdings":
         """In the federation's layout, where the site lacks whatever it keeps at home."""
         inputs = tuple(name for name in self.inputs if name not in self.own)
-        return Holdings(inputs, lacks=frozenset(inputs) - self.summed, peers=self.peers)
+        return Holdings(inputs, lacks=frozenset(inputs) - self.summed, peers=self.peers, hidden=self.hidden)
 
     def alone(self) -> "Holdings":
         """In a federation of this one site, whose columns are all the federation's."""
         return Holdings(self.inputs, lacks=self.lacks)
 
 
-def exposed_sites(peers: Mapping[str, frozenset[str]], cohort: Collection[str]) -> dict[str, str]:
+def exposed_sites(peers: Mapping[str, frozenset[str]], cohort: Collection[str], hidden: int = 0) -> dict[str, str]:
     """The sites whose part a sum over only this cohort would not hide, each with a column, or a pair, that shows it.
 
     `peers` are what each of the plan's sites lacks. A pair counts since a Hessian sums over the sites that hold both.
@@ -68,7 +71,7 @@ def exposed_sites(peers: Mapping[str, frozenset[str]], cohort: Collection[str]) 
     exposed: dict[str, str] = {}
     for first, second in combinations_with_replacement(holders, 2):
         present = (both := first & second).intersection(cohort)
-        if len(present) < FEWEST_IN_A_SUM <= len(both):
+        if len(present) < FEWEST_IN_A_SUM + hidden <= len(both):
             names = " and ".join(map(repr, dict.fromkeys([holders[first], holders[second]])))
             exposed = dict.fromkeys(sorted(present), names) | exposed
     return exposed

@@ -18,6 +18,7 @@ from fedekd_app.federation.allowlist import REFUSALS
 from fedekd_app.site.governance.consent import Consent
 from fedekd_app.site.governance.ledger import NAME as LEDGER
 from fedekd_app.site.governance.ledger import Entry, Ledger, read_entries
+from fedekd_app.site.standing import Standing
 from fedekd_app.storage.files import is_locked, last_line
 
 
@@ -55,10 +56,11 @@ def _describe_experiment(home: Path, *, busy: bool) -> Iterator[str]:
     answered = [entry for entry in entries if "refusal" not in entry]
     rounds = next((entry["terms"].get("rounds") for entry in entries if entry.get("terms")), None)
     yield f"experiment {home.name}, logged in {home / 'site.log'}"
+    yield from (Standing.stored(home / "state") or Standing()).advice
     if answered and answered[-1]["type"] == "evaluate":
         yield f"completed {_ago(answered[-1])}: open {home / 'report.html'}"
         return
-    trained = {entry["round"]: entry for entry in answered if entry["type"] == "train"}
+    trained = {entry["round"]: entry for entry in answered if entry["type"] == "train" and entry["round"] > 0}
     if trained:
         yield f"answered round {max(trained)}/{rounds or '?'} {_ago(trained[max(trained)])}"
     elif answered:

@@ -152,7 +152,7 @@ def _compared(metric: Metric, said: Mapping[str, Any]) -> dict[str, Any]:
 
 def _reasons(metric: Metric, said: Mapping[str, Any]) -> dict[str, str]:
     if "num_examples" not in said:
-        return {"score": "under privacy.epsilon its scores stay at the site"}
+        return {"score": "under privacy.epsilon, or to hide which site stayed out, its scores stay at the site"}
     if not said.keys() & {"score", "num_test"}:
         return {"score": "it has no test samples"}
     if "score" not in said:

@@ -30,7 +30,7 @@ _SITE = (
     *_within("model", *MODEL),
     *(name for fit in _FITS for name in _within(f"state/{fit}", *MODEL)),
     *_within("state", "outputs.safetensors", "data.safetensors", *_numbered("data-fold-{}.safetensors"), ".lock"),
-    "state/cohort.safetensors",
+    *_within("state", "cohort.safetensors", "standing.json"),
 )
 #: What a resume goes on with. It adds to the logs, and has its own way with a damaged checkpoint.
 _SITE_STATE = (*_within("state", *_ROUNDS, "release.safetensors"), ".ledger.lock", "site.log", "ledger.jsonl")

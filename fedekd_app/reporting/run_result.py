@@ -31,6 +31,7 @@ def build_result(
     closed: Mapping[str, Json],
     rounds: list[Json],
     error: str | None,
+    stayed_out: int = 0,
 ) -> Json:
     metric = METRICS[settings.task.metric]
     misbehaving = {*settings.stress.shuffled_labels, *settings.stress.noise_proxy}
@@ -48,6 +49,7 @@ def build_result(
         "versions": {"fedekd": __version__, "python": platform.python_version(), **packages},
         "metric": metric.name,
         "absent": [name for name in settings.site_names if name not in closed],
+        "stayed_out": stayed_out,
         **_stored(sites, Summary.of(metric, sites, independent=not settings.shared_test_set)),
         "rounds": rounds,
     }
@@ -100,7 +102,7 @@ def describe_round(row: Json, settings: Plan) -> str:
 def describe_result(result: Json) -> str:
     show, (sites, summary) = Display.of(result["metric"]), typed(result)
     if withheld(sites):
-        return describe_privacy(result)
+        return "\n".join(filter(None, [describe_stayed_out(result.get("stayed_out")), describe_privacy(result)]))
     rows = [["site", "train", show.label, "alone", show.delta_label, "95% interval", "joining"]]
     for name, site in sites.items():
         scores = [show.score(site.score), show.score(site.local_score), show.delta(site.delta)]
@@ -120,7 +122,12 @@ def describe_result(result: Json) -> str:
         lines += ["Against the earlier run, on the same test patients. Validation data chose:", aligned(rows)]
     if any(site.baseline == "twin" for site in sites.values()):
         lines.append("Sites that finished under release 0.1 are compared with their plain twin, not with an alone arm")
-    return "\n".join(filter(None, [*lines, describe_privacy(result)]))
+    return "\n".join(filter(None, [*lines, describe_stayed_out(result.get("stayed_out")), describe_privacy(result)]))
+
+
+def describe_stayed_out(count: int | None) -> str:
+    cause = "its data differ grossly from most sites', as by a mistake. Such a site's own log and report name the cause"
+    return f"{count} site(s) stayed out of every sum, each because {cause}." if count else ""
 
 
 def withheld(sites: Mapping[str, SiteResult]) -> bool:
@@ -138,6 +145,8 @@ def describe_privacy(result: Json) -> str:
             if withheld(sites)
             else "These exact counts and scores are outside that guarantee: only a simulation shows them."
         )
+    elif withheld(sites):
+        sentences.append("Each site's counts, scores and verdict stay at the site: they would show who stayed out.")
     return " ".join(sentences)
 
 

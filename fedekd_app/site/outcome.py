@@ -33,3 +33,5 @@ class Outcome:
     folds: tuple[Blend, ...] = ()
     #: The alone arm's, for those folds and the exported fit, where it is not the joined arm's too.
     alone: tuple[Blend, ...] = ()
+    #: If the site stayed out: why, and what to do.
+    stayed_out: tuple[str, ...] = ()

@@ -61,16 +61,16 @@ class Analyses:
     sites: Sequence[str]
 
     @classmethod
-    def of(cls, plan: Plan) -> "Analyses":
-        found = cls.named_in(plan)
+    def of(cls, plan: Plan, hidden: int = 0) -> "Analyses":
+        found = cls.named_in(plan, hidden)
         return found if found and not why_withheld(plan) else cls({}, ())
 
     @classmethod
-    def named_in(cls, plan: Plan) -> "Analyses":
+    def named_in(cls, plan: Plan, hidden: int = 0) -> "Analyses":
         """Withheld or not. Unlike `of`, this imports no method, so it is safe before a plan is approved."""
         if not isinstance(plan, Settings):
             return cls({}, ())
-        return cls({name: _analysis(name)(plan) for name in plan.analyses or ()}, plan.site_names)
+        return cls({name: _analysis(name)(plan, hidden=hidden) for name in plan.analyses or ()}, plan.site_names)
 
     def __bool__(self) -> bool:
         return bool(self.by_name)
@@ -86,10 +86,12 @@ class Analyses:
             for key, one, _ in self._asked(request)
         }
 
-    def answer(self, request: Tensors, cohort: Cohort) -> Tensors:
+    def answer(self, request: Tensors, cohort: Cohort, *, disguised: bool = False) -> Tensors:
         """A site fills only its own place in a statistic by site, so that a sum over sites lays them side by side."""
         parts = self.like(request)
         for key, one, given in self._asked(request):
+            if disguised and one.needs_approval:
+                continue
             place = self.sites.index(cohort.site) if one.by_site else ...
             try:
                 parts[key][place] = one.at(cohort, given, exposed=cohort.exposed)

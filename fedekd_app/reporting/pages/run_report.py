@@ -15,7 +15,7 @@ from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.pages import column_curves
 from fedekd_app.reporting.pages.figures import Chart, Charts, Line
 from fedekd_app.reporting.pages.page import MOST_CLASSES_SHOWN, write_page
-from fedekd_app.reporting.run_result import Json, describe_privacy, typed, withheld
+from fedekd_app.reporting.run_result import Json, describe_privacy, describe_stayed_out, typed, withheld
 
 _MOST_CURVES = 12
 _MOST_CHARTED_SITES = 50
@@ -24,8 +24,9 @@ _BODY = """
 <div class="kicker">{{ title }}</div><h1>{{ headline }}</h1>
 {% if result.error %}<p class="alert">{{ result.error }}</p>
 {% elif result.absent %}<p class="alert">No final model yet at {{ result.absent | join(", ") }}.</p>{% endif %}
+{% if stayed_out %}<p class="alert">{{ stayed_out }}</p>{% endif %}
 {% if privacy %}<p>{{ privacy }}</p>{% endif %}
-{% if withheld %}{{ parts.table(spent) }}{% elif sites %}
+{% if withheld %}{{ parts.table(spent) if result.config.privacy.epsilon else "" }}{% elif sites %}
 {{ parts.leading(sites, kind.exclusive, result.config.task.classes, show) }}
 <p>The sites' mean {{ show.label }} is <b>{{ show.score(summary.mean_score) }}</b>
 {%- if summary.avg_delta is not none %}, against {{ show.score(summary.mean_local_score) }} alone{% endif %}.
@@ -76,6 +77,7 @@ def write_run_report(path: Path) -> None:
         result=result,
         sites=sites,
         summary=summary,
+        stayed_out=describe_stayed_out(result.get("stayed_out")),
         privacy=describe_privacy(result),
         withheld=withheld(sites),
         spent=[["site", "ε"], *([name, f"{site.epsilon or 0:.3g}"] for name, site in sites.items())],

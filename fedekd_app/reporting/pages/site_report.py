@@ -22,6 +22,7 @@ from fedekd_app.storage.files import VERDICT_VERSION, read_versioned
 _TOP = """
 <div class="kicker">{{ title }}</div><h1>{{ headline }}</h1>
 <p class="note">This page shows this site's own samples. It was not sent to the coordinator.</p>
+{% for sentence in record.get("stayed_out", ()) %}<p class="alert">{{ sentence }}</p>{% endfor %}
 {% for alert in alerts %}<p class="alert">{{ alert }}.</p>{% endfor %}
 {% if site.epsilon is not none %}<p>This is the gain under privacy. All that left this site in this run comes to
 <b>ε = {{ "%.3g" % site.epsilon }}</b> at δ = {{ "%g" % record.privacy.delta }} for each patient. The alone arm, this
@@ -62,7 +63,9 @@ def write_site_report(home: Path) -> None:
         home / "report.html",
         _TOP + clinical_section.BODY + column_curves.BODY + _REST,
         title=f"{record['site']} · {record['method']}",
-        headline=headline(answer(site), record["site"]),
+        headline=f"{record['site']} stayed out: check its data"
+        if record.get("stayed_out")
+        else headline(answer(site), record["site"]),
         alerts=list(clinical_section.groups_left_behind(record, site.verdict)),
         record=record,
         site=site,

@@ -50,6 +50,7 @@ def record_of(name: str, plan: Plan, outcome: Outcome, trained: int, test: Split
         "classes": plan.task.classes,
         "sizes": {"train": trained, "validation": len(outcome.validation or ()), "test": len(outcome.test)},
         "weighted": outcome.test.labels.weights is not None,
+        "stayed_out": outcome.stayed_out,
         "metrics": outcome.metrics,
         "history": outcome.history,
         "disagreements": _disagreements(plan.task, test, outcome.test.outputs) if test else [],
