@@ -1,30 +1,63 @@
-"""What a deployment costs in CPU time, with real processes over TLS on loopback: python benchmarks/deployment.py"""
+"""What a deployment costs, with real processes over TLS on loopback: python benchmarks/deployment.py [SITES]
+
+It needs nginx, and in $FEDEKD_DATA_DIR FashionMNIST and stroke/, which examples/stroke/prepare.py writes.
+"""
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
-import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from subprocess import DEVNULL, PIPE
+from subprocess import DEVNULL, PIPE, STDOUT
 
 import psutil
 import torch
+from flwr.app import Context, Message
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
+from ratios import Row, ratio, show
 
-from fedekd_app.config.loading import data_dir, load_settings, load_site, parse_overrides
-from fedekd_app.config.policy import Policy
-from fedekd_app.config.settings import Settings
+from fedekd_app.config.loading import data_dir, load_settings
+from fedekd_app.deploy.launch import await_port
 from fedekd_app.deploy.processes import ProcessGroup, free_port, quiet_environment
-from fedekd_app.federation.server.experiment import initial_weights
-from fedekd_app.privacy import fixedpoint
-from fedekd_app.privacy.peers import Keyring
-from fedekd_app.privacy.release import Releases
-from fedekd_app.site.governance.consent import Consent
+from fedekd_app.federation.client import app
+from fedekd_app.federation.direct import DirectGrid
+from fedekd_app.federation.parcels import in_parcels
+from fedekd_app.federation.server.experiment import Experiment
+from fedekd_app.reporting.folder import RunFolder
 
-WORK = Path(__file__).with_name("work.toml")
+HERE = Path(__file__).parent
+SAMPLES_A_SITE, ROUNDS = 3414, 4
+SILENT = {"stdout": DEVNULL, "stderr": DEVNULL}
+EMPTY_PROJECT = """
+project = { name = "empty", version = "1.0.0" }
+tool.flwr.app = { publisher = "fedekd", components = { serverapp = "empty:server", clientapp = "empty:client" } }
+"""
+EMPTY_APP = f"""
+import time
+from flwr.app import Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+
+server = ServerApp()
+client = ClientApp()
+
+@server.main()
+def main(grid, context):
+    for _ in range({ROUNDS}):
+        while not grid.send_and_receive([Message(RecordDict(), node, "query") for node in grid.get_node_ids()]):
+            time.sleep(0.5)
+        print("round ended", flush=True)
+
+@client.query()
+def answer(message, context):
+    return Message(RecordDict(), reply_to=message)
+"""
 
 
 def cpu_seconds(roots: list[subprocess.Popen[str]]) -> float:
@@ -37,89 +70,84 @@ def cpu_seconds(roots: list[subprocess.Popen[str]]) -> float:
     return total
 
 
-@contextmanager
-def federation(sites: int, policy: str = "") -> Iterator[tuple[ProcessGroup, Path, list[subprocess.Popen[str]]]]:
-    """Yields the coordinator's process first."""
+def rounds_of(run: subprocess.Popen[str], processes: list[subprocess.Popen[str]]) -> list[float]:
+    """The CPU seconds of each round but the first."""
+    marks = [cpu_seconds(processes) for line in run.stdout if line.startswith("round ")]
+    assert run.wait() == 0 and len(marks) == ROUNDS
+    return [after - before for before, after in pairwise(marks)]
+
+
+def empty_exchange() -> float:
+    """The yardstick: Flower's own SuperLink and one of its SuperNodes, without TLS, a database or torch."""
+    with tempfile.TemporaryDirectory() as home, ProcessGroup() as family:
+        port, environment = free_port(), quiet_environment() | {"FLWR_HOME": home}
+        Path(home, "config.toml").write_text(f'[superlink.own]\naddress = "127.0.0.1:{port}"\ninsecure = true')
+        (project := Path(home, "empty")).mkdir()
+        (project / "pyproject.toml").write_text(EMPTY_PROJECT)
+        (project / "empty.py").write_text(EMPTY_APP)
+        local = ["--insecure", "--host=127.0.0.1"]
+        link = family.start(["flower-superlink", *local, f"--port={port}"], environment, **SILENT)
+        await_port(port, link, "")
+        command = ["flower-supernode", *local, f"--port={free_port()}", f"--superlink=127.0.0.1:{port}"]
+        node = family.start(command, environment, **SILENT)
+        run = family.start(["flwr", "run", project, "own", "--stream"], environment, stdout=PIPE, stderr=STDOUT)
+        return median(rounds_of(run, [link, node]))
+
+
+def outside_training(sites: int) -> float:
+    """Of a round with the secure sum, over all the coordinator's and the sites' processes."""
     with tempfile.TemporaryDirectory() as scratch, ProcessGroup() as family:
-        folder, names = Path(scratch), [f"site-{number}" for number in range(sites)]
+        folder, names, environment = Path(scratch), [f"site-{number}" for number in range(sites)], quiet_environment()
         options = ["--out", scratch, "--control-port", str(free_port()), "--no-require-approval"]
-        subprocess.run(
-            ["fedekd", "provision", f"127.0.0.1:{free_port()}", *names, *options], check=True, stdout=DEVNULL
-        )
-        hub = family.start([folder / "coordinator/start.sh"], quiet_environment(), stdout=PIPE, stderr=DEVNULL)
-        next(line for line in hub.stdout if line.startswith("ready"))
-        processes = [hub]
-        for name in names:
-            file = folder / "sites" / name / "site.toml"
-            file.write_text(file.read_text().replace('data = "data"', f'data = "{data_dir()}"') + policy)
-            processes.append(
-                family.start([file.with_name("start.sh")], quiet_environment(), stdout=DEVNULL, stderr=DEVNULL)
-            )
-        yield family, folder, processes
+        subprocess.run(["fedekd", "provision", f"127.0.0.1:{free_port()}", *names, *options], check=True, **SILENT)
+        processes = [family.start([folder / "coordinator/start.sh"], environment, stdout=PIPE, stderr=DEVNULL)]
+        next(line for line in processes[0].stdout if line.startswith("ready"))
+        for file in folder.glob("sites/*/site.toml"):
+            file.write_text(file.read_text().replace('data = "data"', f'data = "{data_dir()}"'))
+            processes.append(family.start([file.with_name("start.sh")], environment, **SILENT))
+        plan = [f"data.sites={sites}", f"data.samples={SAMPLES_A_SITE * sites}", f"rounds={ROUNDS}"]
+        command = [folder / "coordinator/run.sh", HERE / "work.toml", "--out", folder / "out"]
+        command += [f"--set={text}" for text in (*plan, "privacy.secure-sum=true")]
+        whole = rounds_of(family.start(command, environment, stdout=PIPE), processes)
+        rounds = json.loads((folder / "out/result.json").read_text())["rounds"][1:]
+        training = [sum(site["cpu_seconds"] for site in row["sites"].values()) for row in rounds]
+        return median(spent - trained for spent, trained in zip(whole, training, strict=True))
 
 
-def submit(family: ProcessGroup, folder: Path, out: str, config: str | Path, *settings: str) -> Iterator[str]:
-    command = [folder / "coordinator/run.sh", config, "--out", folder / out, *(f"--set={text}" for text in settings)]
-    process = family.start(command, quiet_environment(), stdout=PIPE)
-    yield from process.stdout
-    assert process.wait() == 0
+def table_study() -> Counter[str]:
+    """What one of the eight stroke hospitals is sent and sends, as Flower's objects, on the in-process grid."""
+    counts: Counter[str] = Counter()
 
+    def count(message: Message, way: str) -> Message:
+        objects = get_all_nested_objects(message).values()
+        counts.update({"objects": len(objects), way: sum(len(one.deflate()) for one in objects)})
+        return message
 
-def approve(folder: Path, settings: Settings) -> None:
-    for file in folder.glob("sites/*/site.toml"):
-        Consent(load_site(file)).approve(settings, "the benchmark")
+    def handler(message: Message, context: Context) -> Message:
+        if context.node_config["partition-id"]:
+            return app(message, context)
+        counts["exchanges"] += 1
+        return count(app(count(message, "down"), context), "up")
 
-
-def site_seconds(policy: str) -> float:
-    """From the site's start to the end of the README's run."""
-    with federation(2, policy) as (family, folder, processes):
-        list(submit(family, folder, "out", "digits", "method=fedekd", "data.sites=2"))
-        return cpu_seconds(processes[1:]) / 2
-
-
-def masking_at_ten_sites() -> None:
-    """Training is the same either way but its speed drifts, so it is the time outside training that is compared."""
-    outside, training = {False: [], True: []}, []
-    settings = ["method=fedekd", "data.sites=10", "data.samples=34140", "rounds=3"]
-    with federation(10) as (family, folder, processes):
-        for secure in outside:
-            plan = [*settings, f"privacy.secure-sum={str(secure).lower()}"]
-            approve(folder, load_settings(WORK, parse_overrides(plan)))
-            lines = submit(family, folder, str(secure), WORK, *plan)
-            marks = [cpu_seconds(processes) for line in lines if line.startswith("round ")]
-            rounds = json.loads((folder / str(secure) / "result.json").read_text())["rounds"]
-            for row, before, after in zip(rounds[1:], marks, marks[1:], strict=False):
-                training.append(sum(site["cpu_seconds"] for site in row["sites"].values()))
-                outside[secure].append(after - before - training[-1])
-    plain, added = median(training) + median(outside[False]), median(outside[True]) - median(outside[False])
-    print(
-        f"| Masking's CPU time in a deployed round of 10 sites | +{added / plain:.1%} | {added:.1f} s / {plain:.1f} s |"
-    )
-
-
-def masking_alone(count: int) -> float:
-    """One site's offer, checks, masks and files, and its share of the server's sum, with no transport."""
-    settings, names = load_settings(WORK, {"method": "fedekd"}), [f"site-{number}" for number in range(count)]
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        update, keyrings = initial_weights(settings, Path(scratch)), {n: Keyring.simulated(n, names) for n in names}
-        sites = {name: Releases(Path(scratch, name), name, "", settings, Policy()) for name in names}
-        for site in sites.values():
-            site.begin(update)
-        started = time.process_time()
-        offers = {
-            name: site.offer(site.admit(1, 0, update, 1.0), update, 1, keyrings[name]) for name, site in sites.items()
-        }
-        fixedpoint.total(site.masked(1, offers, keyrings[name]) for name, site in sites.items())
-        return (time.process_time() - started) / count
+        Path(scratch, "data").symlink_to(data_dir() / "stroke")
+        file = shutil.copy(HERE.parent / "examples/stroke/stroke.toml", scratch)
+        settings = load_settings(file, {"folds": 1, "privacy": {"secure-sum": True}})
+        grid = in_parcels(DirectGrid.simulating(handler, len(settings.site_names)))
+        Experiment(settings, RunFolder(Path(scratch, "out")), workers=1, say=len).run(grid)
+    return counts
+
+
+def rows(sites: int = 10) -> Iterator[Row]:
+    before, ours, after = empty_exchange(), outside_training(sites), empty_exchange()
+    measure = f"A deployed round's CPU time outside training, {sites} sites with the secure sum"
+    yield ratio(f"{measure} / an empty Flower app's exchanges", [ours, ours], [sites * before, sites * after])
+    study = table_study()
+    yield Row("A table study's exchanges", str(study["exchanges"]), f"{study['objects']} of Flower's objects a site")
+    ways = f"{study['up'] / 1e6:.2f} MB up, {study['down'] / 1e6:.2f} MB down"
+    yield Row("A table study's bytes, for each site", f"{(study['up'] + study['down']) / 1e6:.2f} MB", ways)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    sys.stdout.reconfigure(line_buffering=True)
-    print("| Measure | Result | From |\n|---|--:|--:|")
-    resident, submitted = site_seconds(""), site_seconds("submitted-code = true\n")
-    sides = f"{resident:.0f} s / {submitted:.0f} s"
-    print(f"| A site's CPU time, resident / submitted code | {resident / submitted:.2f}× | {sides} |")
-    masking_at_ten_sites()
-    for count in (10, 30, 100):
-        print(f"| A site's own masking, among {count} | {1000 * masking_alone(count):.0f} ms | |")
+    show(rows(*map(int, sys.argv[1:])))

@@ -6,6 +6,7 @@ import re
 import shutil
 
 import numpy as np
+import psutil
 import pytest
 from processes import federation, finished
 from safetensors.numpy import load_file
@@ -96,11 +97,11 @@ def test_only_an_approved_plan_runs_on_the_sites_own_code_and_with_the_credentia
         for command in (["run", ROOT, "fedekd"], ["supernode", "list", "fedekd"]):
             assert "Authentication" in finished(fed.start(*stranger, "flwr", *command), 1)
         control = read_toml(fed.hub / "coordinator.toml")["control-port"]
-        worker = north.descendant("fedekd_app.federation.client").cmdline()[-2]
-        trusting = ["--root-certificates", fed.hub / "ca.crt"]
-        for service, options in ((coordinator, [f"127.0.0.1:{control}", *trusting]), (north, [worker, "--insecure"])):
-            fed.start("flower-superexec", "--runtime-api-address", *options)
-            service.says("SuperExec authentication failed")
+        options = [f"127.0.0.1:{control}", "--root-certificates", fed.hub / "ca.crt"]
+        fed.start("flower-superexec", "--runtime-api-address", *options)
+        coordinator.says("SuperExec authentication failed")
+        sockets = [one for own in psutil.Process(north.process.pid).children(True) for one in own.net_connections()]
+        assert sockets and all(one.status != psutil.CONN_LISTEN for one in sockets)
 
         north.stop()
         own = (folder / "site.toml").read_text()

@@ -56,7 +56,7 @@ def serve(folder: Path, show: Show) -> None:
                 f"--root-certificates={folder / 'ca.crt'}",
                 f"--superexec-auth-secret-file={secret}",
             ],
-            environment,
+            environment | {"FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "1"},  # it looks all day, for a run's one task
             cwd=state,
         )
         registry = Registry(folder / "keys", state, environment, show)

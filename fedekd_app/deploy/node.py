@@ -1,9 +1,8 @@
-"""A site's processes: a SuperNode and our resident worker, checked before they start and restarted when they end."""
+"""A site's SuperNode, checked before it starts and restarted when it ends."""
 
 import os
 import sys
 import time
-from collections.abc import Mapping
 from pathlib import Path
 
 from fedekd_app import __version__
@@ -11,7 +10,7 @@ from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import load_site
 from fedekd_app.deploy import SITE_FILE, Show, keys, proxies
 from fedekd_app.deploy.connectivity import MOST_SECONDS_FAST, RETRY_SECONDS, await_coordinator, clock_fault
-from fedekd_app.deploy.processes import ProcessGroup, free_port, holding, listening, new_secret, quiet_environment
+from fedekd_app.deploy.processes import ProcessGroup, free_port, holding, quiet_environment
 from fedekd_app.errors import DataError, FederationError, SettingsError
 from fedekd_app.federation.internals import check_launchable
 from fedekd_app.site.governance.ledger import Ledger
@@ -46,20 +45,9 @@ def serve(folder: Path, show: Show) -> None:
         refused_since = None
         while True:
             ahead = await_coordinator(site.coordinator, folder / "ca.crt", show)
-            options = {
-                "--superlink": site.coordinator,
-                "--root-certificates": folder / "ca.crt",
-                "--auth-supernode-private-key": folder / "node.key",
-                "--host": "127.0.0.1",
-                "--port": (port := free_port()),
-            }
             started = time.monotonic()
             with ProcessGroup(grace=10) as family:
-                command = ["flower-supernode", *(f"{key}={value}" for key, value in options.items())]
-                if site.policy.submitted_code:
-                    family.start(command, environment, cwd=site.state).wait()
-                else:
-                    _with_own_code(family, command, port, environment, show)
+                family.start(_command(site, folder), environment, cwd=site.state).wait()
             now = time.monotonic()
             refused_since = now if now - started > _ADMITTED_SECONDS else refused_since or started
             if now - refused_since > _REFUSED_SECONDS:
@@ -80,21 +68,18 @@ def _open_ledger(site: DeployedSite, show: Show) -> None:
         show("warning: policy.submitted-code lets the coordinator run any code here, with this account's access")
 
 
-def _with_own_code(
-    family: ProcessGroup, command: list[str], port: int, environment: Mapping[str, str], show: Show
-) -> None:
-    """Until the SuperNode ends. It starts nothing itself, so what a coordinator submits is never run."""
-    with new_secret(family) as secret:
-        isolated = [*command, "--isolation=process", f"--superexec-auth-secret-file={secret}"]
-        node = family.start(isolated, environment, cwd=environment["FEDEKD_STATE_DIR"])
-        resident = [sys.executable, "-P", "-m", "fedekd_app.federation.client", f"127.0.0.1:{port}", str(secret)]
-        worker = None
-        while node.poll() is None:
-            if listening(port) if worker is None else worker.poll() is not None:
-                if worker:
-                    show("the worker ended, perhaps for want of memory; starting another")
-                worker = family.start(resident, environment, cwd=environment["FEDEKD_STATE_DIR"])
-            time.sleep(0.2)
+def _command(site: DeployedSite, folder: Path) -> list[str]:
+    """Flower's own SuperNode runs what a coordinator submits, and ours does not."""
+    if not site.policy.submitted_code:
+        return [sys.executable, "-P", "-m", "fedekd_app.federation.supernode", str(site.coordinator), str(folder)]
+    options = {
+        "--superlink": site.coordinator,
+        "--root-certificates": folder / "ca.crt",
+        "--auth-supernode-private-key": folder / "node.key",
+        "--host": "127.0.0.1",
+        "--port": free_port(),
+    }
+    return ["flower-supernode", *(f"{key}={value}" for key, value in options.items())]
 
 
 def _check_data(data: Path, file: Path) -> None:

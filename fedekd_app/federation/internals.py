@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import hmac
 import logging
+import math
 import re
 import secrets
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from contextlib import suppress
+from functools import lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from fedekd_app.errors import FedeKDError
 from fedekd_app.federation import notices
 
 if TYPE_CHECKING:  # the command line starts without Flower
-    from flwr.app import Context, Message
+    from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+    from flwr.app import Message, RecordDict
     from flwr.serverapp import Grid
 
-_POLL_SECONDS = 0.25
+#: The second is that of Flower's own SuperNode.
+_SHORTEST_POLL_SECONDS, _NODE_POLL_SECONDS = 0.25, 3.0
 #: The codes of an Error that a ClientApp caused: it failed to load, it raised, or a mod's precondition failed.
 APP_FAILED = (1, 2, 6)
+#: And that of one whose process ended.
+APP_CRASHED = 8
 #: Flower logs this, in this spelling, and then leaves the ServerApp waiting for sites that will never answer.
 RAY_CRASH = re.compile(r"An exception occured!! (.*)")
 _OLDEST_TO_LAUNCH = (1, 42)
@@ -99,81 +103,67 @@ def set_message_id(message: Message, id: str) -> None:
     vars(message.metadata)["_message_id"] = id
 
 
-def answer_messages(address: str, secret: Path, answer: Callable[[Message, Context, bytes], Message]) -> NoReturn:
-    """Do for a SuperNode in `--isolation process` what SuperExec and a new `flwr-clientapp` do for each message."""
-    from flwr.common.constant import SubStatus
-    from flwr.proto.runtime_pb2 import AcquireTaskRequest
-    from flwr.supercore.constant import TaskType
-    from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
-    from flwr.supercore.interceptors import (
-        RuntimeTokenHttpInterceptor,
-        RuntimeVersionHttpInterceptor,
-        SuperExecAuthHttpInterceptor,
-    )
-    from flwr.supercore.retry import make_simple_http_retry_invoker
-    from flwr.supercore.runtime import RuntimeHttpClient
-    from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
+def serialised(content: RecordDict) -> bytes:
+    from flwr.common.serde import recorddict_to_proto
 
-    def connect(credential: Any) -> RuntimeHttpClient:
-        return RuntimeHttpClient.from_server_address(
-            server_address=address,
-            insecure=True,
-            root_certificates=None,
-            interceptors=[RuntimeVersionHttpInterceptor(component_name="fedekd"), credential],
-            retry_invoker=make_simple_http_retry_invoker(),
-        )
-
-    protected = frozenset({"/flwr.proto.Runtime/AcquireTask"})
-    node = connect(SuperExecAuthHttpInterceptor(master_secret=secret.read_bytes(), protected_methods=protected))
-    # The SuperNode waits for an answer to an agent's message too, so that is taken, to be refused.
-    wanted = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP, TaskType.AGENT_APP])
-    token = ""
-    while True:
-        while not (token := token or node.AcquireTask(wanted).token):
-            time.sleep(_POLL_SECONDS)
-        with closing(connect(RuntimeTokenHttpInterceptor(token))) as task:
-            heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(task))
-            heartbeat.start()
-            fetch = _Fetch(task.PullObject, lambda: node.AcquireTask(wanted).token)
-            vars(task)["PullObject"] = fetch
-            try:
-                message, context, _, bundle = pull_task_input(task)
-            except _AbandonedError:
-                # Were the task to fail or expire, Flower would queue a reply, and take it for the next message's.
-                status = SubStatus.STOPPED
-            else:
-                push_message(task, answer(message, context, bundle.content), context)
-                status = SubStatus.COMPLETED
-            heartbeat.stop()
-            push_task_output(task, None, status, "")
-            token = fetch.next_token
+    return bytes(recorddict_to_proto(content).SerializeToString())
 
 
-class _AbandonedError(Exception):
-    """The SuperNode will never have the whole of this message."""
+def deserialised(data: bytes) -> RecordDict:
+    from flwr.common.serde import recorddict_from_proto
+    from flwr.proto.recorddict_pb2 import RecordDict as Proto
+
+    return recorddict_from_proto(Proto.FromString(data))
 
 
-@dataclass
-class _Fetch:
-    """Waits for each part of a message. If its run is stopped meanwhile, the SuperNode drops it without a word.
+def poll_seconds(waited: float, longest: float) -> float:
+    """Each look costs the SuperLink a hundredth of a second, so looks grow rarer as a wait goes on."""
+    return min(max(waited / 4, _SHORTEST_POLL_SECONDS), longest)
 
-    No time limit could tell that from a slow line. But a SuperNode has one message at a time, so a newer task does.
+
+def answer_messages(
+    address: str, authority: Path, key: EllipticCurvePrivateKey, answer: Callable[[Message, bytes], Message]
+) -> None:
+    """A SuperNode's loop on Flower's own connection, with no port, task or process for a message.
+
+    `answer` gets each message and the app that was submitted. This returns if the connection ends.
     """
+    from flwr.app import Message
+    from flwr.supercore.exit import register_signal_handlers
+    from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
+    from flwr.supercore.inflatable.inflatable_object import no_object_id_recompute as hashed_once
+    from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree, push_objects
+    from flwr.supercore.telemetry import EventType
+    from flwr.supernode.fleet_http_connection import http_request_response
 
-    pull: Callable[[Any], Any]
-    acquire: Callable[[], str]
-    next_token: str = ""
-    #: Flower pulls several parts at once.
-    _lock: threading.Lock = field(default_factory=threading.Lock)
+    register_signal_handlers(EventType.RUN_SUPERNODE_LEAVE, "The SuperNode has stopped.")
+    log = logging.getLogger("flwr")
+    with http_request_response(address, False, authority.read_bytes(), (key, key.public_key())) as connection:
+        node, receive, send, get_run, get_fab, pull, push, confirm = connection
+        log.info("SuperNode ID: %s", node)
+        bundle_of = lru_cache(2)(lambda run: get_fab(get_run(run).fab_hash, run).content)
 
-    def __call__(self, request: Any) -> Any:
-        while (response := self.pull(request)).object_found and not response.object_available:
-            with self._lock:
-                self.next_token = self.next_token or self.acquire()
-            if self.next_token:
-                raise _AbandonedError
-            time.sleep(_POLL_SECONDS)
-        return response
+        def reply_to(run: int, tree: Any) -> None:
+            message = pull_and_inflate_object_from_tree(
+                tree, partial(pull, run), partial(confirm, run), return_type=Message, initial_backoff=0.1
+            )
+            set_message_id(message, tree.object_id)
+            started, reply = time.monotonic(), answer(message, bundle_of(run))
+            with hashed_once():
+                set_message_id(reply, reply.object_id)
+                wanted, session = send(reply, get_object_tree(reply), time.monotonic() - started)
+                push_objects(get_all_nested_objects(reply), partial(push, run, session), object_ids_to_push=wanted)
+
+        replied = -math.inf
+        while True:
+            if not (received := receive()):
+                time.sleep(poll_seconds(time.monotonic() - replied, _NODE_POLL_SECONDS))
+                continue
+            try:
+                reply_to(run := received[0].metadata.run_id, received[1])
+            except Exception as error:  # as in Flower's own loop. Most often the run has been stopped
+                log.warning("a message of run %s went unanswered: %r", run, error)
+            replied = time.monotonic()
 
 
 def superlink_with_credential(address: str) -> None:

@@ -7,6 +7,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fedekd_app.federation.client.egress import Outbox, Reply
+from fedekd_app.federation.parcels import unwrap, wrapped
 
 app = ClientApp()
 
@@ -25,7 +26,7 @@ def site_file(context: Context) -> Path | None:
 
 
 def answer(message: Message, context: Context, bundle: bytes | None = None) -> Message:
-    file = site_file(context)
+    file, in_a_parcel = site_file(context), unwrap(message)
     outbox = Outbox(message, console=bool(file))
 
     def work() -> Reply:
@@ -36,4 +37,4 @@ def answer(message: Message, context: Context, bundle: bytes | None = None) -> M
 
         return serve(outbox, context.node_config, file, bundle)
 
-    return outbox.reply(work)
+    return wrapped(outbox.reply(work)) if in_a_parcel else outbox.reply(work)

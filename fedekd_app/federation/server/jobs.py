@@ -21,6 +21,7 @@ from fedekd_app.federation.allowlist import CONFIG, METRICS
 from fedekd_app.federation.internals import is_simulation
 from fedekd_app.federation.job import Job
 from fedekd_app.federation.notices import Event
+from fedekd_app.federation.parcels import in_parcels
 from fedekd_app.federation.server.experiment import Experiment
 from fedekd_app.federation.server.transport import exchange
 from fedekd_app.federation.wire import CENSUS
@@ -34,7 +35,10 @@ _LAUNCH_KEYS = ("config", "out", "job", *_SWITCHES)
 
 def run_job(grid: Grid, run_config: Mapping[str, Any]) -> None:
     job = Job(**json.loads(run_config["job"])) if run_config.get("job") else _bare_job(run_config)
-    carry_out(grid, job, (job.workers or os.cpu_count()) if is_simulation(grid) else None)
+    if is_simulation(grid):
+        carry_out(grid, job, job.workers or os.cpu_count())
+    else:
+        carry_out(in_parcels(grid), job, None)
 
 
 def carry_out(grid: Grid, job: Job, workers: int | None) -> None:

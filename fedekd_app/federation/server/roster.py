@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import REFUSAL, REFUSALS, SITE
-from fedekd_app.federation.internals import is_simulation, node_names
+from fedekd_app.federation.internals import is_flowers_own, is_simulation, node_names
 from fedekd_app.federation.wire import BadReplyError, Introduction, Refusal, read_introduction, refusal_in
 
 _POLL_SECONDS = 0.02
@@ -84,7 +84,8 @@ class Roster:
             if (len(present) + len(refusals) >= wanted and settled) or now > deadline:
                 break
             self.awaiting([name for name in among or () if name not in present])
-            time.sleep(_POLL_SECONDS if pending else min(_NODE_POLL_SECONDS, timeout / 10))
+            nearby = is_simulation(grid) or not is_flowers_own(grid)
+            time.sleep(_POLL_SECONDS if pending and nearby else min(_NODE_POLL_SECONDS, timeout / 10))
         absent = ", ".join(name for name in among or self.nodes if name not in present)
         if len(present) < needed:
             raise FederationError(
