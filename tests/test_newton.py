@@ -48,7 +48,7 @@ class Federation:
         task = {"task.target": "y", "task.numeric": NAMES, "task.classes": ["no", "yes"], "sites.one": {}}
         settings = load_settings(None, expand(task | (changes or {})))
         self.method, self.server = method_for(settings), {}
-        self.method.__dict__["_teach_from"] = lambda *_: None
+        self.method.__dict__["_taught"] = lambda state, *_: state
         _, state, site = begin({}, [[0.0, 0.0]], [0])
         self.sites = [replace(site, task=settings.task, vectors=lambda v=v: v, exposed=exposed) for v in sites]
         self.states, self.broadcast = [state] * len(sites), self.method.first_broadcast({})

@@ -55,9 +55,11 @@ def with_benchmark(given: Tree) -> Tree:
     consensus = _table(given, "plus").get("consensus", given.get("method", catalogue.BEST_METHOD) == "fedekd-plus")
     linear = _CONSENSUS if consensus is True else _LINEAR if _table(given, "privacy").get("epsilon") else {}
     boosting = {"personalize": {"boosting": True}} if table and consensus is True else {}
+    stops = consensus is True and not (given.get("patience") or _table(given, "privacy").get("epsilon"))
     return merge(
         _VECTORS,
         linear,
+        {"plus": {"early-stop": True}} if stops else {},
         _newton(given) if table and consensus is True else {},
         boosting,
         _encoder_version(given, ENCODER_VERSION),
@@ -99,7 +101,7 @@ def migrated(stored: Tree) -> Tree:
     """Stored settings, with each key that their release lacked set to what that release did."""
     then = {
         "task": {"metric": catalogue.kind_named(_table(stored, "task").get("kind")).metrics[0]},
-        "plus": {"consensus": False, "solver": "admm"},
+        "plus": {"consensus": False, "solver": "admm", "early-stop": False},
         "privacy": {"secure-sum": False},
         "personalize": {"boosting": False},
     }
@@ -120,6 +122,7 @@ def as_begun(stored: Tree) -> Tree:
     """The defaults of a run that is resumed: every setting whose default is not the same in all releases."""
     then = {
         "rounds": stored["rounds"],
+        "plus": {"early-stop": stored["plus"]["early-stop"]},
         "train": {"flip": stored["train"]["flip"], "batches": stored["train"].get("batches")},
         "proxy": {"flip": stored["proxy"]["flip"]},
         "personalize": {"boosting": stored["personalize"]["boosting"]},

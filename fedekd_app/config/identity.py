@@ -24,6 +24,7 @@ _SET_OR_ABSENT = (
     "earlier.",
     "patience",
     "plus.solver",
+    "plus.early-stop",
     "train.batches",
     "baseline.",
     "stress.noisy-",

@@ -117,6 +117,8 @@ class Plan(Section):
         for key, asked in {"plus.consensus": self.plus.consensus, **members}.items():
             if asked and not self.has_vectors:
                 raise ValueError(f"{key}: it needs a table, or model.encoder, under `fedekd run`")
+        if self.plus.early_stop and (self.patience or self.privacy.epsilon or not self.plus.consensus):
+            raise ValueError("plus.early-stop: it is for plus.consensus = true, without patience or privacy.epsilon")
         if self.plus.solver == "newton" and not (self.plus.consensus and self.task.columns):
             raise ValueError('plus.solver: "newton" is for a table, with plus.consensus = true')
         return self
@@ -155,6 +157,7 @@ class Plan(Section):
         unset = [*flatten(Privacy().model_dump(), "privacy."), ("privacy.secure-sum", False)]
         unset += [
             ("plus.solver", "admm"),
+            ("plus.early-stop", False),
             ("model.encoder-version", 1),
             ("personalize.boosting", False),
         ]  # release 0.2 had no such keys

@@ -200,6 +200,9 @@ class Plus(Section):
     consensus: bool = False
     #: How consensus is reached: `newton` for a table, unless it is too wide to send its Hessians, and else `admm`.
     solver: Literal["newton", "admm"] = "admm"
+    #: End the run once the consensus has converged, and a network's training once the blend has no use for it.
+    #: It is on [under consensus](methods.md#stopping-early), so with an encoder too, except with `patience` or ε.
+    early_stop: bool = False
     #: Keep each site's own mix of labels out of the proxy.
     prior: bool = False
     #: The labels' share of the proxy's loss.

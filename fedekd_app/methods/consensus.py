@@ -5,7 +5,7 @@ totals. A site sends the change in its own part of them, so one that misses a ro
 Each weight is agreed among the sites that hold its input (section 7.2).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any
@@ -21,6 +21,7 @@ from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.backward import GateConfig, backward
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.method_config import Key
+from fedekd_app.methods.prospects import reviewed
 from fedekd_app.methods.running_totals import added, changed
 from fedekd_app.methods.statistics.statistic import Statistic, zeros
 from fedekd_app.models.wrappers import Member
@@ -39,11 +40,14 @@ class ConsensusConfig(GateConfig):
     plus: Annotated[Plus, Key("plus")]
     task: Annotated[TaskTable, Key("task")]
     secure_sum: Annotated[bool | None, Key("privacy.secure-sum")]
+    blend: Annotated[bool | None, Key("personalize.blend")]
     unused = FOR_AN_AVERAGED_PROXY
 
 
 class ConsensusMethod(Method[ConsensusConfig]):
     Config = ConsensusConfig
+    #: A fit has converged when a round moves its weights by less than this share of their length.
+    tolerance = 0.005
 
     def payload(self) -> PayloadSpec:
         return self._summing([*_scale(0), *_step(0, 0)])
@@ -64,12 +68,11 @@ class ConsensusMethod(Method[ConsensusConfig]):
         outputs, inputs = totals["weights"].shape[2], totals["moments"].shape[1]
         if totals["pool"] > 0:
             agreed = _ADMMState(totals, state, site)
-            backward(self.config, state, agreed.teacher(), site)
+            state = self._taught(state, agreed.teacher, site)
             now = {one.name: one.at(agreed, before, exposed=site.exposed) for one in _step(outputs, inputs)}
             kept = {one.kept_as: one.intercepts for one in (agreed, agreed.shared)}
         else:  # the first round settles the scale
-            site.metrics["train-loss"] = site.fit_labels(state.private, site.local_epochs())
-            site.validate(state.private.model)
+            state = self._taught(state, lambda: None, site)
             vectors, kept = site.vectors().shared(), {}
             now = {one.name: one.at(vectors, before, exposed=site.exposed) for one in _scale(inputs)}
         state, change = changed(state, before, now, site.round, masked=bool(self.config.secure_sum))
@@ -78,23 +81,47 @@ class ConsensusMethod(Method[ConsensusConfig]):
     def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
         return state, added(payloads.sent, payloads.updates)
 
+    def converged(self, sent: Tensors, broadcast: Tensors) -> bool:
+        before, now = self._blended(sent), self._blended(broadcast)
+        return bool((now - before).norm() < self.tolerance * now.norm())
+
+    def local_update(self, state: State, broadcast: Tensors, site: SiteRound) -> State:
+        return self._taught(state, self._at_site(state, broadcast, site).teacher, site)
+
     def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
-        agreed = _ADMMState(broadcast if self.config.plus.share else group(state.tensors, "own"), state, site)
-        backward(self.config, state, agreed.teacher(), site)
+        agreed = self._at_site(state, broadcast, site)
+        self._taught(state, agreed.teacher, site)
         vectors = site.vectors()
         tuned = agreed.refitted() if (vectors.home | ~vectors.held).any() else agreed.tuned(FOLDS)
         proxy = Member(agreed.model(tuned), 0.0, held_out=tuned.held_out)
         return {"private": Member(state.private.model), "proxy": proxy}
 
     def published(self, broadcast: Tensors) -> Tensors:
-        task = self.config.task
-        blend = blend_of_penalties(task, broadcast["losses"], float(broadcast["rows"]))
-        weights = torch.einsum("poi,p->oi", agreed_weights(task, broadcast)[FOLDS], blend)
+        weights = self._blended(broadcast)[FOLDS]
         linear = {"1.weight": weights[:, :-1].contiguous(), "1.bias": BIAS_INPUT * weights[:, -1]}
         return linear | {key: value.clone() for key, value in Standard.of(broadcast["moments"])._asdict().items()}
 
     def as_broadcast(self, published: Tensors) -> Tensors:
         return totals_for(self.config.task, published)
+
+    def _blended(self, broadcast: Tensors) -> Tensor:
+        """Each fit's weights, as the penalties' posterior mean."""
+        task = self.config.task
+        blend = blend_of_penalties(task, broadcast["losses"], float(broadcast["rows"]))
+        return torch.stack([torch.einsum("poi,p->oi", fit, blend) for fit in agreed_weights(task, broadcast)])
+
+    def _at_site(self, state: State, broadcast: Tensors, site: SiteRound) -> "_ADMMState":
+        return _ADMMState(broadcast if self.config.plus.share else group(state.tensors, "own"), state, site)
+
+    def _taught(self, state: State, teacher: Callable[[], nn.Module | None], site: SiteRound) -> State:
+        """The backward step, while the private model may yet be of use."""
+        if not state.trains_in(site.round):
+            site.validate(state.private.model)
+            return state
+        backward(self.config, state, proxy := teacher(), site)
+        blends = self.config.plus.blend if self.config.blend is None else self.config.blend
+        judged = self.config.plus.early_stop and blends and "validation" in site.samples
+        return reviewed(state, proxy, site) if judged else state
 
 
 def _scale(inputs: int) -> list[Statistic[Vectors]]:

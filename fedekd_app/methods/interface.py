@@ -62,6 +62,13 @@ class State:
     tensors: Tensors = field(default_factory=dict)
     #: Whether the site has yet to make its first update.
     fresh: bool = True
+    #: The round after which the private model is trained no more, once that is known.
+    last_turn: int | None = None
+    #: Until then, its latest log-likelihood on the validation samples, if the method follows that.
+    evidence: float | None = None
+
+    def trains_in(self, round: int) -> bool:
+        return self.last_turn is None or round <= self.last_turn
 
 
 def no_vectors() -> NoReturn:
@@ -187,6 +194,14 @@ class Method(ABC, Generic[C]):
     def aggregate(self, state: Tensors, payloads: Payloads) -> tuple[Tensors, Tensors]:
         """The server's new state, and the weights to broadcast. By default, the mean weighted by samples."""
         return state, average(payloads)
+
+    def converged(self, sent: Tensors, broadcast: Tensors) -> bool:
+        """Under `plus.early-stop`: whether a round of all the sites moved so little that its broadcast can stay."""
+        return False
+
+    def local_update(self, state: State, broadcast: Tensors, site: SiteRound) -> State:
+        """Then, in place of each round that is left: the part of `client_update` that stays at the site."""
+        return state
 
     @abstractmethod
     def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:

@@ -11,7 +11,8 @@ class LocalMethod(Method[MethodConfig]):
         return PayloadSpec(up="nothing", down="nothing")
 
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
-        site.metrics["train-loss"] = site.fit_labels(state.private, site.local_epochs())
+        if state.trains_in(site.round):
+            site.metrics["train-loss"] = site.fit_labels(state.private, site.local_epochs())
         site.validate(state.private.model)
         return state, {}
 

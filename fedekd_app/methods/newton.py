@@ -5,15 +5,14 @@ sum, for every inner fold and penalty. A column's terms are 0 at a site that lac
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fedekd_app.config.sections import SMALLEST_CELL
 from fedekd_app.methods.averaging import Payloads
-from fedekd_app.methods.backward import backward
 from fedekd_app.methods.consensus import ConsensusMethod
 from fedekd_app.methods.interface import Candidates, PayloadSpec, SiteRound, State
 from fedekd_app.methods.running_totals import added, changed
@@ -38,6 +37,8 @@ from fedekd_app.training.vectors import Standard, Vectors
 
 
 class NewtonMethod(ConsensusMethod):
+    tolerance = 0.01  # its steps shrink faster, so less is left to go
+
     def payload(self) -> PayloadSpec:
         return self._summing(self._statistics)
 
@@ -50,7 +51,7 @@ class NewtonMethod(ConsensusMethod):
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
         before = group(state.tensors, "own") or zeros(self._statistics)
         agreed = broadcast if self.config.plus.share else self._agreed(before)
-        self._teach_from(state, agreed, site)
+        state = self.local_update(state, agreed, site)
         part, due = _Part(site.vectors().shared(), agreed, site.task), self._steps if agreed["scaled"] else self._scale
         now = {one.name: one.at(part, agreed, exposed=site.exposed) for one in due}
         state, change = changed(state, before, now, site.round, masked=bool(self.config.secure_sum))
@@ -62,9 +63,12 @@ class NewtonMethod(ConsensusMethod):
         totals = added(state or zeros(self._statistics), payloads.updates)
         return totals, self._agreed(totals)
 
+    def local_update(self, state: State, broadcast: Tensors, site: SiteRound) -> State:
+        return self._taught(state, partial(_teacher, site, broadcast), site)
+
     def finalize(self, state: State, broadcast: Tensors, site: SiteRound) -> Candidates:
         agreed = broadcast if self.config.plus.share else self._agreed(group(state.tensors, "own"))
-        self._teach_from(state, agreed, site)
+        self.local_update(state, agreed, site)
         fits, weights, home = _at_home(site, agreed)
         return {"private": Member(state.private.model), "proxy": replace(fits.refitted(weights, home), weight=0.0)}
 
@@ -86,13 +90,8 @@ class NewtonMethod(ConsensusMethod):
         scale = {key: published[key] for key in ("centre", "scale", "knots")}
         return blank | scale | {"scaled": torch.ones(()), "weights": weights.expand_as(blank["weights"]).clone()}
 
-    def _teach_from(self, state: State, agreed: Tensors, site: SiteRound) -> None:
-        """The teacher is the fit that left the validation rows out, so that they still judge its pupil fairly."""
-        teacher = None
-        if agreed["weights"].any():
-            fits, weights, _ = _at_home(site, agreed)
-            teacher = fits.model(weights[0], 0).to(site.engine.device)
-        backward(self.config, state, teacher, site)
+    def _blended(self, broadcast: Tensors) -> Tensor:
+        return _blended(broadcast)
 
     def _agreed(self, totals: Tensors) -> Tensors:
         standard, (penalty, odds) = Standard.of(totals["moments"]), self._penalties
@@ -145,6 +144,14 @@ class NewtonMethod(ConsensusMethod):
 
 def _blended(agreed: Tensors) -> Tensor:
     return torch.einsum("fcop,c->fop", agreed["weights"], agreed["posterior"])
+
+
+def _teacher(site: SiteRound, agreed: Tensors) -> nn.Module | None:
+    """The fit that left the validation rows out, so that they still judge its pupil fairly."""
+    if not agreed["weights"].any():
+        return None
+    fits, weights, _ = _at_home(site, agreed)
+    return fits.model(weights[0], 0).to(site.engine.device)
 
 
 def _at_home(site: SiteRound, agreed: Tensors) -> tuple[AdditiveFits, Tensor, Tensor]:

@@ -36,14 +36,21 @@ class Arm:
         self.state = replace(state, fresh=False)
         return payload
 
+    def step_at_home(self, broadcast: Tensors, site: SiteRound) -> None:
+        self.state = replace(self.method.local_update(self.state, broadcast, site), fresh=False)
+
+    def stop_after(self, last_turn: int | None) -> None:
+        self.state = replace(self.state, last_turn=self.state.last_turn or last_turn)
+
     def stored(self) -> tuple[Tensors, ArmState]:
         private = self.state.private.state() if self.method.keeps_private else {}
-        return nest({"private": private, "tensors": self.state.tensors}), ArmState(fresh=self.state.fresh)
+        kept = ArmState(fresh=self.state.fresh, last_turn=self.state.last_turn, evidence=self.state.evidence)
+        return nest({"private": private, "tensors": self.state.tensors}), kept
 
     def load(self, tensors: Tensors, kept: ArmState) -> None:
         if self.method.keeps_private:
             self.state.private.load(group(tensors, "private"))
-        self.state = State(self.state.private, group(tensors, "tensors"), kept.fresh)
+        self.state = State(self.state.private, group(tensors, "tensors"), kept.fresh, kept.last_turn, kept.evidence)
 
 
 @dataclass
@@ -57,6 +64,9 @@ class SoloArm(Arm):
     #: From its validation scores so far, whether it would stop early. It does so only once the federation has:
     #: one site's scores are noisier than their mean, and stopping sooner on them would flatter joining.
     stops: Callable[[list[float]], bool] = lambda scores: False
+    #: Whether its fit may converge before the last round, and whether it has.
+    converges: bool = False
+    converged: bool = False
 
     def catch_up(self, round: int, site_in: Callable[[int], SiteRound]) -> dict[str, float]:
         """Returns that round's metrics."""
@@ -65,10 +75,11 @@ class SoloArm(Arm):
             if missed <= site.rounds < round and self._stopped:
                 self.history.append(self.history[-1])
                 continue
-            payload = self.step(self.broadcast, site)
-            self.history.append(site.metrics)
-            if payload and self.method.payload().up != "nothing":
+            if self.converged and missed <= site.rounds:
+                self.step_at_home(self.broadcast, site)
+            elif (payload := self.step(self.broadcast, site)) and self.method.payload().up != "nothing":
                 self._serve(payload, site)
+            self.history.append(site.metrics)
         return self.history[round - 1]
 
     @property
@@ -85,20 +96,18 @@ class SoloArm(Arm):
         last = site.round == site.rounds
         payloads = Payloads(floats(self.broadcast), [update], [len(site.train)], 1, last)
         self.server, combined = self.method.aggregate(self.server, payloads)
+        self.converged = self.converges and self.method.converged(payloads.sent, combined)
         self.broadcast = integers(self.broadcast) | {key: payload[key] for key in integers(like)} | combined
 
     def stored(self) -> tuple[Tensors, ArmState]:
         tensors, kept = super().stored()
-        kept.history = self.history
+        kept.history, kept.converged = self.history, self.converged
         return tensors | nest({"broadcast": self.broadcast, "server": self.server}), kept
 
     def load(self, tensors: Tensors, kept: ArmState) -> None:
         super().load(tensors, kept)
-        self.broadcast, self.server, self.history = (
-            group(tensors, "broadcast"),
-            group(tensors, "server"),
-            kept.history,
-        )
+        self.broadcast, self.server = group(tensors, "broadcast"), group(tensors, "server")
+        self.history, self.converged = kept.history, kept.converged
 
 
 def _only(site: SiteRound) -> SiteRound:

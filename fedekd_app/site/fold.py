@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -55,15 +55,16 @@ class Fold:
 
     def __post_init__(self) -> None:
         shares, is_twin = self.method.payload().up != "nothing", self.method == _TWINS_METHOD
-        stops = partial(stalled, self.plan)
-        shared = None if self.plan.patience else self.data.shared_twin  # when it stops depends on the federation
+        stops, early = partial(stalled, self.plan), self.plan.plus.early_stop
+        shared = None if self.plan.patience or early else self.data.shared_twin  # when it stops depends on other arms
         whole = self.setup.alone
         private = whole.new_private(True) if whole else self.private
         if self.plan.twin or is_twin:
             self.arms["twin"] = Twin(_TWINS_METHOD, State(private.copy()), stops=stops, shared=shared)
         if (self.plan.twin or not shares) and not is_twin:
             exact = method_for(self.plan.unprotected().model_copy(update={"task": whole.task} if whole else {}))
-            self.arms["alone"] = SoloArm(exact, State(private.copy() if shares else private), stops=stops)
+            state = State(private.copy() if shares else private)
+            self.arms["alone"] = SoloArm(exact, state, stops=stops, converges=early)
         if shares:
             self.arms["joined"] = Arm(self.method, State(self.private))
 
@@ -110,9 +111,11 @@ class Fold:
         for role in note:
             self.arms[role].load(group(tensors, role), note[role])
 
-    def step(self, round: int, broadcast: Tensors) -> tuple[Tensors, Metrics]:
-        """Take every arm through this round. Returns the weights to send, and the joined arm's metrics."""
+    def step(self, round: int, broadcast: Tensors, done: int = 0) -> tuple[Tensors, Metrics]:
+        """Take every arm on from round `done` through this one. Returns the weights to send, and the metrics."""
         metrics, payload = Metrics(), broadcast
+        if self.plan.plus.early_stop:
+            self._before_step(round, broadcast, done, metrics)
         for role, arm in self.arms.items():
             with timed(metrics, "" if arm is self.joined else f"{role}-"):
                 if isinstance(arm, SoloArm):
@@ -126,6 +129,23 @@ class Fold:
             if arm is self.joined:
                 metrics |= own
         return payload, metrics
+
+    def _before_step(self, round: int, broadcast: Tensors, done: int, metrics: Metrics) -> None:
+        """The twin stops with the alone arm's network. The closing makes up the rounds that convergence spared."""
+        if isinstance(alone := self.arms.get("alone"), SoloArm) and self.twin:
+            with timed(metrics, "" if alone is self.joined else "alone-"):
+                alone.catch_up(min(round, self.plan.rounds), self._site_alone)
+            self.twin.stop_after(alone.state.last_turn)
+        if round > self.plan.rounds and (joined := self.arms.get("joined")):
+            with timed(metrics):
+                for spared in range(done + 1, round):
+                    joined.step_at_home(broadcast, self._site(spared))
+
+    def follow(self, folds: Sequence["Fold"]) -> None:
+        """With no validation rows of its own, it trains each network for as long as any of these folds does."""
+        for role, arm in self.arms.items():
+            turns = [turn for fold in folds if (turn := fold.arms[role].state.last_turn)]
+            arm.stop_after(max(turns) if folds and len(turns) == len(folds) else None)
 
     def _caught_up(self, role: str, arm: SoloArm, round: int) -> Metrics:
         if not self.hides_failure or round > self.plan.rounds:

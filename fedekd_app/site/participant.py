@@ -85,8 +85,10 @@ class Participant:
 
     def _step(self, folds: list[Fold], round: int, broadcast: Tensors, past: list[Turn]) -> tuple[Tensors, list[Turn]]:
         """The weights to send, and the history with this round's metrics."""
-        parts = unpack(broadcast, self.plan.cross_validation)
-        steps = [fold.step(round, part) for fold, part in zip(folds, parts, strict=True)]
+        parts, done = unpack(broadcast, self.plan.cross_validation), past[-1].round if past else 0
+        steps = [fold.step(round, part, done) for fold, part in zip(folds[:-1], parts[:-1], strict=True)]
+        folds[-1].follow(folds[:-1])
+        steps.append(folds[-1].step(round, parts[-1], done))
         reply, metrics = pack([payload for payload, _ in steps]), _over_folds([metrics for _, metrics in steps])
         if round > self.plan.rounds:
             curve = [{"round": turn.round, **turn.metrics} for turn in past]

@@ -27,6 +27,11 @@ class ArmState(BaseModel):
     fresh: bool = False
     #: A lone arm's metrics in each round so far.
     history: list[_Metrics] = []
+    #: Whether a lone arm's fit has converged.
+    converged: bool = False
+    #: As in a method's `State`.
+    last_turn: int | None = None
+    evidence: float | None = None
 
 
 class Turn(BaseModel):

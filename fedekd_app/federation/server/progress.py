@@ -31,6 +31,8 @@ class Progress:
     #: For early stopping: each site's latest validation score, and their mean after each round.
     latest_scores: dict[str, float] = field(default_factory=dict)
     mean_scores: list[float] = field(default_factory=list)
+    #: The places, among the folds, of the fits that have converged.
+    converged: list[int] = field(default_factory=list)
     #: By site: its metrics from the closing exchange.
     closed: SiteMetrics = field(default_factory=dict)
     #: The shared model's integer buffers.
@@ -55,8 +57,9 @@ class Progress:
         plain = dict(vars(self))
         tensors = nest({"counters": plain.pop("buffers"), "memory": plain.pop("server_state")})
         tensors |= nest({"totals": plain.pop("totals")})
-        if not self.extra_exchanges:  # release 0.2 knows no such key
-            del plain["extra_exchanges"]
+        for key in ("extra_exchanges", "converged"):  # release 0.2 knows no such keys
+            if not plain[key]:
+                del plain[key]
         del plain["introductions"]
         return tensors, plain | {"facts": self.said}
 

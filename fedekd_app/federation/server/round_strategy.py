@@ -113,11 +113,14 @@ class RoundStrategy(Strategy):
     @property
     def stopped(self) -> bool:
         """Whether early stopping leaves only the closing exchange to do."""
-        return stalled(self.plan, self.progress.mean_scores)
+        converged = len(self.progress.converged) > self.plan.cross_validation
+        return stalled(self.plan, self.progress.mean_scores) or (converged and not self.inquiry.unfinished)
 
     @property
     def why_stopped(self) -> str:
-        return f"stopping after round {self.progress.round}: {self.plan.patience} round(s) brought no better score"
+        patience = self.plan.patience
+        why = f"{patience} round(s) brought no better score" if patience else "the proxy has converged"
+        return f"stopping after round {self.progress.round}: {why}"
 
     @property
     def wanted(self) -> int:
@@ -226,16 +229,21 @@ class RoundStrategy(Strategy):
         return "; ".join(f"{name} {why}" for name, why in (away | self.exchange.left_out).items())
 
     def _aggregate(self, updates: Sequence[Tensors], sizes: list[int], *, last: bool) -> Tensors:
-        """The method's rule, on each fold apart."""
+        """The method's rule, on each fold apart. A fit that has converged stays, however many rounds follow."""
         method, progress = self.method, self.progress
         sites = len(self.quorum.names or progress.introductions)
         folds = zip(
             *(unpack(x, self.plan.cross_validation) for x in (progress.server_state, self.exchange.weights, *updates)),
             strict=True,
         )
-        steps = [
-            method.aggregate(state, Payloads(sent, replies, sizes, sites, last)) for state, sent, *replies in folds
-        ]
+        steps = []
+        for place, (state, sent, *replies) in enumerate(folds):
+            if place in progress.converged:
+                steps.append((state, sent))
+                continue
+            steps.append(method.aggregate(state, Payloads(sent, replies, sizes, sites, last)))
+            if self.plan.plus.early_stop and len(replies) == sites and method.converged(sent, steps[-1][1]):
+                progress.converged.append(place)
         progress.server_state = pack([state for state, _ in steps])
         return pack([broadcast for _, broadcast in steps])
 
