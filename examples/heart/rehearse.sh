@@ -71,10 +71,10 @@ fedekd run "$here/heart.toml" --set "rounds=$rounds" --out "$work/simulated" | t
 diff <(grep -A5 '^site  ' "$work/undisturbed.log") <(grep -A5 '^site  ' "$work/simulated.log")
 echo "== The deployment's scores equal the simulation's"
 
-echo "== With Hungary's link cut from the end of round 1 until the others have finished round 2"
+echo "== With Hungary's link cut from the end of round 1 until round 2 has closed"
 federate disturbed --set federation.round-timeout=75 &
 run=$!
-await "^round 1/" "$work/disturbed.log"
+await round "$work/disturbed/rounds.jsonl" # the log comes later, when round 2 may be over
 ip -n "$net-coordinator" link set hungary down
 await "^round 2/" "$work/disturbed.log"
 ip -n "$net-coordinator" link set hungary up
