@@ -10,6 +10,8 @@ from fedekd_app.federation.internals import is_flowers_own
 
 # Flower's simulation collects new messages ten times a second, in node order rather than ours.
 _DISPATCH_SECONDS = 0.11
+# Each time, it goes through every waiting message once for every node. So a worker has no more than these waiting.
+_BACKLOG = 6
 
 
 def exchange(
@@ -29,7 +31,8 @@ def exchange(
     nodes: dict[str, int] = {}
     while (waiting or pushed < len(messages)) and (now := time.monotonic()) < started + timeout:
         if pushed < len(messages) and (now >= next_wave or not waiting):
-            wave = messages[pushed : pushed + max(workers or len(messages), pushed)]
+            size = min(max(workers, pushed), _BACKLOG * workers - len(waiting)) if workers else len(messages)
+            wave = messages[pushed : pushed + size]
             waiting.update(ids := list(grid.push_messages(wave)))
             nodes |= zip(ids, (message.metadata.dst_node_id for message in wave), strict=False)
             pushed, next_wave = pushed + len(wave), now + _DISPATCH_SECONDS
