@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
@@ -68,6 +69,7 @@ def save_onnx(exported: Exported, model: nn.Module, trial: Mapping[str, Tensor],
     """`model` takes the values of `trial`, a batch of two samples or more, in their order."""
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise ModelError("ONNX export needs the onnx extra: install fedekd[onnx]")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as it starts, before it can be told anything
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
