@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.data.cache import cached, stamps
 from fedekd_app.data.features import features_of
 from fedekd_app.errors import ModelError, OtherEncoderError
+from fedekd_app.inference.prepacking import prepack
 from fedekd_app.models import encoders, hub
 from fedekd_app.models.encoder_head import EncoderHead
 from fedekd_app.references import resolve
@@ -36,7 +37,7 @@ class LocalEncoder:
     folder: Path
     cache: Path
     code_dir: Path | None
-    _placed: dict[Engine, torch.nn.Module] = field(default_factory=dict, compare=False)
+    _placed: dict[tuple[Engine, bool], encoders.Frozen] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, settings: Settings, cache_dir: Path, weights: Path | None = None) -> "LocalEncoder | None":
@@ -86,8 +87,7 @@ class LocalEncoder:
 
     def head(self, engine: Engine, weight: torch.Tensor, bias: torch.Tensor) -> EncoderHead:
         tensors, card = tensorfile.load(self.folder / WEIGHTS)
-        encoder = cast(encoders.Frozen, self._on(engine))
-        return EncoderHead(encoder, encoders.Card(**_without_paths(card)), tensors, weight, bias)
+        return EncoderHead(self._on(engine), encoders.Card(**_without_paths(card)), tensors, weight, bias)
 
     def require(self, fingerprint: str) -> None:
         if self.card.fingerprint != fingerprint:
@@ -103,7 +103,7 @@ class LocalEncoder:
         batch = max(1, _PIXELS_AT_ONCE * (1 if on_cpu else 16) // math.prod(card.size))
 
         def encode(some: np.ndarray) -> np.ndarray:
-            frozen = engine.frozen(self._on(engine))
+            frozen = engine.frozen(self._on(engine, packed=not encoders.is_own(card.name)))
             with ThreadPoolExecutor(threads if on_cpu else 1) as pool:
                 parts = pool.map(
                     lambda part: frozen(to_inputs(part.to(engine.device))), torch.tensor(some).split(batch)
@@ -116,11 +116,14 @@ class LocalEncoder:
         key = digest([_FORMAT_VERSION, card.fingerprint, self._record["code"], engine.precision])
         return features_of(images, rows, card.width, self.cache / "features" / f"{key}.sqlite", encode)
 
-    def _on(self, engine: Engine) -> torch.nn.Module:
-        if engine not in self._placed:
+    def _on(self, engine: Engine, *, packed: bool = False) -> encoders.Frozen:
+        if (engine, packed) not in self._placed:
             encoder = encoders.build(*read_encoder(self.folder, self.card.fingerprint), self.code_dir)
-            self._placed[engine] = engine.place(encoder, channels_last=not encoders.is_own(self.card.name))
-        return self._placed[engine]
+            engine.place(encoder, channels_last=not encoders.is_own(self.card.name))
+            if packed:
+                prepack(encoder, engine)
+            self._placed[engine, packed] = encoder
+        return self._placed[engine, packed]
 
 
 def encode_ahead(settings: Settings, cache_dir: Path, threads: int) -> None:
