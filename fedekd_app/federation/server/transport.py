@@ -6,10 +6,11 @@ from collections.abc import Callable
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedekd_app.federation.internals import is_flowers_own
+from fedekd_app.federation.internals import is_flowers_own, is_simulation, poll_seconds
 
 # Flower's simulation collects new messages ten times a second, in node order rather than ours.
 _DISPATCH_SECONDS = 0.11
+_LONGEST_POLL_SECONDS = 1.0
 # Each time, it goes through every waiting message once for every node. So a worker has no more than these waiting.
 _BACKLOG = 6
 
@@ -43,5 +44,6 @@ def exchange(
             if awaiting:
                 awaiting({nodes[id] for id in waiting})
             # Each look costs the sites' cores a little, in proportion to the replies awaited.
-            time.sleep(min(0.005 * len(waiting), _DISPATCH_SECONDS) if workers else 0.2)
+            soon = min(0.005 * len(waiting), _DISPATCH_SECONDS)
+            time.sleep(soon if is_simulation(grid) else poll_seconds(now - started, _LONGEST_POLL_SECONDS))
     return replies
