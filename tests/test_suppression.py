@@ -10,9 +10,9 @@ import pytest
 from support import run, table, table_experiment
 
 from fedekd_app.config.loading import load_settings
+from fedekd_app.evaluation.findings import all_scores
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.operating_point import OperatingPoint
-from fedekd_app.evaluation.scores import all_scores
 from fedekd_app.evaluation.suppression import public_groups, public_scores, withheld
 from fedekd_app.reporting.model_card import model_card
 from fedekd_app.tasks.classification import Classification
@@ -138,9 +138,11 @@ def test_brute_force_recovers_no_small_group_even_from_the_total_the_names_and_t
 
 def test_a_group_shows_no_share_of_right_calls_and_the_groups_that_were_cut_count_as_one():
     sought = {"final": {"auroc": 0.8141, "counts": {"sensitivity": 12, "specificity": 18}}}
-    groups = {name: {"samples": 30, "score": 0.9, "sought": sought} for name in "ab"}
+    groups = {name: {"samples": 30, "patients": 30, "score": 0.9, "sought": sought} for name in "ab"}
     scores = {"auroc": 0.8, "accuracy": 0.9}
-    assert public_groups(groups, 60, "accuracy", scores)["a"] == {"samples": 30, "score": None, "auroc": 0.81}
+    shown = {"samples": 30, "score": None, "auroc": 0.81, "harmed": False}
+    assert public_groups(groups, 60, "accuracy", scores)["a"] == shown
+    assert not public_groups(groups | {"a": groups["a"] | {"patients": 1}}, 60, "accuracy", scores)
     assert public_groups(groups, 63, "accuracy", scores).keys() == {"b"}
 
 

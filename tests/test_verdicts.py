@@ -10,10 +10,10 @@ from sklearn import metrics
 
 from fedekd_app.config.catalogue import kind_named
 from fedekd_app.distill import CLASSIFICATION, MULTI_LABEL, REGRESSION
+from fedekd_app.evaluation.findings import all_scores
 from fedekd_app.evaluation.intervals import Difference, compare, mean_difference, verdict
 from fedekd_app.evaluation.metrics import METRICS, Labels, probabilities
 from fedekd_app.evaluation.results import SiteResult, Summary
-from fedekd_app.evaluation.scores import all_scores
 from fedekd_app.tasks.classification import Classification
 from fedekd_app.tasks.multi_label import MultiLabel
 from fedekd_app.tasks.regression import Regression

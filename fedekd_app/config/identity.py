@@ -7,8 +7,8 @@ from typing import Any
 
 from fedekd_app.config import catalogue
 
-#: The data dictionary. A site approves it, since its data is held to it, but no model rests on it.
-DICTIONARY = ("task.range.", "task.units.")
+#: The data dictionary and the groups. A site approves them, since its data is held to them, but no model rests on them.
+DICTIONARY = ("task.range.", "task.units.", "task.groups.")
 #: Approvals, sites' state and studies' cells are named by digests, so a plan is spelled for them as release 0.2 did.
 #: It had the first of these in every plan, and the second only where they were set. Neither follows a changed default.
 ALWAYS_HASHED: dict[str, Any] = {
@@ -21,6 +21,7 @@ _SET_OR_ABSENT = (
     "analyses",
     "validation",
     "goal.",
+    "task.groups.",
     "earlier.",
     "patience",
     "plus.solver",

@@ -143,6 +143,10 @@ class Plan(Section):
         return False
 
     @property
+    def shared_test_set(self) -> bool:
+        return False
+
+    @property
     def code_dir(self) -> Path | None:
         """Where a `module:name` reference is sought before the installed packages."""
         return None

@@ -44,7 +44,7 @@ class Policy(Section):
 
     def _check_settings(self, settings: Settings, lacks: Collection[str]) -> None:
         task, peers = settings.task, len(settings.site_names) - 1
-        self.check_names("columns", task.without(lacks).columns)
+        self.check_names("columns", dict.fromkeys([*(held := task.without(lacks)).columns, *held.groups]))
         self.check_names("targets", task.measures)
         # Labels are in the target's column or else in one for each class, and the reader says which.
         if not task.has_classes or self._others("targets", task.classes):

@@ -313,3 +313,7 @@ class Stress(Section):
     #: `{ site = shift }` alters all its images, test ones too: `invert`, `fade` to half the contrast, `blur` by 5% of
     #: the side, `rotate` by 30°, or `noise` of 50 grey levels.
     shifted_images: Annotated[dict[str, Annotated[str, one_of(catalogue.IMAGE_SHIFTS)]], IF_SET] = {}
+
+    @property
+    def misbehaving(self) -> set[str]:
+        return {*self.shuffled_labels, *self.noise_proxy}

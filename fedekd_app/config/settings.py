@@ -93,7 +93,7 @@ class Settings(Plan):
 
     def _check_benchmark(self, name: str) -> None:
         brought = catalogue.task_of(catalogue.benchmark_settings(name)["task"])
-        fixed = ("kind", "classes", "numeric", "categorical", *(() if name in _RESIZABLE else ("image",)))
+        fixed = ("kind", "classes", "numeric", "categorical", "groups", *(() if name in _RESIZABLE else ("image",)))
         for key in fixed:
             if getattr(self.task, key) != getattr(brought, key):
                 raise ValueError(f"task.{key}: the benchmark {name!r} decides this")

@@ -1,5 +1,6 @@
 """A site's own files as a pool: class folders, a label file that lists images, an npz, or a table."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fedekd_app.config.groups import levels_of
 from fedekd_app.config.site import Site
 from fedekd_app.data import patients
 from fedekd_app.data.cache import cached, stamps
@@ -23,9 +25,13 @@ from fedekd_app.data.tables.rows import input_columns, read_rows, widened
 from fedekd_app.data.tables.sheets import Sheet, read_sheet
 from fedekd_app.data.text import Vocabulary, folded
 from fedekd_app.errors import DataError
+from fedekd_app.evaluation.subgroups import bands
 from fedekd_app.tasks.task import Task
 
 _COLUMN_KEYS = ("patient", "split_column", "image_column", "groups", "join", "units")
+_UNGROUPED = "%s has no column %r of the task's groups, so its patients are in none of them. %s"
+
+log = logging.getLogger("fedekd.site")
 
 
 def is_table(source: Path | pd.DataFrame) -> bool:
@@ -51,6 +57,8 @@ def read_labelled(path: Path | pd.DataFrame, task: Task, site: Site, cache: Path
                 "list the images in a CSV"
             )
     unmatched_keys.check_columnless(path, task, site)
+    for name in task.groups:
+        log.warning(_UNGROUPED, path, name, "A CSV that lists the images can give it")
     return _class_folders(path, task, task.image, site, cache) if path.is_dir() else _npz(path, task, task.image, cache)
 
 
@@ -131,7 +139,7 @@ def _labelled_sheet(path: Path | pd.DataFrame, task: Task, site: Site, cache: Pa
     labels = LabelColumns.of(sheet, task)
     sheet = labels.marked(sheet)
     numeric, taken = taken[: len(task.numeric)], [*taken, *labels.columns]
-    groups = {name: sheet.require(name, "correct the site's groups") for name in site.groups}
+    groups = _group_columns(sheet, task, site)
     unmatched_keys.check_names(sheet, task)
     declared, ids = split_column(sheet, taken), patients.id_like(sheet, taken)
     sheet.preload([*taken[len(numeric) :], *groups.values(), *ids, *([] if declared is None else [declared])], numeric)
@@ -146,7 +154,7 @@ def _labelled_sheet(path: Path | pd.DataFrame, task: Task, site: Site, cache: Pa
 
     def finished(pool: Pool, sheet: Sheet) -> Pool:
         splits = None if declared is None else read_splits(sheet, declared)
-        named = {name: _groups(sheet, column) for name, column in groups.items()}
+        named = {name: _groups(sheet, column, task.groups.get(name, ())) for name, column in groups.items()}
         others = [column for column in ids if column != declared]
         numbered = declared is not None and bool(numbered_folds(sheet, declared))
         pool = replace(pool, splits=splits, groups=named, numbered_folds=numbered, left_out=left_out)
@@ -175,7 +183,21 @@ def _labelled_sheet(path: Path | pd.DataFrame, task: Task, site: Site, cache: Pa
     return patients.with_images(pool, site, paths, decoded.patients)
 
 
-def _groups(sheet: Sheet, column: int) -> np.ndarray:
+def _group_columns(sheet: Sheet, task: Task, site: Site) -> dict[str, int]:
+    """The task's, and then any others of the site's own."""
+    shared = {name: column for name in task.groups if (column := sheet.find(name)) is not None}
+    for name in (name for name in task.groups if name not in shared):
+        log.warning(_UNGROUPED, sheet.path, name, "If it has another name here, the site's rename can say so")
+    own = {name: sheet.require(name, "correct the site's groups") for name in site.groups}
+    return shared | {name: column for name, column in own.items() if column not in shared.values()}
+
+
+def _groups(sheet: Sheet, column: int, declared: Sequence[str | float]) -> np.ndarray:
+    if declared and isinstance(declared[0], str):
+        codes = sheet.codes(column, levels := levels_of(declared))
+        return np.array([*levels, ""], object)[np.nan_to_num(codes, nan=-1).astype(int)]
+    if declared:
+        return bands(sheet.numbers([column])[:, 0], declared)
     missing, spellings = sheet.missing(column), dict[str, str]()
     return sheet.convert(
         column, lambda text: "" if missing.matches(text) else spellings.setdefault(folded(text), text.strip()), object

@@ -74,7 +74,7 @@ def _share_out(settings_json: str, _stamps: str, cache: Path) -> Partitioned:
     for index, name in enumerate(settings.site_names):
         if (count := int((owner == index).sum())) < data.min_samples:
             raise DataError(f"data.partition leaves {name} {count} samples (or patients), fewer than data.min-samples")
-    if settings.source and data.column not in settings.source.groups:
+    if settings.source and data.column not in (*settings.source.groups, *settings.task.groups):
         kept = {name: values for name, values in train.groups.items() if name != data.column}
         pools = {"train": replace(train, groups=kept)}
     return Partitioned(pools, scheme.strata, owner[unit], moved)

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from pydantic import JsonValue
 
 from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.intervals import compare, judgement
 from fedekd_app.evaluation.metrics import METRICS, Labels, Metric, UndefinedError
 from fedekd_app.evaluation.operating_point import VALIDATION, OperatingPoint, adjusted, as_scored
 from fedekd_app.evaluation.scored import SHOWN, Scored
-from fedekd_app.evaluation.scores import all_scores
+from fedekd_app.evaluation.subgroups import Subgroups
 
 if TYPE_CHECKING:
     from fedekd_app.tasks.task import Task
 
-_MOST_GROUPS = 50
-_MOST_NUMBERS_UNBANDED = 12
+_OF_A_COMPARISON = {"delta", "delta_interval", "verdict", "negligible"}
 
 Calls = dict[str, np.ndarray]
 
@@ -41,6 +38,20 @@ def calls_on(test: Scored, validation: Scored | None, task: Task, point: Operati
     return {name: np.concatenate([of(name, fold) for fold in np.unique(test.folds)]) for name in shown}
 
 
+def all_scores(
+    task: Task, labels: Labels, outputs: np.ndarray, calls: np.ndarray | None = None, adjusted: np.ndarray | None = None
+) -> dict[str, Any]:
+    """An undefined score is None, and `undefined` beside it gives the reason. Only `per_class` follows `calls`."""
+    scores: dict[str, Any] = {"undefined": {}}
+    forms = {"own": outputs} | ({} if adjusted is None else {"own adjusted": adjusted})
+    for metric in map(METRICS.__getitem__, task.metrics):
+        try:
+            scores[metric.key] = metric.measure(labels, as_scored(task, metric, forms, "own")).value
+        except UndefinedError as reason:
+            scores[metric.key], scores["undefined"][metric.key] = None, str(reason)
+    return scores | task.scores(labels, outputs, task.calls(outputs) if calls is None else calls)
+
+
 def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> dict[str, Any]:
     labels, outputs = test.labels, test.outputs
     sought = task.sought(point.goal)
@@ -51,7 +62,7 @@ def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> d
         "scores": {
             SHOWN[name]: all_scores(task, labels, outputs[name], calls[name], adjusted(outputs, name)) for name in calls
         },
-        "groups": {name: _by_group(task, test, calls, values, sought) for name, values in test.groups.items()},
+        "groups": _by_group(task, test, calls, sought),
     }
     if "previous" in outputs:
         metric = METRICS[task.metric]
@@ -73,37 +84,15 @@ def _difference(metric: Metric, labels: Labels, ours: np.ndarray, theirs: np.nda
     }
 
 
-def _by_group(task: Task, test: Scored, calls: Calls, values: Sequence[str], sought: list[int]) -> dict[str, Any]:
-    """Among the test samples of each of a column's commonest values."""
-    groups, column, metric = {}, _banded(values), METRICS[task.metric]
-    arms = [name for name in ("final", "alone") if name in calls]
-    for value, count in sorted(Counter(column).most_common(_MOST_GROUPS), key=lambda pair: _order(pair[0])):
-        rows = column == value
-        labels, outputs = test.labels[rows], {name: test.outputs[name][rows] for name in arms}
-        scored = {name: as_scored(task, metric, test.outputs, name)[rows] for name in arms}
-        scores: Mapping[str, float | None] = {name: metric.of(labels, own) for name, own in scored.items()}
-        group: dict[str, Any] = {"samples": count, "score": scores["final"], "local_score": scores.get("alone")}
-        if "alone" in outputs:
-            group |= _difference(metric, labels, scored["final"], scored["alone"])
-        groups[value] = group
+def _by_group(task: Task, test: Scored, calls: Calls, sought: list[int]) -> dict[str, dict[str, JsonValue]]:
+    subgroups, found = Subgroups.of(task, test), {name: dict[str, JsonValue]() for name in test.groups}
+    for result in subgroups.results():
+        rows = subgroups.columns[result.column] == result.level
+        unused = {"column", "level", "sites"} | (set() if "alone" in calls else _OF_A_COMPARISON)
+        group = found[result.column][result.level] = {"samples": int(rows.sum()), **result.model_dump(exclude=unused)}
         if len(sought) == 1:
             group["sought"] = {
-                SHOWN[name]: diagnostics(labels, outputs[name], calls[name][rows], sought[0]) for name in arms
+                SHOWN[name]: diagnostics(test.labels[rows], test.outputs[name][rows], calls[name][rows], sought[0])
+                for name in subgroups.arms
             }
-    return groups
-
-
-def _order(value: str) -> tuple[bool, str]:
-    return not value.startswith("under "), value
-
-
-def _banded(values: Sequence[str]) -> np.ndarray:
-    """A column of many numbers, such as age, goes into thirds."""
-    column = np.array(values, object)
-    with suppress(ValueError):
-        numbers = np.array([float(value.replace(",", ".")) for value in values if value])
-        if len(set(numbers)) > _MOST_NUMBERS_UNBANDED and np.isfinite(numbers).all():
-            low, high = (float(f"{cut:.3g}") for cut in np.quantile(numbers, [1 / 3, 2 / 3], method="lower"))
-            names = np.array([f"under {low:g}", f"{low:g} to under {high:g}", f"{high:g} and over"], object)
-            column[column != ""] = names[np.searchsorted([low, high], numbers, "right")]
-    return column
+    return found

@@ -39,16 +39,21 @@ class Difference:
     reach: float
     patients: int
 
-    def _margin(self, quantile: float = _CONFIDENCE, growth: float = 1.0) -> float:
+    def _margin(self, quantile: float, growth: float = 1.0) -> float:
         reach = self.reach / growth
         return reach + quantile * math.sqrt(self.standard_error**2 / growth + reach**2)
 
     @property
     def interval(self) -> Interval | None:
         """At least 95%."""
+        return self.interval_among(1)
+
+    def interval_among(self, comparisons: int) -> Interval | None:
+        """So many of these all hold with a chance of at least 95% (Bonferroni)."""
         if self.patients < FEWEST_FOR_INTERVAL:
             return None
-        return self.delta - self._margin(), self.delta + self._margin()
+        margin = self._margin(NormalDist().inv_cdf(1 - 0.025 / comparisons))
+        return self.delta - margin, self.delta + margin
 
     @property
     def patients_needed(self) -> int | None:

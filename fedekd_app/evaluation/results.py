@@ -1,9 +1,9 @@
 """A site's result and the federation's summary, from the aggregates that sites send."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -30,6 +30,45 @@ class _Stored(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
+class Measurement(NamedTuple):
+    """Of one group. A score is None where the group cannot give the metric."""
+
+    patients: int
+    score: float | None = None
+    alone: float | None = None
+    difference: Difference | None = None
+    sites: int = 1
+
+
+class GroupResult(_Stored):
+    """Δ in one group of patients. One that is withheld has only its name."""
+
+    column: str
+    #: "" stands for no value.
+    level: str
+    sites: int | None = None
+    patients: int | None = None
+    score: float | None = None
+    local_score: float | None = None
+    delta: float | None = None
+    delta_interval: Interval | None = None
+    verdict: Verdict | None = None
+    negligible: bool = False
+
+    @classmethod
+    def of(cls, metric: Metric, column: str, level: str, own: Measurement, comparisons: int) -> Self:
+        values = {"sites": own.sites, "patients": own.patients, "score": own.score, "local_score": own.alone}
+        if own.difference:
+            interval = own.difference.interval_among(comparisons)
+            values |= {"delta": own.difference.delta, "delta_interval": interval}
+            values |= judgement(metric, interval, own.alone)
+        return cls.model_validate({"column": column, "level": level} | (values if own.patients else {}))
+
+    @property
+    def name(self) -> str:
+        return f"{self.column} = {self.level or '(missing)'}"
+
+
 class SiteResult(_Stored):
     """`docs/reference/files.md` describes each field. Those that begin with `local_` are the baseline's."""
 
@@ -48,6 +87,7 @@ class SiteResult(_Stored):
     verdict: Verdict | None = None
     negligible: bool = False
     patients_needed: int | None = None
+    groups_harmed: int | None = None
     epsilon: float | None = None
 
     accuracy: float | None = None
@@ -129,6 +169,7 @@ _REPORTED_AS = {
     "n_test": "num_test",
     "n_test_patients": "num_test_patients",
     "samples_moved": "num_moved",
+    "groups_harmed": "num_groups_harmed",
     **{f"closing_{name}": name for name in ("seconds", "cpu_seconds", "alone_seconds", "twin_seconds")},
 }
 
@@ -190,9 +231,20 @@ class Summary(_Stored):
     verdict: Verdict | None
     negligible: bool = False
     patients_needed: int | None
+    #: The task's groups, each over all the sites.
+    groups: list[GroupResult] = []
+    groups_harmed: int | None = None
+    worst_group_delta: float | None = None
 
     @classmethod
-    def of(cls, metric: Metric, results: Mapping[str, SiteResult], *, independent: bool = True) -> Self:
+    def of(
+        cls,
+        metric: Metric,
+        results: Mapping[str, SiteResult],
+        groups: Sequence[GroupResult] = (),
+        *,
+        independent: bool = True,
+    ) -> Self:
         scored = {name: site for name, site in results.items() if site.honest and site.score is not None}
         sites = scored.values()
 
@@ -211,6 +263,7 @@ class Summary(_Stored):
         answer = judgement(metric, overall.interval, mean("local_score")) if overall else {"verdict": None}
         undecided = answer["verdict"] == UNCLEAR and not answer["negligible"]
         sizes = [site.n_test or 1 for site in sites]
+        by_group = [group.delta for group in groups if group.delta is not None]
         return cls(
             sites=list(scored),
             mean_score=mean("score"),
@@ -232,4 +285,7 @@ class Summary(_Stored):
             delta_interval=overall.interval if overall else None,
             **answer,
             patients_needed=overall.patients_needed if overall and undecided else None,
+            groups=list(groups),
+            groups_harmed=sum(group.verdict == HARMED for group in groups) if by_group else None,
+            worst_group_delta=min(by_group, key=lambda delta: metric.sign * delta, default=None),
         )

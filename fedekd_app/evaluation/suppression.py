@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from fedekd_app.evaluation.intervals import HARMED
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.operating_point import OperatingPoint
 
@@ -219,8 +220,8 @@ def public_groups(groups: Mapping[str, Any], samples: int, metric: str, scores: 
 
     A group's share of right calls is never shown, since the other groups' and the site's would give small counts away.
     """
-    sizes = {value: group["samples"] for value, group in groups.items()}
-    hidden = withheld(sizes | {"\0the rarest values": samples - sum(sizes.values())})
+    rest = samples - sum(group["samples"] for group in groups.values())
+    hidden = withheld({value: group["patients"] for value, group in groups.items()} | {"\0the rarest values": rest})
 
     def sought(group: Mapping[str, Any]) -> Json:
         return dict(group.get("sought", {}).get("final", {}))
@@ -237,6 +238,7 @@ def public_groups(groups: Mapping[str, Any], samples: int, metric: str, scores: 
             "samples": group["samples"],
             "score": figure(METRICS[metric].key, group["score"], group),
             "auroc": figure("auroc", sought(group).get("auroc"), group),
+            "harmed": group.get("verdict") == HARMED,
         }
         for value, group in groups.items()
         if value not in hidden

@@ -4,12 +4,13 @@ import re
 
 WIRE_VERSION = 3
 ARRAYS, METRICS, SITE, CONFIG = "arrays", "metrics", "site", "config"
-MASKED = "masked"
+MASKED, GROUP_SUMS = "masked", "group-sums"
 #: A value of a node's or a run's config.
 Scalar = bool | int | float | str
 
 ALLOWED_METRICS = frozenset({
     "num-examples", "num-validation", "num-test", "num-test-patients", "num-moved", "num-nodes", "threads",
+    "num-groups-harmed",
     "train-loss", "proxy-loss", "gate-mean", "gate-low", "gate-high", "val-score", "val-local-score",
     "seconds", "cpu-seconds", "alone-seconds", "twin-seconds",
     "score", "local-score", "twin-score", "private-score",

@@ -12,6 +12,7 @@ from fedekd_app.errors import SettingsError
 from fedekd_app.evaluation.findings import calls_on, findings
 from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.operating_point import OperatingPoint, as_scored
+from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.evaluation.suppression import made_public, public_groups, public_scores
 from fedekd_app.inference import export
@@ -46,9 +47,7 @@ def publish_configured(site: "ConfiguredSite", outcome: Outcome) -> None:
         site.splits["test"],
         site.data.splits["train"],
     )
-    outcome = replace(
-        outcome, test=replace(outcome.test, ids=test.ids, groups=test.groups, patient_ids=test.patient_ids)
-    )
+    outcome = replace(outcome, test=replace(outcome.test, ids=test.ids, patient_ids=test.patient_ids))
     architectures = {"private": site.private, "proxy": site.proxy, "linear": site.linear}
     fits = [*range(len(outcome.folds)), None]
     for arm, predictors in (("final", outcome.folds), ("alone", outcome.alone)):
@@ -134,6 +133,8 @@ def _present(
             column: public_groups(groups, len(test), task.metric, scores["final"])
             for column, groups in about["groups"].items()
         }
+        said = SiteResult.of(METRICS[task.metric], about["metrics"])
+        model["joining"] = said.model_dump(include={"verdict", "negligible", "groups_harmed"})
     write_json(folder / export.CARD, model)
     write_text(folder / model_card.NAME, model_card.model_card(model))
     if test:

@@ -21,6 +21,7 @@ from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import RefusedError, SettingsError
+from fedekd_app.evaluation.subgroups import BY_GROUP, count_of_sums
 from fedekd_app.methods.statistics.analyses import Analyses, apart, extra_rounds
 from fedekd_app.privacy import fixedpoint
 from fedekd_app.privacy.accountant import cost_of, epsilon_of
@@ -73,6 +74,9 @@ class _Account(BaseModel):
     ahead: _Key | None = None
     #: By each update's hash: the sites that it was summed with.
     sums: dict[str, list[str]] = {}
+    #: The unsent end of the newest mask over all the plan's sites, and the sums by group that it has since hidden.
+    pad: list[int] | None = None
+    padded: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -176,7 +180,12 @@ class Releases:
         if sums:  # for the same reason, these go only into a sum over all the sites
             whole = sorted(cohort) == Analyses.of(self.plan).sites
             words = np.concatenate([words, fixedpoint.encode(sums, len(cohort), int(whole))])
-        words = masking.masked(words, keys)
+        # Nobody knows which round is the last, so each that has every site draws the closing's mask too.
+        grouped = self.plan.task.groups and sorted(cohort) == self.plan.site_names
+        spare = fixedpoint.length(checked(np.zeros(count_of_sums(self.plan.task)))) if grouped else 0
+        words, pad = np.split(masking.masked(np.pad(words, (0, spare)), keys), [len(words)])
+        if grouped:
+            note.pad, note.padded = pad.view(np.int64).tolist(), None
         note.key.secret, note.cohort, note.count = None, dict(cohort), note.count + 1
         note.ahead = self._new_key(following(self.plan, round), keyring)
         self._save({"masked": torch.from_numpy(words.view(np.int64))}, note)
@@ -185,6 +194,18 @@ class Releases:
     def offer_ahead(self) -> str:
         """After `masked`: the key for the following sum, which then takes one exchange."""
         return ahead.offer if (ahead := self._load()[1].ahead) else ""
+
+    def masked_at_close(self, sums: np.ndarray) -> list[int] | None:
+        """None where no round had every site, or the mask has hidden other sums: their difference would be bare."""
+        update, note = self._load()
+        if not note.pad:
+            return None
+        plain = fixedpoint.encode(checked(sums), len(self.plan.site_names))
+        words: list[int] = (plain.view(np.int64) + np.array(note.pad)).tolist()
+        if note.padded is None:
+            note.padded = words
+            self._save(update, note)
+        return words if words == note.padded else None
 
     def _deviation(self, note: _Account, sharers: int) -> float:
         """A patient moves each fit's part by at most 1, and is in the exported fit and in all folds but one."""
@@ -204,6 +225,11 @@ class Releases:
 
     def _save(self, tensors: Tensors, note: _Account) -> None:
         tensorfile.save(self.path, tensors, note.model_dump(exclude_none=True), durable=self.durable)
+
+
+def checked(sums: np.ndarray) -> Tensors:
+    """With a 1, whose total shows that the masks cancelled."""
+    return {BY_GROUP: torch.from_numpy(sums), WEIGHT: torch.ones(())}
 
 
 def _layout(tensors: Tensors) -> dict[str, str]:

@@ -156,6 +156,7 @@ def _metrics(result: Json) -> Json:
     summary, sites = result["summary"], result["sites"].values()
     margins = [(high - low) / 2 for low, high in filter(None, (site["delta_interval"] for site in sites))]
     return {
+        "worst_group_delta": None,
         **summary,
         **{f"mean_{key}": _mean_over(sites, key) for key in ("auroc", "log_loss")},
         "bytes_up": sent,

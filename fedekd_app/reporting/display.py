@@ -1,6 +1,6 @@
 """How scores, Δs and verdicts are written for people."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,10 +9,12 @@ import numpy as np
 from fedekd_app.config.goal import Goal
 from fedekd_app.evaluation.intervals import HARMED, HELPED, SMALLEST_THAT_MATTERS, UNCLEAR, Interval, is_close
 from fedekd_app.evaluation.metrics import METRICS, Metric
-from fedekd_app.evaluation.results import SiteResult, Summary
+from fedekd_app.evaluation.results import GroupResult, SiteResult, Summary
 
+Judged = SiteResult | Summary | GroupResult
 NEGLIGIBLE = "no difference that matters"
 _CLOSE_CALL = ", a close call"
+_BUT = ", but harmed "
 _NOISE_DECIMALS = 11  # beyond these there is only floating point's rounding
 
 CALIBRATION = {"calibration_ratio": "observed ÷ expected", "calibration_slope": "calibration slope"}
@@ -86,7 +88,10 @@ def word(verdict: str | None, negligible: bool, interval: Interval | None = None
     return verdict + _CLOSE_CALL * (verdict != UNCLEAR and is_close(interval))
 
 
-def answer(result: SiteResult | Summary) -> str:
+def answer(result: Judged) -> str:
+    """Harm to a group is part of any verdict that would otherwise hide it."""
+    if not isinstance(result, GroupResult) and (count := result.groups_harmed) and result.verdict != HARMED:
+        return f"{word(result.verdict, result.negligible)}{_BUT}{count} group{'s' * (count > 1)}"
     return word(result.verdict, result.negligible, result.delta_interval)
 
 
@@ -98,9 +103,11 @@ def headline(said: str | None, whom: str) -> str:
         NEGLIGIBLE: f"Joining made {NEGLIGIBLE} to",
         UNCLEAR: "Can't tell whether joining helped",
     }
-    verdict, close, _ = (said or "").partition(_CLOSE_CALL)
+    said, _, groups = (said or "").partition(_BUT)
+    verdict, close, _ = said.partition(_CLOSE_CALL)
     sentence = sentences.get(verdict, "With nothing to compare, there is no telling whether joining helped")
-    return f"{sentence} {whom}" + ", though it is a close call" * bool(close)
+    harm = f", but it harmed {groups} of patients" * bool(groups)
+    return f"{sentence} {whom}" + ", though it is a close call" * bool(close) + harm
 
 
 def remark(result: SiteResult | Summary) -> str:
@@ -113,6 +120,28 @@ def remark(result: SiteResult | Summary) -> str:
     if result.patients_needed:
         parts[-1] += f": about {result.patients_needed:,} more test patients would settle it"
     return ". ".join(parts)
+
+
+def worst(
+    sites: Mapping[str, SiteResult], summary: Summary, show: Display
+) -> list[tuple[str, str, SiteResult | GroupResult]]:
+    """The worst site and the worst group, each with its name. It is empty unless there are both."""
+    group = next((one for one in summary.groups if one.delta == summary.worst_group_delta is not None), None)
+    deltas = {name: show.metric.sign * own for name in summary.sites if (own := sites[name].delta) is not None}
+    if not (group and deltas):
+        return []
+    name = min(deltas, key=deltas.__getitem__)
+    return [("worst site", name, sites[name]), ("worst group", group.name, group)]
+
+
+def on_groups(sites: Mapping[str, SiteResult], summary: Summary, *, declared: bool) -> Iterator[str]:
+    """What the verdicts by group come to, in sentences."""
+    if harmed := [group.name for group in summary.groups if group.verdict == HARMED]:
+        yield f"Over all sites, joining harmed {' and '.join(harmed)}."
+    if names := [name for name in summary.sites if sites[name].groups_harmed]:
+        yield f"Joining harmed a group of patients at {', '.join(names)}. A site's own report says which."
+    if declared and summary.avg_delta is not None and not summary.groups:
+        yield "The groups were not combined: a secure sum needs every site, in the closing and in a round before it."
 
 
 def discrimination_and_calibration(sites: Mapping[str, SiteResult]) -> list[list[str]]:

@@ -40,7 +40,7 @@ EVENTS = "tensorboard/events.out.tfevents.*"
 
 def run_report(sites: list[str]) -> tuple[str, ...]:
     learning = (f"learning-{name}" for name in sites)
-    return ("report.html", *_figures("deltas", "gate", "bytes", "seconds", "learning", *learning))
+    return ("report.html", "tables/groups.csv", *_figures("deltas", "gate", "bytes", "seconds", "learning", *learning))
 
 
 def run(sites: list[str], *, homes: bool = True, state: bool = True) -> tuple[str, ...]:

@@ -7,8 +7,9 @@ from typing import Any
 from fedekd_app.config.catalogue import task_of
 from fedekd_app.evaluation.exhibits import SHARED_MODEL
 from fedekd_app.evaluation.metrics import METRICS
+from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN, UNCOUNTED, made_public
-from fedekd_app.reporting.display import DIAGNOSTICS, Display, describe_point, with_interval
+from fedekd_app.reporting.display import DIAGNOSTICS, Display, answer, describe_point, headline, with_interval
 from fedekd_app.tasks.task import Task
 
 NAME = "card.md"
@@ -67,6 +68,8 @@ def _performance(model: Mapping[str, Any], task: Task) -> Iterator[str]:
     if not (scores := model["scores"].get("final")):
         return
     yield "## On the site's test samples"
+    if (joining := SiteResult(**model.get("joining", {}))).verdict:
+        yield f"{headline(answer(joining), _text(model['site']))}, going by {METRICS[task.metric].label}."
     yield _metrics(scores, [*UNCOUNTED, *["kappa"] * (not task.has_classes)])
     if len(classes := _described(scores)) < len(scores.get("per_class", {})):
         yield (
@@ -113,6 +116,8 @@ def _groups(model: Mapping[str, Any], show: Display) -> Iterator[str]:
             for value, own in groups.items()
         )
         yield _table([column, "samples", *(how.label for how in figures.values())], rows)
+        if harmed := [f"{column} = {value or '(missing)'}" for value, own in groups.items() if own.get("harmed")]:
+            yield f"**Joining harmed {_listed(harmed)}:** there it did worse than the site alone, beyond chance."
 
 
 def _metrics(scores: Mapping[str, Any], keys: Iterable[str]) -> str:

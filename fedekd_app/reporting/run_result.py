@@ -1,7 +1,7 @@
 """The result that a run ends with, as stored and as printed."""
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
@@ -13,8 +13,8 @@ from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import Settings
 from fedekd_app.evaluation.intervals import UNCLEAR, is_negligible
 from fedekd_app.evaluation.metrics import METRICS
-from fedekd_app.evaluation.results import SiteResult, Summary
-from fedekd_app.reporting.display import Display, answer, headline, remark
+from fedekd_app.evaluation.results import GroupResult, SiteResult, Summary
+from fedekd_app.reporting.display import Display, answer, headline, on_groups, remark, worst
 from fedekd_app.storage.files import RESULT_VERSION, read_versioned
 
 Json = dict[str, Any]
@@ -32,11 +32,11 @@ def build_result(
     rounds: list[Json],
     error: str | None,
     stayed_out: int = 0,
+    groups: Sequence[GroupResult] = (),
 ) -> Json:
     metric = METRICS[settings.task.metric]
-    misbehaving = {*settings.stress.shuffled_labels, *settings.stress.noise_proxy}
     sites = {
-        name: SiteResult.of(metric, introductions[name] | closed[name], honest=name not in misbehaving)
+        name: SiteResult.of(metric, introductions[name] | closed[name], honest=name not in settings.stress.misbehaving)
         for name in sorted(closed)
     }
     packages = {name: version(name) for name in ("flwr", "torch", "numpy")}
@@ -50,7 +50,7 @@ def build_result(
         "metric": metric.name,
         "absent": [name for name in settings.site_names if name not in closed],
         "stayed_out": stayed_out,
-        **_stored(sites, Summary.of(metric, sites, independent=not settings.shared_test_set)),
+        **_stored(sites, Summary.of(metric, sites, groups, independent=not settings.shared_test_set)),
         "rounds": rounds,
     }
 
@@ -113,6 +113,15 @@ def describe_result(result: Json) -> str:
         lines.append(headline(answer(summary), "the sites on average"))
     if summary.verdict == UNCLEAR and not summary.negligible:
         lines[-1] += f". {remark(summary)}"
+    if worsts := worst(sites, summary, show):
+        rows = [
+            [f"{what}: {name}", show.delta(one.delta), show.interval(one.delta_interval), answer(one)]
+            for what, name, one in worsts
+        ]
+        lines.append(aligned(rows))
+    elif summary.groups:
+        lines.append("No group has enough test patients to be shown.")
+    lines += on_groups(sites, summary, declared="groups" in result["config"]["task"])
     if again := {name: site for name, site in sites.items() if site.previous_score is not None}:
         rows = [["site", "previous", "new", "keeps"]]
         for name, site in again.items():

@@ -16,7 +16,7 @@ _COLUMNS = (
     "mean_score", "avg_delta", "worst_delta", "tail_delta", "harmed", "avg_private_delta",
     "mean_balanced_accuracy", "bytes_up", "cpu_seconds", "helped", "mean_local_score", "mean_twin_score",
     "worst_private_delta", "tail_private_delta", "test_margin", "site_margin", "mean_auroc", "mean_log_loss",
-    "avg_final_delta", "worst_final_delta", "tail_final_delta",
+    "avg_final_delta", "worst_final_delta", "tail_final_delta", "worst_group_delta",
 )  # fmt: skip
 _PAIRED = ("avg_delta", "worst_delta", "tail_delta", "mean_score", "avg_private_delta", "worst_private_delta")
 _LATEX = {
@@ -53,6 +53,7 @@ def rows(panel: Panel, reference: str | None) -> Rows:
         "average Δ": partial(with_range, "avg_delta"),
         "± from test samples": lambda contender: show.number(contender.test_margin),
         "worst Δ": partial(with_range, "worst_delta"),
+        "worst group's Δ": partial(with_range, "worst_group_delta"),
         "tail Δ": plain("tail_delta", show.delta),
         "sites helped": plain("helped", "{:.1f}".format),
         "sites harmed": plain("harmed", "{:.1f}".format),

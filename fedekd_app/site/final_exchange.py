@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fedekd_app.evaluation.intervals import compare
+from fedekd_app.config.settings import Settings
+from fedekd_app.evaluation.intervals import HARMED, compare
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.operating_point import Outputs, as_scored, with_adjusted
 from fedekd_app.evaluation.reliability import calibration
 from fedekd_app.evaluation.scored import Scored
+from fedekd_app.evaluation.subgroups import Subgroups
 from fedekd_app.evaluation.suppression import TELL_CLASS_SIZES, has_small_class
 from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.personalize.personalizer import Choices, Personalized, unseen_outputs
@@ -40,9 +42,11 @@ def close(folds: Sequence[Fold], metrics: Metrics, history: list[Metrics]) -> Ou
     metrics |= {"kept-previous": 1} if teams[-1]["final"] is teams[-1].get("previous") else _choices(chosen[-1])
     test = Scored.of([part for fold, team in zip(folds, teams, strict=True) if (part := _test(fold, team))])
     metrics |= _aggregates(last.plan.task, test.labels, test.outputs, last.setup.discreet) if test else {}
+    test = test and replace(test, groups=last.setup.groups())
+    sums = _by_group(last, test, metrics) if test and "alone" in test.outputs else None
     *cross_validated, exported = (Blend(team["final"]) for team in teams)
     alone = tuple(Blend(team["alone"]) for team in teams if last.alone and last.alone is not last.joined)
-    return Outcome(exported, metrics, history, test, validation, tuple(cross_validated), alone)
+    return Outcome(exported, metrics, history, test, validation, tuple(cross_validated), alone, group_sums=sums)
 
 
 _AS = {"joined": "final", "alone": "alone"}
@@ -134,6 +138,18 @@ def _test(fold: Fold, teams: Mapping[str, Members]) -> tuple[Outputs, Labels] | 
 
 def _identity(member: Member) -> tuple[int, int]:
     return id(member.model), id(member.offset)
+
+
+def _by_group(fold: Fold, test: Scored, metrics: Metrics) -> np.ndarray | None:
+    """Adds to `metrics` how many of the site's groups were harmed, and returns its sums by the task's groups."""
+    plan, setup, groups = fold.plan, fold.setup, Subgroups.of(fold.plan.task, test)
+    if test.groups:
+        metrics["num-groups-harmed"] = sum(group.verdict == HARMED for group in groups.results())
+    if not plan.task.groups:
+        return None
+    exposed = (setup.exposed or setup.discreet) and not plan.privacy.secure_sum
+    sums = groups.sums(exposed=exposed, smallest=setup.smallest_group, independent=not plan.shared_test_set)
+    return sums * (not (isinstance(plan, Settings) and fold.name in plan.stress.misbehaving))
 
 
 def _aggregates(task: Task, labels: Labels, outputs: Outputs, discreet: bool) -> Metrics:

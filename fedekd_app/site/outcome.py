@@ -20,7 +20,7 @@ class Previous(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """None of it leaves, except what is copied into `metrics`."""
+    """None of it leaves, except `metrics` and `group_sums`."""
 
     predictor: Blend
     metrics: dict[str, float]
@@ -35,3 +35,5 @@ class Outcome:
     alone: tuple[Blend, ...] = ()
     #: If the site stayed out: why, and what to do.
     stayed_out: tuple[str, ...] = ()
+    #: The site's part of the sums by the task's groups.
+    group_sums: np.ndarray | None = None

@@ -11,6 +11,7 @@ import torch
 from fedekd_app.config.plan import Plan
 from fedekd_app.errors import SettingsError, StateError
 from fedekd_app.evaluation.metrics import Labels
+from fedekd_app.evaluation.subgroups import BY_GROUP
 from fedekd_app.evaluation.suppression import TELL_CLASS_SIZES, blurred, has_small_class
 from fedekd_app.methods.registry import method_for
 from fedekd_app.methods.statistics.analyses import Analyses, extra_rounds
@@ -92,8 +93,8 @@ class Participant:
         reply, metrics = pack([payload for payload, _ in steps]), _over_folds([metrics for _, metrics in steps])
         if round > self.plan.rounds:
             curve = [{"round": turn.round, **turn.metrics} for turn in past]
-            self.setup.publish(close(folds, metrics, [*curve, {"round": round, **metrics}]))
-            reply = {}
+            self.setup.publish(outcome := close(folds, metrics, [*curve, {"round": round, **metrics}]))
+            reply = {} if outcome.group_sums is None else {BY_GROUP: torch.from_numpy(outcome.group_sums)}
         elif self.setup.sends_noise:
             reply = _noise_like(reply, derive(self.plan.seed, self.name, round))
         return reply, [*past, Turn(round=round, metrics=metrics)]

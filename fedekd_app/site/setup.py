@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from fedekd_app.evaluation.metrics import Labels
+from fedekd_app.evaluation.suppression import FEWEST_SHOWN
 from fedekd_app.methods.interface import no_vectors
 from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.personalize.pupil import OwnFeatures
@@ -71,6 +72,10 @@ class SiteSetup:
     alone: Alone | None = None
     #: The rows that the analyses sum over.
     cohort: Callable[[], Cohort] = no_vectors
+    #: By column: each test sample's level, fold after fold.
+    groups: Callable[[], Mapping[str, Sequence[str]]] = dict
+    #: The fewest patients of a group whose sums may be read on their own.
+    smallest_group: int = FEWEST_SHOWN
     sends_noise: bool = False
     #: Whether `publish` wants the global proxy's test outputs too.
     compares_proxy: bool = False

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, S
 import numpy as np
 from pydantic import model_validator
 
+from fedekd_app.config.groups import Levels, levels_of, spelled_out
 from fedekd_app.config.sections import IF_SET, Names, Positive, Real, Section, Side, refuse_repeats, suggest
 from fedekd_app.errors import ModelError
 
@@ -64,6 +65,10 @@ class Task(Section):
     units: Annotated[dict[str, str], IF_SET] = {}
     #: `{ column = [least, most] }`, in the same dictionary. Each site's numbers are held to it.
     range: Annotated[dict[str, tuple[Real, Real]], IF_SET] = {}
+    #: `{ SEX = ["F", "M"], AGE = [65, 80] }`: the levels or cuts of [groups of
+    #: patients](../reading-the-report.md#who-gains), whose Δ is combined over the sites. A plain list of categorical
+    #: columns takes their categories.
+    groups: Annotated[dict[str, Levels], IF_SET] = {}
     #: [The verdict](../reading-the-report.md#choose-the-metric) goes by it. For classes `log-loss` (default on your own
     #: data), `accuracy` (default on a benchmark), `balanced-accuracy`, `auroc` or `kappa`; for regression `rmse`
     #: (default), `mae` or `kappa`; for multi-label `auroc` (default), `log-loss`, `balanced-accuracy` or `accuracy`.
@@ -89,8 +94,22 @@ class Task(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _first_metric(cls, given: Any) -> Any:
-        return {"metric": cls.metrics[0], **given} if isinstance(given, dict) else given
+    def _implied(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        groups = spelled_out(given.get("groups", {}), given.get("categorical"))
+        return {"metric": cls.metrics[0], **given, "groups": groups}
+
+    @model_validator(mode="after")
+    def _groups_fit(self) -> Self:
+        refuse_repeats(self.groups, "groups")
+        outcome = {name.casefold() for name in (self.target_name, *self.measures, *self.outcomes)}
+        for name, given in self.groups.items():
+            if name.casefold() in outcome:
+                raise ValueError(f"groups names the outcome {name!r}, and the report has each class's scores already")
+            if (categories := self.categorical.get(name)) and set(categories) != set(levels_of(given)):
+                raise ValueError(f"the groups of {name!r} must be its categories, in quotes: {list(categories)}")
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -141,7 +160,8 @@ class Task(Section):
     def without(self, columns: Collection[str]) -> Self:
         numeric = tuple(name for name in self.numeric if name not in columns)
         categorical = {name: values for name, values in self.categorical.items() if name not in columns}
-        return self.model_copy(update={"numeric": numeric, "categorical": categorical})
+        groups = {name: levels for name, levels in self.groups.items() if name not in columns}
+        return self.model_copy(update={"numeric": numeric, "categorical": categorical, "groups": groups})
 
     def check_site(self, site: Site) -> None:
         """Raises ValueError where its `lacks` or `own-columns` do not fit."""

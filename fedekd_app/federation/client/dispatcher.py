@@ -1,7 +1,6 @@
 """From a message to a site's answer, whether settings or a user's own app supply the data and the models."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -10,6 +9,7 @@ from flwr.app import MessageType
 
 from fedekd_app.config.plan import Plan
 from fedekd_app.errors import RefusedError, SettingsError
+from fedekd_app.evaluation.subgroups import BY_GROUP
 from fedekd_app.federation.client.egress import Outbox, Reply, log
 from fedekd_app.federation.client.protection import Protected
 from fedekd_app.federation.wire import Request, as_arrays
@@ -101,7 +101,8 @@ def dispatch(
         if request.round > plan.rounds and request.round not in extra_rounds(plan):
             # The closing reply says what was spent, whether or not the closing failed.
             reply = train()
-            return replace(reply, metrics=reply.metrics | _spent(plan, protected))
+            sums = None if outbox.withholds else _group_sums(plan, protected, reply)
+            return Reply(reply.metrics | _spent(plan, protected), group_sums=sums)
         return protected.released(request, asked, train, participant.setup.size) if protected and asked else train()
 
 
@@ -116,6 +117,15 @@ def _update(participant: Participant, request: Request, weights: Tensors) -> Rep
     exchange = f"round {round}" if round <= plan.rounds else "closing"
     log.info("%s, from round %d: %s", exchange, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
     return Reply(metrics | size, as_arrays(update | sums), as_arrays(like))
+
+
+def _group_sums(plan: Plan, protected: Protected | None, closing: Reply) -> list[int] | list[float] | None:
+    """Under a secure sum they leave masked, or not at all."""
+    if (sums := closing.weights.get(BY_GROUP)) is None:
+        return None
+    if plan.privacy.secure_sum:
+        return protected.releases.masked_at_close(sums) if protected else None
+    return [float(one) for one in sums.ravel()]
 
 
 def _spent(plan: Plan, protected: Protected | None) -> dict[str, float]:

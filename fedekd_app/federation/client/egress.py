@@ -22,6 +22,7 @@ from fedekd_app.federation.allowlist import (
     ALLOWED_WORDS,
     ARRAYS,
     CONFIG,
+    GROUP_SUMS,
     HARMLESS_METRICS,
     MASKED,
     METRICS,
@@ -53,6 +54,8 @@ class Reply:
     words: dict[str, str] = field(default_factory=dict)
     #: Only from a site that opts in.
     class_counts: list[int] | None = None
+    #: At the close: its sums by the task's groups, which in a secure sum are masked words.
+    group_sums: list[int] | list[float] | None = None
     #: The fingerprint of its encoder, which is the coordinator's own.
     encoder: str = ""
     #: In a secure sum: a signed key, with no weights but integer buffers. Masked words go with the next sum's key.
@@ -140,12 +143,14 @@ class Outbox:
             raise FedeKDError(f"{unlisted} may not leave a site")
         if self.withholds:
             harmless = {name: value for name, value in answer.metrics.items() if name in HARMLESS_METRICS}
-            answer = replace(answer, metrics=harmless, class_counts=None)
+            answer = replace(answer, metrics=harmless, class_counts=None, group_sums=None)
         if not all(isinstance(value, int | float) and math.isfinite(value) for value in answer.metrics.values()):
             raise FedeKDError(f"a metric must be one finite number: {answer.metrics}")
         metrics, site = MetricRecord({**answer.metrics}), ConfigRecord({"name": self.name, **answer.words})
         if answer.class_counts is not None:
             metrics["class-counts"] = answer.class_counts
+        if answer.group_sums:
+            metrics[GROUP_SUMS] = answer.group_sums
         if answer.encoder:
             if answer.encoder != self.request.content.config_records[CONFIG]["fedekd-encoder"]:
                 raise FedeKDError("only the fingerprint that the server sent may leave a site")

@@ -13,6 +13,7 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.errors import SettingsError
 from fedekd_app.federation import notices
 from fedekd_app.federation.server.driver import Driver, cause_of
+from fedekd_app.federation.server.group_totals import groups_of
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.federation.server.protected import ProtectedStrategy
 from fedekd_app.federation.server.round_strategy import Quorum, RoundStrategy
@@ -147,4 +148,7 @@ class Experiment:
         self.folder.write_result(self._result(Progress(), self.folder.rounds(), cause_of(error)), {})
 
     def _result(self, progress: Progress, rounds: list[Json], error: str | None) -> Json:
-        return build_result(self.settings, progress.experiment, progress.said, progress.closed, rounds, error)
+        groups = groups_of(self.settings, progress.group_sums)
+        return build_result(
+            self.settings, progress.experiment, progress.said, progress.closed, rounds, error, groups=groups
+        )

@@ -35,6 +35,8 @@ class Progress:
     converged: list[int] = field(default_factory=list)
     #: By site: its metrics from the closing exchange.
     closed: SiteMetrics = field(default_factory=dict)
+    #: By site: its part of the sums by group, which in a secure sum is masked.
+    group_sums: dict[str, list[float]] = field(default_factory=dict)
     #: The shared model's integer buffers.
     buffers: Tensors = field(default_factory=dict)
     server_state: Tensors = field(default_factory=dict)
@@ -57,7 +59,7 @@ class Progress:
         plain = dict(vars(self))
         tensors = nest({"counters": plain.pop("buffers"), "memory": plain.pop("server_state")})
         tensors |= nest({"totals": plain.pop("totals")})
-        for key in ("extra_exchanges", "converged"):  # release 0.2 knows no such keys
+        for key in ("extra_exchanges", "converged", "group_sums"):  # release 0.2 knows no such keys
             if not plain[key]:
                 del plain[key]
         del plain["introductions"]

@@ -22,6 +22,7 @@ from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import ARRAYS, CONFIG, REFUSALS
 from fedekd_app.federation.client.egress import size_of
+from fedekd_app.federation.server.group_totals import read_part
 from fedekd_app.federation.server.progress import Progress, SiteMetrics
 from fedekd_app.federation.server.roster import Roster
 from fedekd_app.federation.wire import BadReplyError, Places, Request, read_metrics, read_weights, to_record, to_tensors
@@ -257,8 +258,9 @@ class RoundStrategy(Strategy):
         return self._send(unclosed, server_round + 1, MessageType.EVALUATE, arrays, config)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        if not dict(self._accept(replies, lambda reply: None)):
+        if not (parts := dict(self._accept(replies, lambda reply: read_part(reply, self.plan)))):
             return None
+        self.progress.group_sums |= {name: part for name, part in parts.items() if part}
         self.progress.closed |= self.exchange.metrics
         return weighted_means(self.exchange.metrics)
 

@@ -47,8 +47,9 @@ common as in these samples.</p>{% endif %}
 {% if record.get("operating_point") %}<p class="note">Accuracy, balanced accuracy and κ are those of
 {{ counted }}, whatever the threshold.</p>{% endif %}
 {% for name, reason in undefined %}<p class="note">There is no {{ name }}, since {{ reason }}.</p>{% endfor %}
-{% if groups %}<h2>By group</h2><p class="note">A small group's scores vary widely by chance, and among many groups one
-may pass for helped or harmed by chance too.</p>
+{% if groups %}<h2>By group</h2><p class="note">A small group's scores vary widely by chance.
+{% if "local" in record.scores and not who_gains %}In this result of an earlier release, one group among many may pass
+for helped or harmed by chance too.{% endif %}</p>
 {% for table in groups %}{{ parts.table(table) }}{% endfor %}{% endif %}
 """
 
@@ -168,11 +169,12 @@ def _plots(record: Json, arms: dict[str, str], charts: Charts) -> Iterator[Chart
 
 def _groups(show: Display, column: str, groups: Json, arms: dict[str, str]) -> list[list[Any]]:
     compared, sought = (all(key in group for group in groups.values()) for key in ("verdict", "sought"))
+    dated = compared and not any("patients" in group for group in groups.values())  # a newer page has a chart of them
     rates = ("sensitivity", "specificity") if sought else ()
 
     def row(value: str, group: Json) -> list[Any]:
         cells = [value or "(missing)", group["samples"], show.change(group["local_score"], group["score"])]
-        if compared:
+        if dated:
             said = word(group["verdict"], group.get("negligible", False), group["delta_interval"])
             cells.append(f"{said}\n{show.interval(group['delta_interval'])}")
         return cells + [
@@ -181,7 +183,7 @@ def _groups(show: Display, column: str, groups: Json, arms: dict[str, str]) -> l
         ]
 
     heading = show.label + ", alone → joined" * ("local" in arms)
-    header = [column, "samples", heading, *["joining, and Δ's interval"] * compared, *rates]
+    header = [column, "samples", heading, *["joining, and Δ's interval"] * dated, *rates]
     return [header, *(row(value, group) for value, group in groups.items())]
 
 

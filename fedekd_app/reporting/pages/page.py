@@ -10,7 +10,7 @@ from jinja2 import DictLoader, Environment, StrictUndefined, Template
 
 from fedekd_app import __version__
 from fedekd_app.evaluation.intervals import HARMED, HELPED
-from fedekd_app.evaluation.results import SiteResult
+from fedekd_app.evaluation.results import GroupResult, SiteResult
 from fedekd_app.reporting.display import discrimination_and_calibration, remark, word
 from fedekd_app.storage.files import write_text
 
@@ -110,9 +110,12 @@ _PARTS = """
 
 {% macro answer(name, size, result, delta, alone, joined, show, place, kind="") %}
 {% set tone = tones.get(result.verdict, "unclear") %}
+{% set but = result.verdict != "harmed" and result.groups_harmed | default(0) %}
 <div class="answer {{ kind }}">
 <span class="name">{{ name }}<small>{{ size }}</small></span>
-<span class="word {{ tone }}">{{ word(result.verdict, result.negligible) }}<small>{{ remark(result) }}</small></span>
+<span class="word {{ tone }}">{{ word(result.verdict, result.negligible) }}
+{%- if but %}<span class="harmed">, but harmed {{ but }} group{{ "s" if but > 1 }}</span>{% endif -%}
+<small>{{ remark(result) if result.patients_needed is defined }}</small></span>
 <span>{{ show.delta(delta) }}<small>{{ show.interval(result.delta_interval) }}</small></span>
 <span class="track {{ tone }}" aria-hidden="true"><i class="zero"></i>
 {% if result.delta_interval %}{% set ends = [place(result.delta_interval[0]), place(result.delta_interval[1])] | sort %}
@@ -120,6 +123,18 @@ _PARTS = """
 {% if delta is not none %}<i class="dot" style="left: {{ place(delta) }}%"></i>{% endif %}</span>
 <span>{{ show.change(alone, joined) }}</span>
 </div>
+{% endmacro %}
+
+{% macro groups(results, show) %}
+{% set place = placing(results, show.metric.sign) %}
+<div class="answers">
+<div class="answer head"><span>Group</span><span>Joining</span><span>{{ show.delta_label }}, joint 95% interval</span>
+<span class="ends"><span>← worse</span><span>better →</span></span><span>Alone → joined, {{ show.label }}</span></div>
+{% for one in results %}{% set size = "withheld" if not one.patients else
+  "{:,} ".format(one.patients) ~ ("at %d site(s)" % one.sites if one.sites else "tested") %}
+{{ answer(one.name, size, one, one.delta, one.local_score, one.score, show, place) }}{% endfor %}</div>
+<p class="note">These intervals are widened so that all of them hold together 95 times in 100. So “harmed” is beyond
+chance, however many groups there are.</p>
 {% endmacro %}
 
 {% macro leading(sites, exclusive, classes, show) %}
@@ -179,7 +194,7 @@ _LUCK = (
 )
 
 
-def _placing(sites: Iterable[SiteResult], sign: int) -> Callable[[float], float]:
+def _placing(sites: Iterable[SiteResult | GroupResult], sign: int) -> Callable[[float], float]:
     """From a Δ to a percentage across a track whose middle is zero and whose right is better."""
     reach = max((abs(x or 0) for site in sites for x in (site.delta, *(site.delta_interval or ()))), default=0)
     return lambda delta: round(50 + max(-47, min(47, 47 * sign * delta / (reach or 1))), 2)

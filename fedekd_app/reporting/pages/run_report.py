@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -9,13 +10,23 @@ from typing import Any
 from fedekd_app.config.catalogue import kind_named
 from fedekd_app.config.identity import flatten
 from fedekd_app.evaluation.intervals import HARMED, HELPED, UNCLEAR
-from fedekd_app.evaluation.results import SiteResult, Summary
-from fedekd_app.reporting.display import NEGLIGIBLE, Display, answer, describe_predictor, headline, word
+from fedekd_app.evaluation.results import GroupResult, SiteResult, Summary
+from fedekd_app.reporting.display import (
+    NEGLIGIBLE,
+    Display,
+    answer,
+    describe_predictor,
+    headline,
+    on_groups,
+    word,
+    worst,
+)
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.pages import column_curves
 from fedekd_app.reporting.pages.figures import Chart, Charts, Line
 from fedekd_app.reporting.pages.page import MOST_CLASSES_SHOWN, write_page
 from fedekd_app.reporting.run_result import Json, describe_privacy, describe_stayed_out, typed, withheld
+from fedekd_app.storage.files import write_csv
 
 _MOST_CURVES = 12
 _MOST_CHARTED_SITES = 50
@@ -25,6 +36,7 @@ _BODY = """
 {% if result.error %}<p class="alert">{{ result.error }}</p>
 {% elif result.absent %}<p class="alert">No final model yet at {{ result.absent | join(", ") }}.</p>{% endif %}
 {% if stayed_out %}<p class="alert">{{ stayed_out }}</p>{% endif %}
+{% for alert in alerts %}<p class="alert">{{ alert }}</p>{% endfor %}
 {% if privacy %}<p>{{ privacy }}</p>{% endif %}
 {% if withheld %}{{ parts.table(spent) if result.config.privacy.epsilon else "" }}{% elif sites %}
 {{ parts.leading(sites, kind.exclusive, result.config.task.classes, show) }}
@@ -33,6 +45,16 @@ _BODY = """
 {% if show.metric.sign < 0 %}Lower is better.{% endif %} {{ by_site }}
 {% if misbehaving %}These figures leave out {{ misbehaving | join(" and ") }}, made to misbehave.{% endif %}</p>
 {{ parts.answers(sites, show, result.config.get("folds"), summary, "negligible" not in result.summary) }}
+{% if summary.groups %}<h2>Who gains</h2>
+{% if worst[1:] %}{{ parts.table(worst, "words") }}{% endif %}
+{{ parts.groups(summary.groups, show) }}
+<p class="note">A group's figures are the mean of the sites' own, weighted by its test patients at each. A site adds
+nothing where it lacks the column, or its patients cannot give {{ show.label }}.
+{% if not result.config.privacy["secure-sum"] %}With no secure sum, a site with its own files also keeps its small
+groups back.{% endif %} A group of under ten patients is withheld, with enough others that no total gives it away.</p>
+{% elif sites.values() | rejectattr("groups_harmed", "none") | list and "groups" not in result.config.task %}
+<p class="note">Some sites have groups of their own, which only their own reports show. To combine groups over the
+sites, declare them in task.groups.</p>{% endif %}
 <h2>The final models</h2>
 <p class="note">Each arrow goes from the site alone to its final predictor. Only {{ show.label }} has a verdict.
 The plain twin is one private model trained on the site's labels, with no method and no blend.
@@ -64,6 +86,9 @@ def write_run_report(path: Path) -> None:
     show, charts = Display.of(result["metric"]), Charts(path / "figures")
     if len(sites) <= _MOST_CHARTED_SITES and summary.avg_delta is not None:
         charts.deltas(show, sites)
+    worsts = worst(sites, summary, show)
+    if summary.groups:
+        write_csv(path / "tables/groups.csv", _by_site_and_group(sites, summary, [one for *_, one in worsts]))
     about = [config["method"], config["data"]["name"] or "the sites' own data", f"{config['rounds']} rounds"]
     recorded = flatten(config | {"versions": result["versions"]})
     few_classes = len(config["task"]["classes"]) <= MOST_CLASSES_SHOWN
@@ -74,6 +99,9 @@ def write_run_report(path: Path) -> None:
         title=" · ".join([*about, f"seed {config['seed']}"]),
         headline=_headline(sites, summary) if result["status"] == "completed" else "This run did not finish",
         by_site=_by_site(sites, summary) if summary.verdict and len(sites) > 1 else "",
+        alerts=list(on_groups(sites, summary, declared="groups" in config["task"])),
+        worst=[["", "", show.delta_label, "interval", "joining"]]
+        + [[*who, show.delta(one.delta), show.interval(one.delta_interval), answer(one)] for *who, one in worsts],
         result=result,
         sites=sites,
         summary=summary,
@@ -97,6 +125,31 @@ def write_run_report(path: Path) -> None:
     )
 
 
+def _by_site_and_group(
+    sites: dict[str, SiteResult], summary: Summary, worsts: Sequence[SiteResult | GroupResult]
+) -> Iterator[Sequence[object]]:
+    def figures(one: SiteResult | GroupResult) -> tuple[object, ...]:
+        ends, said = one.delta_interval or (None, None), answer(one) if one.verdict else "withheld"
+        return one.score, one.local_score, one.delta, *ends, said, any(one is other for other in worsts)
+
+    yield [
+        "kind",
+        "column",
+        "level",
+        "sites",
+        "patients",
+        "score",
+        "local_score",
+        "delta",
+        "low",
+        "high",
+        "verdict",
+        "worst",
+    ]
+    yield from (("group", one.column, one.level, one.sites, one.patients, *figures(one)) for one in summary.groups)
+    yield from (("site", "", name, 1, sites[name].n_test_patients, *figures(sites[name])) for name in summary.sites)
+
+
 def _headline(sites: dict[str, SiteResult], summary: Summary) -> str:
     if withheld(sites):
         return "Only each site knows whether joining helped it"
@@ -105,7 +158,8 @@ def _headline(sites: dict[str, SiteResult], summary: Summary) -> str:
     if not summary.verdict:
         return headline(None, "the sites") if summary.harmed is None else _by_site(sites, summary)
     count = sum(sites[name].verdict == HARMED for name in summary.sites)
-    harmed = f"; it harmed {count} of them" if count and summary.verdict != HARMED else ""
+    whom = "the sites" if summary.groups_harmed else "them"
+    harmed = f"; it harmed {count} of {whom}" if count and summary.verdict != HARMED else ""
     return headline(answer(summary), f"the {len(summary.sites)} sites on average") + harmed
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedekd_app.evaluation.intervals import HARMED, HELPED, is_close
-from fedekd_app.evaluation.results import SiteResult
+from fedekd_app.evaluation.results import GroupResult, SiteResult
 from fedekd_app.reporting.display import (
     DIAGNOSTICS,
     NEGLIGIBLE,
@@ -29,6 +29,7 @@ _TOP = """
 site's own model and these scores are exact, with no noise.</p>{% endif %}
 {{ parts.leading({record.site: site}, "confusion" in record, record.classes, show) }}
 {{ parts.answers({record.site: site}, show, record.get("folds"), dated="release" not in record) }}
+{% if who_gains %}<h2>Who gains</h2>{{ parts.groups(who_gains, show) }}{% endif %}
 {% if previous %}<h2>New against previous</h2>
 <p>{% if site.kept_previous %}<b>This site keeps its previous model,</b> since the new one did worse on validation
 samples. Elsewhere on this page, “joined” is the model that was kept.{% else %}<b>The new model takes the previous one's
@@ -67,6 +68,12 @@ def write_site_report(home: Path) -> None:
         if record.get("stayed_out")
         else headline(answer(site), record["site"]),
         alerts=list(clinical_section.groups_left_behind(record, site.verdict)),
+        who_gains=[
+            GroupResult(column=column, level=level, **group)
+            for column, groups in record.get("groups", {}).items()
+            for level, group in groups.items()
+            if {"patients", "verdict"} <= group.keys()  # release 0.2 made no allowance for many groups
+        ],
         record=record,
         site=site,
         show=show,

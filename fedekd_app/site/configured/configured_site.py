@@ -24,6 +24,7 @@ from fedekd_app.data.splits.cross_validation import every_test_row, into_folds
 from fedekd_app.data.splits.splitters import splitter
 from fedekd_app.errors import ModelError, SettingsError, StateError
 from fedekd_app.evaluation.metrics import Labels
+from fedekd_app.evaluation.suppression import FEWEST_SHOWN
 from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.methods.registry import ignored_settings, method_for
 from fedekd_app.methods.statistics.analyses import Analyses
@@ -300,6 +301,8 @@ class ConfiguredSite:
             folds=[self._fold(index, fold) for index, fold in enumerate(self.folds)],
             publish=publish,
             cohort=partial(load_cohort, self._cohort, settings, self.name, self.own),
+            groups=lambda: self.splits["test"].groups,
+            smallest_group=max(FEWEST_SHOWN, self.own.smallest_cell),
             sends_noise=self.name in settings.stress.noise_proxy,
             compares_proxy=self.twins is None,
             discreet=self.deployed,

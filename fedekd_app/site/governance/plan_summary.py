@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.defaults import Tree
 from fedekd_app.config.deployment import DeployedSite
+from fedekd_app.config.groups import levels_of
 from fedekd_app.config.loading import validate
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import Settings
@@ -44,6 +45,8 @@ def describe(settings: Plan, site: DeployedSite) -> Iterator[tuple[str, str]]:
     else:
         counts = "sample and class counts" if site.share_class_counts else "sample counts"
         yield "Also leaves", f"this site's name, {counts}, mean losses, and validation and test scores"
+        if settings.task.groups or site.groups:
+            yield "By group", _by_group(settings)
         yield "Privacy", "no formal guarantee: what leaves may reveal something of a patient"
     yield "Other settings", _others(settings) or "the defaults"
 
@@ -71,6 +74,15 @@ def _update(settings: Plan) -> str:
     if settings.method not in METHODS:  # to ask it, we would have to import it
         return "whatever that method computes from the patients"
     return method_for(settings).payload().in_words
+
+
+def _by_group(plan: Plan) -> str:
+    harmed = "how many of this site's groups joining harmed, but not which"
+    if not plan.task.groups:
+        return harmed
+    groups = "; ".join(f"{name!r}: {_quoted(levels_of(given))}" for name, given in plan.task.groups.items())
+    how = "masked in the secure sum" if plan.privacy.secure_sum else "of this site alone, with small groups withheld"
+    return f"{harmed}. For each of these, its test patients, score, Δ and Δ's spread, {how}. {groups}"
 
 
 def _analyses(settings: Settings) -> Iterator[tuple[str, str]]:
