@@ -197,7 +197,7 @@ def test_a_yardstick_beats_chance(rival, tmp_path):
 
 @pytest.mark.parametrize(
     "given",
-    [{"model.proxy": "mlp"}, {"proxy.lr": 0.1}, {"plus.server-momentum": 0}, {"federation.aggregation": "median"}],
+    [{"model.proxy": "mlp"}, {"proxy.lr": 0.1}, {"plus.drift": 0}, {"federation.aggregation": "median"}],
     ids=str,
 )
 def test_only_its_own_setting_turns_consensus_off(given):

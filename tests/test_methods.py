@@ -143,7 +143,7 @@ def test_each_addition_is_a_setting_and_with_none_plus_is_fedekd(tmp_path):
     run(tmp_path / "off", tiny(off))
     seen = [weights_in(tmp_path / "plain")]
     assert weights_in(tmp_path / "off") == seen[0]
-    additions = {"prior": True, "label-weight": 0.5, "equal-steps": True, "server-momentum": 0.5, "update-limit": 0.5}
+    additions = {"prior": True, "label-weight": 0.5, "equal-steps": True, "drift": 0.5, "update-limit": 0.5}
     for key, value in (additions | {"share": False}).items():
         run(tmp_path / key, tiny(small | {f"plus.{key}": value}))
         assert weights_in(tmp_path / key) not in seen, key

@@ -172,7 +172,7 @@ def test_a_wrapper_brings_the_config_and_gets_the_mean_that_its_noise_is_sized_f
 
     found = plan()
     assert (found.train.lr, found.federation.aggregation) == (0.01, "uniform")
-    assert found.plus.blend and not (found.plus.server_momentum or found.plus.update_limit)
+    assert found.plus.blend and not found.plus.update_limit
     assert plan(aggregation="mean").federation.aggregation == "mean"
 
 

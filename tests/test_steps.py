@@ -103,7 +103,7 @@ def test_unlabelled_samples_add_their_own_gated_term():
 
 def test_plus_trains_its_proxy_behind_the_sites_prior_and_blends_with_it():
     # The private model stays at (1, 5). The proxy gives 0 + 3, and aims at ¾ of the label and ¼ of that.
-    settings = REGRESSION | {"method": "fedekd-plus", "gate.lambda-kd": 0, "train.lr": 1e-9}
+    settings = REGRESSION | {"method": "fedekd-plus", "gate.lambda-kd": 0, "train.lr": 1e-9, "plus.drift": 0}
     method, state, site = begin(settings, [[1.0], [5.0]], [2.0, 4.0])
     close(method.client_update(state, weights([[0.0], [0.0]]), site)[1], [[1.75 - 3], [4.25 - 3]])
     proxy = method.finalize(state, weights([[0.5], [0.0]]), replace(site, round=4))["proxy"]
@@ -116,8 +116,8 @@ def test_plus_takes_the_average_sites_number_of_proxy_steps():
     close(method.client_update(state, weights([[0.0]]), site)[1], [[8 - 8 / 2**3]])
 
 
-def test_plus_limits_updates_and_then_adds_momentum():
-    method = begin({"method": "fedekd-plus"}, [[0.0, 0.0]], [0])[0]
+def test_a_stored_run_of_plus_limits_updates_and_then_adds_momentum():
+    method = begin({"method": "fedekd-plus", "plus.server-momentum": 0.6}, [[0.0, 0.0]], [0])[0]
     velocity, broadcast = method.aggregate(weights(1.0), payloads(1.0, 1.0, 100.0, sizes=[1, 1, 2]))
     close(velocity, 0.6 + (1 + 1 + 2 * 2) / 4)
     close(broadcast, 2.1)

@@ -34,7 +34,7 @@ _PLUS = {
         "prior": True,
         "label-weight": 0.75,
         "equal-steps": True,
-        "server-momentum": 0.6,
+        "drift": 0.9,
         "update-limit": 2.0,
         "blend": True,
     },
@@ -68,8 +68,8 @@ ENCODERS_IMAGE = "fedekd_app.models.encoders:own_image"
 PARTITIONS = ("label", "quantity", "inputs", "covariate", "column", "iid")
 IMAGE_SHIFTS = ("invert", "fade", "blur", "rotate", "noise")
 
-TABLE_MODELS = ("linear", "mlp-small", "mlp", "mlp-large")
-IMAGE_MODELS = ("cnn-small", "cnn-medium", "cnn", "cnn-large", "resnet18", "resnet34", "resnet50")
+TABLE_MODELS = ("linear", "mlp-small", "mlp", "mlp-large", "mlp-ws")
+IMAGE_MODELS = ("cnn-small", "cnn-medium", "cnn", "cnn-large", "cnn-ws", "resnet18", "resnet34", "resnet50")
 
 MEDMNIST = tuple(medmnist.medmnist_info())
 MEDMNIST_SIDES = medmnist.SIDES

@@ -13,6 +13,7 @@ Tree = dict[str, Any]
 ENCODER_VERSION = 3
 _PROXY: Tree = {"proxy": {"lr": 1e-3, "schedule": "constant"}}
 _VECTORS: Tree = {"model": {"private": "mlp", "proxy": "mlp-small"}, "train": {"lr": 1e-3}}
+_FROM_SCRATCH: Tree = {"model": {"proxy": "cnn-ws"}}
 _LINEAR: Tree = {"model": {"proxy": "linear"}}
 _CONSENSUS: Tree = {**_LINEAR, "plus": {"consensus": True}}
 _LARGEST_HESSIANS = 4_000_000
@@ -50,9 +51,10 @@ def with_benchmark(given: Tree) -> Tree:
         weights = model.get("encoder-weights")
         image = resolve(catalogue.ENCODERS_IMAGE)(encoder, weights and Path(weights))
         given = merge({"task": {"image": image}}, given)
+    plus = given.get("method", catalogue.BEST_METHOD) == catalogue.BEST_METHOD
     if not (table or encoder):
-        return given
-    consensus = _table(given, "plus").get("consensus", given.get("method", catalogue.BEST_METHOD) == "fedekd-plus")
+        return merge(_FROM_SCRATCH if plus and not _table(given, "privacy").get("epsilon") else {}, given)
+    consensus = _table(given, "plus").get("consensus", plus)
     linear = _CONSENSUS if consensus is True else _LINEAR if _table(given, "privacy").get("epsilon") else {}
     boosting = {"personalize": {"boosting": True}} if table and consensus is True else {}
     stops = consensus is True and not (given.get("patience") or _table(given, "privacy").get("epsilon"))
@@ -101,7 +103,7 @@ def migrated(stored: Tree) -> Tree:
     """Stored settings, with each key that their release lacked set to what that release did."""
     then = {
         "task": {"metric": catalogue.kind_named(_table(stored, "task").get("kind")).metrics[0]},
-        "plus": {"consensus": False, "solver": "admm", "early-stop": False},
+        "plus": {"consensus": False, "solver": "admm", "early-stop": False, "drift": 0.0},
         "privacy": {"secure-sum": False},
         "personalize": {"boosting": False},
     }
@@ -122,7 +124,7 @@ def as_begun(stored: Tree) -> Tree:
     """The defaults of a run that is resumed: every setting whose default is not the same in all releases."""
     then = {
         "rounds": stored["rounds"],
-        "plus": {"early-stop": stored["plus"]["early-stop"]},
+        "plus": {key: stored["plus"][key] for key in ("early-stop", "drift")},
         "train": {"flip": stored["train"]["flip"], "batches": stored["train"].get("batches")},
         "proxy": {"flip": stored["proxy"]["flip"]},
         "personalize": {"boosting": stored["personalize"]["boosting"]},

@@ -26,6 +26,7 @@ _SET_OR_ABSENT = (
     "patience",
     "plus.solver",
     "plus.early-stop",
+    "plus.drift",
     "train.batches",
     "baseline.",
     "stress.noisy-",

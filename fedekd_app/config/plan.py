@@ -162,6 +162,7 @@ class Plan(Section):
         unset += [
             ("plus.solver", "admm"),
             ("plus.early-stop", False),
+            ("plus.drift", 0),
             ("model.encoder-version", 1),
             ("personalize.boosting", False),
         ]  # release 0.2 had no such keys

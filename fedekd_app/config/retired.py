@@ -13,6 +13,7 @@ from fedekd_app.errors import SettingsError
 #: By key, its upgrade step.
 RETIRED = {
     "plus.blend": "write personalize.blend, and under consensus or privacy.epsilon personalize.linear too",
+    "plus.server-momentum": "remove it, since plus.drift brings its own; for a plain mean, write plus.drift = 0",
     "baseline.ft-epochs": "write personalize.fine-tune-epochs",
     "baseline.ft-lr": "write personalize.fine-tune-lr",
 }

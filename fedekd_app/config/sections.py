@@ -209,7 +209,8 @@ class Plus(Section):
     label_weight: Share = 0.0
     #: Every site takes the same number of steps on the proxy.
     equal_steps: bool = False
-    #: The server's momentum on the mean update.
+    #: Correct [the proxy's drift](methods.md#from-scratch), and carry this share of it into the next round. 0 is off.
+    drift: Momentum = 0.0
     server_momentum: Momentum = 0.0
     #: A limit on the size of one site's update, or 0 for none.
     update_limit: NonNegative = 0.0

@@ -32,7 +32,7 @@ _DEFAULT_FEWEST_REPLIES = 2
 WITHOUT_A_SECURE_SUM = ". To let the coordinator see each site's update, set privacy.secure-sum = false"
 FOR_AN_AVERAGED_PROXY = (
     "proxy.", "federation.aggregation", "federation.trim",
-    "plus.prior", "plus.label-weight", "plus.equal-steps", "plus.server-momentum", "plus.update-limit",
+    "plus.prior", "plus.label-weight", "plus.equal-steps", "plus.drift", "plus.update-limit",
 )  # fmt: skip
 _OR_AVERAGE = "and the sites fit this one by consensus. Remove the key, or set plus.consensus = false"
 _RESIZABLE = (*catalogue.COLLECTIONS, *catalogue.MEDMNIST)

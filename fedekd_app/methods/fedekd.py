@@ -13,6 +13,7 @@ from fedekd_app.methods.backward import GateConfig, backward
 from fedekd_app.methods.consensus import ConsensusMethod
 from fedekd_app.methods.dp_linear import DPLinearMethod
 from fedekd_app.methods.dp_network import DPNetworkMethod
+from fedekd_app.methods.drift import Correction
 from fedekd_app.methods.interface import Candidates, Method, PayloadSpec, SiteRound, State
 from fedekd_app.methods.method_config import AveragingConfig, Key
 from fedekd_app.methods.newton import NewtonMethod
@@ -56,7 +57,7 @@ class FedeKDMethod(Method[FedeKDConfig]):
     def client_update(self, state: State, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
         proxy = self.proxy(state, broadcast, site)
         backward(self.config, state, proxy.model, site, prior(state, site))
-        state, weights = self.forward(state, proxy, site)
+        state, weights = self.forward(state, proxy, broadcast, site)
         if weights and self.config.secure_sum and (multiple := self.config.plus.update_limit):
             weights, lengths = limit_own_update(broadcast, weights, state.tensors.get("lengths"), multiple)
             state = replace(state, tensors=state.tensors | {"lengths": lengths})
@@ -77,7 +78,7 @@ class FedeKDMethod(Method[FedeKDConfig]):
         """The global proxy, or the site's own if it shares none."""
         return site.proxy(group(state.tensors, "proxy") or broadcast, self.config.proxy)
 
-    def forward(self, state: State, proxy: Learner, site: SiteRound) -> tuple[State, Tensors]:
+    def forward(self, state: State, proxy: Learner, broadcast: Tensors, site: SiteRound) -> tuple[State, Tensors]:
         """Forward distillation: the proxy imitates the frozen private model."""
         plus, training, offset = self.config.plus, self.config.proxy, prior(state, site)
         labels = plus.label_weight
@@ -92,12 +93,18 @@ class FedeKDMethod(Method[FedeKDConfig]):
 
         seed = derive(site.seed, site.name, "proxy", site.round)
         epochs = LocalEpochs(seed, site.round - 1, site.rounds, training.epochs)
-        steps = site.train.steps(training, site.mean_samples) * training.epochs if plus.equal_steps else None
+        steps = site.train.steps(training, site.mean_samples if plus.equal_steps else None) * training.epochs
         teacher = state.private.frozen() if labels < 1 else None
-        site.metrics["proxy-loss"] = fit([proxy], site.train, loss, epochs, teacher=teacher, steps=steps)
-        if plus.share:
-            return state, proxy.model.state_dict()
-        return replace(state, tensors=state.tensors | nest({"proxy": proxy.model.state_dict()})), {}
+        start, kept = group(state.tensors, "proxy") or broadcast, dict[str, Tensors]()
+        correction = Correction(proxy.model, start, group(state.tensors, "drift"), steps) if plus.drift else None
+        pull = correction.pull if correction else None
+        site.metrics["proxy-loss"] = fit([proxy], site.train, loss, epochs, teacher=teacher, steps=steps, pull=pull)
+        if correction:
+            kept["drift"] = correction.finish(plus.drift, last=site.round == site.rounds)
+        weights = proxy.model.state_dict()
+        if not plus.share:
+            kept["proxy"], weights = {key: value.cpu() for key, value in weights.items()}, {}
+        return replace(state, tensors=state.tensors | nest(kept)), weights
 
 
 def prior(state: State, site: SiteRound) -> Tensor:

@@ -18,6 +18,7 @@ Factory = Callable[[Shape, int], nn.Module]
 _LARGEST_GRID = 8
 _INTEGERS = {torch.bfloat16: torch.int16, torch.float32: torch.int32}
 _FEWEST_FUSED = 150_000  # values out of a convolution. With fewer, the extra calls cost more than they save
+_CENTRING = 0.9  # less than all, so that a unit can still see brightness
 
 
 class Halve(nn.Module):
@@ -66,6 +67,32 @@ def _pairs(maps: Tensor, side: int) -> tuple[Tensor, ...]:
     return maps.unfold(side, 2, 2).unbind(-1)
 
 
+def _centred(weight: Tensor) -> Tensor:
+    """Inputs that rise and fall together, as pixels and ReLUs do, would otherwise dictate a very short step."""
+    return weight.sub(weight.mean(tuple(range(1, weight.dim())), keepdim=True), alpha=_CENTRING)
+
+
+def _standardised(weight: Tensor) -> Tensor:
+    """Weight standardisation (Qiao et al., 2019). Unlike BatchNorm, it is the same at every site."""
+    centred = _centred(weight)
+    return centred * (centred.square().sum(tuple(range(1, weight.dim())), keepdim=True) / 2 + 1e-12).rsqrt()
+
+
+class StandardisedConv(nn.Conv2d):
+    def forward(self, images: Tensor) -> Tensor:
+        return functional.conv2d(images, _standardised(self.weight), self.bias, padding=1)
+
+
+class StandardisedLinear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, _standardised(self.weight), self.bias)
+
+
+class CentredLinear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, _centred(self.weight), self.bias)
+
+
 class Convolutional(nn.Sequential):
     """Its layers in order. On a CPU, it trains its larger blocks through `_PoolAndRectify`."""
 
@@ -75,25 +102,41 @@ class Convolutional(nn.Sequential):
             while len(layers) > 2 and isinstance(first := layers[0], nn.Conv2d) and isinstance(layers[1], Halve):
                 if images.numel() // first.in_channels * first.out_channels < _FEWEST_FUSED or first.bias is None:
                     break
-                maps = functional.conv2d(images, first.weight, first.bias.detach(), padding=1)
+                weight = _standardised(first.weight) if isinstance(first, StandardisedConv) else first.weight
+                maps = functional.conv2d(images, weight, first.bias.detach(), padding=1)
                 images, layers = _PoolAndRectify.apply(maps, first.bias), layers[3:]  # type: ignore[no-untyped-call]
         for layer in layers:
             images = layer(images)
         return images
 
 
-def cnn(widths: Shape, hidden: int, shape: Shape, outputs: int) -> nn.Module:
+def _blocks(conv: type[nn.Conv2d], widths: Shape, shape: Shape) -> tuple[list[nn.Module], int]:
+    """The layers up to flat features, and how many those are."""
     channels, height, width = shape
     layers: list[nn.Module] = []
     for out in widths:
         # Pooling before the ReLU gives the same values for a quarter of its work.
         halve = min(height, width) >= 4
-        layers += [nn.Conv2d(channels, out, 3, padding=1), Halve() if halve else nn.Identity(), nn.ReLU()]
+        layers += [conv(channels, out, 3, padding=1), Halve() if halve else nn.Identity(), nn.ReLU()]
         channels, height, width = (out, height // 2, width // 2) if halve else (out, height, width)
     window = (math.ceil(height / _LARGEST_GRID), math.ceil(width / _LARGEST_GRID))
     layers.append(nn.AvgPool2d(window) if window != (1, 1) else nn.Identity())
-    features = channels * (height // window[0]) * (width // window[1])
-    return Convolutional(*layers, nn.Flatten(), nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+    return [*layers, nn.Flatten()], channels * (height // window[0]) * (width // window[1])
+
+
+def cnn(widths: Shape, hidden: int, shape: Shape, outputs: int) -> nn.Module:
+    layers, features = _blocks(nn.Conv2d, widths, shape)
+    return Convolutional(*layers, nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+
+
+def standardised_cnn(widths: Shape, shape: Shape, outputs: int) -> nn.Module:
+    layers, features = _blocks(StandardisedConv, widths, shape)
+    return Convolutional(*layers, CentredLinear(features, outputs))
+
+
+def standardised_mlp(width: int, shape: Shape, outputs: int) -> nn.Module:
+    hidden = StandardisedLinear(math.prod(shape), width)
+    return nn.Sequential(nn.Flatten(), hidden, nn.ReLU(), CentredLinear(width, outputs))
 
 
 def mlp(widths: Shape, shape: Shape, outputs: int) -> nn.Module:
@@ -120,9 +163,11 @@ ZOO: dict[str, Factory] = {
     "cnn-medium": partial(cnn, (16, 32, 32), 64),
     "cnn": partial(cnn, (16, 32, 64), 128),
     "cnn-large": partial(cnn, (32, 64, 128), 128),
+    "cnn-ws": partial(standardised_cnn, (16, 32, 64)),
     "linear": partial(mlp, ()),
     "mlp-small": partial(mlp, (32,)),
     "mlp": partial(mlp, (128, 64)),
     "mlp-large": partial(mlp, (512, 256)),
+    "mlp-ws": partial(standardised_mlp, 64),
     **{name: partial(resnet, name) for name in ("resnet18", "resnet34", "resnet50")},
 }

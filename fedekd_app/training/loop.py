@@ -111,8 +111,12 @@ def fit(
     *,
     teacher: Teacher | None = None,
     steps: int | None = None,
+    pull: Callable[[float], None] | None = None,
 ) -> float:
-    """Minimise `loss` for the local epochs, or for `steps`, on the first learner's batches. Returns the mean loss."""
+    """Minimise `loss` for the local epochs, or for `steps`, on the first learner's batches. Returns the mean loss.
+
+    `pull` may move the weights before each step, and is given the schedule's share of the learning rate.
+    """
     training, engine = learners[0].training, learners[0].engine
     in_an_epoch = samples.steps(training)
     steps = steps or local.epochs * in_an_epoch
@@ -123,6 +127,8 @@ def fit(
         for step, batch in zip(range(steps), samples.epochs(training, local.seeds(), teacher), strict=False):
             value = loss(batch)
             value.backward()
+            if pull:
+                pull(local.rate(training.schedule, step / steps))
             for learner in learners:
                 learner.optimizer.step(local.rate(learner.training.schedule, step / steps))
                 if (step + 1) % in_an_epoch == 0:

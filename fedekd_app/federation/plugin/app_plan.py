@@ -27,7 +27,7 @@ from fedekd_app.storage.tensorfile import Tensors
 VERSION = "plugin-version"
 _NEW: Tree = {VERSION: 3}
 #: Flower's wrappers size their noise for one unweighted mean of this round's updates, and of nothing earlier.
-UNDER_A_WRAPPER: Tree = {"federation": {"aggregation": "uniform"}, "plus": {"server-momentum": 0, "update-limit": 0}}
+UNDER_A_WRAPPER: Tree = {"federation": {"aggregation": "uniform"}, "plus": {"update-limit": 0}}
 
 #: The first round only settles the scale. And a site holds its rows, and the products of their inputs, in memory.
 _FEWEST_FOR_CONSENSUS, _WIDEST_FOR_CONSENSUS = 3, 2048
@@ -71,7 +71,7 @@ def as_begun(chosen: Tree, stored: Mapping[str, Any]) -> PluginPlan:
     """What the script leaves open is as the run's checkpoint has it, whatever is now the default."""
     # The identity lists these two tables' columns, beside their entries.
     begun = {key: value for key, value in stored.items() if key not in ("task.categorical", "task.scale")}
-    return validate(PluginPlan, merge(expand(begun), chosen))
+    return validate(PluginPlan, merge({"plus": {"drift": 0}}, expand(begun), chosen))
 
 
 def config_of(chosen: Tree, train_config: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fedekd_app.config.sections import NonNegative
+from fedekd_app.methods.drift import laid_out_like
 from fedekd_app.methods.fedavg import FedAvgConfig, FedAvgMethod, Penalty
 from fedekd_app.methods.interface import SiteRound, State
 from fedekd_app.methods.method_config import Key
@@ -15,11 +16,6 @@ from fedekd_app.storage.tensorfile import Tensors
 def squared_distance(model: nn.Module, anchor: Tensors) -> Tensor:
     parts = [nn.functional.mse_loss(w, anchor[name], reduction="sum") for name, w in model.named_parameters()]
     return torch.stack(parts).sum()
-
-
-def laid_out_like(model: nn.Module, weights: Tensors) -> Tensors:
-    """On the parameters' device and in their memory order, so that a step spends nothing on converting."""
-    return {name: torch.empty_like(w).copy_(weights[name]) for name, w in model.named_parameters()}
 
 
 class FedProxConfig(FedAvgConfig):
