@@ -4,6 +4,7 @@ import csv
 import multiprocessing
 import os
 import signal
+import sys
 
 import pandas as pd
 import pytest
@@ -11,7 +12,7 @@ import torch
 from processes import FRAGILE, Service, until
 from support import cli, fedekd, result_in, run, table_experiment, tiny, weights_in
 
-from fedekd_app.api.engines import cells_at_once, choose_engine, seconds_of
+from fedekd_app.api.engines import cells_at_once, choose_engine, seconds_of, sites_at_once
 from fedekd_app.config.loading import load_settings
 from fedekd_app.deploy.processes import ProcessGroup
 from fedekd_app.errors import FederationError
@@ -48,6 +49,40 @@ def test_ray_takes_the_work_that_repays_its_start(changes, samples, cells, engin
 )
 def test_a_study_shares_out_its_cells_unless_ray_would_keep_more_workers_busy(changes, seconds, workers):
     assert cells_at_once(tiny({"runtime.workers": 4} | changes).runtime, 3, seconds) == workers
+
+
+forks = pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="no fork is made here")
+
+
+@forks
+@pytest.mark.parametrize(
+    ("changes", "seconds", "count"),
+    [
+        ({}, 9, 3),
+        ({}, 1, 1),
+        ({"runtime.threads": 2}, 9, 1),
+        ({"runtime.engine": "ray"}, 9, 1),
+        ({"model.private": "own:build"}, 9, 1),
+        ({"method": "pooled"}, 9, 1),
+    ],
+)
+def test_only_our_own_light_models_are_forked(changes, seconds, count):
+    assert sites_at_once(tiny({"runtime.workers": 4} | changes), seconds) == count
+
+
+@forks
+@pytest.mark.slow
+def test_forks_give_the_same_bits_and_one_that_dies_costs_no_round(tmp_path, monkeypatch, no_pages):
+    file = table_experiment(tmp_path, sites=("north", "south", "west"))
+    cli("run", file, "--out", tmp_path / "here")
+    monkeypatch.setattr("fedekd_app.api.preparation.sites_at_once", lambda *_: 2)
+    with monkeypatch.context() as patch, pytest.raises(FederationError, match="a worker died"):
+        patch.setattr("fedekd_app.site.participant.close", lambda *_: os._exit(1))
+        cli("run", file, "--out", tmp_path / "apart")
+    assert not multiprocessing.active_children()
+    output = cli("run", "--resume", "--out", tmp_path / "apart")
+    assert "in 2 processes" in output and "resuming after round 2" in output
+    assert weights_in(tmp_path / "apart") == weights_in(tmp_path / "here")
 
 
 def test_a_cluster_that_is_named_is_used(monkeypatch):

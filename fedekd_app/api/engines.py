@@ -1,10 +1,11 @@
-"""Where a simulation's sites run: one after another in this process, or side by side on Ray."""
+"""Where a simulation's sites run: on the direct engine, in this process or its workers, or on Ray."""
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TextIO
 
@@ -23,15 +24,20 @@ from fedekd_app.federation.startup import quick_imports
 # and for a training step of all a site's models, if they are perceptrons and if they are anything else on images.
 _RAY, _MESSAGE, _LIGHT_STEP, _HEAVY_STEP = 20.0, 0.03, 0.004, 0.1
 _WORKER = 10.0  # seconds that a study's workers must save, since each imports torch
+_FORK = 1.0  # and that a run's must save
+
+
+def _has_perceptrons(settings: Settings) -> bool:
+    return {settings.model.proxy, *map(settings.private_model, settings.site_names)} <= set(catalogue.TABLE_MODELS)
 
 
 def seconds_of(settings: Settings, samples: int) -> float:
-    """A guess at a run's work, from how many training samples its sites have in all."""
-    models = {settings.model.proxy, *map(settings.private_model, settings.site_names)}
-    light = settings.task.columns or models <= set(catalogue.TABLE_MODELS)
-    steps = samples * settings.train.epochs / settings.train.batch_size
-    a_round = len(settings.site_names) * _MESSAGE + steps * (_LIGHT_STEP if light else _HEAVY_STEP)
-    return a_round * (settings.rounds + 1) * (settings.folds + 1 if settings.cross_validation else 1)
+    """An estimate of a run's work, from how many training samples its sites have in all."""
+    sites, train = len(settings.site_names), settings.train
+    steps = train.epochs * min(samples / train.batch_size, sites * (train.batches or samples))
+    step = _LIGHT_STEP if settings.task.columns or _has_perceptrons(settings) else _HEAVY_STEP
+    fits = settings.folds + 1 if settings.cross_validation else 1
+    return (sites * _MESSAGE + steps * step) * (settings.rounds + 1) * fits
 
 
 def cells_at_once(runtime: Runtime, nodes: int, seconds: Sequence[float]) -> int:
@@ -39,6 +45,19 @@ def cells_at_once(runtime: Runtime, nodes: int, seconds: Sequence[float]) -> int
     workers = launch.resources(runtime, len(seconds))[0]
     ray = runtime.engine == "auto" and ("RAY_ADDRESS" in os.environ or launch.resources(runtime, nodes)[0] > workers)
     return workers if runtime.engine != "ray" and not ray and sum(seconds) * (1 - 1 / workers) > _WORKER else 1
+
+
+def sites_at_once(settings: Settings, seconds: float) -> int:
+    """How many forks share a run's sites on the direct engine. A fork is safe only for what is known to bear one."""
+    runtime, workers = settings.runtime, min(settings.runtime.workers or launch.cores(), len(settings.site_names))
+    ray = runtime.engine == "ray" or (runtime.engine == "auto" and "RAY_ADDRESS" in os.environ)
+    ours = settings.method in catalogue.FEDEKD and _has_perceptrons(settings)
+    if ray or not ours or sys.platform != "linux" or runtime.threads > 1 or seconds * (1 - 1 / workers) < _FORK:
+        return 1
+    with quick_imports():
+        import torch
+
+    return 1 if torch.cuda.is_available() else workers
 
 
 def choose_engine(runtime: Runtime, nodes: int, seconds: Iterable[float]) -> str:
@@ -57,8 +76,10 @@ def simulate_here(job: Job, log: Path, hear: Hear) -> None:
         import torch
         from threadpoolctl import threadpool_limits
 
+        import fedekd_app.federation.client.handlers  # noqa: F401 (once, for all forks)
         from fedekd_app.federation.direct import simulated_grid
         from fedekd_app.federation.server.jobs import carry_out
+        from fedekd_app.federation.workers import worker_pool
 
         grid = simulated_grid(job.nodes)
 
@@ -72,7 +93,8 @@ def simulate_here(job: Job, log: Path, hear: Hear) -> None:
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, kind, *_: flower.warning("%s: %s", kind.__name__, message)
         try:
-            carry_out(grid, job, job.workers or 1)
+            with worker_pool(job.forks, log, forked=True) if job.forks > 1 else nullcontext() as grid.pool:
+                carry_out(grid, job, job.workers or 1)
         except (FedeKDError, OSError) as error:
             notices.fail(str(error))
             raise FederationError(str(error)) from None

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from fedekd_app.api.engines import cells_at_once, choose_engine, seconds_of
+from fedekd_app.api.engines import cells_at_once, choose_engine, seconds_of, sites_at_once
 from fedekd_app.api.preflight import find_data, going_on
 from fedekd_app.config.defaults import Tree, merge
 from fedekd_app.config.identity import first_difference
@@ -49,6 +49,8 @@ def checked_job(experiments: list[Settings], out: Path | None, *, begun: bool = 
     runtime, seconds = experiments[0].runtime, list(map(seconds_of, experiments, samples))
     if (workers := cells_at_once(runtime, nodes, seconds)) > 1:
         return Job(cache=str(_cache(out)), nodes=nodes, engine="direct", workers=workers)
+    if not experiments[1:] and (forks := sites_at_once(experiments[0], seconds[0])) > 1:
+        return Job(cache=str(_cache(out)), nodes=nodes, engine="direct", forks=forks)
     return Job(cache=str(_cache(out)), nodes=nodes, engine=choose_engine(runtime, nodes, seconds))
 
 

@@ -32,7 +32,8 @@ def simulate(job: Job, runtime: Runtime, out: Path, logs: Path, show: Show) -> N
             show(cause)
             _note(out, Event("note", cause))
 
-    started = Event("started", "simulating the sites in this process" if direct else "starting Flower's simulation")
+    where = "this process" if job.forks == 1 else f"{job.forks} processes"
+    started = Event("started", f"simulating the sites in {where}" if direct else "starting Flower's simulation")
     show(started)
     _note(out, started)
     try:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
 from typing import Any
 
 from flwr.app import Context, Message, RecordDict
@@ -22,6 +23,8 @@ class DirectGrid(Grid):
     ) -> None:
         internals.allow_messages()
         self.handler, self.nodes, self.names = handler, dict(nodes), dict(names or {})
+        #: Where the nodes answer, if not here and one after another.
+        self.pool: Executor | None = None
         self._replies: dict[str, Message] = {}
         self._ids = itertools.count()
 
@@ -37,14 +40,14 @@ class DirectGrid(Grid):
         return internals.named_nodes({node: self.names.get(node, "") for node in self.get_node_ids()})
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        ids = []
-        for message in messages:
-            node = message.metadata.dst_node_id
-            ids.append(str(next(self._ids)))
-            internals.set_message_id(message, ids[-1])
-            if reply := self.handler(message, Context(1, node, self.nodes[node], RecordDict(), {})):
-                self._replies[ids[-1]] = reply
-        return ids
+        by_id = {str(next(self._ids)): message for message in messages}
+        for key, message in by_id.items():
+            internals.set_message_id(message, key)
+        nodes = (message.metadata.dst_node_id for message in by_id.values())
+        contexts = (Context(1, node, self.nodes[node], RecordDict(), {}) for node in nodes)
+        replies = (self.pool.map if self.pool else map)(self.handler, by_id.values(), contexts)
+        self._replies |= {key: reply for key, reply in zip(by_id, replies, strict=True) if reply}
+        return list(by_id)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return [self._replies.pop(key) for key in message_ids if key in self._replies]
@@ -66,16 +69,17 @@ class DirectGrid(Grid):
 
 
 def simulated_grid(sites: int) -> DirectGrid:
-    """Our ClientApp at every node. A site sets its number of threads, which the server's sums must not follow."""
+    return DirectGrid.simulating(_site, sites)
+
+
+def _site(message: Message, context: Context) -> Message:
+    """Our ClientApp. A site sets its number of threads, which the server's sums must not follow."""
     import torch
 
     from fedekd_app.federation.client import app
 
-    def site(message: Message, context: Context) -> Message:
-        threads = torch.get_num_threads()
-        try:
-            return app(message, context)
-        finally:
-            torch.set_num_threads(threads)
-
-    return DirectGrid.simulating(site, sites)
+    threads = torch.get_num_threads()
+    try:
+        return app(message, context)
+    finally:
+        torch.set_num_threads(threads)

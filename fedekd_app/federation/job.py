@@ -20,4 +20,6 @@ class Job:
     engine: str = "ray"
     nodes: int = 0
     workers: int | None = None
+    #: On the direct engine, how many processes share the sites.
+    forks: int = 1
     cache: str = ""

@@ -16,7 +16,7 @@ from fedekd_app.federation import notices
 from fedekd_app.federation.direct import DirectGrid, simulated_grid
 from fedekd_app.federation.notices import Event
 from fedekd_app.federation.server.experiment import Experiment
-from fedekd_app.federation.study.workers import worker_pool
+from fedekd_app.federation.workers import worker_pool
 from fedekd_app.methods.registry import method_for
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage import tensorfile

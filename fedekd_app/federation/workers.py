@@ -1,4 +1,4 @@
-"""Processes that each run whole cells on a grid of their own, so that none waits for another's slowest site."""
+"""The direct engine's other processes: for a study's cells, or for one run's sites."""
 
 import logging
 import multiprocessing
@@ -17,25 +17,30 @@ from fedekd_app.federation.startup import quick_imports
 
 
 @contextmanager
-def worker_pool(count: int, log: Path) -> Iterator[Executor]:
-    context = multiprocessing.get_context("spawn")  # a fork could not use CUDA
+def worker_pool(count: int, log: Path, *, forked: bool = False) -> Iterator[Executor]:
+    """A fork need not import torch again, but it cannot use CUDA, and only Linux makes one safely."""
+    context = multiprocessing.get_context("fork" if forked else "spawn")
     others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(count, context, _start, (context.Value("i"), log))
     try:
         yield pool
     except BrokenProcessPool as error:
+        again, table = ("Add --resume", "runtime") if forked else ("Run the study again", "settings.runtime")
         raise FederationError(
-            "a worker died, as it does when memory runs out or a model crashes Python. Run the study again to go on; "
-            "--set settings.runtime.workers=1 takes the least memory"
+            f"a worker died, as it does when memory runs out or a model crashes Python. {again} to go on; "
+            f"--set {table}.workers=1 takes the least memory"
         ) from error
     finally:
-        for worker in set(multiprocessing.active_children()) - others:  # a cell goes on from its checkpoint
+        for worker in set(multiprocessing.active_children()) - others:  # the work goes on from its checkpoint
             worker.kill()
         pool.shutdown(cancel_futures=True)
 
 
 def _start(started: "Synchronized[int]", log: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):  # a fork has the command's handlers
+            signal.signal(number, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with quick_imports():
         import scipy.linalg  # noqa: F401 (its BLAS can be limited only once it is loaded)
