@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,7 @@ from fedekd_app.reporting.pages.evaluation_report import FORMAT_VERSION, write_e
 from fedekd_app.site.configured.record import write_samples
 from fedekd_app.storage.files import write_json
 from fedekd_app.storage.manifest import is_ours, refuse_obstacles
+from fedekd_app.storage.records import Assessment, figure
 
 Labelled: TypeAlias = str | Path | pd.DataFrame
 
@@ -63,7 +64,7 @@ def evaluate(
     model, test = evaluated.model, evaluated.scored
     calls = calls_on(test, None, model.task, model.point)
     found, key = findings(model.task, test, calls, model.point), METRICS[model.task.metric].key
-    record = {
+    record: Assessment = {
         "format_version": FORMAT_VERSION,
         "status": "completed",
         "evaluated": evaluated.name,
@@ -71,14 +72,14 @@ def evaluate(
         "site": model.card["site"],
         "method": model.card["method"],
         "metric": model.task.metric,
-        "score": found["scores"]["final"][key],
-        "score_at_its_site": model.card["scores"].get("final", {}).get(key),
+        "score": figure(found["scores"]["final"], key),
+        "score_at_its_site": figure(model.card["scores"].get("final", {}), key),
         "n_test": len(test),
         "n_outside": int(evaluated.outside.sum()),
         "warnings": warnings,
         "classes": model.task.classes,
-        **found,
     }
+    record |= cast(Assessment, found)
     if folder:
         write_samples(folder / "test.csv", model.task, test, calls["final"])
     with nullcontext(folder) if folder else TemporaryDirectory() as place:
@@ -130,7 +131,8 @@ def threshold(
     task = Exported.open(Path(model_dir)).task
     with warnings_shown() as cautions:
         cautions += point.cautions
-    stored = point.stored(task) or {}
+    stored = point.stored(task)
+    assert stored
     probabilities = {name: entry["probability"] for name, entry in stored["thresholds"].items()}
     return Threshold(probabilities, describe_point(stored, task.exclusive), warnings + cautions, record)
 

@@ -1,7 +1,6 @@
 """What the Python functions return. In Jupyter each shows as its tables and figures."""
 
 import base64
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
@@ -15,7 +14,8 @@ from fedekd_app.errors import FedeKDError
 from fedekd_app.evaluation.results import SiteResult, Summary
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, answer, headline, with_interval
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.run_result import Json, aligned, describe_privacy, describe_result, describe_stayed_out, typed
+from fedekd_app.reporting.run_result import aligned, describe_privacy, describe_result, describe_stayed_out, typed
+from fedekd_app.storage.records import Assessment, Diagnostics
 
 if TYPE_CHECKING:
     from fedekd_app.inference.loaded_model import LoadedModel
@@ -123,12 +123,12 @@ class RunResult:
         return _html(f"{verdict}. {means}.", describe_stayed_out(self.stayed_out) or None, *parts)
 
 
-def _by_class(record: Json) -> dict[str, Mapping[str, Any]]:
+def _by_class(record: Assessment) -> dict[str, Diagnostics]:
     classes = record["scores"]["final"].get("per_class", {})
     return {name: classes[name] for name in record["sought"] or classes} if classes else {}
 
 
-def _diagnostics(record: Json) -> pd.DataFrame:
+def _diagnostics(record: Assessment) -> pd.DataFrame:
     rows = [
         (name, key, own.get(key), *(own.get("intervals", {}).get(key) or (None, None)))
         for name, own in _by_class(record).items()
@@ -137,7 +137,7 @@ def _diagnostics(record: Json) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["class", "measure", "value", "low", "high"]).set_index(["class", "measure"])
 
 
-def _diagnostics_in_words(record: Json) -> str:
+def _diagnostics_in_words(record: Assessment) -> str:
     rows = [[name, *(with_interval(own, key) for key in DIAGNOSTICS)] for name, own in _by_class(record).items()]
     return aligned([["", "sensitivity", "specificity", "PPV", "NPV", "AUROC"], *rows]) if rows else ""
 
@@ -154,7 +154,7 @@ class Evaluation:
     warnings: list[str]
     figures: dict[str, SvgFigure]
     #: All of result.json.
-    record: Json
+    record: Assessment
 
     @property
     def scores(self) -> dict[str, float]:
@@ -187,7 +187,7 @@ class Threshold:
     description: str
     warnings: list[str]
     #: The site's verdict.json, if the model still lies in its site's folder.
-    record: Json
+    record: Assessment
 
     @property
     def diagnostics(self) -> pd.DataFrame | None:

@@ -20,7 +20,8 @@ from fedekd_app.errors import LedgerError, SettingsError
 from fedekd_app.federation.startup import quick_imports
 from fedekd_app.privacy.accountant import epsilon_of
 from fedekd_app.site.governance.consent import Consent, hash_of, is_hash
-from fedekd_app.site.governance.ledger import Entry, Ledger
+from fedekd_app.site.governance.ledger import Ledger
+from fedekd_app.storage.records import Entry
 
 _HEADING = 16
 

@@ -36,6 +36,6 @@ def spelled_out(groups: JsonValue, categorical: JsonValue) -> JsonValue:
     """A plain list of columns stands for their categories. One that has none is then asked for its levels."""
     if not isinstance(groups, str | list | tuple):
         return groups
-    known, names = categorical if isinstance(categorical, dict) else {}, groups
-    names = names.split(",") if isinstance(names, str) else names
+    known = categorical if isinstance(categorical, dict) else {}
+    names = groups.split(",") if isinstance(groups, str) else groups
     return {(name := str(one).strip()): known.get(name, []) for one in names}

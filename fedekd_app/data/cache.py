@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from fedekd_app.config.identity import digest
 from fedekd_app.errors import FedeKDError, StateError
@@ -82,10 +82,16 @@ def _build(entry: Path, fill: Callable[[Path], None]) -> None:
         write_json(scratch / _RECORD, {"format_version": _RECORD_VERSION, "sizes": sizes, "users": []}, replacing)
 
 
-def _record(entry: Path) -> dict[str, Any]:
+class _Record(TypedDict, total=False):
+    format_version: int
+    sizes: dict[str, int]
+    users: list[str]
+
+
+def _record(entry: Path) -> _Record:
     """Which files we wrote, and who uses them. An entry without a record is used as it is, and never removed."""
     try:
-        return read_versioned(entry / _RECORD, _RECORD_VERSION)
+        return cast(_Record, read_versioned(entry / _RECORD, _RECORD_VERSION))
     except FedeKDError:
         return {}
 

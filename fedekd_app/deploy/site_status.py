@@ -7,6 +7,7 @@ from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import cast
 
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import load_site
@@ -17,9 +18,10 @@ from fedekd_app.federation import notices
 from fedekd_app.federation.allowlist import REFUSALS
 from fedekd_app.site.governance.consent import Consent
 from fedekd_app.site.governance.ledger import NAME as LEDGER
-from fedekd_app.site.governance.ledger import Entry, Ledger, read_entries
+from fedekd_app.site.governance.ledger import Ledger, read_entries
 from fedekd_app.site.standing import Standing
 from fedekd_app.storage.files import is_locked, last_line
+from fedekd_app.storage.records import Entry
 
 
 def describe_site(file: Path) -> tuple[str, list[str]]:
@@ -35,7 +37,7 @@ def describe_site(file: Path) -> tuple[str, list[str]]:
     busy = [lock.parents[1] for lock in site.state.glob("*/state/.lock") if is_locked(lock)]
     newest = [*homes, *busy][-1:]
     lines += _describe_experiment(newest[0], busy=bool(busy)) if newest else ["no experiment has reached this site"]
-    last = json.loads(line) if (line := last_line(Ledger(site.state).path)) else {}
+    last: Entry = json.loads(line) if (line := last_line(Ledger(site.state).path)) else {}
     if "refusal" in last:
         reason = REFUSALS.get(last["refusal"].split(":")[1], last["refusal"])
         lines.append(f"its last answer, {_ago(last)}, was a refusal: this site {reason}")
@@ -54,7 +56,7 @@ def _describe_route(site: DeployedSite, authority: Path) -> str:
 def _describe_experiment(home: Path, *, busy: bool) -> Iterator[str]:
     entries = [entry for _, entry in read_entries(home / LEDGER)]
     answered = [entry for entry in entries if "refusal" not in entry]
-    rounds = next((entry["terms"].get("rounds") for entry in entries if entry.get("terms")), None)
+    rounds = next((cast(int, entry["terms"].get("rounds")) for entry in entries if entry.get("terms")), None)
     yield f"experiment {home.name}, logged in {home / 'site.log'}"
     yield from (Standing.stored(home / "state") or Standing()).advice
     if answered and answered[-1]["type"] == "evaluate":

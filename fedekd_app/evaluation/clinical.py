@@ -1,12 +1,11 @@
 """One class against the rest, as a diagnostic test is judged, with 95% intervals whose unit is the patient."""
 
-from typing import Any
-
 import numpy as np
 
 from fedekd_app.evaluation.metrics import Labels, UndefinedError, binary_auroc, label_probabilities
 from fedekd_app.evaluation.reliability import calibration
 from fedekd_app.evaluation.scored import SHOWN, Scored
+from fedekd_app.storage.records import Curves, Diagnostics, Ends, Findings
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 _TAIL = 0.025
@@ -16,12 +15,12 @@ _BINS, _FEWEST_IN_A_BIN = 10, 15
 _LINEAR_IN_A_CALL, _LINEAR_IN_A_RANK = 2 / np.pi, 3 / np.pi
 
 
-def diagnostics(labels: Labels, outputs: np.ndarray, calls: np.ndarray, index: int) -> dict[str, Any]:
+def diagnostics(labels: Labels, outputs: np.ndarray, calls: np.ndarray, index: int) -> Diagnostics:
     """A figure that the samples cannot give is None, and `undefined` has the reason."""
     known, present = labels.of_class(index)
     called = labels.called(calls, index)
     shares, patients = labels.shares[known], labels.units[known]
-    entry: dict[str, Any] = {"support": int(present.sum()), "intervals": {}, "undefined": {}}
+    values, intervals, undefined = dict[str, float](), dict[str, Ends](), dict[str, str]()
     among = (
         (present, "the test split has no sample of this class"),
         (~present, "the test split has no sample of another class"),
@@ -30,25 +29,34 @@ def diagnostics(labels: Labels, outputs: np.ndarray, calls: np.ndarray, index: i
     )
     for name, (rows, reason) in zip(RATES, among, strict=True):
         if rows.any():
-            entry[name] = float(np.average((called == present)[rows], weights=shares[rows]))
+            values[name] = float(np.average((called == present)[rows], weights=shares[rows]))
             trials = _patients(shares[rows], patients[rows])
-            entry["intervals"][name] = _exact(entry[name], trials / _inflation(labels, entry[name], _LINEAR_IN_A_CALL))
+            intervals[name] = _exact(values[name], trials / _inflation(labels, values[name], _LINEAR_IN_A_CALL))
         else:
-            entry[name], entry["undefined"][name] = None, reason
+            undefined[name] = reason
     try:
-        if reason := entry["undefined"].get("sensitivity") or entry["undefined"].get("specificity"):
-            raise UndefinedError(reason)
+        if cause := undefined.get("sensitivity") or undefined.get("specificity"):
+            raise UndefinedError(cause)
         area = binary_auroc(present, labels.class_task.log_odds(outputs)[known, index], labels[known])
     except UndefinedError as why:
-        entry["auroc"], entry["undefined"]["auroc"] = None, str(why)
+        undefined["auroc"] = str(why)
     else:
-        entry["auroc"], variance = area.value, float(np.square(np.bincount(patients, area.influence)).sum())
+        values["auroc"], variance = area.value, float(np.square(np.bincount(patients, area.influence)).sum())
         # As a share of as many trials as give DeLong's variance. That variance vanishes as the area nears 1.
         fewest = min(_patients(area.leverage[rows], patients[rows]) for rows in (present, ~present))
         trials = min(area.value * (1 - area.value) / variance, 3 * fewest) if variance > 1e-12 else fewest
-        entry["intervals"]["auroc"] = _exact(area.value, trials / _inflation(labels, area.value, _LINEAR_IN_A_RANK))
-    entry["counts"] = dict(zip(RATES, (int(rows.sum()) for rows, _ in among), strict=True))
-    return entry
+        intervals["auroc"] = _exact(area.value, trials / _inflation(labels, area.value, _LINEAR_IN_A_RANK))
+    return Diagnostics(
+        support=int(present.sum()),
+        sensitivity=values.get("sensitivity"),
+        specificity=values.get("specificity"),
+        ppv=values.get("ppv"),
+        npv=values.get("npv"),
+        auroc=values.get("auroc"),
+        intervals=intervals,
+        undefined=undefined,
+        counts=dict(zip(RATES, (int(rows.sum()) for rows, _ in among), strict=True)),
+    )
 
 
 def _inflation(labels: Labels, rate: float, linear: float) -> float:
@@ -72,7 +80,7 @@ def _exact(rate: float, trials: float) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def class_findings(classes: tuple[str, ...], test: Scored, shown: list[str], sought: list[int]) -> dict[str, Any]:
+def class_findings(classes: tuple[str, ...], test: Scored, shown: list[str], sought: list[int]) -> Findings:
     """Calibration, and the curves of the classes that are sought, or else of the commonest."""
     commonest = sorted(sought or range(len(classes)), key=lambda index: -test.labels.of_class(index)[1].sum())
     return {
@@ -81,7 +89,7 @@ def class_findings(classes: tuple[str, ...], test: Scored, shown: list[str], sou
     }
 
 
-def _curves(test: Scored, index: int) -> dict[str, Any]:
+def _curves(test: Scored, index: int) -> dict[str, Curves]:
     known, present = test.labels.of_class(index)
     if not set(test.folds[known][present]) & set(test.folds[known][~present]):
         return {}
@@ -91,7 +99,7 @@ def _curves(test: Scored, index: int) -> dict[str, Any]:
         roc = _mean_roc(present, scores, test.labels.shares[known], test.folds[known])
         kept = np.unique(np.linspace(0, roc.shape[1] - 1, _MOST_POINTS).astype(int))
         binned = _calibration_curve(present, label_probabilities(scores), bins)
-        curves[SHOWN[name]] = {"roc": roc[:, kept].round(4).tolist(), "calibration": np.round(binned, 4).tolist()}
+        curves[SHOWN[name]] = Curves(roc=roc[:, kept].round(4).tolist(), calibration=np.round(binned, 4).tolist())
     return curves
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from pydantic import JsonValue
 
 from fedekd_app.evaluation.clinical import diagnostics
 from fedekd_app.evaluation.intervals import compare, judgement
@@ -13,6 +12,7 @@ from fedekd_app.evaluation.metrics import METRICS, Labels, Metric, UndefinedErro
 from fedekd_app.evaluation.operating_point import VALIDATION, OperatingPoint, adjusted, as_scored
 from fedekd_app.evaluation.scored import SHOWN, Scored
 from fedekd_app.evaluation.subgroups import Subgroups
+from fedekd_app.storage.records import Change, Findings, GroupRecord, Scores
 
 if TYPE_CHECKING:
     from fedekd_app.tasks.task import Task
@@ -40,22 +40,23 @@ def calls_on(test: Scored, validation: Scored | None, task: Task, point: Operati
 
 def all_scores(
     task: Task, labels: Labels, outputs: np.ndarray, calls: np.ndarray | None = None, adjusted: np.ndarray | None = None
-) -> dict[str, Any]:
+) -> Scores:
     """An undefined score is None, and `undefined` beside it gives the reason. Only `per_class` follows `calls`."""
-    scores: dict[str, Any] = {"undefined": {}}
+    values, undefined = dict[str, float | None](), dict[str, str]()
     forms = {"own": outputs} | ({} if adjusted is None else {"own adjusted": adjusted})
     for metric in map(METRICS.__getitem__, task.metrics):
         try:
-            scores[metric.key] = metric.measure(labels, as_scored(task, metric, forms, "own")).value
+            values[metric.key] = metric.measure(labels, as_scored(task, metric, forms, "own")).value
         except UndefinedError as reason:
-            scores[metric.key], scores["undefined"][metric.key] = None, str(reason)
-    return scores | task.scores(labels, outputs, task.calls(outputs) if calls is None else calls)
+            values[metric.key], undefined[metric.key] = None, str(reason)
+    own = task.scores(labels, outputs, task.calls(outputs) if calls is None else calls)
+    return cast(Scores, {"undefined": undefined, **values, **own})
 
 
-def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> dict[str, Any]:
+def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> Findings:
     labels, outputs = test.labels, test.outputs
     sought = task.sought(point.goal)
-    found: dict[str, Any] = {
+    found: Findings = {
         "kind": task.kind,
         "operating_point": point.stored(task),
         "sought": [task.classes[index] for index in sought],
@@ -71,25 +72,23 @@ def findings(task: Task, test: Scored, calls: Calls, point: OperatingPoint) -> d
     return found | task.findings(test, calls, sought)
 
 
-def _difference(metric: Metric, labels: Labels, ours: np.ndarray, theirs: np.ndarray) -> dict[str, Any]:
+def _difference(metric: Metric, labels: Labels, ours: np.ndarray, theirs: np.ndarray) -> Change:
     try:
         difference = compare(metric, labels, ours, theirs)
     except UndefinedError:
         return {"delta": None, "delta_interval": None, "verdict": None}
     interval = difference.interval
-    return {
-        "delta": difference.delta,
-        "delta_interval": interval,
-        **judgement(metric, interval, metric.of(labels, theirs)),
-    }
+    said = judgement(metric, interval, metric.of(labels, theirs))
+    return Change(delta=difference.delta, delta_interval=interval, **said)
 
 
-def _by_group(task: Task, test: Scored, calls: Calls, sought: list[int]) -> dict[str, dict[str, JsonValue]]:
-    subgroups, found = Subgroups.of(task, test), {name: dict[str, JsonValue]() for name in test.groups}
+def _by_group(task: Task, test: Scored, calls: Calls, sought: list[int]) -> dict[str, dict[str, GroupRecord]]:
+    subgroups, found = Subgroups.of(task, test), {name: dict[str, GroupRecord]() for name in test.groups}
     for result in subgroups.results():
         rows = subgroups.columns[result.column] == result.level
         unused = {"column", "level", "sites"} | (set() if "alone" in calls else _OF_A_COMPARISON)
-        group = found[result.column][result.level] = {"samples": int(rows.sum()), **result.model_dump(exclude=unused)}
+        group = found[result.column][result.level] = cast(GroupRecord, result.model_dump(exclude=unused))
+        group["samples"] = int(rows.sum())
         if len(sought) == 1:
             group["sought"] = {
                 SHOWN[name]: diagnostics(test.labels[rows], test.outputs[name][rows], calls[name][rows], sought[0])

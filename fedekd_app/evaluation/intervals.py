@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 import numpy as np
 
@@ -133,6 +133,11 @@ def verdict(metric: Metric, interval: Interval | None, alone: float | None = Non
     return HELPED if min(gains) > 0 else HARMED if max(gains) < 0 else UNCLEAR
 
 
-def judgement(metric: Metric, interval: Interval | None, alone: float | None) -> dict[str, Any]:
+class Judgement(TypedDict):
+    verdict: Verdict
+    negligible: bool
+
+
+def judgement(metric: Metric, interval: Interval | None, alone: float | None) -> Judgement:
     """As it is stored."""
     return {"verdict": verdict(metric, interval, alone), "negligible": is_negligible(metric, interval, alone)}

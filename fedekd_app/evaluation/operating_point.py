@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from fedekd_app.config.goal import Goal
 from fedekd_app.evaluation.metrics import Labels, Metric, label_probabilities
+from fedekd_app.storage.records import Cut, PointRecord
 
 if TYPE_CHECKING:
     from fedekd_app.tasks.task import Task
@@ -76,14 +77,14 @@ class OperatingPoint:
     def adjusted(self, outputs: np.ndarray) -> np.ndarray:
         return outputs + np.array(self.adjustment) if self.adjustment and not self.thresholds else outputs
 
-    def stored(self, task: Task) -> dict[str, Any] | None:
+    def stored(self, task: Task) -> PointRecord | None:
         if not (task.has_classes and (self.goal or any(self.adjustment))):
             return None
         thresholds = {
-            task.classes[index]: {"log_odds": odds, "probability": float(label_probabilities(np.array(odds)))}
+            task.classes[index]: Cut(log_odds=odds, probability=float(label_probabilities(np.array(odds))))
             for index, odds in (self.thresholds if self.goal else self.cuts(task)).items()
         }
-        goal = self.goal and self.goal.model_dump(mode="json", exclude_defaults=True)
+        goal = self.goal.model_dump(mode="json", exclude_defaults=True) if self.goal else None
         return {"goal": goal, "thresholds": thresholds, "chosen_on": self.chosen_on, "cautions": list(self.cautions)}
 
     def cuts(self, task: Task) -> Mapping[int, float]:
@@ -96,7 +97,7 @@ class OperatingPoint:
 
     @classmethod
     def restore(
-        cls, stored: Mapping[str, Any] | None, classes: tuple[str, ...], adjustment: Sequence[float | None] = ()
+        cls, stored: PointRecord | None, classes: tuple[str, ...], adjustment: Sequence[float | None] = ()
     ) -> Self:
         added = tuple(math.nan if value is None else value for value in adjustment)
         if not (stored and stored["goal"]):

@@ -5,13 +5,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
 from fedekd_app.evaluation import hazards
 from fedekd_app.evaluation.exhibits import Chapter, Plot, Table
 from fedekd_app.evaluation.metrics import Labels
+from fedekd_app.storage.records import Findings, HorizonRecord, RiskGroup
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,9 +60,9 @@ def at_horizon(labels: Labels, log_hazards: np.ndarray, horizon: float) -> Horiz
     )
 
 
-def by_horizon(labels: Labels, arms: Mapping[str, np.ndarray], horizons: Sequence[float]) -> list[dict[str, Any]]:
+def by_horizon(labels: Labels, arms: Mapping[str, np.ndarray], horizons: Sequence[float]) -> list[HorizonRecord]:
     """From each arm's log hazards, as a site stores it."""
-    return [
+    records = [
         {
             "horizon": horizon,
             "undefined": hazards.unknown(labels.targets, arms["final"][:, place], horizon),
@@ -69,6 +70,7 @@ def by_horizon(labels: Labels, arms: Mapping[str, np.ndarray], horizons: Sequenc
         }
         for place, horizon in enumerate(horizons)
     ]
+    return cast(list[HorizonRecord], records)
 
 
 def _slope(labels: Labels, log_hazards: np.ndarray, horizon: float) -> tuple[float, float] | tuple[None, None]:
@@ -88,13 +90,15 @@ def _slope(labels: Labels, log_hazards: np.ndarray, horizon: float) -> tuple[flo
     return None, None
 
 
-def risk_groups(labels: Labels, risk: np.ndarray, log_hazards: np.ndarray, horizons: Sequence[float]) -> dict[str, Any]:
+def risk_groups(
+    labels: Labels, risk: np.ndarray, log_hazards: np.ndarray, horizons: Sequence[float]
+) -> dict[str, RiskGroup]:
     """Each third of the patients by risk: its Kaplan–Meier curve, and the chances that it was given.
 
     The curve is on a grid, since an exact time of an event identifies a patient. It ends where too few are followed.
     """
     grid = np.union1d(np.linspace(0, horizons[-1], _GRID_STEPS + 1).round(10), horizons)
-    group, groups = np.searchsorted(np.quantile(risk, [1 / 3, 2 / 3]), risk[:, 0]), {}
+    group, groups = np.searchsorted(np.quantile(risk, [1 / 3, 2 / 3]), risk[:, 0]), dict[str, RiskGroup]()
     for index, name in enumerate(_GROUPS):
         targets = labels.targets[group == index]
         if len(targets) < _FEWEST_IN_A_GROUP:
@@ -112,11 +116,15 @@ def risk_groups(labels: Labels, risk: np.ndarray, log_hazards: np.ndarray, horiz
     return groups
 
 
-def chapters(record: Mapping[str, Any], arms: Mapping[str, str]) -> Iterator[Chapter]:
+def chapters(record: Findings, arms: Mapping[str, str]) -> Iterator[Chapter]:
     from pandas import DataFrame
 
     rows = [
-        [f"{one['horizon']:g}" * (key == "observed"), label, *(_figure(one[arm], key, form) for arm in arms)]
+        [
+            f"{one['horizon']:g}" * (key == "observed"),
+            label,
+            *(_figure(cast(Mapping[str, float | None], one.get(arm)), key, form) for arm in arms),
+        ]
         for one in record["horizons"]
         for key, (label, form) in _FIGURES.items()
         if not one["undefined"]
@@ -154,7 +162,7 @@ def _figure(found: Mapping[str, float | None], key: str, form: str) -> str:
     return format(value, form)
 
 
-def _draw(record: Mapping[str, Any], axes: "Axes") -> None:
+def _draw(record: Findings, axes: "Axes") -> None:
     horizons = [one["horizon"] for one in record["horizons"]]
     for name, group in reversed(record["risk_groups"].items()):
         colour, label = _GROUPS[name], f"{name} risk ({group['patients']:,})"

@@ -57,11 +57,16 @@ class GroupResult(_Stored):
 
     @classmethod
     def of(cls, metric: Metric, column: str, level: str, own: Measurement, comparisons: int) -> Self:
-        values = {"sites": own.sites, "patients": own.patients, "score": own.score, "local_score": own.alone}
+        values: dict[str, object] = {
+            "sites": own.sites,
+            "patients": own.patients,
+            "score": own.score,
+            "local_score": own.alone,
+        }
         if own.difference:
             interval = own.difference.interval_among(comparisons)
             values |= {"delta": own.difference.delta, "delta_interval": interval}
-            values |= judgement(metric, interval, own.alone)
+            values |= judgement(metric, interval, own.alone).items()
         return cls.model_validate({"column": column, "level": level} | (values if own.patients else {}))
 
     @property
@@ -260,7 +265,7 @@ class Summary(_Stored):
 
         differences, verdicts, power = known("difference"), known("verdict"), metric.pooling_power
         overall = mean_difference(differences, independent=independent) if 0 < len(differences) == len(sites) else None
-        answer = judgement(metric, overall.interval, mean("local_score")) if overall else {"verdict": None}
+        answer = judgement(metric, overall.interval if overall else None, mean("local_score"))
         undecided = answer["verdict"] == UNCLEAR and not answer["negligible"]
         sizes = [site.n_test or 1 for site in sites]
         by_group = [group.delta for group in groups if group.delta is not None]
@@ -283,7 +288,8 @@ class Summary(_Stored):
             helped=verdicts.count(HELPED) if verdicts else None,
             harmed=verdicts.count(HARMED) if verdicts else None,
             delta_interval=overall.interval if overall else None,
-            **answer,
+            verdict=answer["verdict"] if overall else None,
+            negligible=answer["negligible"],
             patients_needed=overall.patients_needed if overall and undecided else None,
             groups=list(groups),
             groups_harmed=sum(group.verdict == HARMED for group in groups) if by_group else None,

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 #: The key of the sums among the tensors of a closing reply.
 BY_GROUP = "by-group"
+_ARMS: Sequence[str] = ("final", "alone")
 _MOST_GROUPS = 50
 _MOST_NUMBERS_UNBANDED = 12
 
@@ -57,7 +58,7 @@ class Subgroups:
     @classmethod
     def of(cls, task: Task, test: Scored) -> Subgroups:
         metric = METRICS[task.metric]
-        arms = {arm: as_scored(task, metric, test.outputs, arm) for arm in ("final", "alone") if arm in test.outputs}
+        arms = {arm: as_scored(task, metric, test.outputs, arm) for arm in _ARMS if arm in test.outputs}
         columns = {
             name: np.array(values, object) if name in task.groups else _in_thirds(values)
             for name, values in test.groups.items()

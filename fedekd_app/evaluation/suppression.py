@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
 from fedekd_app.evaluation.intervals import HARMED
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.operating_point import OperatingPoint
+from fedekd_app.storage.records import Diagnostics, GroupRecord, ModelRecord, PublicGroup, Scores, figure
 
 if TYPE_CHECKING:
     from fedekd_app.tasks.task import Task
@@ -25,8 +26,6 @@ _SMALL = range(1, FEWEST_SHOWN)
 _FEWEST_LEFT_OPEN = 3  # values that a small count could still have, given every figure that is shown
 _DIGITS, _ROUNDING = 2, 0.005 + 1e-9
 _WITHHELD = f"it is withheld, since a count behind it is under {FEWEST_SHOWN}"
-
-Json = dict[str, Any]
 
 
 def is_small(count: int) -> bool:
@@ -97,10 +96,10 @@ class _Row:
 
 
 def public_scores(
-    task: Task, scores: Mapping[str, Any], labels: Labels, outputs: np.ndarray, calls: np.ndarray, point: OperatingPoint
-) -> Json:
+    task: Task, scores: Scores, labels: Labels, outputs: np.ndarray, calls: np.ndarray, point: OperatingPoint
+) -> Scores:
     """One predictor's, from those that `all_scores` gave for these samples."""
-    values = {metric.key: scores[metric.key] for metric in METRICS.values() if metric.key in scores}
+    values = {metric.key: figure(scores, metric.key) for metric in METRICS.values() if metric.key in scores}
     if is_small(len(outputs)):
         return _without(values, scores, values)
     if not task.has_classes:
@@ -119,8 +118,7 @@ def public_scores(
     whole = not (linked and _has_small_cell(task, labels, calls))
     classes, probabilities = {}, labels.class_task.chances(outputs)
     for index, (name, both) in enumerate(rows.items()):
-        entry = scores["per_class"][name]
-        entry = entry | _calibration(labels, probabilities[:, index], index)
+        entry = scores["per_class"][name] | _calibration(labels, probabilities[:, index], index)
         shown = [] if name in rare else _shown(*both, whole=whole)
         if name not in rare and not linked and not _leaves_open(entry["auroc"], *both):
             shown, hidden = [key for key in shown if key != "auroc"], [*hidden, "auroc"]
@@ -130,9 +128,10 @@ def public_scores(
     return _without(public, scores, hidden) | {"per_class": classes}
 
 
-def _without(values: Mapping[str, Any], scores: Mapping[str, Any], keys: Iterable[str]) -> Json:
+def _without(values: Mapping[str, float | None], scores: Scores, keys: Iterable[str]) -> Scores:
     hidden = [key for key in keys if values.get(key) is not None]
-    return {**values, **dict.fromkeys(hidden), "undefined": scores["undefined"] | dict.fromkeys(hidden, _WITHHELD)}
+    undefined = scores["undefined"] | dict.fromkeys(hidden, _WITHHELD)
+    return cast(Scores, {**values, **dict.fromkeys(hidden), "undefined": undefined})
 
 
 def _has_small_cell(task: Task, labels: Labels, calls: np.ndarray) -> bool:
@@ -143,14 +142,14 @@ def _has_small_cell(task: Task, labels: Labels, calls: np.ndarray) -> bool:
     return any(map(is_small, np.bincount(labels.classes * task.outputs + calls)))
 
 
-def _calibration(labels: Labels, probabilities: np.ndarray, index: int) -> Json:
+def _calibration(labels: Labels, probabilities: np.ndarray, index: int) -> Diagnostics:
     """Calibration in the large."""
     known, present = labels.of_class(index)
-    shares = {"mean_probability": probabilities[known], "prevalence": present}
-    return {
-        key: float(f"{np.average(own, weights=labels.shares[known]):.2g}") if known.any() else None
-        for key, own in shares.items()
-    }
+    given, found = (
+        float(f"{np.average(own, weights=labels.shares[known]):.2g}") if known.any() else None
+        for own in (probabilities[known], present)
+    )
+    return {"mean_probability": given, "prevalence": found}
 
 
 def _shown(present: _Row, absent: _Row, *, whole: bool) -> list[str]:
@@ -160,9 +159,9 @@ def _shown(present: _Row, absent: _Row, *, whole: bool) -> list[str]:
     return shown
 
 
-def _public_class(entry: Mapping[str, Any], shown: list[str], rows: Iterable[_Row], *, exact: bool) -> Json:
+def _public_class(entry: Diagnostics, shown: list[str], rows: Iterable[_Row], *, exact: bool) -> Diagnostics:
     keys = ("support", "auroc", "mean_probability", "prevalence", "sensitivity", "specificity", "ppv", "npv")
-    public = {key: entry[key] if key in shown else None for key in keys}
+    public = cast(Diagnostics, {key: entry.get(key) if key in shown else None for key in keys})
     intervals = {key: ends for key, ends in entry["intervals"].items() if key in shown}
     if not exact and public["auroc"] is not None:
         public["auroc"] = round(public["auroc"], _DIGITS)
@@ -204,18 +203,20 @@ def _bounds_mistakes(task: Task, loss: float | None, rows: list[tuple[_Row, _Row
     return loss is not None and bool(open_to and loss * sum(row.size for row, _ in costs) < least + open_to)
 
 
-def made_public(model: Mapping[str, Any]) -> Json:
+def made_public(model: ModelRecord) -> ModelRecord:
     """The scores and groups of a model.json before version 3, less all that could give a small count away."""
     return {
         "scores": {
-            arm: {key: own[key] and float(f"{own[key]:.2g}") for key in UNCOUNTED if key in own}
+            arm: cast(Scores, {key: (x := figure(own, key)) and float(f"{x:.2g}") for key in UNCOUNTED if key in own})
             for arm, own in model["scores"].items()
         },
         "groups": {},
     }
 
 
-def public_groups(groups: Mapping[str, Any], samples: int, metric: str, scores: Mapping[str, Any]) -> Json:
+def public_groups(
+    groups: Mapping[str, GroupRecord], samples: int, metric: str, scores: Scores
+) -> dict[str, PublicGroup]:
     """A small group's very name may point to a patient, so it is left out whole. `scores` are the site's public ones.
 
     A group's share of right calls is never shown, since the other groups' and the site's would give small counts away.
@@ -223,10 +224,10 @@ def public_groups(groups: Mapping[str, Any], samples: int, metric: str, scores: 
     rest = samples - sum(group["samples"] for group in groups.values())
     hidden = withheld({value: group["patients"] for value, group in groups.items()} | {"\0the rarest values": rest})
 
-    def sought(group: Mapping[str, Any]) -> Json:
-        return dict(group.get("sought", {}).get("final", {}))
+    def sought(group: GroupRecord) -> Diagnostics:
+        return group.get("sought", {}).get("final", {})
 
-    def figure(key: str, value: float | None, group: Mapping[str, Any]) -> float | None:
+    def shown(key: str, value: float | None, group: GroupRecord) -> float | None:
         counts = sought(group).get("counts")
         common = counts and not any(is_small(counts[rate]) for rate in ("sensitivity", "specificity"))
         if value is None or key not in UNCOUNTED or scores.get(key) is None or (key == "auroc" and not common):
@@ -236,8 +237,8 @@ def public_groups(groups: Mapping[str, Any], samples: int, metric: str, scores: 
     return {
         value: {
             "samples": group["samples"],
-            "score": figure(METRICS[metric].key, group["score"], group),
-            "auroc": figure("auroc", sought(group).get("auroc"), group),
+            "score": shown(METRICS[metric].key, group["score"], group),
+            "auroc": shown("auroc", sought(group).get("auroc"), group),
             "harmed": group.get("verdict") == HARMED,
         }
         for value, group in groups.items()

@@ -8,11 +8,11 @@ import torch
 from fedekd_app.config.plan import Plan
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.evaluation.exhibits import SHARED_MODEL, Equation
-from fedekd_app.inference.export import CARD, FORMAT_VERSION, Origin, export
+from fedekd_app.inference.export import Exported, Origin, export
 from fedekd_app.models.build import Architecture
 from fedekd_app.models.wrappers import Blend, Member
 from fedekd_app.reporting import model_card
-from fedekd_app.storage.files import read_versioned, write_text
+from fedekd_app.storage.files import write_text
 
 
 def write_shared_model(folder: Path, plan: Plan, equation: Equation) -> None:
@@ -29,4 +29,4 @@ def write_shared_model(folder: Path, plan: Plan, equation: Equation) -> None:
     blend = Blend({"linear": Member(model, adjustment=baseline)})
     origin = Origin({"linear": architecture}, equation.scaling, unused=equation.unused)
     export(folder, "the consortium", plan.model_copy(update={"method": SHARED_MODEL}), blend, origin)
-    write_text(folder / model_card.NAME, model_card.model_card(read_versioned(folder / CARD, FORMAT_VERSION)))
+    write_text(folder / model_card.NAME, model_card.model_card(Exported.open(folder).card))

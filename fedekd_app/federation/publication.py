@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 from fedekd_app.config.goal import Goal
 from fedekd_app.config.plan import Plan
@@ -21,6 +21,7 @@ from fedekd_app.site.configured import record
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.storage.files import VERDICT_VERSION, read_versioned, write_json, write_text
 from fedekd_app.storage.manifest import refuse_obstacles
+from fedekd_app.storage.records import Assessment
 from fedekd_app.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -67,14 +68,14 @@ def publish_configured(site: "ConfiguredSite", outcome: Outcome) -> None:
     _publish(site.home, settings.task, site.goal, outcome, about)
 
 
-def _publish(home: Path, task: Task, goal: Goal | None, outcome: Outcome, about: Mapping[str, Any]) -> None:
+def _publish(home: Path, task: Task, goal: Goal | None, outcome: Outcome, about: Assessment) -> None:
     splits = {name: split for name, split in (("validation", outcome.validation), ("test", outcome.test)) if split}
     record.save_outputs(home, splits, export.checksum_of(home / "model"))
     point = _chosen(goal, task, outcome.validation) if goal else export.Exported.open(home / "model").point
     _present(home / "model", task, point, splits, about)
 
 
-def set_goal(folder: Path, goal: Goal, data: tuple[str, Scored] | None = None) -> tuple[OperatingPoint, dict[str, Any]]:
+def set_goal(folder: Path, goal: Goal, data: tuple[str, Scored] | None = None) -> tuple[OperatingPoint, Assessment]:
     """Choose an exported model's threshold anew: on its validation samples, or on other `data` with its name.
 
     Returns the site's record too, where the model still lies in its site's folder.
@@ -88,7 +89,7 @@ def set_goal(folder: Path, goal: Goal, data: tuple[str, Scored] | None = None) -
     if not point.thresholds:
         raise SettingsError("; ".join(point.cautions))
     point = replace(point, chosen_on=data[0]) if data else point
-    about = read_versioned(home / record.VERDICT, VERDICT_VERSION) if "test" in splits else {}
+    about = cast(Assessment, read_versioned(home / record.VERDICT, VERDICT_VERSION) if "test" in splits else {})
     return point, _present(folder, task, point, splits, about)
 
 
@@ -113,16 +114,16 @@ def _validation_scores(task: Task, validation: Scored) -> list[float | None]:
 
 
 def _present(
-    folder: Path, task: Task, point: OperatingPoint, splits: Mapping[str, Scored], about: Mapping[str, Any]
-) -> dict[str, Any]:
-    home, model = folder.resolve().parent, read_versioned(folder / export.CARD, export.FORMAT_VERSION)
+    folder: Path, task: Task, point: OperatingPoint, splits: Mapping[str, Scored], about: Assessment
+) -> Assessment:
+    home, model = folder.resolve().parent, export.Exported.open(folder).card
     model |= made_public(model) if model["format_version"] < 3 else {}
-    # Figures by class hold for one threshold only.
-    scores = {arm: {key: own[key] for key in own if key != "per_class"} for arm, own in model["scores"].items()}
-    model |= {"format_version": export.FORMAT_VERSION, "operating_point": point.stored(task), "scores": scores}
+    for own in model["scores"].values():
+        own.pop("per_class", None)  # these hold for one threshold only
+    model |= {"format_version": export.FORMAT_VERSION, "operating_point": point.stored(task)}
     if test := splits.get("test"):
         calls = calls_on(test, splits.get("validation"), task, point)
-        about = {**about, **findings(task, test, calls, point)}
+        about = cast(Assessment, {**about, **findings(task, test, calls, point)})
         if "previous" in test.outputs:
             about["validation_scores"] = _validation_scores(task, splits["validation"])
         model["scores"] = scores = {
@@ -143,4 +144,4 @@ def _present(
         from fedekd_app.reporting.pages.site_report import write_site_report  # a lean install has no plotting
 
         write_site_report(home)
-    return dict(about)
+    return about

@@ -34,6 +34,7 @@ from fedekd_app.federation.allowlist import (
     Scalar,
 )
 from fedekd_app.federation.internals import APP_FAILED
+from fedekd_app.storage.records import Figures
 from fedekd_app.storage.tensorfile import Tensors
 
 #: A query with this key asks only how many nodes a simulation has.
@@ -47,10 +48,6 @@ _MOST_CLASSES = 100_000
 
 Precision = Literal["float32", "bfloat16"]
 _Count = Annotated[int, Field(ge=0)]
-
-
-#: By name: what a site reported in one exchange.
-Figures = dict[str, float]
 
 
 class Places(Section):

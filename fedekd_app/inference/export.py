@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from fedekd_app import __version__
+from fedekd_app.config.defaults import Tree
 from fedekd_app.config.loading import read_task, validate
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.site import Site
@@ -33,6 +34,7 @@ from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.seeds import derive
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import read_versioned, tensor_metadata, write_json
+from fedekd_app.storage.records import CodeEntry, EncoderEntry, MemberEntry, ModelRecord
 from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.tasks.task import Task
 
@@ -76,7 +78,7 @@ def export(folder: Path, name: str, plan: Plan, predictor: Blend, origin: Origin
         own = model if isinstance(model, Predictor) else _network(role, model, plan, architectures)
         predictor_class(own.kind)  # which must be installed, or nobody could open the folder
         about = {"role": role, "weight": member.weight, "kind": own.kind, "summary": own.summary()}
-        members.append({**own.description(), **about})
+        members.append(cast(MemberEntry, {**own.description(), **about}))
         weights[role] = own.tensors()
         # Its digits tell the classes' sizes, so it goes with the weights and not on the card.
         weights[f"{role}-prior"] = {} if member.offset is None else {"offset": member.offset}
@@ -85,7 +87,7 @@ def export(folder: Path, name: str, plan: Plan, predictor: Blend, origin: Origin
     scored = Ignoring(predictor, plan.task, unused) if unused else predictor
     note = {"probe": _probe(scored, plan.task, encoder.card.width if encoder else 0).tolist()} if architectures else {}
     tensorfile.save(folder / WEIGHTS, tensorfile.nest(weights), note, durable=True)
-    card = {
+    card: ModelRecord = {
         "format_version": FORMAT_VERSION,
         "fedekd": __version__,
         "site": name,
@@ -95,10 +97,10 @@ def export(folder: Path, name: str, plan: Plan, predictor: Blend, origin: Origin
         "unused": [column for column in plan.task.columns if column in unused],
         "reading": _reading(origin.reading),
         "reader_version": origin.reader_version,
-        "encoder": encoder and encoder.description,
+        "encoder": encoder.description if encoder else None,
         "members": members,
         "adjustment": [None if math.isnan(value) else value for value in adjustment_of(predictor.members)],
-        "ranges": origin.ranges and origin.ranges.stored(),
+        "ranges": origin.ranges.stored() if origin.ranges else None,
         "scores": {},
     }
     write_json(folder / CARD, card)
@@ -127,7 +129,7 @@ def seed_of(role: str, plan: Plan) -> int:
     return 0 if role in ("proxy", "linear") else derive(plan.seed, "private")
 
 
-def _reading(site: Site) -> dict[str, Any]:
+def _reading(site: Site) -> Tree:
     """The site's keys that new files are read by. One that holds a path belongs to this machine."""
     keys = site.model_dump(include=Site.model_fields.keys() - _NOT_READING, exclude_none=True, by_alias=False)
     return site.model_dump(mode="json", include={key for key, value in keys.items() if not _has_path(value)})
@@ -176,17 +178,17 @@ class Exported:
     task: Task
     scaling: Scaling
     reading: Site
-    members: list[dict[str, Any]]
+    members: list[MemberEntry]
     reader_version: int
-    encoder: dict[str, Any] | None
+    encoder: EncoderEntry | None
     #: All of model.json.
-    card: dict[str, Any]
+    card: ModelRecord
 
     @classmethod
     def open(cls, folder: Path) -> "Exported":
         if not (folder / CARD).exists():
             raise ModelError(f"{folder} is not a model folder: it has no {CARD}. A run's are in sites/NAME/model")
-        card = read_versioned(folder / CARD, FORMAT_VERSION)
+        card = cast(ModelRecord, read_versioned(folder / CARD, FORMAT_VERSION))
         task, reading = read_task(card["task"]), validate(Site, card["reading"])
         version, encoder = card.get("reader_version", 1), card.get("encoder")
         return cls(folder, task, card["scaling"], reading, card["members"], version, encoder, card)
@@ -230,7 +232,7 @@ class Exported:
         return self._encoder(card, tensors, self.encoder, code_dir, trust_code)
 
     def _encoder(
-        self, card: encoders.Card, tensors: Tensors, entry: Mapping[str, Any], code_dir: Path | None, trust_code: bool
+        self, card: encoders.Card, tensors: Tensors, entry: CodeEntry, code_dir: Path | None, trust_code: bool
     ) -> encoders.Frozen:
         if not trust_code and (setting := next(outside_code(card.config or {}), None)):
             raise untrusted(self.folder, setting)
@@ -243,8 +245,8 @@ class Exported:
         members, given = {}, {"linear": (given or {}).get("proxy"), **(given or {})}  # an app's has its proxy's form
         for entry in self.members:
             role, model = entry["role"], given.get(_built_as(entry["role"]))
-            trust: dict[str, Any] = {"entry": entry, "code_dir": code_dir, "trust_code": trust_code}
-            admit, encoder = partial(self._admit, **trust), partial(self._encoder, **trust)
+            admit = partial(self._admit, entry=entry, code_dir=code_dir, trust_code=trust_code)
+            encoder = partial(self._encoder, entry=entry, code_dir=code_dir, trust_code=trust_code)
             loading = Loading(self.task, self.features, admit, encoder, model)
             # Versions 1 and 2 have only networks, and version 2 keeps their buffers apart.
             kind, buffers = entry.get("kind", Network.kind), tensorfile.group(weights, f"{role}-buffers")
@@ -269,7 +271,7 @@ class Exported:
                 )
         return blend
 
-    def _admit(self, name: str, entry: Mapping[str, Any], code_dir: Path | None, trust_code: bool) -> Path | None:
+    def _admit(self, name: str, entry: CodeEntry, code_dir: Path | None, trust_code: bool) -> Path | None:
         """Versions 1 and 2 say where the code was."""
-        recorded = [Path(entry["found_in"])] if entry.get("found_in") else []
+        recorded = [Path(str(entry["found_in"]))] if entry.get("found_in") else []
         return admit(name, self.folder, code_dir, trust_code, [*recorded, self.folder, Path.cwd()])

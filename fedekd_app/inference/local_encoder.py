@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import torch
 
+from fedekd_app.config.defaults import Tree
 from fedekd_app.config.identity import digest
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
@@ -23,12 +24,19 @@ from fedekd_app.models.encoder_head import EncoderHead
 from fedekd_app.references import resolve
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import read_versioned, write_json
+from fedekd_app.storage.records import EncoderEntry
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.images import to_inputs
 
 WEIGHTS = "encoder.safetensors"
 _CARD, _FORMAT_VERSION = "encoder.json", 1
 _PIXELS_AT_ONCE = 4 * 224 * 224  # on one CPU thread, whose cache should hold the activations
+
+
+class _Record(TypedDict):
+    #: The fields of its `Card`.
+    card: Tree
+    code: object
 
 
 @dataclass(frozen=True)
@@ -70,15 +78,15 @@ class LocalEncoder:
         return cls(cached(cache_dir, source, content, fill), cache_dir, code_dir)
 
     @cached_property
-    def _record(self) -> dict[str, Any]:
-        return read_versioned(self.folder / _CARD, _FORMAT_VERSION)
+    def _record(self) -> _Record:
+        return cast(_Record, read_versioned(self.folder / _CARD, _FORMAT_VERSION))
 
     @property
     def card(self) -> encoders.Card:
         return encoders.Card(**self._record["card"])
 
     @property
-    def description(self) -> dict[str, Any]:
+    def description(self) -> EncoderEntry:
         return {"name": self.card.name, "fingerprint": self.card.fingerprint, "features": self.card.width}
 
     def copy_into(self, folder: Path) -> None:

@@ -1,19 +1,18 @@
 """A run's rounds as TensorBoard scalars."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fedekd_app.storage.files import replacing
+from fedekd_app.storage.records import RoundRow, figure
 
 
-def log_round(folder: Path, row: Mapping[str, Any]) -> None:
+def log_round(folder: Path, row: RoundRow) -> None:
     """One whole file a round. TensorBoard's own writer works in a thread, which a full disk kills."""
-    scalars = {f"round/{key}": row[key] for key in ("seconds", "bytes_up", "bytes_down")}
+    scalars = {f"round/{key}": figure(row, key) for key in ("seconds", "bytes_up", "bytes_down")}
     scalars |= {f"{key}/{name}": value for name, site in row["sites"].items() for key, value in site.items()}
     summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])
     when = row["finished_at"]

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
@@ -15,9 +15,11 @@ from fedekd_app.config.identity import digest
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.study import Cell, Manifest
 from fedekd_app.evaluation.intervals import UNCLEAR, judgement
+from fedekd_app.evaluation.results import SiteResult, Summary
 from fedekd_app.reporting.display import Display, word
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.run_result import Json
+from fedekd_app.reporting.run_result import typed
+from fedekd_app.storage.records import RoundRow
 
 _NOTHING_TO_A_TWIN = (
     "method", "twin", "proxy.", "gate.", "plus.", "baseline.", "options.", "personalize.", "federation.", "model.proxy",
@@ -43,7 +45,8 @@ class Contender:
 
     cells: list[Cell] = field(default_factory=list)
     #: By seed: the metrics of each completed cell.
-    metrics: dict[int, Json] = field(default_factory=dict)
+    metrics: dict[int, dict[str, float | None]] = field(default_factory=dict)
+    sites: dict[int, dict[str, SiteResult]] = field(default_factory=dict)
     failures: dict[int, str] = field(default_factory=dict)
 
     def estimate(self, key: str) -> Estimate | None:
@@ -52,7 +55,7 @@ class Contender:
     def against(self, other: "Contender", key: str) -> Estimate | None:
         """The difference, paired by seed."""
         pairs = [(own[key], other.metrics[seed][key]) for seed, own in self.metrics.items() if seed in other.metrics]
-        return Estimate.of(ours - theirs for ours, theirs in pairs if None not in (ours, theirs))
+        return Estimate.of(ours - theirs for ours, theirs in pairs if ours is not None and theirs is not None)
 
     @property
     def test_margin(self) -> float | None:
@@ -63,7 +66,7 @@ class Contender:
     @property
     def luck(self) -> float | None:
         """The standard deviation of a site's Δ over seeds, where each seed tests the same patients."""
-        runs = [metrics["deltas"] for metrics in self.metrics.values()]
+        runs = [[site.delta for site in own.values() if site.delta is not None] for own in self.sites.values()]
         if (
             len(runs) < 2
             or not (settings := self.cells[0].settings).cross_validation
@@ -110,9 +113,11 @@ def compare(study: Path, manifest: Manifest) -> list[Panel]:
         if (folder.path / "result.json").exists():
             result = folder.result()
             if result["status"] == "completed":
-                contender.metrics[cell.settings.seed] = _metrics(result)
+                sites, summary = typed(result)
+                contender.sites[cell.settings.seed] = sites
+                contender.metrics[cell.settings.seed] = _metrics(sites, summary, result["rounds"])
             else:
-                contender.failures[cell.settings.seed] = result["error"]
+                contender.failures[cell.settings.seed] = result["error"] or ""
     for panel in panels.values():
         _compare_with_twins(panel)
     return list(panels.values())
@@ -121,17 +126,21 @@ def compare(study: Path, manifest: Manifest) -> list[Panel]:
 def _compare_with_twins(panel: Panel) -> None:
     """With `twin = false`, which halves a cell's cost, a `local` cell of the same settings stands in for the twins."""
     finished = [
-        (cell.settings, contender.metrics[cell.settings.seed])
+        (cell.settings, contender.sites[cell.settings.seed], contender.metrics[cell.settings.seed])
         for contender in panel.contenders.values()
         for cell in contender.cells
         if cell.settings.seed in contender.metrics
     ]
-    twins = {_twins_key(settings): own["private_scores"] for settings, own in finished if settings.method == "local"}
+    twins = {
+        _twins_key(settings): _known(sites, "private_score")
+        for settings, sites, _ in finished
+        if settings.method == "local"
+    }
     sign = panel.show.metric.sign
-    for settings, own in finished:
-        twin = own["twin_scores"] if settings.twin else twins.get(_twins_key(settings), {})
-        for model in ("private", "final"):
-            if gains := [sign * (score - twin[name]) for name, score in own[f"{model}_scores"].items() if name in twin]:
+    for settings, sites, own in finished:
+        twin = _known(sites, "twin_score") if settings.twin else twins.get(_twins_key(settings), {})
+        for model, scores in (("private", _known(sites, "private_score")), ("final", _known(sites, "score"))):
+            if gains := [sign * (score - twin[name]) for name, score in scores.items() if name in twin]:
                 for key, gain in (("avg", fmean(gains)), ("worst", min(gains)), ("tail", np.quantile(gains, 0.1))):
                     own[f"{key}_{model}_delta"] = sign * float(gain)
 
@@ -141,35 +150,24 @@ def _twins_key(settings: Settings) -> str:
     return digest([decisive, repr(settings.sites), repr(settings.source)])
 
 
-def _mean_over(sites: Iterable[Json], key: str) -> float | None:
-    values = [site[key] for site in sites if site["honest"] and site[key] is not None]
-    return fmean(values) if values else None
+def _known(sites: Mapping[str, SiteResult], key: str) -> dict[str, float]:
+    return {name: value for name, site in sites.items() if site.honest and (value := getattr(site, key)) is not None}
 
 
-def _metrics(result: Json) -> Json:
+def _metrics(sites: Mapping[str, SiteResult], summary: Summary, rounds: list[RoundRow]) -> dict[str, float | None]:
     """Time is the sites' CPU time on the method itself: cells share the machine, and the other arms don't count."""
-    turns = [site for row in result["rounds"] for site in row["sites"].values()]
-    seconds = [turn["cpu_seconds"] for turn in turns] + [
-        site["closing_cpu_seconds"] for site in result["sites"].values()
-    ]
-    sent = sum(row["bytes_up"] for row in result["rounds"]) / len(result["rounds"])
-    summary, sites = result["summary"], result["sites"].values()
-    margins = [(high - low) / 2 for low, high in filter(None, (site["delta_interval"] for site in sites))]
+
+    def mean(values: Collection[float]) -> float | None:
+        return fmean(values) if values else None
+
+    seconds = [turn["cpu_seconds"] for row in rounds for turn in row["sites"].values()]
+    margins = [(high - low) / 2 for low, high in filter(None, (site.delta_interval for site in sites.values()))]
     return {
-        "worst_group_delta": None,
-        **summary,
-        **{f"mean_{key}": _mean_over(sites, key) for key in ("auroc", "log_loss")},
-        "bytes_up": sent,
-        "cpu_seconds": sum(seconds),
-        "test_margin": summary["delta_interval"] and summary["delta_interval"][1] - summary["avg_delta"],
-        "site_margin": fmean(margins) if margins else None,
-        "deltas": [site["delta"] for site in sites if site["delta"] is not None],
-        **{
-            f"{model}_scores": {
-                name: site[key] for name, site in result["sites"].items() if site["honest"] and site[key] is not None
-            }
-            for model, key in (("private", "private_score"), ("final", "score"), ("twin", "twin_score"))
-        },
+        **{key: value for key, value in summary if isinstance(value, int | float | None)},
+        **{f"mean_{key}": mean(_known(sites, key).values()) for key in ("auroc", "log_loss")},
         **dict.fromkeys(f"{key}_final_delta" for key in ("avg", "worst", "tail")),
-        "against_twin": any(site["baseline"] == "twin" for site in sites),
+        "bytes_up": fmean(row["bytes_up"] for row in rounds),
+        "cpu_seconds": sum(seconds) + sum(site.closing_cpu_seconds or 0 for site in sites.values()),
+        "test_margin": (ends[1] - ends[0]) / 2 if (ends := summary.delta_interval) else None,
+        "site_margin": mean(margins),
     }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from fedekd_app.config.goal import Goal
 from fedekd_app.evaluation.intervals import HARMED, HELPED, SMALLEST_THAT_MATTERS, UNCLEAR, Interval, is_close
 from fedekd_app.evaluation.metrics import METRICS, Metric
 from fedekd_app.evaluation.results import GroupResult, SiteResult, Summary
+from fedekd_app.storage.records import Diagnostics, PointRecord, figure
 
 Judged = SiteResult | Summary | GroupResult
 NEGLIGIBLE = "no difference that matters"
@@ -161,16 +162,16 @@ def discrimination_and_calibration(sites: Mapping[str, SiteResult]) -> list[list
     return [list(row) for row in zip(["site", *sites], *kept, strict=True)] if kept else []
 
 
-def with_interval(entry: Mapping[str, Any], key: str) -> str:
+def with_interval(entry: Diagnostics, key: str) -> str:
     """One of a class's `DIAGNOSTICS`."""
-    if entry.get(key) is None:
+    if (value := figure(entry, key)) is None:
         return "–"
     form = "{:.2f}" if key == "auroc" else "{:.0%}"
     ends = entry.get("intervals", {}).get(key)
-    return form.format(entry[key]) + (f" ({form} to {form})".format(*ends) if ends else "")
+    return form.format(value) + (f" ({form} to {form})".format(*ends) if ends else "")
 
 
-def describe_point(point: Mapping[str, Any] | None, exclusive: bool) -> str:
+def describe_point(point: PointRecord | None, exclusive: bool) -> str:
     if not point or (point["goal"] and not point["thresholds"]):
         return f"The model calls {'the likeliest class' if exclusive else 'each label that is likelier than not'}."
     cuts = ", and ".join(f"{name!r} above {entry['probability']:.3g}" for name, entry in point["thresholds"].items())

@@ -8,17 +8,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import Timeout
 
-from fedekd_app.config.defaults import migrated
+from fedekd_app.config.defaults import Tree, migrated
 from fedekd_app.config.loading import validate
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import DamagedStateError, FedeKDError, InTheWayError
 from fedekd_app.reporting import layout
-from fedekd_app.reporting.run_result import Json, read_result, underscored
+from fedekd_app.reporting.run_result import read_result
 from fedekd_app.storage.files import (
     LOCK_SECONDS,
     append_line,
@@ -34,13 +33,13 @@ from fedekd_app.storage.files import (
     write_text,
 )
 from fedekd_app.storage.manifest import is_ours, is_spent, present, recorded, refuse_obstacles
+from fedekd_app.storage.records import RoundRow, RunRecord
 
 FORMAT_VERSION = 1  # of settings.json and rounds.jsonl
 
 # An --overwrite runs in the first of these. Once the old result has gone, it is renamed to the second and moves up.
 _REPLACEMENT, _MOVING = "overwrite.unfinished", "overwrite.finished"
 _LOCK = ".lock"
-_ROUND_KEYS = {"round", "seconds", "bytes_up", "bytes_down", "sites", "left_out"}
 
 
 @dataclass(frozen=True)
@@ -166,7 +165,7 @@ class RunFolder:
         if not (self.has_checkpoint or any((self.path / name).exists() for name in (_LOCK, "settings.json"))):
             raise FedeKDError(f"{self.path} holds no experiment to resume")
 
-    def settings_to_resume(self) -> Json:
+    def settings_to_resume(self) -> Tree:
         self.check_started()
         with self.claimed():
             return self.to_resume().settings()
@@ -217,23 +216,23 @@ class RunFolder:
         """A crash can leave an empty file."""
         return (file := self.path / "settings.json").exists() and file.stat().st_size > 0
 
-    def settings(self) -> Json:
+    def settings(self) -> Tree:
         if not self.has_settings:
             way_on = ": name its settings file too" if self.has_checkpoint else ": run it again without --resume"
             raise FedeKDError(f"{self.path} has no settings.json to resume from{way_on}")
         refuse_obstacles(self.path, "settings.json")
         return migrated(read_versioned(self.path / "settings.json", FORMAT_VERSION)["config"])
 
-    def log_round(self, row: Mapping[str, Any]) -> None:
+    def log_round(self, row: RoundRow) -> None:
         append_line(self.path / "rounds.jsonl", _line(row))
 
-    def rounds(self) -> list[Json]:
+    def rounds(self) -> list[RoundRow]:
         log, rows = self.path / "rounds.jsonl", []
         # The last piece is empty, or a line that a crash cut short.
         for number, line in enumerate(log.read_bytes().split(b"\n")[:-1] if log.exists() else [], 1):
             try:
                 check_version(log, (row := json.loads(line))["format_version"], FORMAT_VERSION)
-                rows.append(row | {key: row[key] for key in _ROUND_KEYS})
+                rows.append(row | {key: row[key] for key in RoundRow.__required_keys__})
             except (ValueError, KeyError, TypeError):
                 raise DamagedStateError(
                     f"line {number} of {log} is damaged: delete that line, and --resume goes on without its metrics"
@@ -244,14 +243,13 @@ class RunFolder:
         kept = [row for row in self.rounds() if row["round"] <= last]
         write_text(self.path / "rounds.jsonl", "".join(f"{_line(row)}\n" for row in kept))
 
-    def result(self) -> Json:
+    def result(self) -> RunRecord:
         return read_result(self.path / "result.json")
 
-    def write_result(self, result: Json, timing: Mapping[str, float]) -> Json:
+    def write_result(self, result: RunRecord, timing: Mapping[str, float]) -> None:
         """A resume that had nothing left to do keeps the timing on record."""
         earlier = self.result()["timing"] if not timing and self.completed else {}
-        write_json(self.path / "result.json", result := result | {"timing": earlier or dict(timing)})
-        return result
+        write_json(self.path / "result.json", {**result, "timing": earlier or dict(timing)})
 
 
 def _contents(folder: Path) -> list[Path]:
@@ -260,6 +258,6 @@ def _contents(folder: Path) -> list[Path]:
     return sorted(files, key=lambda path: (path == folder / "result.json", len(path.parts), path))
 
 
-def _line(row: Mapping[str, Any]) -> str:
-    metrics = {name: underscored(site) for name, site in row["sites"].items()}
+def _line(row: RoundRow) -> str:
+    metrics = {name: {key.replace("-", "_"): site[key] for key in site} for name, site in row["sites"].items()}
     return json.dumps({"format_version": FORMAT_VERSION, **row, "sites": metrics})

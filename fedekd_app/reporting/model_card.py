@@ -1,8 +1,7 @@
 """The card that goes with an exported model. It is made from model.json alone, where small cells are suppressed."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from fedekd_app.config.catalogue import task_of
 from fedekd_app.evaluation.exhibits import SHARED_MODEL
@@ -10,17 +9,18 @@ from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN, UNCOUNTED, made_public
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, answer, describe_point, headline, with_interval
+from fedekd_app.storage.records import Diagnostics, ModelRecord, Scores, figure
 from fedekd_app.tasks.task import Task
 
 NAME = "card.md"
 
 
-def model_card(model: Mapping[str, Any]) -> str:
-    model = {**model, **made_public(model)} if model["format_version"] < 3 else model
+def model_card(model: ModelRecord) -> str:
+    model = model | made_public(model) if model["format_version"] < 3 else model
     return "\n\n".join(_paragraphs(model, task_of(model["task"]))) + "\n"
 
 
-def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
+def _paragraphs(model: ModelRecord, task: Task) -> Iterator[str]:
     yield f"# FedeKD model card: {_text(model['site'])}"
     size = task.image and f"images, which it takes at {task.image[2]}×{task.image[1]} pixels"
     unused = model.get("unused", ())
@@ -35,7 +35,7 @@ def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
         for one in model["members"]
         if one["weight"]
     )
-    encoder = f", on the frozen encoder {_text(model['encoder']['name'])}" if model.get("encoder") else ""
+    encoder = f", on the frozen encoder {_text(own['name'])}" if (own := model.get("encoder")) else ""
     made = f"by the method {_text(model['method'])}, for the patients of {_text(model['site'])}"
     made = "on all the rows of a run's sites, and gave it their average baseline" if shared else made
     yield f"FedeKD {model['fedekd']} trained it {made}. Its parts are {members}{encoder}."
@@ -44,7 +44,7 @@ def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
         point = model.get("operating_point")
         yield "## Calls"
         yield _text(
-            " ".join([describe_point(point, task.exclusive), *map(_sentence, (point or {}).get("cautions", ()))])
+            " ".join([describe_point(point, task.exclusive), *map(_sentence, point["cautions"] if point else ())])
         )
         yield from _rates(model)
     yield from _groups(model, Display.of(task.metric))
@@ -63,12 +63,12 @@ def _paragraphs(model: Mapping[str, Any], task: Task) -> Iterator[str]:
     )
 
 
-def _performance(model: Mapping[str, Any], task: Task) -> Iterator[str]:
+def _performance(model: ModelRecord, task: Task) -> Iterator[str]:
     """How well it ranks, and whether its probabilities mean what they say. No threshold changes these."""
     if not (scores := model["scores"].get("final")):
         return
     yield "## On the site's test samples"
-    if (joining := SiteResult(**model.get("joining", {}))).verdict:
+    if (joining := SiteResult.model_validate(model.get("joining", {}))).verdict:
         yield f"{headline(answer(joining), _text(model['site']))}, going by {METRICS[task.metric].label}."
     yield _metrics(scores, [*UNCOUNTED, *["kappa"] * (not task.has_classes)])
     if len(classes := _described(scores)) < len(scores.get("per_class", {})):
@@ -89,11 +89,11 @@ def _performance(model: Mapping[str, Any], task: Task) -> Iterator[str]:
     )
 
 
-def _described(scores: Mapping[str, Any]) -> dict[str, Any]:
+def _described(scores: Scores) -> dict[str, Diagnostics]:
     return {name: own for name, own in scores.get("per_class", {}).items() if own["support"] is not None}
 
 
-def _rates(model: Mapping[str, Any]) -> Iterator[str]:
+def _rates(model: ModelRecord) -> Iterator[str]:
     scores, rates = model["scores"].get("final", {}), {key: own for key, own in DIAGNOSTICS.items() if key != "auroc"}
     if classes := _described(scores):
         rows = (
@@ -105,14 +105,18 @@ def _rates(model: Mapping[str, Any]) -> Iterator[str]:
         yield _metrics(scores, [*shown, "kappa"])
 
 
-def _groups(model: Mapping[str, Any], show: Display) -> Iterator[str]:
+def _groups(model: ModelRecord, show: Display) -> Iterator[str]:
     if columns := {column: groups for column, groups in model.get("groups", {}).items() if groups}:
         yield "## By group"
     for column, groups in columns.items():
         figures = {"auroc": Display.of("auroc")} | ({} if show.metric.key == "auroc" else {"score": show})
-        figures = {key: own for key, own in figures.items() if any(one[key] is not None for one in groups.values())}
+        figures = {key: own for key, own in figures.items() if any(one.get(key) is not None for one in groups.values())}
         rows = (
-            [value or "(missing)", str(own["samples"]), *(_figure(how, own[key]) for key, how in figures.items())]
+            [
+                value or "(missing)",
+                str(own["samples"]),
+                *(_figure(how, figure(own, key)) for key, how in figures.items()),
+            ]
             for value, own in groups.items()
         )
         yield _table([column, "samples", *(how.label for how in figures.values())], rows)
@@ -120,9 +124,9 @@ def _groups(model: Mapping[str, Any], show: Display) -> Iterator[str]:
             yield f"**Joining harmed {_listed(harmed)}:** there it did worse than the site alone, beyond chance."
 
 
-def _metrics(scores: Mapping[str, Any], keys: Iterable[str]) -> str:
+def _metrics(scores: Scores, keys: Iterable[str]) -> str:
     shows = {metric.key: Display(metric) for metric in METRICS.values()}
-    rows = ([shows[key].label, _figure(shows[key], scores[key])] for key in keys if key in scores)
+    rows = ([shows[key].label, _figure(shows[key], figure(scores, key))] for key in keys if key in scores)
     return _table(["metric", "value"], rows)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar, cast
+
+from pydantic import JsonValue
 
 from fedekd_app import __version__
 from fedekd_app.config.defaults import migrated
@@ -16,29 +18,30 @@ from fedekd_app.evaluation.metrics import METRICS
 from fedekd_app.evaluation.results import GroupResult, SiteResult, Summary
 from fedekd_app.reporting.display import Display, answer, headline, on_groups, remark, worst
 from fedekd_app.storage.files import RESULT_VERSION, read_versioned
+from fedekd_app.storage.records import Figures, RoundRow, RunRecord
 
 Json = dict[str, Any]
-
-
-def underscored(figures: Mapping[str, Any]) -> Json:
-    return {key.replace("-", "_"): value for key, value in figures.items()}
+_Judged = TypeVar("_Judged", SiteResult, Summary)
 
 
 def build_result(
     settings: Settings,
     experiment: str,
-    introductions: Mapping[str, Json],
-    closed: Mapping[str, Json],
-    rounds: list[Json],
+    introductions: Mapping[str, Mapping[str, JsonValue]],
+    closed: Mapping[str, Figures],
+    rounds: list[RoundRow],
     error: str | None,
     stayed_out: int = 0,
     groups: Sequence[GroupResult] = (),
-) -> Json:
+) -> RunRecord:
     metric = METRICS[settings.task.metric]
     sites = {
-        name: SiteResult.of(metric, introductions[name] | closed[name], honest=name not in settings.stress.misbehaving)
+        name: SiteResult.of(
+            metric, {**introductions[name], **closed[name]}, honest=name not in settings.stress.misbehaving
+        )
         for name in sorted(closed)
     }
+    summary = Summary.of(metric, sites, groups, independent=not settings.shared_test_set)
     packages = {name: version(name) for name in ("flwr", "torch", "numpy")}
     return {
         "format_version": RESULT_VERSION,
@@ -50,46 +53,54 @@ def build_result(
         "metric": metric.name,
         "absent": [name for name in settings.site_names if name not in closed],
         "stayed_out": stayed_out,
-        **_stored(sites, Summary.of(metric, sites, groups, independent=not settings.shared_test_set)),
+        "sites": _stored(sites),
+        "summary": summary.model_dump(mode="json"),
         "rounds": rounds,
     }
 
 
-def _stored(sites: Mapping[str, SiteResult], summary: Summary) -> Json:
-    dumped = {name: site.model_dump(mode="json") for name, site in sites.items()}
-    # A site that has no blend has no such key, rather than a null.
-    listed = {
-        name: {key: site[key] for key in site if site[key] or key != "predictor"} for name, site in dumped.items()
+def _stored(sites: Mapping[str, SiteResult]) -> dict[str, dict[str, object]]:
+    """A site that has no blend has no such key, rather than a null."""
+    return {
+        name: site.model_dump(mode="json", exclude=None if site.predictor else {"predictor"})
+        for name, site in sites.items()
     }
-    return {"sites": listed, "summary": summary.model_dump(mode="json")}
 
 
-def read_result(path: Path) -> Json:
+def read_result(path: Path) -> RunRecord:
     """One of format version 1 compared each site with its twin, and called any Δ on the wrong side "harmed"."""
-    result = read_versioned(path, RESULT_VERSION)
+    result = cast(RunRecord, read_versioned(path, RESULT_VERSION))
     if result["format_version"] > 1:
         return result
     metric, sites = METRICS[result["metric"]], {}
     for name, site in result["sites"].items():
         local = site["local_score"]
         added = {"baseline": None if local is None else "twin", "twin_score": local}
-        sites[name] = SiteResult(**site | added | {metric.key: site["score"], f"local_{metric.key}": local})
-    return result | {"config": migrated(result["config"])} | _stored(sites, Summary.of(metric, sites))
+        sites[name] = SiteResult.model_validate(
+            site | added | {metric.key: site["score"], f"local_{metric.key}": local}
+        )
+    summary = Summary.of(metric, sites).model_dump(mode="json")
+    return {**result, "config": migrated(result["config"]), "sites": _stored(sites), "summary": summary}
 
 
-def typed(result: Json) -> tuple[dict[str, SiteResult], Summary]:
+def typed(result: RunRecord) -> tuple[dict[str, SiteResult], Summary]:
     """Release 0.2 judged a Δ by its sign alone, so its size is judged here."""
-    metric, summary = METRICS[result["metric"]], result["summary"]
 
-    def sized(stored: Json, alone: float | None) -> Json:
-        negligible = result["format_version"] > 1 and is_negligible(metric, stored["delta_interval"], alone)
-        return stored | {"verdict": UNCLEAR, "negligible": True, "patients_needed": None} if negligible else stored
+    def sized(one: _Judged, alone: float | None) -> _Judged:
+        negligible = result["format_version"] > 1 and is_negligible(
+            METRICS[result["metric"]], one.delta_interval, alone
+        )
+        changes = {"verdict": UNCLEAR, "negligible": True, "patients_needed": None}
+        return one.model_copy(update=changes) if negligible else one
 
-    sites = {name: SiteResult(**sized(site, site["local_score"])) for name, site in result["sites"].items()}
-    return sites, Summary(**sized(summary, summary["mean_local_score"]))
+    sites = {name: SiteResult.model_validate(site) for name, site in result["sites"].items()}
+    summary = Summary.model_validate(result["summary"])
+    return {name: sized(site, site.local_score) for name, site in sites.items()}, sized(
+        summary, summary.mean_local_score
+    )
 
 
-def describe_round(row: Json, settings: Plan) -> str:
+def describe_round(row: RoundRow, settings: Plan) -> str:
     show = Display.of(settings.task.metric)
     parts = [f"round {row['round']}/{settings.rounds}", f"{row['seconds']:.1f} s", f"{len(row['sites'])} site(s)"]
     parts[2:] = ["lost"] if row.get("lost") else parts[2:]
@@ -99,7 +110,7 @@ def describe_round(row: Json, settings: Plan) -> str:
     return "  ".join(parts)
 
 
-def describe_result(result: Json) -> str:
+def describe_result(result: RunRecord) -> str:
     show, (sites, summary) = Display.of(result["metric"]), typed(result)
     if withheld(sites):
         return "\n".join(filter(None, [describe_stayed_out(result.get("stayed_out")), describe_privacy(result)]))
@@ -143,7 +154,7 @@ def withheld(sites: Mapping[str, SiteResult]) -> bool:
     return any(site.n_train is None for site in sites.values())
 
 
-def describe_privacy(result: Json) -> str:
+def describe_privacy(result: RunRecord) -> str:
     privacy, sites = result["config"].get("privacy", {}), typed(result)[0]
     besides = "" if withheld(sites) else " It also saw each site's own counts, losses and scores."
     sentences = [f"The coordinator saw the sites' updates only as sums.{besides}"] if privacy.get("secure-sum") else []

@@ -149,7 +149,7 @@ def _by_group(fold: Fold, test: Scored, metrics: Metrics) -> np.ndarray | None:
         return None
     exposed = (setup.exposed or setup.discreet) and not plan.privacy.secure_sum
     sums = groups.sums(exposed=exposed, smallest=setup.smallest_group, independent=not plan.shared_test_set)
-    return sums * (not (isinstance(plan, Settings) and fold.name in plan.stress.misbehaving))
+    return np.zeros_like(sums) if isinstance(plan, Settings) and fold.name in plan.stress.misbehaving else sums
 
 
 def _aggregates(task: Task, labels: Labels, outputs: Outputs, discreet: bool) -> Metrics:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedekd_app.config.sections import suggest
 from fedekd_app.evaluation.clinical import class_findings, diagnostics
+from fedekd_app.storage.records import Findings, Scores
 from fedekd_app.tasks.task import EPSILON, Task
 
 if TYPE_CHECKING:
@@ -107,12 +108,12 @@ class ClassTask(Task):
         chances = zip(self.classes, self.chances(outputs).T.tolist(), strict=True)
         return super().output_columns(outputs, point) | {f"p_{name}": own for name, own in chances}
 
-    def scores(self, labels: Labels, outputs: np.ndarray, calls: np.ndarray) -> dict[str, Any]:
+    def scores(self, labels: Labels, outputs: np.ndarray, calls: np.ndarray) -> Scores:
         classes = {name: diagnostics(labels, outputs, calls, index) for index, name in enumerate(self.classes)}
         averaged = [
             name for name, own in classes.items() if own["support"] and (self.exclusive or own["auroc"] is not None)
         ]
         return {"classes_averaged": averaged, "per_class": classes}
 
-    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> dict[str, Any]:
+    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> Findings:
         return class_findings(self.classes, test, list(calls), sought)

@@ -13,6 +13,7 @@ import numpy as np
 from fedekd_app.config.catalogue import kind_named
 from fedekd_app.errors import ModelError, SettingsError
 from fedekd_app.evaluation.metrics import Labels, class_log_odds, probabilities
+from fedekd_app.storage.records import Findings
 from fedekd_app.tasks.classes import ClassTask
 from fedekd_app.tasks.outcome_models import Logistic, OutcomeModel
 
@@ -167,12 +168,13 @@ class Classification(ClassTask):
     def named(self, targets: np.ndarray) -> list[Any]:
         return [self.classes[int(index)] for index in targets.ravel()]
 
-    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> dict[str, Any]:
-        def confusion(called: np.ndarray) -> Any:
+    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> Findings:
+        def confusion(called: np.ndarray) -> list[list[int]]:
             cells = np.bincount(test.labels.classes * self.outputs + called, minlength=self.outputs**2)
-            return cells.reshape(self.outputs, -1).tolist()
+            return list(cells.reshape(self.outputs, -1).tolist())
 
-        keys = {"final": "confusion", "alone": "local_confusion"}
-        return super().findings(test, calls, sought) | {
-            keys[arm]: confusion(calls[arm]) for arm in keys if arm in calls
-        }
+        found = super().findings(test, calls, sought)
+        found["confusion"] = confusion(calls["final"])
+        if "alone" in calls:
+            found["local_confusion"] = confusion(calls["alone"])
+        return found

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from pydantic import model_validator
 
+from fedekd_app.storage.records import Findings
 from fedekd_app.tasks.outcome_models import LeastSquares, OutcomeModel
 from fedekd_app.tasks.task import Examples, Task, squared_difference
 
@@ -52,7 +53,7 @@ class Regression(Task):
     def outcome_models(self) -> tuple[OutcomeModel, ...]:
         return (LeastSquares(self, self.target_name, f"The predicted {self.target_name} is LP itself."),)
 
-    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> dict[str, Any]:
+    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> Findings:
         truth = test.labels.targets.reshape(len(test), -1)[:, 0]
         residuals = np.stack([truth, calls["final"] - truth], 1)
         return {"residuals": residuals[:: len(test) // _MOST_POINTS + 1].tolist()}

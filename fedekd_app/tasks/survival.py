@@ -17,6 +17,7 @@ from fedekd_app.config.sections import Names, Positive, refuse_repeats
 from fedekd_app.evaluation import hazards, prognosis
 from fedekd_app.evaluation.operating_point import adjusted
 from fedekd_app.evaluation.scored import SHOWN
+from fedekd_app.storage.records import Findings
 from fedekd_app.tasks.classification import Classification
 from fedekd_app.tasks.outcome_models import Cox, OutcomeModel
 from fedekd_app.tasks.task import Task
@@ -219,7 +220,7 @@ class Survival(Task):
         chances = np.where(np.isnan(log_hazards), np.array(None), hazards.chances(log_hazards)).T.tolist()
         return {"risk": risk[:, 0].tolist(), **dict(zip(map(_heading, self.horizons), chances, strict=True))}
 
-    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> dict[str, Any]:
+    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> Findings:
         shown = {SHOWN[name]: adjusted(test.outputs, name) for name in calls}
         return {
             "time": self.time,
@@ -229,7 +230,7 @@ class Survival(Task):
         }
 
     @classmethod
-    def chapters(cls, record: Mapping[str, Any], arms: Mapping[str, str]) -> Iterator[Chapter]:
+    def chapters(cls, record: Findings, arms: Mapping[str, str]) -> Iterator[Chapter]:
         return prognosis.chapters(record, arms)
 
 

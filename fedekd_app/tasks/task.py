@@ -12,6 +12,7 @@ from pydantic import model_validator
 from fedekd_app.config.groups import Levels, levels_of, spelled_out
 from fedekd_app.config.sections import IF_SET, Names, Positive, Real, Section, Side, refuse_repeats, suggest
 from fedekd_app.errors import ModelError
+from fedekd_app.storage.records import Findings, Scores
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -335,16 +336,16 @@ class Task(Section):
         label = {"label": self.named(test.labels.targets)}
         return label | self.output_columns(test.outputs["final"]) | {"prediction": self.named(calls)}
 
-    def scores(self, labels: Labels, outputs: np.ndarray, calls: np.ndarray) -> dict[str, Any]:
+    def scores(self, labels: Labels, outputs: np.ndarray, calls: np.ndarray) -> Scores:
         """What a site keeps of one predictor, beside the metrics."""
         return {}
 
-    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> dict[str, Any]:
+    def findings(self, test: Scored, calls: dict[str, np.ndarray], sought: list[int]) -> Findings:
         """What a site stores for the sections of its report that only this kind has."""
         return {}
 
     @classmethod
-    def chapters(cls, record: Mapping[str, Any], arms: Mapping[str, str]) -> Iterator[Chapter]:
+    def chapters(cls, record: Findings, arms: Mapping[str, str]) -> Iterator[Chapter]:
         """Those sections, from a record that holds the `findings`. `arms` has each shown predictor's heading."""
         return iter(())
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import cast
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MessageType, MetricRecord, RecordDict
@@ -30,8 +30,9 @@ from fedekd_app.federation.allowlist import (
     SITE,
 )
 from fedekd_app.site.governance.ledger import NAME as LEDGER
-from fedekd_app.site.governance.ledger import Entry, Ledger
+from fedekd_app.site.governance.ledger import Ledger
 from fedekd_app.storage.files import append_line
+from fedekd_app.storage.records import Entry, Occasion
 
 _CLIENT_APP_RAISED = 2  # Flower's error code
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
@@ -64,15 +65,6 @@ class Reply:
     #: What it takes of the privacy budget, in μ², and for which round of which experiment.
     cost: float = 0.0
     pays_for: str = ""
-
-
-class Occasion(TypedDict, total=False):
-    experiment: str
-    #: Its hash.
-    plan: str
-    approved_by: str
-    #: Of an app that was refused: its hash, and the first file that is not the installed release's.
-    submitted_code: dict[str, str]
 
 
 @dataclass
@@ -172,9 +164,14 @@ class Outbox:
     def _record(self, answer: Reply, content: RecordDict) -> None:
         values = {**content.metric_records[METRICS], **content.config_records[SITE]}
         arrays = content.array_records.get(ARRAYS, ArrayRecord())
-        entry = {"fields": [*values, *arrays], "bytes": size_of(content), "sha256": hash_of(content), "values": values}
+        entry: Entry = {
+            "fields": [*values, *arrays],
+            "bytes": size_of(content),
+            "sha256": hash_of(content),
+            "values": values,
+        }
         greeting = self.request.metadata.message_type == MessageType.QUERY
-        self._append(entry | ({"terms": self.terms} if greeting else {}), answer)
+        self._append({**entry, "terms": self.terms} if greeting else entry, answer)
 
     def _append(self, entry: Entry, answer: Reply) -> None:
         """Nothing is sent that the ledger does not hold first."""
@@ -182,12 +179,12 @@ class Outbox:
             return
         asked = self.request.content if self.request.has_content() else RecordDict()
         round = asked.config_records.get(CONFIG, ConfigRecord()).get("fedekd-round")
-        about = {
+        about: Entry = {
             "type": self.request.metadata.message_type,
             "round": round if isinstance(round, int) else 0,
             "received": {"bytes": size_of(asked), "sha256": hash_of(asked)},
         }
-        line = ledger.append({**about, **self.about, **entry}, cost=answer.cost, pays_for=answer.pays_for)
+        line = ledger.append(cast(Entry, {**about, **self.about, **entry}), cost=answer.cost, pays_for=answer.pays_for)
         if self.ledger and self.home:
             append_line(self.home / LEDGER, line)
 
@@ -221,7 +218,7 @@ def size_of(content: RecordDict) -> int:
 
 
 def hash_of(content: RecordDict) -> str:
-    records: list[Mapping[str, Any]] = [*content.metric_records.values(), *content.config_records.values()]
+    records: list[Mapping[str, object]] = [*content.metric_records.values(), *content.config_records.values()]
     values = {key: value for record in records for key, value in record.items()}
     hasher = hashlib.sha256(json.dumps(values, sort_keys=True, default=repr).encode())
     for record in content.array_records.values():

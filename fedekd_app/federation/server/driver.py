@@ -25,9 +25,10 @@ from fedekd_app.federation.wire import to_record, to_tensors
 from fedekd_app.methods.registry import ignored_settings
 from fedekd_app.methods.statistics.analyses import MOST_EXTRA_EXCHANGES, why_withheld
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.run_result import Json, describe_round
+from fedekd_app.reporting.run_result import describe_round
 from fedekd_app.site.governance.consent import hash_of
 from fedekd_app.storage.files import unwritable
+from fedekd_app.storage.records import RoundRow, RunRecord
 from fedekd_app.storage.tensorfile import Tensors
 
 _MOST_LOST_EXCHANGES = 2  # of those that carry only analyses: each may be waited out
@@ -41,14 +42,14 @@ class Driver:
     #: A plug-in may run without one.
     folder: RunFolder | None
     #: From the progress, the rounds' rows and the cause of any failure to what result.json holds.
-    result_of: Callable[[Progress, list[Json], str | None], Json]
+    result_of: Callable[[Progress, list[RoundRow], str | None], RunRecord]
     say: Callable[[str], None] = notices.say
     #: How many simulated sites run at once, or None where that is not ours to know.
     workers: int | None = None
     #: Whether the log says where the run stands, for `fedekd status`.
     watched: bool = False
     #: Told each round's row, once its checkpoint is written.
-    on_round: Callable[[Json], None] = lambda row: None
+    on_round: Callable[[RoundRow], None] = lambda row: None
     train_config: ConfigRecord = field(default_factory=ConfigRecord)
     evaluate_config: ConfigRecord = field(default_factory=ConfigRecord)
     evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] = lambda round, arrays: None

@@ -24,11 +24,12 @@ from fedekd_app.methods.registry import as_rehearsed
 from fedekd_app.methods.statistics.analyses import Analyses
 from fedekd_app.reporting.earlier_run import going_on_from_earlier
 from fedekd_app.reporting.folder import RunFolder
-from fedekd_app.reporting.run_result import Json, build_result
+from fedekd_app.reporting.run_result import build_result
 from fedekd_app.site.fold_packs import unpack
 from fedekd_app.site.shared_model import check_shared, first_broadcast, shared_architecture
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import round_files
+from fedekd_app.storage.records import RoundRow, RunRecord
 from fedekd_app.storage.tensorfile import Tensors, group
 
 
@@ -50,7 +51,7 @@ class Experiment:
     twins: Path | None = None
     say: Callable[[str], None] = notices.say
 
-    def run(self, grid: Grid, *, resume: bool = False, rewind: bool = False, overwrite: bool = False) -> Json:
+    def run(self, grid: Grid, *, resume: bool = False, rewind: bool = False, overwrite: bool = False) -> RunRecord:
         """Returns the result. One that failed is written too, before the error is raised."""
         if self.settings.runtime.tensorboard and not find_spec("tensorboard"):
             raise SettingsError("runtime.tensorboard needs the tensorboard extra: install fedekd[tensorboard]")
@@ -147,7 +148,7 @@ class Experiment:
         """Of a run that never began."""
         self.folder.write_result(self._result(Progress(), self.folder.rounds(), cause_of(error)), {})
 
-    def _result(self, progress: Progress, rounds: list[Json], error: str | None) -> Json:
+    def _result(self, progress: Progress, rounds: list[RoundRow], error: str | None) -> RunRecord:
         groups = groups_of(self.settings, progress.group_sums)
         return build_result(
             self.settings, progress.experiment, progress.said, progress.closed, rounds, error, groups=groups

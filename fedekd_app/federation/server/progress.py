@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from fedekd_app.federation.wire import Figures, Introduction
+from fedekd_app.federation.wire import Introduction
+from fedekd_app.storage.records import Figures
 from fedekd_app.storage.tensorfile import Tensors, group, nest
 
 SiteMetrics = dict[str, Figures]

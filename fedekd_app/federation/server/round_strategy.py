@@ -30,12 +30,12 @@ from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.interface import Method
 from fedekd_app.methods.registry import ignored_settings, method_for
 from fedekd_app.methods.statistics.analyses import Analyses, Inquiry, added, apart, extra_rounds
-from fedekd_app.reporting.run_result import Json
 from fedekd_app.seeds import derive
 from fedekd_app.site.fold_packs import pack, unpack
 from fedekd_app.site.patience import stalled
 from fedekd_app.site.updates import floats, integers, update_like
 from fedekd_app.storage.files import replacing
+from fedekd_app.storage.records import RoundRow
 from fedekd_app.storage.tensorfile import Tensors
 
 #: By site: its floating-point weights, and its integer buffers.
@@ -79,11 +79,18 @@ class Exchange:
         self.bytes_down += sum(size_of(message.content) for message in messages.values())
         return list(messages.values())
 
-    def row(self, round: int, seconds: float) -> Json:
+    def row(self, round: int, seconds: float) -> RoundRow:
         """Its line in rounds.jsonl."""
-        row = {"round": round, "seconds": seconds, "bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
-        lost = {"lost": True} if self.lost else {}
-        return row | {"finished_at": time.time(), "sites": self.metrics, "left_out": self.left_out} | lost
+        row = RoundRow(
+            round=round,
+            seconds=seconds,
+            bytes_up=self.bytes_up,
+            bytes_down=self.bytes_down,
+            finished_at=time.time(),
+            sites=self.metrics,
+            left_out=self.left_out,
+        )
+        return {**row, "lost": True} if self.lost else row
 
 
 class RoundStrategy(Strategy):

@@ -1,7 +1,7 @@
 """The part of a page that says how a model does on test samples. A site's report and an evaluation's share it."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fedekd_app.config.catalogue import kind_named
@@ -12,7 +12,7 @@ from fedekd_app.evaluation.operating_point import ADJUSTED_METRICS
 from fedekd_app.reporting.display import CALIBRATION, DIAGNOSTICS, Display, describe_point, plain, with_interval, word
 from fedekd_app.reporting.pages.figures import Chart, Charts
 from fedekd_app.reporting.pages.page import MOST_CLASSES_SHOWN
-from fedekd_app.reporting.run_result import Json
+from fedekd_app.storage.records import Assessment, Diagnostics, GroupRecord, figure
 
 _RARE, _SELDOM_FOUND = 0.25, 0.5
 _MEANINGS = {
@@ -54,16 +54,19 @@ for helped or harmed by chance too.{% endif %}</p>
 """
 
 
-def clinical_parts(record: Json, charts: Charts, final: str = "joined") -> Json:
+def clinical_parts(record: Assessment, charts: Charts, final: str = "joined") -> dict[str, object]:
     """What `BODY` shows. `final` is the heading for the exported model."""
     show, scores = Display.of(record["metric"]), record["scores"]
     arms = {key: name for key, name in (("local", "alone"), ("final", final)) if key in scores}
     classes = {key: scores[key].get("per_class", {}) for key in arms}
     sought = record.get("sought", []) if len(record.get("sought", ())) == 1 else []
-    confusions = [(name, record.get({"local": "local_confusion"}.get(key, "confusion"))) for key, name in arms.items()]
+    confusions = [
+        (name, record.get("local_confusion") if key == "local" else record.get("confusion"))
+        for key, name in arms.items()
+    ]
     many = len(record["classes"]) > MOST_CLASSES_SHOWN
     overall = [
-        [m.label + " (lower is better)" * (m.sign < 0), *(Display(m).score(scores[key].get(m.key)) for key in arms)]
+        [m.label + " (lower is better)" * (m.sign < 0), *(Display(m).score(figure(scores[key], m.key)) for key in arms)]
         for m in sorted(METRICS.values(), key=lambda m: m.name not in ("auroc", "log-loss"))
         if scores["final"].get(m.key) is not None
     ]
@@ -102,7 +105,7 @@ def _shown(part: str | Table | Plot, charts: Charts) -> object:
     return part
 
 
-def groups_left_behind(record: Json, verdict: str | None) -> Iterator[str]:
+def groups_left_behind(record: Assessment, verdict: str | None) -> Iterator[str]:
     show = Display.of(record["metric"])
     for column, groups in record.get("groups", {}).items():
         for value, group in groups.items():
@@ -114,20 +117,22 @@ def groups_left_behind(record: Json, verdict: str | None) -> Iterator[str]:
                 yield f"Joining helped this site, but {who} did worse: {change}. It is too small to rule out chance"
 
 
-def _cautions(record: Json, sought: list[str]) -> Iterator[str]:
+def _cautions(record: Assessment, sought: list[str]) -> Iterator[str]:
     if point := record.get("operating_point"):
         yield from point["cautions"]
         return
     for name, entry in record["scores"]["final"].get("per_class", {}).items():
-        rare = 0 < entry["support"] < _RARE * record["sizes"]["test"] and (sought or "confusion" in record)
-        if rare and entry["sensitivity"] < _SELDOM_FOUND:
+        rare = 0 < (entry["support"] or 0) < _RARE * record["sizes"]["test"] and (sought or "confusion" in record)
+        if rare and (entry["sensitivity"] or 0) < _SELDOM_FOUND:
             yield (
                 f"with no threshold, this model finds only {entry['sensitivity']:.0%} of {name!r}, which is rare here. "
                 "“fedekd threshold” sets one for the sensitivity that you need"
             )
 
 
-def _diagnostics(name: str, arms: dict[str, str], classes: Json) -> tuple[str, list[list[Any]]]:
+def _diagnostics(
+    name: str, arms: dict[str, str], classes: dict[str, dict[str, Diagnostics]]
+) -> tuple[str, list[list[Any]]]:
     rows = [
         [label, *(with_interval(classes[arm][name], key) for arm in arms), _MEANINGS[key]]
         for key, label in DIAGNOSTICS.items()
@@ -136,7 +141,7 @@ def _diagnostics(name: str, arms: dict[str, str], classes: Json) -> tuple[str, l
     return caption, [["", *arms.values(), ""], *rows]
 
 
-def _classes(arms: dict[str, str], classes: Json) -> list[list[Any]]:
+def _classes(arms: dict[str, str], classes: dict[str, dict[str, Diagnostics]]) -> list[list[Any]]:
     rows = [
         [
             *([name, entry["support"]] if arm == next(iter(arms)) else ["", ""]),
@@ -149,7 +154,7 @@ def _classes(arms: dict[str, str], classes: Json) -> list[list[Any]]:
     return [["class", "samples", "", *DIAGNOSTICS.values()], *rows]
 
 
-def _plots(record: Json, arms: dict[str, str], charts: Charts) -> Iterator[Chart]:
+def _plots(record: Assessment, arms: dict[str, str], charts: Charts) -> Iterator[Chart]:
     if "residuals" in record:
         yield charts.residuals(record["residuals"])
     for place, (name, curves) in enumerate(record.get("curves", {}).items(), 1):
@@ -158,7 +163,7 @@ def _plots(record: Json, arms: dict[str, str], charts: Charts) -> Iterator[Chart
             f"roc-{place}",
             f"ROC curve for {name!r}. A dot is where the model calls it",
             {arms[arm]: curves[arm]["roc"] for arm in arms},
-            [(1 - entry["specificity"], entry["sensitivity"]) for entry in entries.values()],
+            [(1 - (entry["specificity"] or 0), entry["sensitivity"] or 0) for entry in entries.values()],
         )
         yield charts.calibration(
             f"calibration-{place}",
@@ -167,12 +172,12 @@ def _plots(record: Json, arms: dict[str, str], charts: Charts) -> Iterator[Chart
         )
 
 
-def _groups(show: Display, column: str, groups: Json, arms: dict[str, str]) -> list[list[Any]]:
+def _groups(show: Display, column: str, groups: dict[str, GroupRecord], arms: dict[str, str]) -> list[list[Any]]:
     compared, sought = (all(key in group for group in groups.values()) for key in ("verdict", "sought"))
     dated = compared and not any("patients" in group for group in groups.values())  # a newer page has a chart of them
     rates = ("sensitivity", "specificity") if sought else ()
 
-    def row(value: str, group: Json) -> list[Any]:
+    def row(value: str, group: GroupRecord) -> list[Any]:
         cells = [value or "(missing)", group["samples"], show.change(group["local_score"], group["score"])]
         if dated:
             said = word(group["verdict"], group.get("negligible", False), group["delta_interval"])
@@ -187,7 +192,7 @@ def _groups(show: Display, column: str, groups: Json, arms: dict[str, str]) -> l
     return [header, *(row(value, group) for value, group in groups.items())]
 
 
-def _mistakes(classes: list[str], confusion: list[list[int]]) -> list[list[Any]]:
+def _mistakes(classes: Sequence[str], confusion: list[list[int]]) -> list[list[Any]]:
     wrong = (
         (n, true, called) for true, row in enumerate(confusion) for called, n in enumerate(row) if n and true != called
     )

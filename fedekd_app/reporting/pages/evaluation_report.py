@@ -1,12 +1,14 @@
 """An exported model's report on other labelled data, from the result.json of `fedekd evaluate`."""
 
 from pathlib import Path
+from typing import cast
 
 from fedekd_app.reporting.display import Display
 from fedekd_app.reporting.pages import clinical_section
 from fedekd_app.reporting.pages.figures import Charts
 from fedekd_app.reporting.pages.page import write_page
 from fedekd_app.storage.files import read_versioned
+from fedekd_app.storage.records import Assessment
 
 FORMAT_VERSION = 1
 
@@ -20,7 +22,7 @@ against {{ show.score(record.score_at_its_site) }} on its own site's test sample
 
 
 def write_evaluation_report(out: Path) -> None:
-    record = read_versioned(out / "result.json", FORMAT_VERSION)
+    record = cast(Assessment, read_versioned(out / "result.json", FORMAT_VERSION))
     record |= {"sizes": {"test": record["n_test"]}, "weighted": False}
     write_page(
         out / "report.html",

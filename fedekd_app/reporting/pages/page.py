@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from jinja2 import DictLoader, Environment, StrictUndefined, Template
 
@@ -81,7 +80,7 @@ _FRAME = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{{ title }}</title><style>{{ style | safe }}</style></head>
-<body{% if broad %} class="broad"{% endif %}>
+<body{% if broad is defined and broad %} class="broad"{% endif %}>
 <main>{% block body %}{% endblock %}</main><footer>FedeKD {{ version }}</footer></body></html>
 """
 
@@ -213,5 +212,5 @@ def _template(body: str) -> Template:
     return environment.from_string(source)
 
 
-def write_page(path: Path, body: str, *, broad: bool = False, **values: Any) -> None:
-    write_text(path, _template(body).render(style=_STYLE, version=__version__, broad=broad, **values))
+def write_page(path: Path, body: str, **values: object) -> None:
+    write_text(path, _template(body).render(style=_STYLE, version=__version__, **values))

@@ -25,8 +25,9 @@ from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.pages import column_curves
 from fedekd_app.reporting.pages.figures import Chart, Charts, Line
 from fedekd_app.reporting.pages.page import MOST_CLASSES_SHOWN, write_page
-from fedekd_app.reporting.run_result import Json, describe_privacy, describe_stayed_out, typed, withheld
+from fedekd_app.reporting.run_result import describe_privacy, describe_stayed_out, typed, withheld
 from fedekd_app.storage.files import write_csv
+from fedekd_app.storage.records import RoundRow, RunRecord, figure
 
 _MOST_CURVES = 12
 _MOST_CHARTED_SITES = 50
@@ -186,7 +187,7 @@ def _models(show: Display, metrics: tuple[str, ...], sites: dict[str, SiteResult
     return [list(row) for row in zip(*(column for column in columns if set(column[1:]) != {"–"}), strict=True)]
 
 
-def _curves(charts: Charts, show: Display, result: Json) -> list[Chart]:
+def _curves(charts: Charts, show: Display, result: RunRecord) -> list[Chart]:
     by_site: dict[str, dict[int, list[float | None]]] = {}
     for row in result["rounds"]:
         for name, site in row["sites"].items():
@@ -199,14 +200,14 @@ def _curves(charts: Charts, show: Display, result: Json) -> list[Chart]:
     return [charts.learning("learning", "The mean over sites", show, means)]
 
 
-def _mean(row: Json, key: str) -> Any:
+def _mean(row: RoundRow, key: str) -> Any:
     values = [site[key] for site in row["sites"].values() if key in site]
     return fmean(values) if values else None
 
 
-def _costs(charts: Charts, rounds: list[Json]) -> list[Chart]:
+def _costs(charts: Charts, rounds: list[RoundRow]) -> list[Chart]:
     def line(key: str, unit: float = 1.0) -> Line:
-        return Line([row["round"] for row in rounds], [row[key] / unit for row in rounds])
+        return Line([row["round"] for row in rounds], [(figure(row, key) or 0) / unit for row in rounds])
 
     drawn = []
     if gated := [row for row in rounds if _mean(row, "gate_mean") is not None]:

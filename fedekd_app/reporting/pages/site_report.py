@@ -1,6 +1,7 @@
 """A site's own report.html, from its verdict.json. It shows samples, so it never leaves the site."""
 
 from pathlib import Path
+from typing import cast
 
 from fedekd_app.evaluation.intervals import HARMED, HELPED, is_close
 from fedekd_app.evaluation.results import GroupResult, SiteResult
@@ -16,8 +17,8 @@ from fedekd_app.reporting.display import (
 from fedekd_app.reporting.pages import clinical_section, column_curves
 from fedekd_app.reporting.pages.figures import Charts
 from fedekd_app.reporting.pages.page import write_page
-from fedekd_app.reporting.run_result import Json
 from fedekd_app.storage.files import VERDICT_VERSION, read_versioned
+from fedekd_app.storage.records import Assessment, figure
 
 _TOP = """
 <div class="kicker">{{ title }}</div><h1>{{ headline }}</h1>
@@ -54,12 +55,14 @@ alone, and “twin” a copy of the private model that learned from this site's 
 
 
 def write_site_report(home: Path) -> None:
-    record = read_versioned(home / "verdict.json", VERDICT_VERSION)
+    record = cast(Assessment, read_versioned(home / "verdict.json", VERDICT_VERSION))
     show, charts = Display.of(record["metric"]), Charts(home / "figures")
     site = SiteResult.of(
         show.metric, _kept_here(record) | {"num-examples": record["sizes"]["train"]} | record["metrics"]
     )
-    rounds = {entry["round"]: [entry.get("val-score"), entry.get("val-local-score")] for entry in record["history"]}
+    rounds = {
+        int(entry["round"]): [entry.get("val-score"), entry.get("val-local-score")] for entry in record["history"]
+    }
     write_page(
         home / "report.html",
         _TOP + clinical_section.BODY + column_curves.BODY + _REST,
@@ -69,7 +72,7 @@ def write_site_report(home: Path) -> None:
         else headline(answer(site), record["site"]),
         alerts=list(clinical_section.groups_left_behind(record, site.verdict)),
         who_gains=[
-            GroupResult(column=column, level=level, **group)
+            GroupResult.model_validate({"column": column, "level": level, **group})
             for column, groups in record.get("groups", {}).items()
             for level, group in groups.items()
             if {"patients", "verdict"} <= group.keys()  # release 0.2 made no allowance for many groups
@@ -87,19 +90,20 @@ def write_site_report(home: Path) -> None:
     )
 
 
-def _kept_here(record: Json) -> Json:
+def _kept_here(record: Assessment) -> dict[str, float | None]:
     """The figures that the page leads with. Where a class is small, they were not among those sent."""
-    figures: Json = {}
+    figures: dict[str, float | None] = {}
     for arm, prefix in (("final", ""), ("local", "local_")):
-        own = {"auroc": record["scores"].get(arm, {}).get("auroc"), **record.get("calibration", {}).get(arm, {})}
+        own = {"auroc": figure(record["scores"].get(arm, {}), "auroc"), **record.get("calibration", {}).get(arm, {})}
         figures |= {prefix + key: value for key, value in own.items()}
     return figures
 
 
-def _against_previous(record: Json, show: Display) -> Json:
+def _against_previous(record: Assessment, show: Display) -> dict[str, object]:
     change, scores = record["since_previous"], record["scores"]
     sides = (scores["previous"], scores["new"])
-    found = {HELPED: "the new one is better", HARMED: "the new one is worse"}.get(change["verdict"], "")
+    words: dict[str | None, str] = {HELPED: "the new one is better", HARMED: "the new one is worse"}
+    found = words.get(change["verdict"], "")
     if found and is_close(change["delta_interval"]):
         found += ", though it is a close call"
     elif not found:
@@ -109,7 +113,7 @@ def _against_previous(record: Json, show: Display) -> Json:
         f"{show.delta(change['delta'])}, with a 95% interval of {show.interval(change['delta_interval'])}."
     )
     rows = [[f"validation {show.label}, which decided", *map(show.score, record["validation_scores"])]]
-    rows.append([f"test {show.label}", *(show.score(side[show.metric.key]) for side in sides)])
+    rows.append([f"test {show.label}", *(show.score(figure(side, show.metric.key)) for side in sides)])
     rows += [
         [f"{label} for {name!r}", *(with_interval(side["per_class"][name], key) for side in sides)]
         for name in record["sought"]

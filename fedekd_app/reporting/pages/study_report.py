@@ -62,7 +62,9 @@ def write_study_report(out: Path) -> str:
             for panel, label, contender in contenders
             for seed, error in contender.failures.items()
         ],
-        against_twin=any(run["against_twin"] for _, _, contender in contenders for run in contender.metrics.values()),
+        against_twin=any(
+            site.baseline == "twin" for *_, one in contenders for run in one.sites.values() for site in run.values()
+        ),
         panels=panels,
         overview={
             label: [_answer(panel, label) for panel in panels]
@@ -77,8 +79,8 @@ def write_study_report(out: Path) -> str:
 
 
 def _shares_nothing(contender: Contender) -> bool:
-    runs = contender.metrics.values()
-    return bool(runs) and not any(delta for metrics in runs for delta in metrics["deltas"])
+    runs = contender.sites.values()
+    return bool(runs) and not any(site.delta for sites in runs for site in sites.values())
 
 
 def _answer(panel: Panel, label: str) -> tuple[str, str]:

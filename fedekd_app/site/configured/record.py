@@ -4,7 +4,6 @@ import base64
 import io
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,8 @@ from fedekd_app.evaluation.scored import Scored
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import VERDICT_VERSION, write_csv
-from fedekd_app.storage.tensorfile import group, nest
+from fedekd_app.storage.records import Assessment, Disagreement
+from fedekd_app.storage.tensorfile import Tensors, group, nest
 from fedekd_app.tasks.classes import ClassTask
 from fedekd_app.tasks.task import Task
 
@@ -36,7 +36,7 @@ def predictor_folder(home: Path, arm: str, fold: int | None) -> Path:
     return home / "state" / f"fold-{fold + 1}{'' if arm == 'final' else '-alone'}"
 
 
-def record_of(name: str, plan: Plan, outcome: Outcome, trained: int, test: Split | None) -> dict[str, Any]:
+def record_of(name: str, plan: Plan, outcome: Outcome, trained: int, test: Split | None) -> Assessment:
     """The part of verdict.json that no threshold changes."""
     assert outcome.test
     return {
@@ -94,7 +94,7 @@ def write_samples(path: Path, task: Task, test: Scored, calls: np.ndarray) -> No
 def save_outputs(home: Path, splits: Mapping[str, Scored], weights: str) -> None:
     """So that a threshold can be chosen later. `weights` is the checksum of the model that they belong to."""
 
-    def arrays(split: Scored) -> dict[str, Any]:
+    def arrays(split: Scored) -> Tensors:
         own = {"folds": split.folds, **{key: getattr(split.labels, key) for key in ("targets", "weights", "patients")}}
         own |= {f"outputs/{name}": outputs for name, outputs in split.outputs.items()}
         return {key: torch.tensor(array) for key, array in own.items() if array is not None}
@@ -119,7 +119,7 @@ def load_outputs(home: Path, task: Task, weights: str) -> dict[str, Scored]:
     return splits
 
 
-def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -> list[Disagreement]:
     """The test samples of highest energy between the site's own model and the federation's."""
     own, federation = (
         (outputs["private"], outputs["proxy"]) if "proxy" in outputs else (outputs.get("alone"), outputs["final"])
@@ -131,20 +131,20 @@ def _disagreements(task: Task, test: Split, outputs: Mapping[str, np.ndarray]) -
         [row for row in np.argsort(-energy, kind="stable")[:_DISAGREEMENTS] if energy[row] > 0], dtype=np.int64
     )
     likeliest = (task.named(task.calls(outputs[rows])) for outputs in (own, federation))
-    cases = [
+    cases: list[Disagreement] = [
         {
             "id": test.ids[row],
             "label": label,
             "own": ours,
             "federation": theirs,
-            "png": task.image and _png(test.array[test.rows[row]]),
+            "png": _png(test.array[test.rows[row]]) if task.image else None,
         }
         for row, label, ours, theirs in zip(rows, task.named(test.targets[rows]), *likeliest, strict=True)
     ]
     if isinstance(task, ClassTask) and task.exclusive:  # two models can differ much and still call the same class
-        for side, logits in (("own", own), ("federation", federation)):
-            for case, chance in zip(cases, task.chances(logits[rows]).max(1).tolist(), strict=True):
-                case[f"{side}_chance"] = chance
+        chances = (task.chances(logits[rows]).max(1).tolist() for logits in (own, federation))
+        for case, ours, theirs in zip(cases, *chances, strict=True):
+            case["own_chance"], case["federation_chance"] = ours, theirs
     return cases
 
 

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from fedekd_app.errors import LedgerError
 from fedekd_app.storage.files import append_line, check_version, excerpt, last_line, lock, unwritable
+from fedekd_app.storage.records import Entry
 
 FORMAT_VERSION = 2  # lines of version 1 have no hash
 NAME = "ledger.jsonl"
-Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Ledger:
     def path(self) -> Path:
         return self.folder / NAME
 
-    def append(self, entry: Mapping[str, Any], *, cost: float = 0.0, pays_for: str = "") -> str:
+    def append(self, entry: Entry, *, cost: float = 0.0, pays_for: str = "") -> str:
         """Returns the line. Each carries the budget forward, so that the last one holds all that was ever spent."""
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -34,11 +33,11 @@ class Ledger:
             raise unwritable(self.folder, error) from error
         with held:
             last = self._last()
-            budget = {"spent": last.get("spent", 0.0), "paid_for": last.get("paid_for", "")}
+            budget: Entry = {"spent": last.get("spent", 0.0), "paid_for": last.get("paid_for", "")}
             if cost and pays_for != budget["paid_for"]:  # sending the same noisy reply again reveals no more
                 budget = {"spent": budget["spent"] + cost, "paid_for": pays_for}
             when = datetime.now(UTC).isoformat(timespec="seconds")
-            body = {"format_version": FORMAT_VERSION, "time": when, **entry, **budget}
+            body: Entry = {"format_version": FORMAT_VERSION, "time": when, **entry, **budget}
             line = json.dumps(body | {"hash": _chained(last.get("hash", ""), body)})
             append_line(self.path, line, durable=self.durable)
         return line
@@ -72,7 +71,7 @@ class Ledger:
         return _entry(line, self.path, "the last line") if line else {}
 
 
-def _chained(previous: str, body: Entry) -> str:
+def _chained(previous: str, body: Mapping[str, object]) -> str:
     return hashlib.sha256((previous + json.dumps(body, sort_keys=True)).encode()).hexdigest()
 
 
