@@ -104,9 +104,8 @@ class Task(Section):
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:
         refuse_repeats(self.groups, "groups")
-        outcome = {name.casefold() for name in (self.target_name, *self.measures, *self.outcomes)}
         for name, given in self.groups.items():
-            if name.casefold() in outcome:
+            if name.casefold() in map(str.casefold, (self.target_name, *self.measures, *self.outcomes)):
                 raise ValueError(f"groups names the outcome {name!r}, and the report has each class's scores already")
             if (categories := self.categorical.get(name)) and set(categories) != set(levels_of(given)):
                 raise ValueError(f"the groups of {name!r} must be its categories, in quotes: {list(categories)}")
