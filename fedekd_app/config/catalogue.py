@@ -29,6 +29,7 @@ METHODS = {
 }
 
 _PLUS = {
+    "gate": {"trust": "learned"},
     "proxy": {"optimizer": "sgd", "lr": 0.03, "schedule": "cosine", "clip": 5.0, "shift": 0.0},
     "plus": {
         "prior": True,

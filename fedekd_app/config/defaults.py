@@ -104,6 +104,7 @@ def migrated(stored: Tree) -> Tree:
     then = {
         "task": {"metric": catalogue.kind_named(_table(stored, "task").get("kind")).metrics[0]},
         "plus": {"consensus": False, "solver": "admm", "early-stop": False, "drift": 0.0},
+        "gate": {"trust": "published"},
         "privacy": {"secure-sum": False},
         "personalize": {"boosting": False},
     }
@@ -124,6 +125,7 @@ def as_begun(stored: Tree) -> Tree:
     """The defaults of a run that is resumed: every setting whose default is not the same in all releases."""
     then = {
         "rounds": stored["rounds"],
+        "gate": {"trust": stored["gate"]["trust"]},
         "plus": {key: stored["plus"][key] for key in ("early-stop", "drift")},
         "train": {"flip": stored["train"]["flip"], "batches": stored["train"].get("batches")},
         "proxy": {"flip": stored["proxy"]["flip"]},

@@ -24,6 +24,7 @@ _SET_OR_ABSENT = (
     "task.groups.",
     "earlier.",
     "patience",
+    "gate.trust",
     "plus.solver",
     "plus.early-stop",
     "plus.drift",

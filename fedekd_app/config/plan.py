@@ -160,6 +160,7 @@ class Plan(Section):
         flat = flatten(self.model_dump(mode="json"))
         unset = [*flatten(Privacy().model_dump(), "privacy."), ("privacy.secure-sum", False)]
         unset += [
+            ("gate.trust", "published"),
             ("plus.solver", "admm"),
             ("plus.early-stop", False),
             ("plus.drift", 0),

@@ -181,6 +181,9 @@ class Training(Section):
 
 
 class Gate(Section):
+    #: `published` is the paper's gate. `learned`, the default of `fedekd-plus`, scales it and doubts labels
+    #: [as the validation rows say](methods.md#learned-trust). `placebo` gives those weights to the wrong samples.
+    trust: Literal["published", "learned", "placebo"] = "published"
     #: The gate's sharpness.
     beta: NonNegative = 1.0
     #: The weight of distillation.

@@ -1,9 +1,10 @@
-"""FedeKD's gated backward distillation, from whichever proxy."""
+"""FedeKD's gated backward distillation, from whichever proxy, and as far as the site has learned to trust it."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from fedekd_app.config.catalogue import ENERGIES
 from fedekd_app.config.sections import Gate
 from fedekd_app.distill.energies import Energy, View
-from fedekd_app.distill.gate import gate_weights, gated_distance, gated_loss
+from fedekd_app.distill.gate import gate_weights, gated_distance
+from fedekd_app.distill.opinion_pool import Trust, learn_trust
 from fedekd_app.errors import ModelError
 from fedekd_app.methods.interface import SiteRound, State
 from fedekd_app.methods.method_config import Key, MethodConfig
@@ -20,7 +22,10 @@ from fedekd_app.models.wrappers import recording_features
 from fedekd_app.references import resolve
 from fedekd_app.seeds import derive
 from fedekd_app.training.loop import Learner, fit
-from fedekd_app.training.samples import Batch, Teacher
+from fedekd_app.training.samples import Batch, Teacher, outputs_on
+
+#: The share of its labels that a site takes to be wrong. This metric stays at the site.
+WRONG_LABELS = "wrong-labels"
 
 
 class GateConfig(MethodConfig):
@@ -42,6 +47,7 @@ def backward(
 def _distil(config: GateConfig, private: Learner, proxy: nn.Module, offset: Tensor | float, site: SiteRound) -> None:
     gate, epochs = config.gate, site.local_epochs()
     energy = energy_of(config)
+    trust = _trust(private, proxy, offset, site) if _learns(gate) else Trust()
     seen: list[Tensor] = []
 
     with _teaching(proxy, offset, private, energy) as (teacher, features):
@@ -54,15 +60,16 @@ def _distil(config: GateConfig, private: Learner, proxy: nn.Module, offset: Tens
             outputs = private(batch.inputs)
             theirs = View(*batch.teacher_outputs.tensor_split([outputs.shape[1]], dim=1))
             ours = View(outputs.detach(), features.pop().detach() if features else None)
-            seen.append(_weights(gate, energy, site, ours, theirs))
+            seen.append(_weights(gate, energy, trust, site, ours, theirs))
             return outputs, theirs.outputs, seen[-1]
 
         def loss(batch: Batch) -> Tensor:
             p, q, weights = compare(batch)
-            total = gated_loss(
-                p, q, batch.targets, task=site.task, lambda_kd=gate.lambda_kd, temperature=gate.temperature,
-                weights=weights, label_loss=site.label_loss,
-            )  # fmt: skip
+            judged = p
+            if trust.noise:  # this scales each label's gradient, which works for a user's own loss too
+                judged = p.detach().lerp(p, _placed(gate, trust.belief(site.task, p, q, batch.targets))[:, None])
+            total = site.label_loss(judged, batch.targets).mean()
+            total = total + gate.lambda_kd * gated_distance(p, q, weights, site.task, gate.temperature)
             if extras:
                 total = total + gate.lambda_kd * gated_distance(*compare(next(extras)), site.task, gate.temperature)
             return total
@@ -73,9 +80,28 @@ def _distil(config: GateConfig, private: Learner, proxy: nn.Module, offset: Tens
     site.metrics.update({"gate-mean": float(weights.mean()), "gate-low": float(low), "gate-high": float(high)})
 
 
+def _learns(gate: Gate) -> bool:
+    return gate.trust != "published" and gate.constant is None
+
+
+def _trust(private: Learner, proxy: nn.Module, offset: Tensor | float, site: SiteRound) -> Trust:
+    """From the validation rows. The last fit of a cross-validation has none, and goes by its folds."""
+    if "validation" not in site.samples:
+        return Trust(*map(fmean, zip(*site.trusts, strict=True)))
+    ours, theirs = private.frozen(), private.engine.frozen(proxy)
+    # In one pass, since a user's loader may shuffle.
+    outputs, targets = outputs_on(site.validation, lambda x: torch.stack([theirs(x) + offset, ours(x)], 1))
+    trust = learn_trust(site.task, outputs[:, 1], outputs[:, 0], targets)
+    site.trusts.append(trust)
+    site.metrics[WRONG_LABELS] = trust.noise * (1 - 1 / outputs.shape[2])
+    return trust
+
+
 def gate_on(config: GateConfig, site: SiteRound, private: Tensor, proxy: Tensor) -> Tensor:
-    """The gate's weights for all rows as one batch, from the two models' outputs."""
-    return _weights(config.gate, energy_of(config), site, View(private), View(proxy))
+    """The weights for the training and validation rows as one batch, from the two models' held-out outputs."""
+    targets = torch.cat([site.samples[split].targets for split in ("train", "validation") if split in site.samples])
+    trust = learn_trust(site.task, private, proxy, targets) if _learns(config.gate) else Trust()
+    return _weights(config.gate, energy_of(config), trust, site, View(private), View(proxy))
 
 
 def energy_of(config: GateConfig) -> Energy:
@@ -83,14 +109,19 @@ def energy_of(config: GateConfig) -> Energy:
     return energy
 
 
-def _weights(gate: Gate, energy: Energy, site: SiteRound, private: View, proxy: View) -> Tensor:
+def _weights(gate: Gate, energy: Energy, trust: Trust, site: SiteRound, private: View, proxy: View) -> Tensor:
     shape = (len(private.outputs),)
     if gate.constant is not None:
         return private.outputs.new_full(shape, gate.constant)
     energies = energy(site.task, private, proxy)
     if energies.shape != shape:
         raise ModelError(f"{gate.energy} gives energies of shape {tuple(energies.shape)} where the batch needs {shape}")
-    return gate_weights(energies, gate.beta)
+    return _placed(gate, trust.level * gate_weights(energies, gate.beta))
+
+
+def _placed(gate: Gate, weights: Tensor) -> Tensor:
+    """The placebo gives each sample its neighbour's weight."""
+    return weights.roll(1) if gate.trust == "placebo" else weights
 
 
 @contextmanager

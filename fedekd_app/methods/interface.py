@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.sections import Personalize, Training
+from fedekd_app.distill.opinion_pool import Trust
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.averaging import Payloads, average
 from fedekd_app.methods.method_config import MethodConfig
@@ -112,6 +113,8 @@ class SiteRound:
     exposed: bool = False
     #: In `finalize`, the finished twin.
     twin: nn.Module | None = None
+    #: What this arm has learned in the site's earlier folds, in this round.
+    trusts: list[Trust] = field(default_factory=list)
     #: Only names on the closed list may leave.
     metrics: dict[str, float] = field(default_factory=dict)
 
@@ -158,7 +161,7 @@ class Method(ABC, Generic[C]):
     Config: ClassVar[type[Any]] = MethodConfig
     #: Whether the private model and its optimiser last from round to round.
     keeps_private: ClassVar[bool] = True
-    #: Whether training itself reads validation data, which a fit on all rows must then still hold out.
+    #: Whether training cannot do without validation data, which a fit on all rows must then still hold out.
     trains_with_validation: ClassVar[bool] = False
 
     @classmethod

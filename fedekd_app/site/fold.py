@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fedekd_app.config.plan import Plan
+from fedekd_app.distill.opinion_pool import Trust
 from fedekd_app.errors import DivergedError, SettingsError
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.methods.interface import Method, SiteRound, State
@@ -51,6 +52,8 @@ class Fold:
     #: The joined arm trains this very one, since a plug-in's user may hold it. The others get copies.
     private: Learner
     mean_samples: float = 0.0
+    #: By arm and round. A site's folds share it, so that the last, which has no validation rows, can go by the others.
+    trusts: dict[tuple[str, int], list[Trust]] = field(default_factory=dict)
     arms: dict[str, Arm] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -231,7 +234,7 @@ class Fold:
         prior = cache(lambda outputs: task.prior(labels, outputs).to(device))
         return lambda outputs, targets: task.balanced_loss(prior(outputs.shape[1]), outputs, targets)
 
-    def _site(self, round: int) -> SiteRound:
+    def _site(self, round: int, arm: str = "joined") -> SiteRound:
         task, samples, twin = self.plan.task, self.data.samples, self.twin
         metrics = Metrics()
         return SiteRound(
@@ -246,6 +249,7 @@ class Fold:
             label_loss=self.setup.label_loss or self._label_loss,
             new_proxy=self.setup.new_proxy,
             score=partial(self._score, metrics),
+            trusts=self.trusts.setdefault((arm, round), []),
             metrics=metrics,
             # Every site's fold is the same part of its data. In fractions, a lone site gets exactly its own size.
             mean_samples=float(Fraction(self.mean_samples) * len(samples["train"]) / self.setup.size),
@@ -259,7 +263,7 @@ class Fold:
         )
 
     def _site_alone(self, round: int) -> SiteRound:
-        site = self._site(round)
+        site = self._site(round, "alone")
         if not (whole := self.setup.alone):
             return site
         return replace(site, task=whole.task, new_proxy=whole.new_proxy, vectors=lambda: site.vectors().alone())

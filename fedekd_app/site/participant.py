@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from fedekd_app.config.plan import Plan
+from fedekd_app.distill.opinion_pool import Trust
 from fedekd_app.errors import SettingsError, StateError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.subgroups import BY_GROUP
 from fedekd_app.evaluation.suppression import TELL_CLASS_SIZES, blurred, has_small_class
+from fedekd_app.methods.backward import WRONG_LABELS
 from fedekd_app.methods.registry import method_for
 from fedekd_app.methods.statistics.analyses import Analyses, extra_rounds
 from fedekd_app.seeds import derive
@@ -75,7 +77,7 @@ class Participant:
         return analyses.answer(request, self.setup.cohort())
 
     def _to_send(self, metrics: Metrics) -> Metrics:
-        task = self.plan.task
+        task, metrics = self.plan.task, {name: value for name, value in metrics.items() if name != WRONG_LABELS}
         # Under ε no score leaves, and no reply may depend on whether the labels can be read.
         if self.setup.discreet and not self.plan.privacy.epsilon and task.classes and task.metric in TELL_CLASS_SIZES:
             for split in ("validation", "test"):
@@ -103,8 +105,9 @@ class Participant:
         method, setup = method_for(self.plan), self.setup
         private = setup.new_private(initial)
         learners = [*(private.copy() for _ in setup.folds[1:]), private]
+        trusts: dict[tuple[str, int], list[Trust]] = {}
         return [
-            Fold(self.name, self.plan, method, setup, data, learner, mean_samples)
+            Fold(self.name, self.plan, method, setup, data, learner, mean_samples, trusts)
             for data, learner in zip(setup.folds, learners, strict=True)
         ]
 

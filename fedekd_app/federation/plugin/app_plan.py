@@ -71,7 +71,7 @@ def as_begun(chosen: Tree, stored: Mapping[str, Any]) -> PluginPlan:
     """What the script leaves open is as the run's checkpoint has it, whatever is now the default."""
     # The identity lists these two tables' columns, beside their entries.
     begun = {key: value for key, value in stored.items() if key not in ("task.categorical", "task.scale")}
-    return validate(PluginPlan, merge({"plus": {"drift": 0}}, expand(begun), chosen))
+    return validate(PluginPlan, merge({"gate": {"trust": "published"}, "plus": {"drift": 0}}, expand(begun), chosen))
 
 
 def config_of(chosen: Tree, train_config: Mapping[str, Any]) -> dict[str, Any]:
