@@ -43,3 +43,14 @@ def test_thousands_of_categories_are_refused_before_the_file_is_read(tmp_path):
     settings = drafted(tmp_path, cohort()).settings.with_columns({"code": list(map(str, range(5000)))})
     with pytest.raises(DataError, match="column 'code' has 5,000 categories, over the limit of 500"):
         read_samples(settings, "north", settings.sites["north"], tmp_path)
+
+
+def test_too_many_categories_in_all_are_refused_and_init_leaves_out_the_widest_column(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedekd_app.data.infer.inputs.MAX_ALL_CATEGORIES", 5)
+    settings = drafted(
+        tmp_path, cohort(ward=drawn(lambda rng, n: rng.choice(["east", "west", "low", "top"], n)))
+    ).settings
+    assert list(settings.task.categorical) == ["sex"]
+    settings = settings.with_columns({f"code{place}": list(map(str, range(500))) for place in range(4)})
+    with pytest.raises(DataError, match=r"2,002 categories in all, over the limit of 2,000, and 'code0' \(500\)"):
+        read_samples(settings, "north", settings.sites["north"], tmp_path)

@@ -121,7 +121,12 @@ def reopen(folder: Path, origin: Origin) -> None:
     folders = {role: architecture.folder for role, architecture in origin.architectures.items()}
     members = [one | {"found_in": folders.get(_built_as(one["role"]))} for one in stored.members]
     replace(stored, members=members).heads(trust_code=True)
-    if origin.encoder and (folder / local_encoder.WEIGHTS).exists():
+    # A timm model was built from these very weights when it was fetched, and importing timm takes many seconds.
+    if (
+        origin.encoder
+        and not origin.encoder.card.name.startswith("timm/")
+        and (folder / local_encoder.WEIGHTS).exists()
+    ):
         stored.frozen_encoder(origin.encoder.code_dir, trust_code=True)
 
 

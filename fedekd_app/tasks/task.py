@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 EPSILON = 1e-8
 #: Each category is an input of its own, so thousands of them would exhaust a site's memory.
-MAX_CATEGORIES = 500
+#: In one column, and in all together. Each is an input, and a fit costs the cube of their number.
+MAX_CATEGORIES, MAX_ALL_CATEGORIES = 500, 2000
 
 #: By name: a categorical column's categories, or None for a number.
 Columns = Mapping[str, Sequence[str] | None]

@@ -1,5 +1,6 @@
 """Ridge-penalised linear models, tuned by cross-validation. Every fold and penalty is fitted in one batch."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -21,6 +22,9 @@ _INTERCEPT_STEPS = 6
 _STEPS_ALONE, _STEPS_OF_A_REFIT = 120, 30
 #: No other site has fitted an input that stays at home, so a refit stretches it, which weakens its pull towards 0.
 _STRETCH_AT_HOME = 3.0
+#: Finding the axes would be most of a round, and every round has the same rows. The latest used come last.
+_axes_seen: dict[tuple[bytes, torch.Size], Tensor] = {}
+_BYTES_OF_AXES = 2**28
 
 
 class Tuned(NamedTuple):
@@ -137,11 +141,16 @@ class LinearFits:
     @cached_property
     def _principal(self) -> tuple[Tensor, Tensor]:
         """Orthonormal axes that span the rows, and the rows along them."""
-        inputs = self._inputs.double()
-        if len(inputs) >= inputs.shape[1]:
-            axes = torch.linalg.eigh(inputs.T @ inputs).eigenvectors
-        else:
-            squares, vectors = torch.linalg.eigh(inputs @ inputs.T)
-            spanned = squares > 1e-12 * squares[-1]
-            axes = inputs.T @ vectors[:, spanned] / squares[spanned].sqrt()
-        return axes.float(), (inputs @ axes).float()
+        key = (hashlib.sha256(self._inputs.contiguous().numpy().data).digest(), self._inputs.shape)
+        axes = _axes_seen[key] = _axes_seen.pop(key) if key in _axes_seen else _axes(self._inputs.double())
+        while sum(one.nbytes for one in _axes_seen.values()) > _BYTES_OF_AXES:
+            del _axes_seen[next(iter(_axes_seen))]
+        return axes, self._inputs @ axes
+
+
+def _axes(inputs: Tensor) -> Tensor:
+    if len(inputs) >= inputs.shape[1]:
+        return torch.as_tensor(torch.linalg.eigh(inputs.T @ inputs).eigenvectors).float()
+    squares, vectors = torch.linalg.eigh(inputs @ inputs.T)
+    spanned = squares > 1e-12 * squares[-1]
+    return torch.as_tensor(inputs.T @ vectors[:, spanned] / squares[spanned].sqrt()).float()

@@ -17,13 +17,14 @@ from fedekd_app.data.text import column_key, readings, words
 from fedekd_app.data.validation.analytes import quantity_named, stated_unit
 from fedekd_app.data.validation.outliers import CODES, Distribution
 from fedekd_app.errors import DataError
-from fedekd_app.tasks.task import Task
+from fedekd_app.tasks.task import MAX_ALL_CATEGORIES, Task
 
 MOST_CATEGORIES = 50
 _MOST_LISTED = 200  # texts in a site's missing
 _MOST_NUMBERED_CATEGORIES = 5
 _CAUTION = "take out any that is not known at the time of prediction"
 _TOO_MANY = f"they have too many categories (over {MOST_CATEGORIES})"
+_TOO_WIDE = f"a task may have {MAX_ALL_CATEGORIES:,} categories in all, and these have the most"
 _NUMBERED_CODES = "they look like codes (to use one, name its codes in the site's values)"
 _CODE = re.compile(
     r"(.* )?(icd ?\d*( cm)?|drg|cpt|opcs|snomed|zip|zipcode|postcode|plz|fips|code|codice|kode|id)( \d+)?"
@@ -66,6 +67,9 @@ def infer_inputs(task: Draft, sources: Sequence[Source]) -> None:
             left_out.setdefault(_TOO_MANY, []).append(name)
         else:
             categorical[name] = in_order(agree(name, [source for source, _ in columns], counts, outcome=False))
+    while sum(map(len, categorical.values())) > MAX_ALL_CATEGORIES:
+        del categorical[name := max(reversed(categorical), key=lambda name: len(categorical[name]))]
+        left_out.setdefault(_TOO_WIDE, []).append(name)
     if not numeric and not categorical:
         table = sources[0].draft.values["data"]
         raise DataError(f"{table} names no images, and has no column that the sites could share as an input")

@@ -7,18 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedekd_app.evaluation.intervals import HARMED, HELPED
 from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.reporting.display import Display
-from fedekd_app.reporting.pages.line_chart import Series, line_chart
+from fedekd_app.reporting.pages.line_chart import Series, line_chart, round_numbers
 from fedekd_app.storage.files import write_text
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _BLUE, _GREY = "#2b6cb0", "#7b8794"
 _COLOURS = (_BLUE, "#d9730d", "#0b7a5b", "#b8401a", "#7c5cbf", "#8c6d31", "#d6549a", "#17a2b8", "#9a9a1f", "#1c2530")
@@ -61,7 +59,10 @@ class Charts:
     drawn: dict[str, Chart] = field(default_factory=dict)
 
     @contextmanager
-    def axes(self, name: str, caption: str, size: tuple[float, float]) -> Iterator[Axes]:
+    def axes(self, name: str, caption: str, size: tuple[float, float]) -> Iterator["Axes"]:
+        import matplotlib  # slow to import, and most sites' pages need only line charts
+        from matplotlib.figure import Figure
+
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the page itself shows every name
             figure, svg = Figure(size, layout="constrained"), io.StringIO()
@@ -90,9 +91,7 @@ class Charts:
             for (key, line), style in zip(lines.items(), reversed(_ARMS), strict=False)
         ]
         rounds = [round for line in lines.values() for round in line.x] or [1]
-        whole = MaxNLocator(integer=True, min_n_ticks=1).tick_values(min(rounds) - 0.5, max(rounds) + 0.5)
-        last = 0.87 * closing if closing else max(rounds)
-        ticks = {tick: f"{tick:.0f}" for tick in whole if min(rounds) <= tick <= last}
+        ticks = round_numbers(min(rounds), 0.87 * closing if closing else max(rounds), finest=1)
         ticks |= {closing: "closing"} if closing else {}
         svg = line_chart(caption, ("round", label), (3.6, 2.4), series, from_zero=from_zero, ticks=ticks)
         return self._saved(name, caption, svg)

@@ -1,13 +1,13 @@
 """Lines and dots as plain SVG. A run draws several for each site, and matplotlib takes a tenth of a second each."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jinja2 import Template
-from matplotlib.ticker import MaxNLocator
 
-_POINTS_IN_AN_INCH, _CHARACTER, _MARGIN = 72, 5.5, 0.05
+_POINTS_IN_AN_INCH, _CHARACTER, _MARGIN, _MOST_STEPS = 72, 5.5, 0.05, 7
 
 _SVG = Template(
     """<svg xmlns="http://www.w3.org/2000/svg" width="{{ width }}pt" height="{{ height }}pt"
@@ -63,13 +63,18 @@ class _Axis(NamedTuple):
         margin = _MARGIN * ((high - low) or abs(high) or 1)
         return cls(low - margin, high + margin)
 
-    def ticks(self) -> dict[float, str]:
-        ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(*self)
-        digits = max(0, -int(np.floor(np.log10(ticks[1] - ticks[0]) + 1e-6)))
-        return {tick: f"{tick:z.{digits}f}".replace("-", "−") for tick in ticks if self.low <= tick <= self.high}
-
     def places(self, values: Sequence[float], start: float, end: float) -> list[float]:
         return list(np.interp(values, self, (start, end)).round(1).tolist())
+
+
+def round_numbers(low: float, high: float, finest: float = 0) -> dict[float, str]:
+    """Ticks and their labels, in steps of 1, 2 or 5 times a power of ten."""
+    least = max((high - low) / _MOST_STEPS, finest)
+    power = 10.0 ** math.floor(math.log10(least))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+    digits = max(0, -math.floor(math.log10(step) + 1e-6))
+    ticks = (step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1))
+    return {tick: f"{tick:z.{digits}f}".replace("-", "−") for tick in ticks}
 
 
 def line_chart(
@@ -85,7 +90,7 @@ def line_chart(
     across = _Axis.around([one.x for one in series])
     up = _Axis.around([values for one in series for values in (one.y, *(one.band or ()))])
     up = _Axis(0, 1.1 * up.high) if from_zero else up
-    ticks, heights, named = ticks or across.ticks(), up.ticks(), [one for one in series if one.label]
+    ticks, heights, named = ticks or round_numbers(*across), round_numbers(*up), [one for one in series if one.label]
     width, height = (round(_POINTS_IN_AN_INCH * side) for side in inches)
     left, right = 22 + _CHARACTER * max(map(len, heights.values())), width - 10
     top, bottom = 18 if named else 6, height - 32

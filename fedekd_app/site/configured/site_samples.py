@@ -1,7 +1,8 @@
 """A site's samples, with every question and warning about them. This needs no torch, so a command is quick with it."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from fedekd_app.data.splits.splitters import folded_rows
 from fedekd_app.datasets import selection
 from fedekd_app.errors import DataError
 from fedekd_app.evaluation.intervals import FEWEST_FOR_INTERVAL
-from fedekd_app.tasks.task import MAX_CATEGORIES, Columns
+from fedekd_app.tasks.task import MAX_ALL_CATEGORIES, MAX_CATEGORIES, Columns
 
 _LEAST_SHARE = 0.08  # of the samples, in a split that should have a fifth
 
@@ -30,12 +31,8 @@ def read_samples(
     The samples have the site's own columns: as in `own`, where those are known already.
     """
     settings = settings.with_columns(own_columns_of(settings, site) if own is None else own)
-    for column, categories in settings.task.categorical.items() if strict else ():
-        if len(categories) > MAX_CATEGORIES:
-            raise DataError(
-                f"column {column!r} has {len(categories):,} categories, over the limit of {MAX_CATEGORIES}: "
-                "group them with the site's values, or take the column out of the task"
-            )
+    if strict:
+        _check_width(settings.task.categorical)
     with collected_questions() as questions:
         selections, moved = selection.select(settings, name, site, cache)
     if not settings.data.name:  # a benchmark's user can change nothing about it
@@ -55,6 +52,22 @@ def read_samples(
     if len(tested if pool.patients is None else set(pool.patients[tested])) < FEWEST_FOR_INTERVAL:
         log.warning("with fewer than %d test samples or patients, this site's Δ gets no interval", FEWEST_FOR_INTERVAL)
     return selections, moved
+
+
+def _check_width(categorical: Mapping[str, Sequence[str]]) -> None:
+    sizes = Counter({column: len(categories) for column, categories in categorical.items()})
+    for column, size in sizes.most_common(1):
+        if size > MAX_CATEGORIES:
+            raise DataError(
+                f"column {column!r} has {size:,} categories, over the limit of {MAX_CATEGORIES}: "
+                "group them with the site's values, or take the column out of the task"
+            )
+    if sizes.total() > MAX_ALL_CATEGORIES:
+        most = ", ".join(f"{column!r} ({size})" for column, size in sizes.most_common(3))
+        raise DataError(
+            f"the columns have {sizes.total():,} categories in all, over the limit of {MAX_ALL_CATEGORIES:,}, and "
+            f"{most} have the most: group categories with the site's values, or take columns out of the task"
+        )
 
 
 def own_columns_of(settings: Settings, site: Site, fixed: Columns | None = None) -> Columns:
