@@ -1,4 +1,4 @@
-"""Print the encoder table of docs/reference/speed.md. Give it a machine to itself."""
+"""The speed of frozen encoders, beside a plain loop. Give it a machine to itself: `make benchmark`."""
 
 import argparse
 import os
@@ -6,13 +6,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 import timm
 import torch
+import transformers
 from PIL import Image
+from ratios import Row, in_turns, ratio, show
+from torch import Tensor
 from torchvision.transforms.functional import normalize, to_tensor
 
 from fedekd_app.config.loading import load_settings
@@ -20,9 +26,13 @@ from fedekd_app.config.site import Site
 from fedekd_app.data.images.image_files import read_images
 from fedekd_app.deploy.launch import cores
 from fedekd_app.inference.local_encoder import LocalEncoder
+from fedekd_app.models import depths
 from fedekd_app.training.engine import Engine
 
-MODEL, SITES, FEW = "resnet18.a1_in1k", 6, 120
+RESNET, DINO, SITES, FEW = "timm/resnet18.a1_in1k", "hf/facebook/dinov2-small", 6, 120
+#: Both were trained on ImageNet's.
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+Network = Callable[[Tensor], Tensor]
 
 
 class Run(NamedTuple):
@@ -30,6 +40,11 @@ class Run(NamedTuple):
     start_up: float
     #: Of the command's own process, which decodes and encodes.
     peak_megabytes: float
+
+
+class Pass(NamedTuple):
+    seconds: float
+    features: Tensor
 
 
 def experiment(folder: Path, count: int) -> Path:
@@ -42,74 +57,97 @@ def experiment(folder: Path, count: int) -> Path:
         Image.fromarray(coarse).resize((224, 224)).save(path)
     sites = "".join(f'sites.s{site}.data = "s{site}"\n' for site in range(SITES))
     task = 'task = { classes = ["a", "b", "c"], image = [3, 224, 224] }'
-    (file := folder / "run.toml").write_text(f'method = "fedekd-plus"\nmodel.encoder = "timm/{MODEL}"\n{task}\n{sites}')
+    (file := folder / "run.toml").write_text(f'method = "fedekd-plus"\nmodel.encoder = "{RESNET}"\n{task}\n{sites}')
     return file
 
 
-def plain_pass(files: list[Path]) -> tuple[float, torch.Tensor]:
-    """As timm's documentation has it, on every core."""
+def plain_network(name: str) -> Network:
+    if name == RESNET:
+        return timm.create_model(name.removeprefix("timm/"), pretrained=True, num_classes=0).eval()
+    model = transformers.AutoModel.from_pretrained(name.removeprefix("hf/")).eval()
+    return lambda images: model(images).pooler_output
+
+
+def plain_pass(network: Network, files: list[Path], precision: str) -> Pass:
+    """As its library's documentation has it, on every core."""
     torch.set_num_threads(cores())
-    model = timm.create_model(MODEL, pretrained=True, num_classes=0).eval()
-    mean, deviation, started, features = model.pretrained_cfg["mean"], model.pretrained_cfg["std"], time.time(), []
-    with torch.no_grad():
+    started, features = time.perf_counter(), []
+    with torch.no_grad(), torch.autocast("cpu", enabled=precision == "bfloat16"):
         for start in range(0, len(files), 32):
             images = [to_tensor(Image.open(file).convert("RGB")) for file in files[start : start + 32]]
-            features.append(model(normalize(torch.stack(images), mean, deviation)))
-    return time.time() - started, torch.cat(features)
+            features.append(network(normalize(torch.stack(images), MEAN, DEVIATION)))
+    return Pass(time.perf_counter() - started, torch.cat(features).float())
 
 
-def our_pass(
-    file: Path, files: list[Path], cache: Path, precision: str | None = None, version: int = 3
-) -> tuple[float, torch.Tensor]:
+def our_pass(encoder: LocalEncoder, files: list[Path], precision: str) -> Pass:
+    """From the files to the stored features, with nothing cached."""
     torch.set_num_threads(1)
-    settings = load_settings(file, {"model": {"encoder-version": version}})
-    encoder = LocalEncoder.of(settings, cache)
-    engine = Engine(precision=precision) if precision else Engine.resolve(settings.runtime, images=True)
-    encoder.features(np.zeros((1, 224, 224, 3), np.uint8), np.arange(1), engine)  # loads the network
-    started = time.time()
-    pixels = read_images(file.parent, files, settings.task.image, Site(), cache).pixels
-    features = encoder.features(pixels, np.arange(len(pixels)), engine, cores())
-    return time.time() - started, torch.from_numpy(features)
+    for store in encoder.cache.glob("features/*.sqlite"):
+        store.unlink()
+    with tempfile.TemporaryDirectory() as decoded:
+        started = time.perf_counter()
+        pixels = read_images(files[0].parents[2], files, (3, 224, 224), Site(), Path(decoded)).pixels
+        features = encoder.features(pixels, np.arange(len(pixels)), Engine(precision=precision), cores())
+        return Pass(time.perf_counter() - started, torch.from_numpy(features))
+
+
+def passes(file: Path, name: str, count: int, repeats: int) -> Iterator[tuple[Row, float]]:
+    """Each row, with the plain loop's seconds for an image. The first is in float32."""
+    settings, files = load_settings(file, {"model": {"encoder": name}}), sorted(file.parent.glob("*/*/*.jpg"))[:count]
+    encoder, network, exact = LocalEncoder.of(settings, file.parent / "passes"), plain_network(name), None
+    for precision in dict.fromkeys(["float32", Engine.resolve(settings.runtime, images=True).precision]):
+        sides = {"plain": partial(plain_pass, network), "ours": partial(our_pass, encoder)}
+        for side in sides.values():
+            side(files[:4], precision)  # loads and warms up
+        runs = in_turns(repeats, **{key: partial(side, files, precision) for key, side in sides.items()})
+        plain, ours = ([one.seconds for one in runs[key]] for key in sides)
+        exact = runs["plain"][0].features if exact is None else exact
+        # The plain loop gives only the last depth, and does not centre it.
+        width, centre = exact.shape[1], torch.tensor(encoder.card.centre)
+        expected = depths.joined(depths.directions(exact), centre[-width:])
+        cosine = torch.cosine_similarity(runs["ours"][0].features[:, -width:], expected).min()
+        measure = f"A plain loop / our pass, with {name.rpartition('/')[2]} in {precision}"
+        row = ratio(measure, plain, ours, target="≥ 2×" if name == RESNET else "")
+        yield row._replace(source=f"{row.source}; cosine {cosine:.5f}"), median(plain) / len(files)
 
 
 def run(file: Path, cache: Path, *options: str) -> Run:
-    command, started, start_up = ["fedekd", "run", file, "--out", tempfile.mkdtemp(dir=file.parent)], time.time(), 0.0
+    command = ["fedekd", "run", file, "--out", tempfile.mkdtemp(dir=file.parent), "--set", "runtime.precision=float32"]
     piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    started, start_up, said = time.perf_counter(), 0.0, []
     process = subprocess.Popen([*command, *options], env=os.environ | {"FEDEKD_CACHE_DIR": str(cache)}, **piped)
     for line in process.stdout:
-        print(f"{time.time() - started:6.1f} {line}", end="", file=sys.stderr)
+        said.append(line)
         if line.startswith("starting with"):
-            start_up = time.time() - started
+            start_up = time.perf_counter() - started
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit("fedekd run failed")
-    return Run(time.time() - started, start_up, usage.ru_maxrss / 1e3)
+        sys.exit("".join(said))
+    return Run(time.perf_counter() - started, start_up, usage.ru_maxrss / 1e3)
+
+
+def rows(images: int = 2000, repeats: int = 3) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        many, few = experiment(scratch / "many", images), experiment(scratch / "few", FEW)
+        # Start-up is what a run on a few images takes to reach round 1, when they are new and when they are cached.
+        few_cold, few_warm = (run(few, scratch / "few-cache", "--set", "rounds=1") for _ in range(2))
+        cold, warm = (run(many, scratch / "cache") for _ in range(2))
+        found = [
+            *passes(many, RESNET, min(96, images // 20), repeats),
+            *passes(many, DINO, min(32, images // 60), repeats),
+        ]
+    yield from (row for row, _ in found)
+    plain = [found[0][1] * images]
+    yield ratio(f"A whole run on {images:,} images / one plain loop", [cold.seconds - few_cold.start_up], plain)
+    yield ratio(
+        "A rerun on cached features / one plain loop", [warm.seconds - few_warm.start_up], plain, target="≤ 0.2×"
+    )
+    yield ratio(f"Peak memory with {images:,} images / {FEW}", [cold.peak_megabytes], [few_cold.peak_megabytes], "MB")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=2000)
-    count = parser.parse_args().images
-    with tempfile.TemporaryDirectory() as temporary:
-        scratch = Path(temporary)
-        many, few = experiment(scratch / "many", count), experiment(scratch / "few", FEW)
-        files = sorted(many.parent.glob("*/*/*.jpg"))
-        # Start-up is what a run on a few images takes to reach round 1, when they are new and when they are cached.
-        few_cold, few_warm = (run(few, scratch / "few-cache", "--set", "rounds=1") for _ in range(2))
-        cold = run(many, scratch / "cache")
-        bare, expected = plain_pass(files)
-        warm = run(many, scratch / "cache")
-        sample = files[: count // 5]
-        plain, ours = plain_pass(sample)[0], our_pass(many, sample, scratch / "pass")[0]
-        # The plain pass gives only the last depth.
-        found, halved = (our_pass(many, files[:8], scratch / "pass", one, 2)[1] for one in (None, "bfloat16"))
-    print("| Measure | Result | From |\n|---|--:|--:|")
-    for measure, above, below, unit in (
-        (f"A whole run on {count:,} images / one plain pass", cold.seconds - few_cold.start_up, bare, "s"),
-        ("A rerun on cached features / one plain pass", warm.seconds - few_warm.start_up, bare, "s"),
-        (f"A plain pass over {len(sample)} images / ours", plain, ours, "s"),
-        (f"Peak memory with {count:,} images / {FEW}", cold.peak_megabytes, few_cold.peak_megabytes, "MB"),
-    ):
-        print(f"| {measure} | {above / below:.2f}× | {above:.0f} {unit} / {below:.0f} {unit} |")
-    least = [float(torch.cosine_similarity(own, expected[: len(own)]).min()) for own in (found, halved)]
-    print(f"| Least cosine between our features and the plain pass's | {least[0]:.5f} | in bfloat16: {least[1]:.5f} |")
+    parser.add_argument("--repeats", type=int, default=3)
+    show(rows(**vars(parser.parse_args())))

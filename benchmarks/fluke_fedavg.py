@@ -10,7 +10,7 @@ from fluke.algorithms.fedavg import FedAVG
 from fluke.data import DataSplitter, DummyDataContainer, FastDataLoader
 from fluke.evaluation import ClassificationEval
 from fluke.utils.log import Log
-from plain_app.plain import network
+from plain_network import network
 
 
 class Timed(Log):

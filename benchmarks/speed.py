@@ -1,94 +1,86 @@
-"""Print the speed table of docs/reference/speed.md. Give it a machine to itself: `make benchmark`."""
+"""The speed of training from scratch, beside fluke and HtFLlib. Give it a machine to itself: `make benchmark`.
+
+HTFLLIB names your own checkout of HtFLlib. Without it, that row is left out.
+"""
 
 import argparse
-import json
-import resource
+import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import torch
-from contenders import HERE, Timing, flower_app, fluke, ours
+from contenders import HERE, ours, rival
+from ratios import Row, in_turns, ratio, show
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedekd_app.config.loading import cache_dir, load_settings
+from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.datasets.selection import prepare
 from fedekd_app.deploy.launch import cores
-from fedekd_app.deploy.processes import quiet_environment
-from fedekd_app.federation.wire import Request
 from fedekd_app.models.build import Architecture
 from fedekd_app.training.engine import Engine
 
-WORK = load_settings(HERE / "work.toml")
-Rows = Iterator[tuple[str, str, str]]
+#: A Python with fluke and h5py, which `make benchmark` installs.
+RIVALS_PYTHON = Path(os.environ.get("RIVALS_PYTHON", HERE.parent / ".venv/fluke/bin/python")).absolute()
+WHOLE_ROUNDS = 5
 
 
-def interleaved(repeats: int, **runs: Callable[[], Timing]) -> dict[str, list[Timing]]:
-    timings: dict[str, list[Timing]] = {name: [] for name in runs}
-    for _ in range(repeats):
-        for name, run in runs.items():
-            timings[name].append(run())
-            print(name, timings[name][-1], file=sys.stderr)
-    return timings
-
-
-def ratio(measure: str, above: list[float], below: list[float], unit: str = "s") -> tuple[str, str, str]:
-    """The median of the ratios within each repeat."""
-    ratios = [first / second for first, second in zip(above, below, strict=True)]
-    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
-    return measure, f"{median(ratios):.2f}×{spread}", f"{median(above):.3g} {unit} / {median(below):.3g} {unit}"
-
-
-def rivals(repeats: int, scratch: Path, fluke_python: Path) -> Rows:
+def rivals(repeats: int, scale: float) -> Iterator[Row]:
+    samples = round(load_settings(HERE / "work.toml").data.samples * scale)
+    work, sized = (
+        load_settings(HERE / "work.toml", {"data": {"samples": samples}}),
+        partial(ours, f"data.samples={samples}"),
+    )
     arrays = {}
-    for index, name in enumerate(WORK.site_names):
-        for key, split in prepare(WORK, name, Site(), cache_dir()).splits.items():
+    for index, name in enumerate(work.site_names):
+        for key, split in prepare(work, name, Site(), cache_dir()).splits.items():
             arrays |= {f"{index}-{key}-images": split.array[split.rows, ..., 0], f"{index}-{key}-labels": split.targets}
-    np.savez(images := scratch / "images.npz", **arrays)
-    automatic = Engine.resolve(WORK.runtime, images=True).precision
-    precisions = dict.fromkeys([automatic, "float32"])
-    runs = interleaved(
-        repeats,
-        fluke=lambda: fluke(fluke_python, images),
-        **{name: partial(ours, "method=fedavg", f"runtime.precision={name}") for name in precisions},
-        plain=lambda: flower_app("plain_app", images=str(images)),
-        fedekd=lambda: ours(),
-        empty=lambda: flower_app("empty_app"),
+    automatic = Engine.resolve(work.runtime, images=True).precision
+    targets = {"float32": "≥ 2.5×"} | ({"bfloat16": "≥ 4×"} if automatic == "bfloat16" else {})
+    with tempfile.TemporaryDirectory() as scratch:
+        np.savez(images := Path(scratch, "images.npz"), **arrays)
+        contenders = {
+            **{name: partial(sized, "method=fedavg", f"runtime.precision={name}", rounds=3) for name in targets},
+            "fluke": partial(rival, RIVALS_PYTHON, "fluke_fedavg.py", images, WHOLE_ROUNDS),
+            "default": partial(sized, "method=fedekd-plus", "twin=true", rounds=WHOLE_ROUNDS, to_the_end=True),
+        }
+        if checkout := os.environ.get("HTFLLIB"):
+            # It keeps its models on disk as pickles, which torch reads only when told to.
+            found = {"PYTHONPATH": str(Path(checkout, "system").absolute()), "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+            contenders["htfllib"] = partial(rival, RIVALS_PYTHON, "htfllib_fml.py", images, 2, **found)
+            contenders["fml"] = partial(sized, "method=fml", "runtime.precision=float32", rounds=2)
+        runs = in_turns(repeats, **contenders)
+    rounds, wholes, outside = (
+        {name: [getattr(timing, figure) for timing in timings] for name, timings in runs.items()}
+        for figure in ("round", "whole", "overhead")
     )
-    rounds = {name: [timing.round for timing in timings] for name, timings in runs.items()}
-    for precision in precisions:
-        yield ratio(f"fluke's FedAvg round / ours in {precision}", rounds["fluke"], rounds[precision])
-    yield ratio("The plain app's FedeKD round / ours", rounds["plain"], rounds["fedekd"])
-    fedekd, fedavg = (median(timing.overhead for timing in runs[name]) for name in ("fedekd", automatic))
-    yield "A FedeKD round's time outside training and scoring", f"{fedekd:.1%}", f"FedAvg: {fedavg:.1%}"
-    yield ratio(
-        "From the command to round 1 / an empty app",
-        *([t.start_up for t in runs[name]] for name in ("fedekd", "empty")),
-    )
-    yield ratio(
-        "Bytes up in a FedeKD round / FedAvg's",
-        *([runs[name][0].bytes_up / 1e6] for name in ("fedekd", automatic)),
-        "MB",
-    )
-    work = flops(len(arrays["0-train-labels"]), len(arrays["0-validation-labels"])) * 6
-    for precision in precisions:
-        achieved, rate = work / median(rounds[precision]), matrix_rate(getattr(torch, precision)) * min(cores(), 6)
-        yield (
-            f"A FedAvg round's FLOP/s / the matrix-product rate, in {precision}",
-            f"{achieved / rate:.0%}",
-            f"{achieved / 1e9:.0f} / {rate / 1e9:.0f} GFLOP/s",
-        )
+    for name, target in targets.items():
+        yield ratio(f"fluke's FedAvg round / ours in {name}", rounds["fluke"], rounds[name], target=target)
+    if checkout:
+        yield ratio("HtFLlib's FML round / ours in float32", rounds["htfllib"], rounds["fml"])
+    default = f"A default round in {automatic}, with its alone arm and twin"
+    yield ratio(f"{default} / fluke's FedAvg round", rounds["default"], rounds["fluke"], target="≤ 1×")
+    whole = f"That whole run of {WHOLE_ROUNDS} rounds, from the command to its reports / fluke's"
+    yield ratio(whole, wholes["default"], wholes["fluke"], target="≤ 1×")
+    shares = f"{median(outside['default']):.1%}", f"FedAvg: {median(outside[automatic]):.1%}"
+    yield Row("A default round's time outside training and scoring", *shares, "< 3%")
+    total = flops(work, len(arrays["0-train-labels"]), len(arrays["0-validation-labels"])) * 6
+    for name in targets:
+        achieved, rate = total / median(rounds[name]), matrix_rate(getattr(torch, name)) * min(cores(), 6)
+        source = f"{achieved / 1e9:.0f} / {rate / 1e9:.0f} GFLOP/s"
+        yield Row(f"A FedAvg round's FLOP/s / the matrix-product rate, in {name}", f"{achieved / rate:.0%}", source)
 
 
-def flops(train: int, validation: int) -> int:
-    model, image = Architecture(WORK.model.private[0]).build(WORK.task), torch.zeros(1, *WORK.task.image)
+def flops(work: Settings, train: int, validation: int) -> int:
+    model, image = Architecture(work.model.private[0]).build(work.task), torch.zeros(1, *work.task.image)
     with FlopCounterMode(display=False) as counter:
         outputs = model(image)
         forward = counter.get_total_flops()
@@ -107,72 +99,44 @@ def matrix_rate(dtype: torch.dtype) -> float:
     return 2 * 1024**3 / min(seconds)
 
 
-def cpu_seconds(*arguments: str | Path) -> float:
-    """Of a Python process, less any that it prints."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    done = subprocess.run([sys.executable, *arguments], env=quiet_environment(), capture_output=True, check=True)
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2]) - float(done.stdout or 0)
+def growth(repeats: int, scale: float) -> Iterator[Row]:
+    images, sites, last = round(60_000 * scale), max(10, round(100 * scale)), max(6, round(15 * scale))
 
+    def sized(samples: int, sites: int, *weighed: int) -> partial:
+        return partial(ours, f"data.samples={samples}", f"data.sites={sites}", rounds=weighed[-1], weighed=weighed)
 
-def messages(repeats: int, scratch: Path, _: Path) -> Rows:
-    (site := scratch / "site.toml").write_text('name = "site-0"\nstate = "state"')
-    request = Request(experiment="benchmark", plan=WORK.model_copy(update={"rounds": repeats}).model_dump(mode="json"))
-    (scratch / "request.json").write_text(json.dumps(request.config()))
-    np.savez(scratch / "proxy.npz", **Architecture(WORK.model.proxy).build(WORK.task).state_dict())
-    cpu_seconds(HERE / "message.py", site, "0")
-    pairs = [
-        (cpu_seconds(HERE / "message.py", site, str(round + 1)), cpu_seconds("-c", "import torch, flwr"))
-        for round in range(repeats)
-    ]
-    yield ratio(
-        "A deployed message's CPU time outside training / importing torch and flwr",
-        *map(list, zip(*pairs, strict=True)),
-    )
-
-
-def optimizers(repeats: int, *_: Path) -> Rows:
-    def timed(whose: str) -> list[float]:
-        command = [sys.executable, HERE / "optimizer.py", HERE / "work.toml", whose]
-        return [float(word) for word in subprocess.check_output(command, env=quiet_environment()).split()]
-
-    mine, theirs = np.array([(timed("ours"), timed("torch")) for _ in range(repeats)]).transpose(1, 2, 0).tolist()
-    yield ratio("A new process's first step with `torch.optim.Adam` / with ours", theirs[0], mine[0])
-    yield ratio("A later step with `torch.optim.Adam` / with ours", theirs[1], mine[1])
-
-
-def growth(repeats: int, *_: Path) -> Rows:
-    def sized(samples: int, sites: int, **options: int) -> Timing:
-        return ours(f"data.samples={samples}", f"data.sites={sites}", **options)
-
-    runs = interleaved(
-        repeats, tenth=lambda: sized(6000, 10), ten=lambda: sized(60_000, 10), hundred=lambda: sized(60_000, 100)
+    runs = in_turns(
+        repeats, tenth=sized(images // 10, 10, 5, last), ten=sized(images, 10, 2), many=sized(images, sites, 2)
     )
     rounds = {name: [timing.round for timing in timings] for name, timings in runs.items()}
-    yield ratio("A round with 60,000 images / 6,000", rounds["ten"], rounds["tenth"])
-    yield ratio("A round with 100 sites / 10", rounds["hundred"], rounds["ten"])
+
+    def memory(name: str, round: int) -> list[float]:
+        return [timing.memory[round] for timing in runs[name]]
+
+    yield ratio(f"A round with {images:,} images / {images // 10:,}", rounds["ten"], rounds["tenth"])
+    yield ratio(f"A round with {sites} sites / 10", rounds["many"], rounds["ten"], target="≤ 1.15×")
+    yield ratio(f"Memory with {sites} sites / 10", memory("many", 2), memory("ten", 2), "GB")
+    yield ratio(f"Memory after round {last} / after round 5", memory("tenth", last), memory("tenth", 5), "GB")
 
 
-def memory(*_: object) -> Rows:
-    """Measured once and apart, since watching memory costs time and its readings hardly vary."""
-    hundred, ten = (
-        ours("data.samples=60000", f"data.sites={sites}", memory=True).peaks[2] / 1e9 for sites in (100, 10)
+def optimizer(*_: float) -> Iterator[Row]:
+    theirs, mine = (
+        [float(subprocess.check_output([sys.executable, HERE / "optimizer.py", whose]))] for whose in ("torch", "ours")
     )
-    yield ratio("Peak memory with 100 sites / 10", [hundred], [ten], "GB")
-    peaks = ours("data.samples=3000", "data.sites=20", rounds=50, memory=True).peaks
-    yield ratio("Peak memory by round 50 / by round 5", [peaks[50] / 1e9], [peaks[5] / 1e9], "GB")
+    yield ratio("A new process's first step with `torch.optim.Adam` / with ours", theirs, mine)
+
+
+PARTS = {part.__name__: part for part in (rivals, growth, optimizer)}
+
+
+def rows(repeats: int = 2, scale: float = 1.0, only: tuple[str, ...] = tuple(PARTS)) -> Iterator[Row]:
+    for name in only:
+        yield from PARTS[name](repeats, scale)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rivals, messages, optimizers, growth, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument(
-        "--fluke", type=Path, default=HERE.parent / ".venv/fluke/bin/python", help="a Python with fluke"
-    )
-    options = parser.parse_args()
-    print("| Measure | Result | From |\n|---|--:|--:|")
-    for name in options.only:
-        with tempfile.TemporaryDirectory() as scratch:
-            for row in parts[name](options.repeats, Path(scratch), options.fluke):
-                print("| " + " | ".join(row) + " |", flush=True)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--scale", type=float, default=1.0, help="a share of the work, to see that it runs")
+    show(rows(**vars(parser.parse_args())))
