@@ -39,11 +39,11 @@ results: install
 
 install: .venv/installed
 
-# fluke's many dependencies go in an environment of their own, which borrows torch from ours.
+# The rivals' many dependencies go in an environment of their own, which borrows torch from ours. h5py is for HtFLlib.
 .venv/fluke: | install
 	$(PYTHON) -m venv $@
 	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo $@/lib/python*/site-packages)/fedekd.pth
-	$@/bin/pip install --quiet fluke-fl==0.8.1
+	$@/bin/pip install --quiet fluke-fl==0.8.1 h5py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
