@@ -1,5 +1,6 @@
 """What a site learns of the proxy and of its labels from held-out rows, and what training does with it."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -98,3 +99,15 @@ def test_each_arms_last_fit_takes_the_mean_of_its_own_folds(tmp_path, monkeypatc
     shares = torch.tensor([trust.share for trust in found]).view(2, 3, 2)  # sites, fits, arms
     assert len(shares.unique()) == 12
     torch.testing.assert_close(shares[:, 2], shares[:, :2].mean(1))
+
+
+@pytest.mark.slow
+def test_a_site_with_wrong_labels_is_told_so_and_the_coordinator_is_not(tmp_path):
+    settings = {"method": "fedekd-plus", "twin": False, "rounds": 4, "data.samples": 1500, "train.epochs": 2}
+    run(tmp_path, tiny(settings | {"stress.noisy-labels": {"site-0": 0.4}}))
+    noisy, sound = (tmp_path / "sites" / name for name in ("site-0", "site-1"))
+    assert json.loads((noisy / "verdict.json").read_text())["metrics"]["wrong-labels"] == pytest.approx(0.4, abs=0.1)
+    assert "labels look wrong" in (noisy / "report.html").read_text()
+    assert "labels look wrong" not in (sound / "report.html").read_text()
+    assert "Trust in the proxy" in (sound / "report.html").read_text()
+    assert "wrong" not in (tmp_path / "result.json").read_text()

@@ -17,7 +17,7 @@ _ROUNDS = _numbered("round-{}.safetensors", 5)
 _FITS = ("alone", *_numbered("fold-{}"), *_numbered("fold-{}-alone"))
 _CURVES = [f"{kind}-{place}" for kind in ("roc", "calibration") for place in "1234"]
 
-SITE_REPORT = ("report.html", *_figures("learning", "residuals", *_CURVES))
+SITE_REPORT = ("report.html", *_figures("learning", "gate", "residuals", *_CURVES))
 SITE_RESULTS = ("verdict.json", "test.csv", *SITE_REPORT)
 MODEL = ("model.json", "card.md", "weights.safetensors", "encoder.safetensors")
 EVALUATION = ("result.json", "test.csv", *SITE_REPORT)

@@ -75,6 +75,14 @@ class Charts:
         self.drawn[name] = Chart(caption, f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}")
         return self.drawn[name]
 
+    def gate(self, weights: Mapping[int, Sequence[Any]]) -> list[Chart]:
+        """From each round's mean, low and high weight, which are None where it had no backward step."""
+        if not (gated := {round: own for round, own in weights.items() if own[0] is not None}):
+            return []
+        mean, low, high = map(list, zip(*gated.values(), strict=True))
+        lines = {"mean": Line(list(gated), mean, (low, high))}
+        return [self.over_rounds("gate", "Trust in the proxy: mean, and middle 80%", "gate weight", lines)]
+
     def over_rounds(
         self,
         name: str,

@@ -209,11 +209,7 @@ def _costs(charts: Charts, rounds: list[RoundRow]) -> list[Chart]:
     def line(key: str, unit: float = 1.0) -> Line:
         return Line([row["round"] for row in rounds], [(figure(row, key) or 0) / unit for row in rounds])
 
-    drawn = []
-    if gated := [row for row in rounds if _mean(row, "gate_mean") is not None]:
-        mean, low, high = ([_mean(row, f"gate_{part}") for row in gated] for part in ("mean", "low", "high"))
-        weights = {"mean": Line([row["round"] for row in gated], mean, (low, high))}
-        drawn.append(charts.over_rounds("gate", "Trust in the proxy: mean, and middle 80%", "gate weight", weights))
+    drawn = charts.gate({row["round"]: [_mean(row, f"gate_{at}") for at in ("mean", "low", "high")] for row in rounds})
     traffic = {"sent": line("bytes_up", 1e6), "received": line("bytes_down", 1e6)}
     drawn.append(charts.over_rounds("bytes", "Traffic of all sites", "megabytes", traffic))
     return [*drawn, charts.over_rounds("seconds", "Time", "seconds", {"round": line("seconds")})]

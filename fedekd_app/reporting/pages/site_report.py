@@ -42,7 +42,10 @@ _REST = """
 {% if predictor %}<p>The final predictor, as chosen on validation samples: {{ predictor }}.
 “Private” is this site's own model, “proxy” the small one that the sites share, “linear” a linear model of this site's
 alone, and “twin” a copy of the private model that learned from this site's labels and nothing else.</p>{% endif %}
-{{ parts.gallery([learning], "wide") }}
+{{ parts.gallery([learning] + gate, "wide") }}
+{% if wrong_labels >= 0.05 %}<p>On validation samples, <b>about {{ "%.0f%%" % (100 * wrong_labels) }} of this site's
+labels look wrong,</b> or owe nothing to the inputs. So the private model learned less from those that it and the proxy
+contradict. This figure was not sent to the coordinator.</p>{% endif %}
 {% if record.disagreements %}<h2>Where the federation most disagrees with this site</h2>
 <p class="note">Test samples worth a second look: they may be unusual here, or labelled differently elsewhere.</p>
 <div class="cases">{% for case in record.disagreements %}<div>
@@ -63,6 +66,10 @@ def write_site_report(home: Path) -> None:
     rounds = {
         int(entry["round"]): [entry.get("val-score"), entry.get("val-local-score")] for entry in record["history"]
     }
+    weights = {
+        entry["round"]: [entry.get(f"gate-{at}") for at in ("mean", "low", "high")] for entry in record["history"]
+    }
+    wrong_labels = [entry["wrong-labels"] for entry in record["history"] if "wrong-labels" in entry]
     write_page(
         home / "report.html",
         _TOP + clinical_section.BODY + column_curves.BODY + _REST,
@@ -86,6 +93,8 @@ def write_site_report(home: Path) -> None:
         previous="since_previous" in record and _against_previous(record, show),
         predictor=describe_predictor(site),
         learning=charts.learning("learning", "This site's model, before any blend", show, rounds, max(rounds)),
+        gate=charts.gate(weights),
+        wrong_labels=wrong_labels[-1] if wrong_labels else 0,
         **clinical_section.clinical_parts(record, charts),
     )
 
