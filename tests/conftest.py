@@ -26,3 +26,11 @@ def no_pages():
         patch.setattr("fedekd_app.reporting.pages.site_report.write_site_report", lambda home: None)
         patch.setattr("fedekd_app.evaluation.clinical._curves", lambda test, index: {})
         yield
+
+
+@pytest.fixture(scope="module")
+def few_trees():
+    """On a made-up table with no noise, boosting goes on to its limit, which takes most of a run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fedekd_app.personalize.boosting._MOST_TREES", 5)
+        yield

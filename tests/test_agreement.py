@@ -16,6 +16,8 @@ from fedekd_app.config.loading import cache_dir, load_settings, load_site
 from fedekd_app.deploy.templates import POLICY, SITE
 from fedekd_app.site.configured.site_samples import read_samples
 
+pytestmark = pytest.mark.usefixtures("few_trees")
+
 
 @variations(
     ("column", "north", "south", "asked"),
@@ -285,7 +287,8 @@ def clean_and_own(folder, frames):
         cli("init", *files, "--out", out := folder / kind / "e.toml")
         assert ("[questions]" in out.read_text()) == (kind == "own")
         answer(out)
-        found.append(load_settings(out, {"folds": 1, "rounds": 3}))
+        brief = {"folds": 1, "rounds": 2, "twin": False, "analyses": [], "model": {"private": "linear"}}
+        found.append(load_settings(out, brief))
     return found
 
 
@@ -307,7 +310,7 @@ def test_hospitals_with_their_own_formats_give_the_clean_files_values(tmp_path):
 
 @needs_real_data
 @pytest.mark.slow
-def test_the_stroke_hospitals_in_their_own_formats_reach_the_clean_files_scores(tmp_path):
+def test_the_stroke_hospitals_in_their_own_formats_reach_the_clean_files_scores(tmp_path, no_pages):
     clean, own = clean_and_own(tmp_path, stroke_hospitals())
     assert_agree(clean, own)
     assert scores(run(tmp_path / "own/out", own)) == pytest.approx(scores(run(tmp_path / "clean/out", clean)), abs=1e-6)

@@ -17,7 +17,7 @@ from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.reporting.pages.site_report import write_site_report
 from fedekd_app.storage import tensorfile
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
 
 EVERY_STEP = {"personalize.blend": True, "personalize.fine-tune-epochs": 2, "task.metric": "log-loss"}
 NORMED = """

@@ -28,7 +28,7 @@ from fedekd_app.training.linear import PENALTIES, LinearFits, blend_of_penalties
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.vectors import Standard, Vectors
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
 TABLE = {"method": "fedekd-plus", "task.target": "y", "task.numeric": "a,b", "task.classes": "no,yes", "sites.x": {}}
 
 
@@ -152,12 +152,19 @@ def hospitals(folder, changes=(), *, sites=3, opposed=False):
     return load_settings(None, expand(given | dict(changes)))
 
 
+@pytest.fixture(scope="module")
+def leading(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("leading")
+    return folder / "out", run(folder / "out", hospitals(folder))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "changes", [{}, {"task.kind": "regression", "task.classes": [], "task.target": "days", "task.metric": "rmse"}]
 )
-def test_the_proxy_leads_and_the_export_is_the_model_that_was_scored(changes, tmp_path):
-    result = run(out := tmp_path / "out", settings := hospitals(tmp_path, changes))
+def test_the_proxy_leads_and_the_export_is_the_model_that_was_scored(changes, tmp_path, request):
+    settings = hospitals(tmp_path, changes)
+    out, result = (tmp_path / "out", run(tmp_path / "out", settings)) if changes else request.getfixturevalue("leading")
     assert min(p["proxy"] for p in scores(result, "predictor").values()) > 0.5
     tested, found = pd.read_csv(out / "sites/s1/test.csv"), predict(out / "sites/s1/model", tmp_path / "1.csv")
     exported = np.array(found.predictions)[tested["id"]].tolist()
@@ -176,12 +183,13 @@ def test_a_site_whose_labels_mean_the_opposite_keeps_its_own_model(tmp_path):
 
 @pytest.mark.parametrize(("sites", "changes"), [(1, {}), (2, {"plus.share": False})])
 def test_with_nobody_to_learn_from_delta_is_zero(sites, changes, tmp_path):
-    assert set(scores(run(tmp_path / "out", hospitals(tmp_path, changes, sites=sites)), "delta").values()) == {0}
+    settings = hospitals(tmp_path, changes | {"rounds": 3, "analyses": []}, sites=sites)
+    assert set(scores(run(tmp_path / "out", settings), "delta").values()) == {0}
 
 
 @pytest.mark.slow
-def test_sampling_leaves_the_alone_scores_and_noise_breaks_nothing(tmp_path):
-    everyone = run(tmp_path / "all", hospitals(tmp_path))
+def test_sampling_leaves_the_alone_scores_and_noise_breaks_nothing(tmp_path, leading):
+    everyone = leading[1]
     some = run(tmp_path / "some", hospitals(tmp_path, {"federation.fraction": 0.67, "stress.noise-proxy": "s0"}))
     assert scores(some, "local_score") == scores(everyone, "local_score")
     assert some["summary"]["avg_delta"] < 0.03

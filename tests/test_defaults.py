@@ -12,7 +12,7 @@ from fedekd_app.methods.registry import as_rehearsed, baseline_settings, method_
 from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.site.governance.consent import hash_of
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
 SITES = {"sites.a.data": "a", "sites.b.data": "b", "sites.c.data": "c"}
 TABLE = {"task.target": "y", "task.numeric": ["a"], "task.classes": ["no", "yes"], **SITES}
 IMAGES = {"task.image": [1, 8, 8], "task.classes": ["left", "right"], **SITES}

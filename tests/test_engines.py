@@ -92,7 +92,9 @@ def test_a_cluster_that_is_named_is_used(monkeypatch):
 
 @pytest.mark.slow
 def test_a_small_run_stays_in_the_process_and_leaves_it_as_it_was(tmp_path, monkeypatch, no_pages):
-    file, out = table_experiment(tmp_path, head="rounds = 1\nruntime.threads = 2"), tmp_path / "out"
+    # Few steps, since on a busy machine two threads spin for each other at every one.
+    head = 'method = "fedavg"\nrounds = 1\ntwin = false\nmodel.private = "linear"\nruntime.threads = 2'
+    file, out = table_experiment(tmp_path, head=head), tmp_path / "out"
     monkeypatch.setenv("FEDEKD_SITE", "absent.toml")
     output = cli("run", file, "--out", out)
     assert "in this process" in output and "round 1/1" in output and (out / "report.html").exists()

@@ -21,6 +21,7 @@ from fedekd_app.site.configured.configured_site import ConfiguredSite
 from fedekd_app.training import patient_sums
 from fedekd_app.training.patient_sums import Patients
 
+pytestmark = pytest.mark.usefixtures("few_trees")
 REGRESSION = '[task]\nkind = "regression"\ntarget = "days"\nnumeric = ["age", "dose"]\n'
 HEAD = 'method = "fedekd-plus"\nrounds = 10\nprivacy = { epsilon = 8, secure-sum = true }'
 

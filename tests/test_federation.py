@@ -23,7 +23,7 @@ from fedekd_app.methods.registry import method_for
 from fedekd_app.site.arms import Arm
 from fedekd_app.storage import tensorfile
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
 NORMED = """
 from torch import nn
 def build(shape, n):

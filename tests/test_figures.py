@@ -18,6 +18,8 @@ from fedekd_app.evaluation.results import SiteResult, Summary
 from fedekd_app.reporting.display import Display, answer, headline, remark
 from fedekd_app.reporting.run_result import typed
 
+pytestmark = pytest.mark.usefixtures("few_trees")
+
 
 def site(metric, alone, delta, error, patients=200):
     low, high = Difference(delta, error, 0.0, patients).interval

@@ -14,7 +14,7 @@ from fedekd_app.distill import CLASSIFICATION
 from fedekd_app.methods import consensus
 from fedekd_app.training.linear import PENALTIES
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
 
 
 def test_the_consensus_teacher_knows_nothing_of_the_validation_labels(monkeypatch):

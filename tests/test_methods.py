@@ -98,10 +98,15 @@ def test_each_gate_setting_changes_the_private_model_and_never_the_twin(tmp_path
     [({"method": "fedprox", "baseline.mu": 0}, True), ({"method": "fedprox", "baseline.mu": 1}, False),
      ({"method": "fedavg-ft", "personalize.fine-tune-epochs": 0}, True), ({"method": "fedavg-ft"}, False)],
 )  # fmt: skip
-def test_fedavgs_relatives_reduce_to_it(changes, equal, tmp_path):
-    run(tmp_path / "fedavg", tiny({"method": "fedavg", "twin": False}))
-    run(tmp_path / "other", tiny(changes | {"twin": False}))
-    assert (weights_in(tmp_path / "fedavg") == weights_in(tmp_path / "other")) == equal
+def test_fedavgs_relatives_reduce_to_it(changes, equal, tmp_path, fedavgs_weights):
+    run(tmp_path, tiny(changes | {"twin": False}))
+    assert (weights_in(tmp_path) == fedavgs_weights) == equal
+
+
+@pytest.fixture(scope="module")
+def fedavgs_weights(tmp_path_factory):
+    run(out := tmp_path_factory.mktemp("fedavg"), tiny({"method": "fedavg", "twin": False}))
+    return weights_in(out)
 
 
 def test_a_method_that_needs_one_architecture_says_so(tmp_path):
@@ -161,12 +166,12 @@ def test_a_users_own_energy(tmp_path):
     assert weights_in(tmp_path / "calm") == weights_in(tmp_path / "half")
 
 
-def test_the_manuals_own_method_runs_with_its_own_setting(tmp_path):
+def test_the_manuals_own_method_runs_with_its_own_setting(tmp_path, fedavgs_weights):
     code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/methods.md").read_text(), re.DOTALL)[-1]
     (tmp_path / "mine.py").write_text(code)
     mine = {"method": "mine:Sparse", "model.code-dir": str(tmp_path), "twin": False}
-    for name, changes in {"fedavg": {"method": "fedavg"}, "off": {"options.pull": 0}, "on": {}}.items():
+    for name, changes in {"off": {"options.pull": 0}, "on": {}}.items():
         run(tmp_path / name, tiny(mine | changes))
-    assert weights_in(tmp_path / "fedavg") == weights_in(tmp_path / "off") != weights_in(tmp_path / "on")
+    assert fedavgs_weights == weights_in(tmp_path / "off") != weights_in(tmp_path / "on")
     with pytest.raises(SettingsError, match=r"options\.pull: should be a valid number"):
         run(tmp_path / "bad", tiny(mine | {"options.pull": "hard"}))

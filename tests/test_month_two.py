@@ -26,7 +26,7 @@ from fedekd_app.methods.consensus import ConsensusMethod, totals_for
 from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.storage import tensorfile
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
 #: A consensus is fitted afresh, so only this method's proxy goes on from the earlier one.
 GATED = 'method = "fedekd"\nrounds = 2'
 

@@ -104,7 +104,7 @@ def experiment(folder, changes):
 
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "fedproto"])
-@pytest.mark.usefixtures("no_pages")
+@pytest.mark.usefixtures("no_pages", "few_trees")
 def test_every_method_learns_the_labels(method, tmp_path):
     settings = experiment(tmp_path, {"method": method})
     result = run(tmp_path / "out", settings, twins=tmp_path / "twins")

@@ -18,7 +18,7 @@ from fedekd_app.site.configured.by_patient import by_patient
 from fedekd_app.site.configured.configured_site import ConfiguredSite
 from fedekd_app.site.configured.warm_start import EarlierSite
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
 IMAGES = {"task.image": [1, 12, 12], "task.classes": "a,b,c", "privacy.epsilon": 1}
 MARKS = {"no column": None, "train": ["train"], "no test": ["train", "val"], "all": ["train", "train", "val", "test"]}
 

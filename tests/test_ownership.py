@@ -23,6 +23,7 @@ from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.site.store import locked
 from fedekd_app.storage.manifest import MANIFEST
 
+pytestmark = pytest.mark.usefixtures("few_trees")
 RELEASED = Path(__file__).with_name("released") / "folders-1.zip"
 HEAD = 'rounds = 2\ntwin = false\nmodel = { private = "mlp-small", proxy = "linear" }'
 

@@ -1,5 +1,6 @@
 """A rare class is called, and its probability still means what it says."""
 
+import functools
 import json
 
 import numpy as np
@@ -12,7 +13,7 @@ from test_personalize import scorer
 from fedekd_app import predict
 from fedekd_app.config.loading import expand, load_settings
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
 
 
 def patients(path, count, seed):
@@ -33,6 +34,17 @@ def study(folder, changes):
     return run(folder / "out", load_settings(None, expand(given | changes)))["sites"]["north"]
 
 
+@pytest.fixture(scope="module")
+def studied(tmp_path_factory):
+    """Gives the folder and north's result, from one run for each set of changes."""
+
+    @functools.cache
+    def once(*changes):
+        return (folder := tmp_path_factory.mktemp("study")), study(folder, dict(changes))
+
+    return lambda changes: once(*changes.items())
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -44,14 +56,14 @@ def study(folder, changes):
     ],
     ids=str,
 )
-def test_only_the_call_moves(changes, tmp_path):
-    study(tmp_path, changes)
+def test_only_the_call_moves(changes, tmp_path, studied):
+    model = studied(changes)[0] / "out/sites/north/model"
     ill = patients(tmp_path / "new.csv", 5000, 9).y == "ill"
-    found = predict(tmp_path / "out/sites/north/model", tmp_path / "new.csv")
+    found = predict(model, tmp_path / "new.csv")
     called = np.array(found.predictions) == "ill"
     assert found.probabilities[:, 1].mean() == pytest.approx(ill.mean(), abs=0.015)
     assert called[ill].mean() > (0.1 if "kappa" in changes.values() else 0.5) and called[~ill].mean() < 0.45
-    point = json.loads((tmp_path / "out/sites/north/model/model.json").read_text())["operating_point"]
+    point = json.loads((model / "model.json").read_text())["operating_point"]
     assert np.array_equal(called, found.probabilities[:, 1] > point["thresholds"]["ill"]["probability"])
 
 
@@ -59,12 +71,13 @@ def test_only_the_call_moves(changes, tmp_path):
 @pytest.mark.parametrize(
     ("metric", "score"), [("balanced-accuracy", balanced_accuracy_score), ("kappa", cohen_kappa_score)]
 )
-def test_a_metric_of_calls_scores_the_calls_and_the_others_the_probabilities(metric, score, tmp_path):
-    site, home = study(tmp_path, {"task.metric": metric}), tmp_path / "out/sites/north"
+def test_a_metric_of_calls_scores_the_calls_and_the_others_the_probabilities(metric, score, tmp_path, studied):
+    folder, site = studied({"task.metric": metric})
+    home = folder / "out/sites/north"
     tested = pd.read_csv(home / "test.csv")
     assert site["score"] == pytest.approx(score(tested.label, tested.prediction))
     assert site["log_loss"] == pytest.approx(log_loss(tested.label == "ill", tested.p_ill))
-    pd.read_csv(tmp_path / "north.csv").iloc[tested.id].to_csv(tmp_path / "tested.csv", index=False)
+    pd.read_csv(folder / "north.csv").iloc[tested.id].to_csv(tmp_path / "tested.csv", index=False)
     cli("evaluate", home / "model", tmp_path / "tested.csv", "--out", tmp_path / "again")
     assert json.loads((tmp_path / "again/result.json").read_text())["score"] == pytest.approx(site["score"])
     cli("export", home / "model", "--out", tmp_path / "model.onnx")  # which compares its calls with predict's

@@ -54,8 +54,13 @@ def test_a_runs_report_opens_with_the_answer_and_needs_no_network(tmp_path):
     "changes",
     [{"twin": False}, {"data.name": "diabetes"}, {"method": "local"}, {"data.sites": 14, "data.samples": 400}],
 )
-def test_reports_of_other_runs(changes, tmp_path):
-    result = run(tmp_path, tiny(changes | {"rounds": 1}), twins=tmp_path / "twins" if "data.sites" in changes else None)
+def test_reports_of_other_runs(changes, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:  # `report` draws them
+        patch.setattr("fedekd_app.reporting.pages.site_report.write_site_report", lambda home: None)
+        twins = tmp_path / "twins" if "data.sites" in changes else None
+        result = run(tmp_path, tiny(changes | {"rounds": 1}), twins=twins)
+    for verdict in sorted(tmp_path.glob("sites/*/verdict.json"))[1:]:
+        verdict.unlink()  # one site's page will do
     cli("report", tmp_path)
     assert all(name in text_of(tmp_path / "report.html") for name in result["sites"])
 

@@ -24,6 +24,7 @@ from fedekd_app.inference.external_validation import evaluate
 from fedekd_app.reporting.pages.clinical_section import groups_left_behind
 from fedekd_app.tasks.classification import Classification
 
+pytestmark = pytest.mark.usefixtures("few_trees")
 TWO = Classification(classes=("well", "ill"))
 
 

@@ -19,7 +19,7 @@ from fedekd_app.inference.external_validation import evaluate
 from fedekd_app.site.configured.by_patient import by_patient
 from fedekd_app.tasks.classification import Classification
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
 
 TASK = Classification(classes=("a", "b"), numeric=("age", "dose"), categorical={"ward": ("east", "west")})
 #: age, dose, their flags, east, west, no ward.

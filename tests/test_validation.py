@@ -22,6 +22,7 @@ from fedekd_app.federation.notices import Event
 from fedekd_app.site.configured.configured_site import ConfiguredSite
 from fedekd_app.site.configured.site_samples import read_samples
 
+pytestmark = pytest.mark.usefixtures("few_trees")
 ROWS = 200
 
 
