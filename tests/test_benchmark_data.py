@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import needs_real_data, run, tiny
 
-from fedekd_app.config.catalogue import MEDMNIST
+from fedekd_app.config.catalogue import MEDMNIST, medmnist_info
 from fedekd_app.config.loading import cache_dir, expand, load_settings
-from fedekd_app.config.medmnist import medmnist_info
 from fedekd_app.config.site import Site
 from fedekd_app.data.splits import partition
 from fedekd_app.datasets import downloads

@@ -9,7 +9,7 @@ from pydicom.encaps import encapsulate
 
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.site import Site
-from fedekd_app.data.images.pictures import read_picture
+from fedekd_app.data.images.pictures import examine
 from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.errors import DataError
@@ -83,12 +83,12 @@ def enhanced(where):
     ids=lambda _: "",
 )  # fmt: skip
 def test_the_pixel_pipeline(dataset, expected, tmp_path):
-    np.testing.assert_allclose(read_picture(saved(tmp_path / "IM0001", dataset), (1, 1, 5)).ravel(), expected, atol=1)
+    np.testing.assert_allclose(examine(saved(tmp_path / "IM0001", dataset), (1, 1, 5)).pixels.ravel(), expected, atol=1)
 
 
 def test_the_sites_window_is_in_rescaled_units(tmp_path):
     path = saved(tmp_path / "x.dcm", enhanced("SharedFunctionalGroupsSequence"))
-    assert read_picture(path, (1, 1, 5), (0, 400)).ravel().tolist() == [0, 0, 0, 128, 255]
+    assert examine(path, (1, 1, 5), (0, 400)).pixels.ravel().tolist() == [0, 0, 0, 128, 255]
 
 
 @pytest.mark.parametrize("name", ["old.dcm", "IM0001"])
@@ -96,7 +96,7 @@ def test_a_file_with_no_preamble(name, tmp_path):
     dataset = image()
     del dataset.file_meta
     dataset.save_as(tmp_path / name, implicit_vr=True, little_endian=True)
-    assert read_picture(tmp_path / name, (1, 1, 5)).ravel().tolist() == EVEN
+    assert examine(tmp_path / name, (1, 1, 5)).pixels.ravel().tolist() == EVEN
 
 
 def test_lossless_jpeg(tmp_path):
@@ -105,14 +105,14 @@ def test_lossless_jpeg(tmp_path):
     dataset = image(np.zeros((1, 8)), WindowCenter=2048, WindowWidth=4096)
     dataset.PixelData = encapsulate([bytes.fromhex(f"ffd8{frame}{huffman}{scan}00ffd9")])
     dataset["PixelData"].VR, dataset.file_meta.TransferSyntaxUID = "OB", pydicom.uid.JPEGLosslessSV1
-    assert read_picture(saved(tmp_path / "x.dcm", dataset), (1, 1, 8)).ravel().tolist() == [128] * 8
+    assert examine(saved(tmp_path / "x.dcm", dataset), (1, 1, 8)).pixels.ravel().tolist() == [128] * 8
 
 
 @pytest.mark.parametrize(("stem", "shape"), [("MR_small", (1, 64, 64)), ("SC_rgb_rle", (3, 100, 100))])
 def test_pydicoms_copies_of_one_image_agree(stem, shape):
     files = sorted(Path(pydicom.__file__).parent.glob(f"data/test_files/{stem}*.dcm"))
     with warnings.catch_warnings(action="ignore"):
-        first, *others = (read_picture(file, shape) for file in files if "frame" not in file.name)
+        first, *others = (examine(file, shape).pixels for file in files if "frame" not in file.name)
     assert len(others) >= 2 and np.ptp(first) > 150 and all(np.array_equal(first, other) for other in others)
 
 
@@ -130,4 +130,4 @@ def test_an_export_has_patients_and_reports(tmp_path, monkeypatch):
         read_labelled(tmp_path, task, Site(), cache_dir())
     monkeypatch.setitem(sys.modules, "highdicom", None)
     with pytest.raises(DataError, match=r"fedekd\[dicom\]"):
-        read_picture(tmp_path / "a" / "0.dcm", (1, 4, 4))
+        examine(tmp_path / "a" / "0.dcm", (1, 4, 4))

@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 from processes import bare_flwr_run
 from support import ROOT, fedekd, python
 
-from fedekd_app.config.medmnist import medmnist_info
+from fedekd_app.config.catalogue import medmnist_info
 from fedekd_app.federation import internals
 
 PUBLIC = re.compile(r"flwr\.(app|clientapp(\.mod)?|serverapp(\.strategy|\.exception)?)")

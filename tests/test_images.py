@@ -9,7 +9,7 @@ from support import class_folders
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.config.site import Site
 from fedekd_app.data.images import image_files
-from fedekd_app.data.images.pictures import read_picture
+from fedekd_app.data.images.pictures import examine
 from fedekd_app.data.sources import read_labelled
 from fedekd_app.errors import DataError
 from fedekd_app.tasks.classification import Classification
@@ -35,20 +35,20 @@ def test_every_kind_of_image_gives_the_same_pixels(mode, suffix, channels, tmp_p
         image.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
     else:
         (Image.fromarray(PICTURE.astype(np.uint16) * 257) if mode == "16" else image.convert(mode)).save(path)
-    pixels = read_picture(path, (channels, 16, 24))
+    pixels = examine(path, (channels, 16, 24)).pixels
     assert pixels.shape == (16, 24, channels)
     assert np.abs(pixels.astype(int) - PICTURE[..., None]).max() <= 2
 
 
 def test_sixteen_bits_are_scaled_and_can_be_windowed(tmp_path):
     Image.fromarray(np.array([[0, 256], [32768, 65535]], np.uint16)).save(tmp_path / "x.png")
-    assert read_picture(tmp_path / "x.png", (1, 2, 2)).ravel().tolist() == [0, 1, 128, 255]
-    assert read_picture(tmp_path / "x.png", (1, 2, 2), (0, 4095)).ravel().tolist() == [0, 16, 255, 255]
+    assert examine(tmp_path / "x.png", (1, 2, 2)).pixels.ravel().tolist() == [0, 1, 128, 255]
+    assert examine(tmp_path / "x.png", (1, 2, 2), (0, 4095)).pixels.ravel().tolist() == [0, 16, 255, 255]
 
 
 def test_a_tiff_whose_zero_is_white_is_not_read_as_a_negative(tmp_path):
     Image.fromarray(np.array([[0, 65535]], np.uint16)).save(tmp_path / "x.tif", tiffinfo={262: 0})
-    assert read_picture(tmp_path / "x.tif", (1, 1, 2)).ravel().tolist() == [255, 0]
+    assert examine(tmp_path / "x.tif", (1, 1, 2)).pixels.ravel().tolist() == [255, 0]
 
 
 def png(path, bits, colour, row, transparent):
@@ -69,13 +69,16 @@ def png(path, bits, colour, row, transparent):
      (16, 2, "aaaa" * 3 + "fe01" * 3, "fe01" * 3)],
 )  # fmt: skip
 def test_a_transparent_colour_is_black_at_every_depth(bits, colour, row, transparent, tmp_path):
-    assert read_picture(png(tmp_path / "x.png", bits, colour, row, transparent), (1, 1, 2)).ravel().tolist() == [170, 0]
+    assert examine(png(tmp_path / "x.png", bits, colour, row, transparent), (1, 1, 2)).pixels.ravel().tolist() == [
+        170,
+        0,
+    ]
 
 
 def test_an_image_past_the_limit_is_refused(tmp_path):
     Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
     with pytest.raises(DataError, match="over the limit of 80,000,000"):
-        read_picture(tmp_path / "huge.png", (1, 8, 8))
+        examine(tmp_path / "huge.png", (1, 8, 8))
 
 
 def test_classes_match_by_name(tmp_path):
@@ -103,7 +106,7 @@ def test_an_unreadable_image_stops_the_run_unless_skipping_is_on(tmp_path, caplo
     image_files.log.addHandler(caplog.handler)
     pool = read(tmp_path / "list.csv", skip_unreadable=True)
     assert pool.targets.tolist() == [0, 2, 0, 2, 0, 2, 0] and len(pool.inputs) == 7
-    assert np.array_equal(pool.inputs[-1], read_picture(tmp_path / "a/a9.png", TASK.image))
+    assert np.array_equal(pool.inputs[-1], examine(tmp_path / "a/a9.png", TASK.image).pixels)
     assert "7 of 10 images are used" in caplog.text
 
 

@@ -1,18 +1,17 @@
 """Files that the user names with --out. One is replaced only if it is, to the byte, a file that we wrote."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedekd_app.config.loading import cache_dir
 from fedekd_app.errors import FedeKDError
+from fedekd_app.storage.manifest import digest
 
 
 def _receipt(path: Path) -> Path:
     """A CSV has no room for a signature, so what we write is remembered by its digest."""
-    with path.open("rb") as file:
-        return cache_dir() / "written" / hashlib.file_digest(file, "sha256").hexdigest()
+    return cache_dir() / "written" / digest(path)
 
 
 @contextmanager

@@ -5,8 +5,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-from fedekd_app.config.catalogue import MEDMNIST
-from fedekd_app.config.medmnist import medmnist_info
+from fedekd_app.config.catalogue import MEDMNIST, medmnist_info
 from fedekd_app.errors import DataError
 from fedekd_app.storage.files import lock
 

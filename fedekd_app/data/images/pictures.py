@@ -38,11 +38,7 @@ def blank(pixels: np.ndarray) -> bool:
     return bool(pixels.max() < _DARK or pixels.min() > 255 - _DARK // 4)
 
 
-def read_picture(path: Path, shape: Shape, window: Window = None) -> np.ndarray:
-    return examine(path, shape, window).pixels
-
-
-def examine(path: Path, shape: Shape, window: Window) -> Picture:
+def examine(path: Path, shape: Shape, window: Window = None) -> Picture:
     image, patient = open_picture(path, 4 * max(shape[1:]), window)
     return Picture(fit(image, shape), len(image.getcolors(2) or ()) == 2, patient)
 
