@@ -93,6 +93,8 @@ class Classification(ClassTask):
 
     def summed_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """A softmax along a short last axis is many times slower than along another."""
+        if type(self) is not Classification:  # it may have a loss of its own
+            return super().summed_losses(outputs, targets)
         return -(outputs.mT.float().log_softmax(-2) * _shares(targets, outputs.shape[-1])).sum(-2).double().sum(-1)
 
     def balanced_loss(self, prior: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedekd_app.config.sections import SMALLEST_CELL
 from fedekd_app.models.additive import Additive, Terms
 from fedekd_app.models.wrappers import Member
+from fedekd_app.tasks.classification import Classification
 from fedekd_app.tasks.task import Task
 from fedekd_app.training.linear import FOLDS
 from fedekd_app.training.vectors import Standard, Vectors
@@ -177,17 +178,21 @@ class AdditiveFits:
 
     def _local(self, outputs: Tensor, fit: int) -> tuple[Tensor, Tensor]:
         """Each row's first and second derivative in the free outputs, and 0 for a row that this fit leaves out."""
-        outputs, used = self._lift @ outputs, (self.vectors.folds != fit).float()
-        slopes = self._lift.T @ self.task.slope(outputs, self._targets, used)
-        curvatures = self.task.weight(outputs, self._targets, used)[..., -slopes.shape[-2] :, :]
+        used = self._used[fit]
+        if type(self.task) is Classification and self.task.outputs == 2:  # as below, at a quarter of the cost
+            chances = outputs.sigmoid()
+            slopes, curvatures = (chances - self._targets) * used, chances * (1 - chances) * used
+        else:
+            outputs = self._lift @ outputs
+            slopes = self._lift.T @ self.task.slope(outputs, self._targets, used)
+            curvatures = self.task.weight(outputs, self._targets, used)[..., -slopes.shape[-2] :, :]
         if not self.task.scaled:  # a row that is badly missed has almost no curvature, and a step would overshoot
             curvatures = curvatures.maximum(slopes.abs() / _LONGEST_STEP)
         # A softmax's classes move one another, which the Hessian's blocks leave out.
         return slopes, curvatures * (1.5 if self.task.exclusive and self.task.outputs > 2 else 1)
 
     def _intercepts(self, outputs: Tensor, fit: int) -> Tensor:
-        prior = self.task.prior(self._targets[self.vectors.folds != fit], self.task.outputs)
-        moved = prior = (self._lift.T @ prior / self._lift.square().sum(0))[:, None]
+        moved = prior = self._priors[fit]
         penalty = 1e-6 if self.task.scaled else _INTERCEPT_PENALTY
         for _ in range(_INTERCEPT_STEPS):
             slope, curvature = (part.sum(-1, True) for part in self._local(outputs + moved, fit))
@@ -208,6 +213,15 @@ class AdditiveFits:
     @cached_property
     def _lift(self) -> Tensor:
         return free_outputs(self.task)
+
+    @cached_property
+    def _used(self) -> Tensor:
+        return (self.vectors.folds != torch.arange(FOLDS + 1)[:, None]).float()
+
+    @cached_property
+    def _priors(self) -> Tensor:
+        priors = torch.stack([self.task.prior(self._targets[used > 0], self.task.outputs) for used in self._used])
+        return (priors @ self._lift / self._lift.square().sum(0))[..., None]
 
     @cached_property
     def _rows(self) -> tuple[Tensor, Tensor]:
