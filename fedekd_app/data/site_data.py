@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from fedekd_app.data.splits.register import Register
 from fedekd_app.data.unused import blank_columns, blanked
 from fedekd_app.errors import DataError, ForeignStateError, MissingStateError, StateError
 from fedekd_app.storage import tensorfile
+from fedekd_app.storage.records import SnapshotNote, SplitNote
 from fedekd_app.tasks.task import Columns, Task
 
 _FEWEST = {"train": 2, "validation": 1, "test": 1}
@@ -111,7 +112,7 @@ class SiteData:
         return replace(self, splits=splits, encoder=encoder)
 
     def save(self, path: Path) -> None:
-        arrays, notes = {}, {}
+        arrays, notes = {}, dict[str, SplitNote]()
         for name, split in self.splits.items():
             file = str(split.array.filename) if isinstance(split.array, np.memmap) else None
             notes[name] = {"file": file, "ids": split.ids, "groups": split.groups, "patient_ids": split.patient_ids}
@@ -129,14 +130,14 @@ class SiteData:
             }
             arrays[name] = {key: torch.from_numpy(array) for key, array in kept.items() if array is not None}
         arrays["register"] = self.register.stored() if self.register else {}
-        note = {"splits": notes, "scaling": self.scaling, "checksum": self.checksum, "moved": self.moved}
+        note: SnapshotNote = {"splits": notes, "scaling": self.scaling, "checksum": self.checksum, "moved": self.moved}
         note |= {"reader_version": self.reader_version, "encoder": self.encoder, "unused": self.unused}
         tensorfile.save(path, tensorfile.nest(arrays), note | {"own": list(self.own.items())})
 
     @classmethod
     def load(cls, path: Path) -> "SiteData":
-        tensors, note = tensorfile.load(path)
-        splits = {}
+        tensors, stored = tensorfile.load(path)
+        note, splits = cast(SnapshotNote, stored), {}
         for name, entry in note["splits"].items():
             arrays: dict[str, Any] = {key: tensor.numpy() for key, tensor in tensorfile.group(tensors, name).items()}
             if entry["file"]:
@@ -162,7 +163,7 @@ class SiteData:
     def resumed(cls, snapshot: Path, read: Callable[[], "SiteData"]) -> "SiteData":
         """What `read` gives, unless an earlier release began this run: then the samples as that release read them."""
         try:
-            note = tensorfile.load(snapshot)[1]
+            note = cast(SnapshotNote, tensorfile.load(snapshot)[1])
         except StateError:
             return read()
         if note.get("reader_version", 1) == READER_VERSION:

@@ -195,7 +195,7 @@ def _group_columns(sheet: Sheet, task: Task, site: Site) -> dict[str, int]:
 def _groups(sheet: Sheet, column: int, declared: Sequence[str | float]) -> np.ndarray:
     if declared and isinstance(declared[0], str):
         codes = sheet.codes(column, levels := levels_of(declared))
-        return np.array([*levels, ""], object).take(np.nan_to_num(codes, nan=-1).astype(int))
+        return np.asarray(np.array([*levels, ""], object)[np.nan_to_num(codes, nan=-1).astype(int)])
     if declared:
         return bands(sheet.numbers([column])[:, 0], declared)
     missing, spellings = sheet.missing(column), dict[str, str]()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from pydantic import JsonValue
 
@@ -20,7 +20,6 @@ from fedekd_app.reporting.display import Display, answer, headline, on_groups, r
 from fedekd_app.storage.files import RESULT_VERSION, read_versioned
 from fedekd_app.storage.records import Figures, RoundRow, RunRecord
 
-Json = dict[str, Any]
 _Judged = TypeVar("_Judged", SiteResult, Summary)
 
 

@@ -57,6 +57,38 @@ class Entry(Occasion, total=False):
     hash: str
 
 
+# The notes beside a site's tensors
+
+
+class SplitNote(TypedDict, total=False):
+    #: Of its decoded images.
+    file: str | None
+    ids: list[str]
+    groups: Mapping[str, list[str]]
+    patient_ids: list[str] | None
+
+
+class SnapshotNote(TypedDict, total=False):
+    """The fields of `SiteData`."""
+
+    splits: dict[str, SplitNote]
+    scaling: Mapping[str, tuple[float, float]]
+    checksum: str
+    moved: int
+    reader_version: int
+    encoder: str
+    unused: Sequence[str]
+    own: list[tuple[str, Sequence[str] | None]]
+
+
+class StateNote(TypedDict):
+    """Beside these, it has the fields of `SiteState`."""
+
+    round: int
+    #: The settings that decide the result, by dotted key.
+    stamp: Tree
+
+
 # A run's rounds.jsonl and result.json
 
 

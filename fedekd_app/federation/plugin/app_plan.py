@@ -18,10 +18,11 @@ from fedekd_app.federation.plugin.linear_proxy import is_one_layer
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.federation.wire import Introduction
 from fedekd_app.methods.registry import method_for
-from fedekd_app.reporting.run_result import Json, build_result
+from fedekd_app.reporting.run_result import build_result
 from fedekd_app.site.setup import OWN
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import round_files
+from fedekd_app.storage.records import RoundRow, RunRecord
 from fedekd_app.storage.tensorfile import Tensors
 
 VERSION = "plugin-version"
@@ -60,7 +61,7 @@ def with_consensus(chosen: Tree, weights: Tensors) -> Tree:
     return merge({"plus": {"consensus": True}}, chosen) if suits and not averaged else chosen
 
 
-def began_with(out: Path) -> Json:
+def began_with(out: Path) -> Tree:
     """The settings in a run's newest checkpoint. If there is no sound one, the resume will say so."""
     with suppress(DamagedStateError, IndexError, KeyError):
         return dict(tensorfile.load([*round_files(out / "checkpoints").values()][-1])[1]["settings"])
@@ -89,7 +90,7 @@ def idle_in(chosen: Tree) -> list[str]:
     return [f"runtime.{key}" for key in chosen.get("runtime", {}) if key not in _RUNTIME]
 
 
-def result_of(plan: Plan, progress: Progress, rounds: list[Json], error: str | None = None) -> Json:
+def result_of(plan: Plan, progress: Progress, rounds: list[RoundRow], error: str | None = None) -> RunRecord:
     sites, closed = progress.introductions, progress.closed
     # Unchecked, since the app and not the plan has the data and the models.
     settings = Settings.model_construct(**dict(plan), sites=dict.fromkeys(sites, Site()))

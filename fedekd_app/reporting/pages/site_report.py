@@ -67,7 +67,7 @@ def write_site_report(home: Path) -> None:
         int(entry["round"]): [entry.get("val-score"), entry.get("val-local-score")] for entry in record["history"]
     }
     weights = {
-        entry["round"]: [entry.get(f"gate-{at}") for at in ("mean", "low", "high")] for entry in record["history"]
+        int(entry["round"]): [entry.get(f"gate-{at}") for at in ("mean", "low", "high")] for entry in record["history"]
     }
     wrong_labels = [entry["wrong-labels"] for entry in record["history"] if "wrong-labels" in entry]
     write_page(

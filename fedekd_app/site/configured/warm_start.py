@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from fedekd_app.site.outcome import Previous
 from fedekd_app.site.store import SiteState
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import RESULT_VERSION, read_versioned, round_files
+from fedekd_app.storage.records import SnapshotNote, StateNote
 from fedekd_app.storage.tensorfile import Tensors, group
 from fedekd_app.tasks.task import Columns
 
@@ -56,12 +57,12 @@ class EarlierSite:
         return EarlierFit(self, fold)
 
     @cached_property
-    def state(self) -> tuple[Tensors, dict[str, Any]]:
+    def state(self) -> tuple[Tensors, StateNote]:
         """The last that holds the arms, which the closing exchange's does not."""
         for path in reversed(round_files(self.home / "state").values()):
             tensors, note = tensorfile.load(path)
             if note["round"] <= note["stamp"]["rounds"]:
-                return tensors, note
+                return tensors, cast(StateNote, note)
         raise EarlierError(f"{self.home / 'state'} no longer holds the earlier run's models: restore it")
 
     def check(self, settings: Settings, private: str, encoder: LocalEncoder | None, own: Sequence[str]) -> None:
@@ -91,8 +92,8 @@ class EarlierFit:
         return self.site.home / "state" / f"data{'' if self.fold is None else f'-fold-{self.fold + 1}'}.safetensors"
 
     @cached_property
-    def _snapshot(self) -> dict[str, Any]:
-        return tensorfile.load(self._path)[1]
+    def _snapshot(self) -> SnapshotNote:
+        return cast(SnapshotNote, tensorfile.load(self._path)[1])
 
     @cached_property
     def register(self) -> Register:
