@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from second_device import OTHER, SecondDevice
+from support import run, table_experiment, tiny
 from torch import nn
 
+from fedekd_app.config.loading import load_settings
 from fedekd_app.config.sections import Runtime
 from fedekd_app.deploy import launch
 from fedekd_app.errors import DeviceError
@@ -70,3 +73,14 @@ def test_as_many_sites_fit_a_gpu_as_were_asked_for(monkeypatch):
         share = launch.resources(Runtime(sites_per_gpu=count), 99)[1]["client-resources-num-gpus"]
         assert int(1 / float(np.float32(share))) == count
     assert "client-resources-num-gpus" not in launch.resources(Runtime(device="cuda:1"), 9)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["table", "fedekd-plus", "feddyn", "fedtype"])
+def test_no_tensor_is_left_on_the_wrong_device(case, tmp_path, monkeypatch, no_pages):
+    monkeypatch.setattr(engine, "device_named", lambda name: OTHER)
+    small = {"method": case, "data.sites": 2, "data.samples": 60, "train.batch-size": 64, "proxy.batch-size": 64}
+    settings = load_settings(table_experiment(tmp_path, head="rounds = 3")) if case == "table" else tiny(small)
+    with SecondDevice() as device:
+        run(tmp_path / "out", settings)
+    assert device.operations > 100 and not device.faults

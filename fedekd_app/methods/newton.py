@@ -70,7 +70,11 @@ class NewtonMethod(ConsensusMethod):
         agreed = broadcast if self.config.plus.share else self._agreed(group(state.tensors, "own"))
         self.local_update(state, agreed, site)
         fits, weights, home = _at_home(site, agreed)
-        return {"private": Member(state.private.model), "proxy": replace(fits.refitted(weights, home), weight=0.0)}
+        proxy = fits.refitted(weights, home)
+        return {
+            "private": Member(state.private.model),
+            "proxy": replace(proxy, model=proxy.model.to(site.engine.device), weight=0.0),
+        }
 
     def published(self, broadcast: Tensors) -> Tensors:
         """A curve is given by its heights at the knots."""

@@ -177,7 +177,8 @@ class Personalizer:
     def _linear(self) -> Member:
         """The site's own tuned linear model, which both arms share."""
         if self.curves:
-            return AdditiveFits.alone(self.site.vectors(), self.site.task)
+            alone = AdditiveFits.alone(self.site.vectors(), self.site.task)
+            return replace(alone, model=alone.model.to(self.site.engine.device))
         vectors, model = self.site.vectors(), self.new_linear()
         outputs = len(model.state_dict()["1.bias"])
         tuned = LinearFits(vectors, Standard.of(vectors.moments()), self.site.task, outputs).tuned_alone()

@@ -79,8 +79,8 @@ class Engine:
 
     @classmethod
     def resolve(cls, runtime: Runtime, *, images: bool) -> "Engine":
-        """Automatic precision is bfloat16 for images where the hardware has it; tables gain nothing from it."""
-        device = device_named(runtime.device)
+        """Left to us, only images get a GPU and bfloat16: a table's models are too small to gain from either."""
+        device = device_named("cpu" if runtime.device == "auto" and not images else runtime.device)
         if runtime.precision == "bfloat16" and not _has_bfloat16(device):
             _warn_once(f'this {device.type} has no bfloat16, which can make training ten times slower than "float32"')
         automatic = "bfloat16" if images and _has_bfloat16(device) else "float32"
