@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 from safetensors.torch import load_file
-from support import TABLE_TASK, run, scores, table_experiment, tiny
+from support import TABLE_TASK, cli, run, scores, table_experiment, tiny
 
 from fedekd_app import predict
 from fedekd_app.config.catalogue import METHODS
@@ -15,6 +15,7 @@ from fedekd_app.errors import FederationError, SettingsError
 from fedekd_app.federation.client import app
 from fedekd_app.federation.direct import DirectGrid
 from fedekd_app.reporting.pages.site_report import write_site_report
+from fedekd_app.site.arms import SoloArm
 from fedekd_app.storage import tensorfile
 
 pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
@@ -66,6 +67,26 @@ def test_the_alone_arm_is_the_site_in_a_federation_of_its_own_whoever_is_sampled
     assert all(scores(third, key) == scores(everyone, key) for key in ("local_score", "twin_score"))
     assert scores(third) != scores(everyone)
     assert scores(outcome("one", "a"))["a"] == scores(everyone, "local_score")["a"] != scores(everyone)["a"]
+
+
+@pytest.mark.slow
+def test_a_studys_cells_train_an_alone_arm_once_and_score_as_if_each_had_its_own(tmp_path, monkeypatch):
+    table_experiment(tmp_path, "abc", head="rounds = 5\nfolds = 2\nfederation.min-sites = 2")
+    (file := tmp_path / "study.toml").write_text(
+        'sweeps = [{ federation.fraction = [1, 0.6] }]\ndatasets.own.base = "experiment.toml"'
+    )
+    served, serve = [], SoloArm._serve
+    monkeypatch.setattr(SoloArm, "_serve", lambda *given: (served.append(0), serve(*given)))
+
+    def figures(out):
+        served.clear()
+        cli("study", file, "--out", out, "--set", "settings.runtime.workers=1")
+        assert not list(out.glob("cells/twins/alone-*"))
+        return [{key: row[key] for key in row if "score" in key} for row in rows(out / "cells.csv")], len(served)
+
+    shared, once = figures(tmp_path / "shared")
+    monkeypatch.setattr("fedekd_app.federation.study.runner.alone_arms", lambda *_: None)
+    assert figures(tmp_path / "apart") == (shared, 2 * once) and once
 
 
 def test_twin_false_switches_both_other_arms_off(tmp_path):

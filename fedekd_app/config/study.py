@@ -22,6 +22,7 @@ from fedekd_app.storage.files import read_versioned, write_json
 FORMAT_VERSION = 1
 MANIFEST = "study.json"
 MAX_CELLS = 20_000
+_NOTHING_TO_A_LONE_SITE = ("privacy.", "federation.fraction", "federation.min-sites", "stress.", "analyses")
 
 
 class Dataset(Section):
@@ -102,6 +103,14 @@ class Manifest(Section):
 
     def write(self, study: Path) -> None:
         write_json(study / MANIFEST, self.model_dump(mode="json"))
+
+
+def alone_arms(twins: Path, settings: Settings) -> Path | None:
+    """Where cells with these settings share their alone arms. A user's own code can change, and so shares none."""
+    if not settings.twin or settings.patience or ":" in settings.method + settings.gate.energy:
+        return None
+    decisive = {key: value for key, value in settings.identity().items() if not key.startswith(_NOTHING_TO_A_LONE_SITE)}
+    return twins / f"alone-{digest(decisive)}"
 
 
 def read_manifest(study: Path) -> Manifest:

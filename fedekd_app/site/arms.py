@@ -67,9 +67,14 @@ class SoloArm(Arm):
     #: Whether its fit may converge before the last round, and whether it has.
     converges: bool = False
     converged: bool = False
+    #: Where a study's cells share this arm, as it stands before the closing.
+    lent: Path | None = None
 
     def catch_up(self, round: int, site_in: Callable[[int], SiteRound]) -> dict[str, float]:
         """Returns that round's metrics."""
+        if self.lent and len(self.history) < round and self.lent.exists():
+            tensors, note = tensorfile.load(self.lent)
+            self.load(tensors, ArmState.model_validate(note))
         for missed in range(len(self.history) + 1, round + 1):
             site = _only(site_in(missed))
             if missed <= site.rounds < round and self._stopped:
@@ -80,6 +85,9 @@ class SoloArm(Arm):
             elif (payload := self.step(self.broadcast, site)) and self.method.payload().up != "nothing":
                 self._serve(payload, site)
             self.history.append(site.metrics)
+            if self.lent and missed == site.rounds:
+                tensors, kept = self.stored()
+                tensorfile.save(self.lent, tensors, kept.model_dump())
         return self.history[round - 1]
 
     @property

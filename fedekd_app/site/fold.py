@@ -67,7 +67,7 @@ class Fold:
         if (self.plan.twin or not shares) and not is_twin:
             exact = method_for(self.plan.unprotected().model_copy(update={"task": whole.task} if whole else {}))
             state = State(private.copy() if shares else private)
-            self.arms["alone"] = SoloArm(exact, state, stops=stops, converges=early)
+            self.arms["alone"] = SoloArm(exact, state, stops=stops, converges=early, lent=self.data.shared_alone)
         if shares:
             self.arms["joined"] = Arm(self.method, State(self.private))
 

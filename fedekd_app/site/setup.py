@@ -31,8 +31,9 @@ class FoldData:
     units: tuple[float, float] = (0.0, 1.0)
     #: A split's labels in their own units, where the loader's are not enough.
     labels: Mapping[str, Labels] = field(default_factory=dict)
-    #: Where a study's cells share this twin.
+    #: Where a study's cells share this twin, and this alone arm.
     shared_twin: Path | None = None
+    shared_alone: Path | None = None
     pooled: Callable[[], tuple[Samples, bool]] | None = None
     vectors: Callable[[], Vectors] = no_vectors
     patients: Callable[[], Patients] = no_vectors

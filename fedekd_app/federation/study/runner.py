@@ -2,15 +2,16 @@
 
 import functools
 import time
-from collections.abc import Generator
+from collections import Counter
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from flwr.serverapp import Grid
 
-from fedekd_app.config.study import Cell, read_manifest
+from fedekd_app.config.study import Cell, alone_arms, read_manifest
 from fedekd_app.errors import DamagedStateError, FederationError, StateError
 from fedekd_app.federation import notices
 from fedekd_app.federation.direct import DirectGrid, simulated_grid
@@ -20,10 +21,11 @@ from fedekd_app.federation.workers import worker_pool
 from fedekd_app.methods.registry import method_for
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage import tensorfile
-from fedekd_app.storage.files import set_aside
+from fedekd_app.storage.files import remove, set_aside
 
 # On Ray, a cell's workers idle while its largest site finishes, so other cells fill the gaps.
 _CELLS_AT_ONCE = 3
+_ARM = f"{'[0-9a-f]' * 16}.safetensors"
 
 
 class _Hardware:
@@ -49,11 +51,23 @@ class _Hardware:
 
 def _set_damaged_twins_aside(twins: Path) -> None:
     """A cell that finds no twin to borrow trains its own."""
-    for path in twins.glob(f"{'[0-9a-f]' * 16}.safetensors"):
+    for path in twins.rglob(_ARM):
         try:
             tensorfile.load(path)
         except DamagedStateError as error:
             notices.warn(f"{error}, so that twin is trained again; it is kept as {set_aside(path).name}")
+
+
+@contextmanager
+def _sharing_alone_arms(cells: list[Cell], twins: Path) -> Iterator[None]:
+    """They are large, so they are kept only where another cell needs them, and only until the study has run."""
+    wanted = Counter(alone_arms(twins, cell.settings) for cell in cells)
+    folders = [folder for folder, count in wanted.items() if folder and count > 1]
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+    yield
+    for folder in filter(None, wanted):
+        remove(list(folder.glob(_ARM)), twins)
 
 
 def _lends_twins(cell: Cell) -> bool:
@@ -115,7 +129,8 @@ def run_cells(grid: Grid, study: Path, workers: int | None, cache: Path) -> None
         hardware.note(cell, RunFolder(home / cell.key))
 
     started, failed, warn_once = time.monotonic(), 0, functools.cache(notices.warn)
-    with closing(_endings(todo, grid, study, home, workers, cache)) as endings:
+    endings = _endings(todo, grid, study, home, workers, cache)
+    with _sharing_alone_arms(todo, home / "twins"), closing(endings):
         for done, (cell, (error, warnings)) in enumerate(endings, 1):
             for warning in warnings:
                 warn_once(warning)

@@ -17,6 +17,7 @@ from fedekd_app.config.policy import Policy, broken
 from fedekd_app.config.sections import FROZEN, Stress
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
+from fedekd_app.config.study import alone_arms
 from fedekd_app.data.pool import SPLITS, TEST, Selection
 from fedekd_app.data.scaling import target_scale
 from fedekd_app.data.site_data import SiteData, Split
@@ -329,6 +330,7 @@ class ConfiguredSite:
                 name: Labels(task, part.targets, part.weights, part.patients) for name, part in data.splits.items()
             },
             shared_twin=self.twins and self.twins / f"{self._twin_key(data)}.safetensors",
+            shared_alone=self._shared_alone(data),
             pooled=None
             if self.deployed
             else cache(lambda: (feed.pooled(self._everyones(index).values(), data), first)),
@@ -354,6 +356,11 @@ class ConfiguredSite:
         fitted_on = replace(data, splits={name: data.splits[name] for name in data.splits.keys() & SPLITS[:TEST]})
         vectors = self.feed.vectors(fitted_on.encoded(encoder.card.fingerprint, features), self.name)
         return OwnFeatures(vectors, partial(encoder.head, self.engine))
+
+    def _shared_alone(self, data: SiteData) -> Path | None:
+        folder = self.twins and alone_arms(self.twins, self.settings)
+        name = f"{digest([self._twin_key(data), data.checksum])}.safetensors"
+        return folder / name if folder and folder.is_dir() else None
 
     def _twin_key(self, data: SiteData) -> str:
         decisive = ("seed", "rounds", "goal.", "task.", "train.", "runtime.")
