@@ -40,7 +40,7 @@ def pooled_seconds(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         write(folder := Path(scratch))
-        changes = [word for change in ("runtime.engine=direct", *sys.argv[1:]) for word in ("--set", change)]
+        changes = [word for change in ("runtime.workers=1", *sys.argv[1:]) for word in ("--set", change)]
         subprocess.run(["fedekd", "run", "wide.toml", "--out", "out", *changes], cwd=folder, check=True)
         used, pooled = resource.getrusage(resource.RUSAGE_CHILDREN), pooled_seconds(folder)
     ours = used.ru_utime + used.ru_stime

@@ -20,9 +20,11 @@ from fedekd_app.federation.job import Job
 from fedekd_app.federation.notices import Event, Hear
 from fedekd_app.federation.startup import quick_imports
 
-# Seconds on one core, roughly: to start and end Flower, Ray and its workers; for a site to answer a message;
-# and for a training step of all a site's models, if they are perceptrons and if they are anything else on images.
-_RAY, _MESSAGE, _LIGHT_STEP, _HEAVY_STEP = 20.0, 0.03, 0.004, 0.1
+_RAY = 20.0  # seconds to start and end Flower, Ray and its workers
+# Seconds on one core, from a profile of the stroke example: for a site to answer a message, and for its consensus fits.
+_MESSAGE, _CONSENSUS = 0.03, 0.045
+# For a training step of all a site's models, if they are perceptrons and if they are anything else on images.
+_LIGHT_STEP, _HEAVY_STEP = 0.004, 0.1
 _WORKER = 10.0  # seconds that a study's workers must save, since each imports torch
 _FORK = 1.0  # and that a run's must save
 
@@ -37,7 +39,7 @@ def seconds_of(settings: Settings, samples: int) -> float:
     steps = train.epochs * min(samples / train.batch_size, sites * (train.batches or samples))
     step = _LIGHT_STEP if settings.task.columns or _has_perceptrons(settings) else _HEAVY_STEP
     fits = settings.folds + 1 if settings.cross_validation else 1
-    return (sites * _MESSAGE + steps * step) * (settings.rounds + 1) * fits
+    return (sites * (_MESSAGE + _CONSENSUS * settings.plus.consensus) + steps * step) * (settings.rounds + 1) * fits
 
 
 def cells_at_once(runtime: Runtime, nodes: int, seconds: Sequence[float]) -> int:
