@@ -11,16 +11,20 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MEBIBYTE = 2**20
 
 
+def keep_freed_memory() -> None:
+    """Otherwise each step hands its activations back to the kernel, and faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * _MEBIBYTE)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 256 * _MEBIBYTE)
+
+
 @contextmanager
 def quick_imports() -> Iterator[None]:
     """Import torch without the garbage collector's many passes over it, and keep freed buffers for reuse."""
     if "torch" in sys.modules:
         yield
         return
-    if platform.libc_ver()[0] == "glibc":
-        # Otherwise each step hands its activations back to the kernel, and faults them in again.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * _MEBIBYTE)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 256 * _MEBIBYTE)
+    keep_freed_memory()
     gc.disable()
     try:
         yield
