@@ -7,11 +7,14 @@ import torch
 from test_steps import REGRESSION, begin, close, weights
 from torch import nn
 
+from fedekd_app.config.defaults import migrated
 from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.federation.plugin.app_plan import as_begun
 from fedekd_app.methods.averaging import Payloads
 from fedekd_app.methods.drift import Correction
+from fedekd_app.methods.registry import ignored_settings
 from fedekd_app.models.zoo import ZOO
+from fedekd_app.reporting.earlier_run import settings_to_run
 
 PLUS = REGRESSION | {"method": "fedekd-plus", "plus.prior": False, "plus.label-weight": 1, "plus.update-limit": 0}
 
@@ -81,6 +84,16 @@ def test_the_default_proxy_has_under_half_the_default_models_weights(shape):
 @pytest.mark.parametrize("given", [{"method": "fedekd"}, {"method": "fml"}, {"privacy.epsilon": 8}])
 def test_other_runs_keep_their_proxy(given):
     assert load_settings(None, expand(given)).model.proxy == "cnn-small"
+
+
+@pytest.mark.parametrize(("name", "proxy"), [("digits", "cnn-small"), ("diabetes", "linear")])
+def test_a_run_of_an_earlier_release_resumes_with_its_proxy_and_momentum_and_no_warning(name, proxy):
+    stored = load_settings(None, expand({"data.name": name, "model.proxy": proxy})).model_dump(mode="json")
+    stored["plus"]["server-momentum"] = 0.6
+    del stored["plus"]["drift"]
+    resumed = settings_to_run({"data": {"name": name}}, migrated(stored))
+    assert (resumed.model.proxy, resumed.plus.drift, resumed.plus.server_momentum) == (proxy, 0, 0.6)
+    assert not ignored_settings(resumed)
 
 
 def test_a_plug_in_run_of_an_earlier_release_goes_on_with_momentum_and_no_correction():

@@ -9,6 +9,7 @@ from fedekd_app.config.catalogue import METHODS
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import validate
 from fedekd_app.config.plan import Plan
+from fedekd_app.config.retired import RETIRED
 from fedekd_app.config.sections import Section
 from fedekd_app.config.settings import WITHOUT_A_SECURE_SUM, Settings
 from fedekd_app.errors import SettingsError
@@ -97,10 +98,12 @@ def ignored_settings(plan: Plan) -> str | None:
         rest[name] = {key: value for key, value in rest[name].items() if f"{name}.{key}" not in own}
     defaults = dict(flatten(type(plan).model_validate(rest).model_dump(mode="json")))
     builds_proxy = method.payload().down == "proxy"
+    # A stored run has these as its release left them.
+    changed = (key for key, value in own.items() if key not in RETIRED and (key, value) != ("plus.drift", 0))
     ignored = [
         key
-        for key, value in own.items()
-        if value != defaults.get(key) and not (builds_proxy if key == "model.proxy" else method.Config.honours(key))
+        for key in changed
+        if own[key] != defaults.get(key) and not (builds_proxy if key == "model.proxy" else method.Config.honours(key))
     ]
     return (
         f"{plan.method} has no use for {', '.join(ignored)}, and ignores {'them' if ignored[1:] else 'it'}"
