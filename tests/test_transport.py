@@ -3,8 +3,8 @@ from types import SimpleNamespace
 from fedekd_app.federation.server import transport
 
 
-class SlowGrid:
-    """Answers its oldest message at every tenth look."""
+class InMemoryGrid:
+    """Named as the grid of a simulation is. It answers its oldest message at every tenth look."""
 
     __module__ = "flwr.simulation"
 
@@ -27,6 +27,6 @@ class SlowGrid:
 def test_a_simulation_keeps_few_messages_waiting_and_sends_them_all_in_order(monkeypatch):
     monkeypatch.setattr(transport, "_DISPATCH_SECONDS", 0)
     messages = [SimpleNamespace(id=str(node), metadata=SimpleNamespace(dst_node_id=node)) for node in range(40)]
-    replies = transport.exchange(grid := SlowGrid(), messages, 30, workers=2)
+    replies = transport.exchange(grid := InMemoryGrid(), messages, 30, workers=2)
     assert [reply.metadata.reply_to_message_id for reply in replies] == [message.id for message in messages]
     assert grid.longest == 12
