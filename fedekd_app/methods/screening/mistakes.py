@@ -31,6 +31,8 @@ from fedekd_app.storage.tensorfile import Tensors
 #: That a run's tests of direction find a mistake, were the inputs to say nothing at all of the outcome.
 _CHANCE = 0.02
 _WORSE_THAN_CHANCE, _USEFUL = 0.42, 0.6  # AUROCs
+#: A thumbnail tells classes apart partly by their settings, which sound sites differ in. With many classes, more so.
+_ON_THUMBNAILS, _OF_MANY_CLASSES = 0.35, 0.2
 _AGAINST = -0.2  # a correlation
 _MAJORITY = 0.6
 _APART, _FAR = 2.3, 9.3  # in steps: 1.5 times, and 5 times
@@ -71,11 +73,13 @@ class _Check:
         usual = (votes.cumsum(1) < sites[:, None] / 2).sum(1)
         gap, reach = (middle - usual).abs(), self.others["spreads"] / sites / 2
         near = (votes * ((torch.arange(STEPS) - usual[:, None]).abs() <= (gap / 3).clamp(min=1)[:, None])).sum(1)
-        error = (high - low).maximum(2 * reach) / 2 / count.sqrt()  # a median's
-        doubted = (near >= _MAJORITY * (sites + 1)) & (gap > _ERRORS * error) & (gap > _APART) & self._usual_labels
-        apart, far = (low > usual + reach) | (high < usual - reach), (near >= _MAJORITY * (sites + 1)) & (gap > _FAR)
+        width = (high - low).maximum(2 * reach)
+        off = (near >= _MAJORITY * (sites + 1)) & (gap > _ERRORS * width / 2 / count.sqrt())  # a median's errors
+        doubted, apart = off & (gap > _APART) & self._usual_labels, (low > usual + reach) | (high < usual - reach)
         apart[len(self.own.task.numeric) :] = False  # sound sites may each see one end of the outcome's range
-        wrong = (doubted & apart) | (far & (gap > _ERRORS * error))
+        # A test that only some patients get, such as troponin, differs manyfold with who is given it.
+        routine = count > len(self.own.cohort) / 2
+        wrong = (doubted & apart) | (off & (gap > _FAR) & (gap > width / (1 + routine)))
 
         def seen(at: int) -> str:
             here, there = (2 ** ((float(step) - STEP_OF_ONE) / STEPS_A_DOUBLING) for step in (middle[at], usual[at]))
@@ -130,14 +134,16 @@ class _Check:
     def reversed_outcomes(self) -> Iterator[Mistake]:
         """The others' votes make a crude score, which has seen none of these rows."""
         worst: dict[str, tuple[float, Contrast]] = {}
-        sites = float(self.others["sites"]) + 1
+        sites, gross = float(self.others["sites"]) + 1, _WORSE_THAN_CHANCE
+        if self.own.is_raw:
+            gross = _OF_MANY_CLASSES if len(self.own.task.classes) > 3 else _ON_THUMBNAILS
         for contrast, (design, high), votes, voters in self._contrasts:
             # What is left would stand against this site's vote. The wrong sites alone must not make it where few
             # vote, nor on thumbnails, where an inverted site votes against every input.
             spare = 1 if voters > sites / 2 and not self.own.is_raw else max(1, sites / 4)
             auroc, error = _auroc(design @ functional.softshrink(votes, spare), high)
             sound = _USEFUL if votes.abs().max() > _ERRORS * (VOTES_BY_CHANCE * voters) ** 0.5 else 0.5
-            limit = min(_WORSE_THAN_CHANCE, 0.5 - 2 * error, sound - error * self._z(len(self._contrasts)))
+            limit = min(gross, 0.5 - 2 * error, sound - error * self._z(len(self._contrasts)))
             if auroc < (0.5 if self._other_events else limit):
                 worst[contrast.outcome] = min(worst.get(contrast.outcome, (auroc, contrast)), (auroc, contrast))
         for name, (auroc, contrast) in worst.items():
