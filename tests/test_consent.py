@@ -25,7 +25,7 @@ from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.site.governance.consent import hash_of
 from fedekd_app.site.governance.ledger import Ledger
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
 NAMES = ("north", "south", "west")
 
 
@@ -258,7 +258,7 @@ def test_a_coordinator_cannot_overspend_by_starting_several_runs_at_once(tmp_pat
 
 def test_any_change_to_a_ledger_is_found(tmp_path):
     sites = Consortium(tmp_path)
-    sites.run({"rounds": 1})
+    sites.run({"rounds": 1, "plus.screen": False})
     file = sites.north / "state/ledger.jsonl"
     lines, head = file.read_text().splitlines(True), re.search(r"--head: (\w+)", cli("ledger", sites.north))[1]
     assert [entry["type"] for entry in sites.ledger()] == ["query", "train", "train", "evaluate"]

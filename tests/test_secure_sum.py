@@ -13,7 +13,7 @@ from fedekd_app.federation.client import app
 from fedekd_app.methods.averaging import limit_own_update
 from fedekd_app.privacy import fixedpoint
 
-pytestmark = pytest.mark.usefixtures("no_pages")
+pytestmark = pytest.mark.usefixtures("no_pages", "few_trees")
 SECURE = {"privacy.secure-sum": True, "twin": False}
 NAMES = ["a", "b", "c", "d"]
 
@@ -31,7 +31,7 @@ def normalised(shape, outputs):
 
 
 def tables(folder, changes=None):
-    file = table_experiment(folder, NAMES, 'method = "fedekd-plus"\nrounds = 4')
+    file = table_experiment(folder, NAMES, 'method = "fedekd-plus"\nrounds = 4\nplus.screen = false')
     return load_settings(file, expand(SECURE | (changes or {})))
 
 
@@ -61,7 +61,7 @@ def test_the_global_proxy_is_the_plain_one_and_no_update_is_in_the_clear(changes
     masked, plain = (load_file(tmp_path / name / "proxy.safetensors") for name in ("masked", "plain"))
     torch.testing.assert_close(masked, plain, atol=1e-5, rtol=0)
     assert [(key, array.dtype) for key, array in arrays] == [("masked", "uint64")] * (
-        settings.rounds * len(settings.site_names)
+        (settings.rounds + 2 * settings.screens) * len(settings.site_names)
     )
 
 

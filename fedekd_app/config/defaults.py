@@ -45,6 +45,8 @@ def with_benchmark(given: Tree) -> Tree:
         given = merge(catalogue.benchmark_settings(name), given)
     elif catalogue.kind_named(_table(given, "task").get("kind")).exclusive:
         given = merge(_OWN_CLASSES, given)
+    if given.get("method", catalogue.BEST_METHOD) == catalogue.BEST_METHOD:
+        given = merge({"plus": {"screen": True}}, given)
     task, model = _table(given, "task"), _table(given, "model")
     table, encoder = task.get("numeric") or task.get("categorical"), model.get("encoder")
     if isinstance(encoder, str) and not table and "image" not in task:
@@ -103,7 +105,7 @@ def migrated(stored: Tree) -> Tree:
     """Stored settings, with each key that their release lacked set to what that release did."""
     then = {
         "task": {"metric": catalogue.kind_named(_table(stored, "task").get("kind")).metrics[0]},
-        "plus": {"consensus": False, "solver": "admm", "early-stop": False, "drift": 0.0},
+        "plus": {"consensus": False, "solver": "admm", "early-stop": False, "screen": False, "drift": 0.0},
         "gate": {"trust": "published"},
         "privacy": {"secure-sum": False},
         "personalize": {"boosting": False},
@@ -126,7 +128,7 @@ def as_begun(stored: Tree) -> Tree:
     then = {
         "rounds": stored["rounds"],
         "gate": {"trust": stored["gate"]["trust"]},
-        "plus": {key: stored["plus"][key] for key in ("early-stop", "drift")},
+        "plus": {key: stored["plus"][key] for key in ("early-stop", "screen", "drift")},
         "train": {"flip": stored["train"]["flip"], "batches": stored["train"].get("batches")},
         "proxy": {"flip": stored["proxy"]["flip"]},
         "personalize": {"boosting": stored["personalize"]["boosting"]},

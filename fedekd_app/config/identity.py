@@ -27,6 +27,7 @@ _SET_OR_ABSENT = (
     "gate.trust",
     "plus.solver",
     "plus.early-stop",
+    "plus.screen",
     "plus.drift",
     "train.batches",
     "baseline.",

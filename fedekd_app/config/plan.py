@@ -134,6 +134,11 @@ class Plan(Section):
         return False
 
     @property
+    def screens(self) -> bool:
+        """Whether each site holds its data to the others' votes before round 1."""
+        return False
+
+    @property
     def site_names(self) -> list[str]:
         """Empty where any site may join."""
         return []
@@ -163,6 +168,7 @@ class Plan(Section):
             ("gate.trust", "published"),
             ("plus.solver", "admm"),
             ("plus.early-stop", False),
+            ("plus.screen", False),
             ("plus.drift", 0),
             ("model.encoder-version", 1),
             ("personalize.boosting", False),
@@ -177,6 +183,12 @@ class PluginPlan(Plan):
 
     #: None in a run that release 0.2 began, whose sites hold out no rows and read no training key of a config.
     plugin_version: Annotated[Literal[3] | None, IF_SET] = None
+
+    @model_validator(mode="after")
+    def _unscreened(self) -> Self:
+        if self.plus.screen:
+            raise ValueError("plus.screen: it needs the sites' files, and so `fedekd run`")
+        return self
 
     @property
     def has_vectors(self) -> bool:

@@ -206,6 +206,9 @@ class Plus(Section):
     #: End the run once the consensus has converged, and a network's training once the blend has no use for it.
     #: It is on [under consensus](methods.md#stopping-early), so with an encoder too, except with `patience` or ε.
     early_stop: bool = False
+    #: A site whose data differ grossly from most sites' [stays out](methods.md#screening). It needs three sites, and
+    #: does nothing under ε.
+    screen: bool = False
     #: Keep each site's own mix of labels out of the proxy.
     prior: bool = False
     #: The labels' share of the proxy's loss.
@@ -273,7 +276,7 @@ class Privacy(Section):
 
 
 class Runtime(Section):
-    #: Where a simulation's sites run: `direct` in this process, or on `ray`. See [Speed](speed.md#the-engine).
+    #: Where a simulation's sites run: `direct` in this process or its forks, or on `ray`. See [Speed](speed.md#the-engine).
     engine: Literal["auto", "direct", "ray"] = "auto"
     #: `cpu`, `cuda`, `cuda:N` or `mps`. Asking for one that cannot be used is an error, and `auto` then warns.
     device: Device = "auto"

@@ -193,6 +193,12 @@ class Settings(Plan):
         return bool(self.task.columns or self.model.encoder)
 
     @property
+    def screens(self) -> bool:
+        """Not under ε: one patient could tip a site's choice, and so move a sum by the whole site's part."""
+        asked = self.method in catalogue.FEDEKD and self.plus.screen and self.plus.share
+        return asked and not self.privacy.epsilon and len(self.site_names) >= FEWEST_IN_A_SUM
+
+    @property
     def is_benchmark(self) -> bool:
         return bool(self.data.name)
 
@@ -302,7 +308,7 @@ class Settings(Plan):
     def check_consensus(self) -> Self:
         """For a new run. A stored one may hold such keys, which it ignored."""
         usual = Plan.model_validate({"method": self.method, "task": self.task.model_dump()}).identity()
-        for key, value in self.identity().items() if self.plus.consensus else ():
+        for key, value in (dict.fromkeys(usual) | self.identity()).items() if self.plus.consensus else ():
             mirrored_benchmark = key == "proxy.flip" and value == self.train.flip
             if key.startswith(FOR_AN_AVERAGED_PROXY) and value != usual[key] and not mirrored_benchmark:
                 raise SettingsError(f"{key}: it is for an averaged proxy, {_OR_AVERAGE}")

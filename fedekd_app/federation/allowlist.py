@@ -20,14 +20,14 @@ ALLOWED_METRICS = frozenset({
     "local-mae", "calibration-ratio", "calibration-slope", "local-calibration-ratio", "local-calibration-slope",
     "harrell-c", "uno-c", "brier", "local-harrell-c", "local-uno-c", "local-brier",
     "blend-private", "blend-proxy", "blend-twin", "blend-linear", "blend-boosting", "blend-boosted",
-    "fine-tuned-epochs", "fell-back", "epsilon",
+    "fine-tuned-epochs", "fell-back", "stays-out", "epsilon",
     "previous-score", "kept-previous", "batch-size",
 })  # fmt: skip
 #: A plug-in site's own code may add metrics of its own, each for two arms and two splits.
 OWN_NAME, MOST_OWN_METRICS = r"\w[\w ./@-]{0,47}", 50
 OWN_METRIC = re.compile(rf"own-(val-)?(local-)?{OWN_NAME}")
-#: Under ε, a deployed site's list is only these, which depend on no patient.
-HARMLESS_METRICS = frozenset({"threads", "epsilon"})
+#: Under ε, or while a site stays out unnamed, a deployed site's list is only these. Under ε no site stays out.
+HARMLESS_METRICS = frozenset({"threads", "epsilon", "stays-out"})
 ALLOWED_WORDS = {
     "precision": ("float32", "bfloat16"),
     "device": ("cpu", "cuda", "mps"),

@@ -34,6 +34,7 @@ from fedekd_app.federation.allowlist import (
     Scalar,
 )
 from fedekd_app.federation.internals import APP_FAILED
+from fedekd_app.site.standing import Screening
 from fedekd_app.storage.records import Figures
 from fedekd_app.storage.tensorfile import Tensors
 
@@ -84,8 +85,11 @@ class Request(Section):
     cohort: dict[str, str] = {}
     #: The same, where they were made ahead, so that the sum takes one exchange.
     offers: dict[str, str] = {}
+    screening: Screening = Screening()
 
-    @field_validator("plan", "simulation", "accepted", "precisions", "buffers", "cohort", "offers", mode="before")
+    @field_validator(
+        "plan", "simulation", "accepted", "precisions", "buffers", "cohort", "screening", "offers", mode="before"
+    )
     @classmethod
     def _table(cls, given: object) -> object:
         return json.loads(given) if isinstance(given, str) else given
@@ -93,6 +97,8 @@ class Request(Section):
     def config(self) -> dict[str, Scalar]:
         """What is empty is left out, since Flower's mods fail to count the bytes of empty text."""
         given = {key: value for key, value in self.model_dump(mode="json").items() if value not in ("", {}, None)}
+        if not self.screening.voters:
+            del given["screening"]
         return {f"fedekd-{key}": json.dumps(one) if isinstance(one, dict) else one for key, one in given.items()}
 
     @classmethod

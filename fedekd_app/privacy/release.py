@@ -43,8 +43,8 @@ class Asked(NamedTuple):
 
 
 def following(plan: Plan, round: int) -> int:
-    """The sum that comes after this round's, unless the run ends early."""
-    return extra_rounds(plan)[0] if round == plan.rounds else round + 1
+    """The sum that comes after this round's, unless the run ends early. Those of the screening are below 0."""
+    return extra_rounds(plan)[0] if round == plan.rounds else round + 1 or 1
 
 
 class _Key(BaseModel):
@@ -118,14 +118,15 @@ class Releases:
         """Before any training. Other keys or types could steer a part of the update past the noise or the mask."""
         note, hasher = self._load()[1], hashlib.sha256(repr(mean_samples).encode())
         extra = round in extra_rounds(self.plan)
-        if _layout(apart(broadcast)[0]) != ({} if extra else note.layout):
+        if round >= 0 and _layout(apart(broadcast)[0]) != ({} if extra else note.layout):
             raise SettingsError("the weights that were sent do not have the plan's keys, shapes and types")
         for key in sorted(broadcast):
             hasher.update(broadcast[key].numpy().tobytes())
         if request := apart(broadcast)[1]:
             hasher.update(repr(sorted(_layout(request).items())).encode())
         asked = Asked(round, accepted, hasher.hexdigest())
-        if round <= note.round and (extra or round <= self.plan.rounds) and asked != note.request:
+        latest = note.round if note.request or round >= 0 else round - 1
+        if round <= latest and (extra or round <= self.plan.rounds) and asked != note.request:
             raise RefusedError("given", f"asked for round {round}, after making an update for round {note.round}")
         return asked
 
@@ -145,25 +146,26 @@ class Releases:
             if asked == note.request and note.cohort:
                 raise RefusedError("given", f"an earlier release has masked round {asked.round}'s update")
             # Tied to one state, a key that a restored backup brings back can mask only the same update again.
-            goes_on = asked.accepted == note.round or asked.round > self.plan.rounds
+            goes_on = asked.accepted == max(note.round, 0) or asked.round > self.plan.rounds
             ahead = note.ahead if goes_on and asked.round == following(self.plan, note.round) else None
             note.round, note.request, note.weight, note.cohort = asked.round, asked, weight, None
             note.key, note.ahead = ahead or self._new_key(asked.round, keyring), None
             self._save(update, note)
         return note.key.offer
 
-    def masked(self, round: int, cohort: Mapping[str, str], keyring: Keyring) -> np.ndarray:
+    def masked(self, round: int, cohort: Mapping[str, str], keyring: Keyring, hidden: int = 0) -> np.ndarray:
+        """`hidden` of the cohort may be staying out."""
         update, note = self._load()
         if note.round != round or not note.key or note.cohort not in (None, cohort):
             raise RefusedError("given", f"round {round} has no update that waits for a mask, or had another cohort")
         if note.cohort:
             return update["masked"].numpy().view(np.uint64)
-        if len(cohort) < FEWEST_IN_A_SUM:
-            raise RefusedError("peers", f"a sum of {len(cohort)} site(s) hides too little")
+        if (members := len(cohort) - hidden) < FEWEST_IN_A_SUM:
+            raise RefusedError("peers", f"a sum of {members} site(s) hides too little")
         if isinstance(self.plan, Settings) and (columns := exposed_sites(self.plan.peers, cohort).get(self.site)):
             raise RefusedError("peers", f"fewer than {FEWEST_IN_A_SUM} sites of this round's sum hold {columns}")
-        if len(cohort) - 1 < (self.policy.min_peers or 0):
-            raise broken("min-peers", f"this round's sum has {len(cohort) - 1} other sites")
+        if members - 1 < (self.policy.min_peers or 0):
+            raise broken("min-peers", f"this round's sum has {members - 1} other sites")
         assert note.request and note.key.secret
         secret = X25519PrivateKey.from_private_bytes(bytes.fromhex(note.key.secret))
         masking = self._masking(round, secret, note.request.broadcast)
@@ -175,7 +177,7 @@ class Releases:
         # The difference between two sums that hold this very update would be that of the other sites alone.
         values = b"".join(update[key].numpy().tobytes() for key in sorted(update))
         earlier = note.sums.setdefault(hashlib.sha256(values).hexdigest(), sorted(cohort))
-        if update and earlier != sorted(cohort):
+        if update and note.weight and earlier != sorted(cohort):
             raise RefusedError("given", "this very update is already in a sum with other sites")
         if sums:  # for the same reason, these go only into a sum over all the sites
             whole = sorted(cohort) == Analyses.of(self.plan).sites

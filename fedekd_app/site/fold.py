@@ -35,6 +35,7 @@ from fedekd_app.tasks.classes import ClassTask
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.samples import outputs_on
+from fedekd_app.training.vectors import Vectors
 
 Metrics = dict[str, float]
 _TWINS_METHOD = LocalMethod(MethodConfig())
@@ -42,7 +43,7 @@ _TWINS_METHOD = LocalMethod(MethodConfig())
 
 @dataclass
 class Fold:
-    """A method that sends nothing has no joined arm, and one that is the twin's own has no alone arm beside it."""
+    """A site that sends nothing has no joined arm, and a method that is the twin's own has no alone arm beside it."""
 
     name: str
     plan: Plan
@@ -54,10 +55,14 @@ class Fold:
     mean_samples: float = 0.0
     #: By arm and round. A site's folds share it, so that the last, which has no validation rows, can go by the others.
     trusts: dict[tuple[str, int], list[Trust]] = field(default_factory=dict)
+    #: Whether this site stays out, and how many of the federation's do so unnamed.
+    stays_out: bool = False
+    hidden: int = 0
     arms: dict[str, Arm] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        shares, is_twin = self.method.payload().up != "nothing", self.method == _TWINS_METHOD
+        shares = self.method.payload().up != "nothing" and not self.stays_out
+        is_twin = self.method == _TWINS_METHOD
         stops, early = partial(stalled, self.plan), self.plan.plus.early_stop
         shared = None if self.plan.patience or early else self.data.shared_twin  # when it stops depends on other arms
         whole = self.setup.alone
@@ -254,7 +259,7 @@ class Fold:
             # Every site's fold is the same part of its data. In fractions, a lone site gets exactly its own size.
             mean_samples=float(Fraction(self.mean_samples) * len(samples["train"]) / self.setup.size),
             pooled=self.data.pooled,
-            vectors=self.data.vectors,
+            vectors=self._vectors,
             new_linear=self.setup.new_linear,
             patients=self.data.patients,
             pooled_vectors=self.data.pooled_vectors,
@@ -262,8 +267,12 @@ class Fold:
             twin=twin.state.private.model if twin and twin.candidates and twin is not self.joined else None,
         )
 
+    def _vectors(self) -> Vectors:
+        vectors = self.data.vectors()
+        return replace(vectors, holdings=replace(vectors.holdings, hidden=self.hidden)) if self.hidden else vectors
+
     def _site_alone(self, round: int) -> SiteRound:
-        site = self._site(round, "alone")
+        site = replace(self._site(round, "alone"), vectors=self.data.vectors)
         if not (whole := self.setup.alone):
             return site
         return replace(site, task=whole.task, new_proxy=whole.new_proxy, vectors=lambda: site.vectors().alone())

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from fedekd_app.config.plan import Plan
 from fedekd_app.distill.opinion_pool import Trust
-from fedekd_app.errors import SettingsError, StateError
+from fedekd_app.errors import MissingStateError, SettingsError, StateError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.subgroups import BY_GROUP
 from fedekd_app.evaluation.suppression import TELL_CLASS_SIZES, blurred, has_small_class
@@ -22,7 +22,9 @@ from fedekd_app.site import migration
 from fedekd_app.site.final_exchange import close
 from fedekd_app.site.fold import Fold, Metrics
 from fedekd_app.site.fold_packs import pack, unpack
+from fedekd_app.site.screened import announce, judged, within_sums
 from fedekd_app.site.setup import SiteSetup
+from fedekd_app.site.standing import STAYS_OUT, VOTE, Screening, Standing
 from fedekd_app.site.store import SiteState, Store, Turn
 from fedekd_app.storage.tensorfile import Tensors, checksum, group, nest
 
@@ -33,18 +35,61 @@ class Participant:
     plan: Plan
     setup: SiteSetup
     store: Store
+    screening: Screening = field(default_factory=Screening)
+    standing: Standing = field(default_factory=Standing)
+
+    @property
+    def stays_out(self) -> bool:
+        return bool(self.standing.advice)
 
     def join(self, accepted: int, initial: Tensors) -> None:
         """Write the round-0 state, or check the state that an interrupted experiment goes on from."""
         earlier = self.store.load(accepted) if accepted or self.store.rounds() else None
         if earlier and not earlier[1].is_version_1:
             return
+        folds = self._begun(initial)
+        history = migration.adopt(folds[0], *earlier) if earlier else []
+        self._save(accepted, accepted, folds, {}, history, "")
+
+    def _begun(self, initial: Tensors) -> list[Fold]:
         folds = self._folds(initial=True)
         for fold in folds:
             fold.begin(initial)
             fold.data.inherit(fold.arms)
-        history = migration.adopt(folds[0], *earlier) if earlier else []
-        self._save(accepted, accepted, folds, {}, history, "")
+        return folds
+
+    def screened(self, screening: Screening, round: int, votes: Tensors) -> "Participant":
+        """With its standing, which the first votes that it is sent decide. Other votes could probe its data."""
+        if round == VOTE:
+            return self
+        if standing := Standing.stored(self.store.folder):
+            return replace(self, screening=screening, standing=standing)
+        if not votes:
+            raise MissingStateError(f"{self.store.folder} no longer says whether this site stays out")
+        setup = self.setup
+        standing = judged(setup.portrait(), votes, voted=self.name in screening.voters, confirmed=setup.confirmed)
+        decided = replace(self, screening=screening, standing=standing)
+        if decided.stays_out:  # its arms are others then
+            decided._save(0, 0, decided._begun(setup.own_start()), {}, [], "")
+        standing.save(self.store.folder)
+        announce(standing)
+        return decided
+
+    def ballot(self) -> Tensors:
+        return self.setup.portrait().ballot()
+
+    def poll(self) -> Tensors:
+        """Its part in the counts of the sites that take part, and of their samples."""
+        if not self.plan.privacy.secure_sum:
+            raise SettingsError("only a secure sum has a poll")
+        return {"poll": torch.tensor([1, self.setup.size], dtype=torch.float64) * (not self.stays_out)}
+
+    def said_in(self, round: int) -> Metrics:
+        """What the screening adds to its figures. A site that no poll hid would show by its part anyway."""
+        said: Metrics = {STAYS_OUT: 1} if self.stays_out and self.name not in self.screening.polled else {}
+        if self.plan.screens and round == self.plan.rounds + 1:  # the handshake may have kept this back
+            said["num-validation"] = len(self.setup.folds[0].samples["validation"])
+        return said
 
     def update(self, round: int, accepted: int, broadcast: Tensors, mean_samples: float) -> tuple[Tensors, Metrics]:
         """Train on from round `accepted`'s state, dropping any later work whose reply the server never counted."""
@@ -72,9 +117,13 @@ class Participant:
         extra = round in extra_rounds(self.plan)
         if not (request or extra):
             return {}
-        if not (extra or round <= self.plan.rounds) or not (analyses := Analyses.of(self.plan)).like(request):
+        analyses = Analyses.of(self.plan, hidden := self.screening.hidden)
+        if not (extra or round <= self.plan.rounds) or not analyses.like(request):
             raise SettingsError(f"the plan has no such analyses in round {round}")
-        return analyses.answer(request, self.setup.cohort())
+        if self.stays_out and self.name not in self.screening.polled:
+            return analyses.like(request)
+        cohort = within_sums(self.setup.cohort(), self.plan, hidden) if hidden else self.setup.cohort()
+        return analyses.answer(request, cohort, disguised=self.stays_out)
 
     def _to_send(self, metrics: Metrics) -> Metrics:
         task, metrics = self.plan.task, {name: value for name, value in metrics.items() if name != WRONG_LABELS}
@@ -95,7 +144,9 @@ class Participant:
         reply, metrics = pack([payload for payload, _ in steps]), _over_folds([metrics for _, metrics in steps])
         if round > self.plan.rounds:
             curve = [{"round": turn.round, **turn.metrics} for turn in past]
-            self.setup.publish(outcome := close(folds, metrics, [*curve, {"round": round, **metrics}]))
+            announce(self.standing)
+            outcome = close(folds, metrics, [*curve, {"round": round, **metrics}])
+            self.setup.publish(replace(outcome, stayed_out=self.standing.advice))
             reply = {} if outcome.group_sums is None else {BY_GROUP: torch.from_numpy(outcome.group_sums)}
         elif self.setup.sends_noise:
             reply = _noise_like(reply, derive(self.plan.seed, self.name, round))
@@ -106,8 +157,9 @@ class Participant:
         private = setup.new_private(initial)
         learners = [*(private.copy() for _ in setup.folds[1:]), private]
         trusts: dict[tuple[str, int], list[Trust]] = {}
+        out, hidden = self.stays_out, self.screening.hidden
         return [
-            Fold(self.name, self.plan, method, setup, data, learner, mean_samples, trusts)
+            Fold(self.name, self.plan, method, setup, data, learner, mean_samples, trusts, out, hidden)
             for data, learner in zip(setup.folds, learners, strict=True)
         ]
 

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from flwr.app import MessageType
 
 from fedekd_app.config.plan import Plan
@@ -13,17 +14,19 @@ from fedekd_app.evaluation.subgroups import BY_GROUP
 from fedekd_app.federation.client.egress import Outbox, Reply, log
 from fedekd_app.federation.client.protection import Protected
 from fedekd_app.federation.wire import Request, as_arrays
-from fedekd_app.methods.registry import protects_updates
+from fedekd_app.methods.registry import method_for, protects_updates
 from fedekd_app.methods.statistics.analyses import apart, extra_rounds
+from fedekd_app.privacy.fixedpoint import relative
 from fedekd_app.privacy.peers import NAME as PEERS
 from fedekd_app.privacy.peers import Keyring
 from fedekd_app.privacy.release import Releases
 from fedekd_app.site.governance.consent import Consent, hash_of, terms_of
 from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
+from fedekd_app.site.standing import POLL, VOTE, VOTES
 from fedekd_app.site.store import locked
-from fedekd_app.site.updates import update_like
-from fedekd_app.storage.tensorfile import Tensors
+from fedekd_app.site.updates import integers, update_like
+from fedekd_app.storage.tensorfile import Tensors, group
 
 _SITES_OWN_FOLDERS = ("cache", "flwr", "plans", "sites")
 
@@ -70,7 +73,7 @@ def dispatch(
     plan = (host := host_for()).plan
     if consent:
         outbox.about["approved_by"] = consent.given(proposed)
-        outbox.withholds = bool(plan.privacy.epsilon)
+        outbox.withholds = bool(plan.privacy.epsilon or request.screening.hidden)
 
     def keyring() -> Keyring:
         if not consent:
@@ -94,8 +97,17 @@ def dispatch(
             return introduction
         host.check_patients()
         if protected and request.cohort:
-            return protected.masked(request.round, request.cohort, Reply())
+            return protected.masked(request, request.cohort, Reply())
         participant, weights = host.participant(partial(_publish, host, protected)), request.weights(message)
+        if plan.screens:
+            participant = participant.screened(request.screening, request.round, group(weights, VOTES))
+        if plan.screens and request.round in (VOTE, POLL):
+            answer = as_arrays(participant.ballot() if request.round == VOTE else participant.poll())
+            reply = partial(Reply, {}, answer, answer)
+            return protected.released(request, protected.admit(request, weights), reply) if protected else reply()
+        if request.round < 0:
+            raise SettingsError(f"the plan has no round {request.round}")
+        weights = {key: value for key, value in weights.items() if not key.startswith(f"{VOTES}/")}
         train = partial(_update, participant, request, weights)
         asked = protected and protected.admit(request, weights)
         if request.round > plan.rounds and request.round not in extra_rounds(plan):
@@ -103,17 +115,26 @@ def dispatch(
             reply = train()
             sums = None if outbox.withholds else _group_sums(plan, protected, reply)
             return Reply(reply.metrics | _spent(plan, protected), group_sums=sums)
-        return protected.released(request, asked, train, participant.setup.size) if protected and asked else train()
+        if not (protected and asked):
+            return train()
+        by_samples = method_for(plan).payload().mean == "weighted"
+        weight = relative(participant.setup.size, request.mean_samples) if by_samples else 1
+        return protected.released(request, asked, train, 0 if participant.stays_out else weight)
 
 
 def _update(participant: Participant, request: Request, weights: Tensors) -> Reply:
     plan, round, size = participant.plan, request.round, {"num-examples": participant.setup.size}
+    size |= participant.said_in(round)
     broadcast, asked = apart(weights)
     sums = participant.sums(round, asked)
     if round in extra_rounds(plan):
         return Reply({**size}, as_arrays(sums), as_arrays(sums))
     like, accepted = update_like(plan, broadcast) | sums, request.accepted.get(participant.name, 0)
     update, metrics = participant.update(round, accepted, broadcast, request.mean_samples)
+    if participant.stays_out:
+        update = {key: torch.zeros_like(own) for key, own in (like if round <= plan.rounds else update).items()}
+    if (participant.stays_out or request.screening.hidden) and round <= plan.rounds:
+        update |= integers(broadcast)  # they travel unmasked, and only the sites that take part would have moved them
     exchange = f"round {round}" if round <= plan.rounds else "closing"
     log.info("%s, from round %d: %s", exchange, accepted, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
     return Reply(metrics | size, as_arrays(update | sums), as_arrays(like))

@@ -81,7 +81,7 @@ class Outbox:
     #: For the ledger: what every line says, and the plan's terms, which a handshake's and a refusal's do.
     about: Occasion = field(default_factory=Occasion)
     terms: Mapping[str, JsonValue] = field(default_factory=dict)
-    #: Whether ε must cover all that leaves.
+    #: Whether no count or score may leave: ε would have to cover it, or it would show which site stays out.
     withholds: bool = False
     #: Whether the site's own code asked for metrics of its own to be sent. No plan or method can.
     sends_own_metrics: bool = False

@@ -117,6 +117,9 @@ def _introduction(site: ConfiguredSite) -> Reply:
         "num-validation": len(site.folds[0].splits["validation"]),
         "num-moved": site.data.moved,
     }
+    if site.deployed and site.settings.screens and site.settings.privacy.secure_sum:
+        # Beside a total over the sites that take part, they would show who does not. They follow if all do.
+        del sizes["num-examples"], sizes["num-validation"]
     counts = (site.own.share_class_counts and task.counts(splits["train"].targets)) or None
     if counts and site.own.data and not site.settings.data.name and any(map(is_small, counts)):
         logging.getLogger("fedekd.site").warning("a class has under %d samples, so no class count leaves", FEWEST_SHOWN)

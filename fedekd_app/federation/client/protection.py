@@ -9,8 +9,6 @@ from fedekd_app.config.plan import Plan
 from fedekd_app.errors import RefusedError
 from fedekd_app.federation.client.egress import Reply, check_layout
 from fedekd_app.federation.wire import Request, as_arrays
-from fedekd_app.methods.registry import method_for
-from fedekd_app.privacy.fixedpoint import relative
 from fedekd_app.privacy.peers import NAME, Keyring
 from fedekd_app.privacy.release import Asked, Releases
 from fedekd_app.site.governance.consent import Consent
@@ -42,8 +40,8 @@ class Protected:
         accepted = request.accepted.get(self.releases.site, 0)
         return self.releases.admit(request.round, accepted, broadcast, request.mean_samples)
 
-    def released(self, request: Request, asked: Asked, train: Callable[[], Reply], size: int) -> Reply:
-        """`size` is the site's training samples."""
+    def released(self, request: Request, asked: Asked, train: Callable[[], Reply], weight: float = 1) -> Reply:
+        """`weight` is the site's in a secure sum."""
         plan, releases, paid = self.releases.plan, self.releases, self._paid(asked.round)
         reply = train()
         weights = {key: torch.from_numpy(value) for key, value in reply.weights.items()}
@@ -51,14 +49,14 @@ class Protected:
             noised = releases.noised(asked, weights)
             return replace(reply, weights=as_arrays(noised), cost=paid.cost, pays_for=paid.pays_for)
         check_layout(reply.weights, reply.like)  # once masked, it can no longer be seen
-        weight = relative(size, request.mean_samples) if method_for(plan).payload().mean == "weighted" else 1
         offer = releases.offer(asked, floats(weights), weight, self.keyring())
         buffers = as_arrays(integers(weights))
         reply = replace(reply, weights=buffers, like={key: reply.like[key] for key in buffers}, offer=offer)
-        return self.masked(asked.round, request.offers, reply) if request.offers else reply
+        return self.masked(request, request.offers, reply) if request.offers else reply
 
-    def masked(self, round: int, cohort: Mapping[str, str], reply: Reply) -> Reply:
-        paid, words = self._paid(round), self.releases.masked(round, cohort, self.keyring())
+    def masked(self, request: Request, cohort: Mapping[str, str], reply: Reply) -> Reply:
+        paid = self._paid(request.round)
+        words = self.releases.masked(request.round, cohort, self.keyring(), request.screening.hidden)
         return replace(reply, masked=words, offer=self.releases.offer_ahead(), cost=paid.cost, pays_for=paid.pays_for)
 
     def _paid(self, round: int) -> Reply:

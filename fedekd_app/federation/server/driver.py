@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
@@ -107,6 +108,7 @@ class Driver:
         self._assemble(grid)
         if self.folder:
             self.folder.forget_rounds_after(progress.round)
+        strategy.screen(grid, partial(self._ask, grid), lambda: self.checkpoint(to_tensors(result.arrays)))
         self.timing["startup_seconds"] = time.perf_counter() - started
 
         for round in range(progress.round + 1, plan.rounds + 1):
@@ -187,7 +189,7 @@ class Driver:
             write_shared_model(self.folder.path / SHARED_MODEL, plan, equation)
         for warning in (warning for chapter in chapters for warning in chapter.warnings):
             notices.warn(warning)
-        write_paper(self.folder.path, plan, chapters)
+        write_paper(self.folder.path, plan, chapters, strategy.progress.stayed_out)
 
     def _evaluate(self, result: Result, round: int) -> None:
         if (metrics := self.evaluate_fn(round, result.arrays)) is not None:

@@ -15,8 +15,8 @@ from fedekd_app.federation import notices
 from fedekd_app.federation.server.driver import Driver, cause_of
 from fedekd_app.federation.server.group_totals import groups_of
 from fedekd_app.federation.server.progress import Progress
-from fedekd_app.federation.server.protected import ProtectedStrategy
 from fedekd_app.federation.server.round_strategy import Quorum, RoundStrategy
+from fedekd_app.federation.server.screened_strategy import ScreenedStrategy
 from fedekd_app.federation.wire import Places
 from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.inference.published_proxy import is_agreed_linear, read_proxy
@@ -128,7 +128,7 @@ class Experiment:
             plan = plan.model_copy(update={"sites": {name: site.as_sent() for name, site in plan.sites.items()}})
         elif places and any(site.own_columns for site in plan.sites.values()):
             plan, places = plan.without_own_columns(), places.model_copy(update={"run": work.path})
-        strategy = ProtectedStrategy(grid, plan, Quorum(names, least, fewest, fewest, least), places)
+        strategy = ScreenedStrategy(grid, plan, Quorum(names, least, fewest, fewest, least), places)
         # A study counts cells, several of which run at once, so nobody watches one.
         driver = Driver(strategy, work, self._result, self.say, self.workers, watched=self.twins is None)
         if plan.runtime.tensorboard:
@@ -151,5 +151,12 @@ class Experiment:
     def _result(self, progress: Progress, rounds: list[RoundRow], error: str | None) -> RunRecord:
         groups = groups_of(self.settings, progress.group_sums)
         return build_result(
-            self.settings, progress.experiment, progress.said, progress.closed, rounds, error, groups=groups
+            self.settings,
+            progress.experiment,
+            progress.said,
+            progress.closed,
+            rounds,
+            error,
+            progress.stayed_out,
+            groups,
         )

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from fedekd_app.federation.wire import Introduction
+from fedekd_app.site.standing import Screening
 from fedekd_app.storage.records import Figures
 from fedekd_app.storage.tensorfile import Tensors, group, nest
 
@@ -44,6 +45,14 @@ class Progress:
     #: The analyses' sums so far, and how many exchanges have carried nothing else.
     totals: Tensors = field(default_factory=dict)
     extra_exchanges: int = 0
+    #: The screening's summed votes, what else came of it, and the sites that have said that they stay out.
+    votes: Tensors = field(default_factory=dict)
+    screening: Screening = field(default_factory=Screening)
+    openly_out: list[str] = field(default_factory=list)
+
+    @property
+    def stayed_out(self) -> int:
+        return self.screening.hidden + len(self.openly_out)
 
     def note_scores(self, metrics: SiteMetrics) -> None:
         """A site that missed the round counts as it last stood, so that its absence is no gain or loss."""
@@ -59,9 +68,10 @@ class Progress:
         """Under the names that format version 1 gave them."""
         plain = dict(vars(self))
         tensors = nest({"counters": plain.pop("buffers"), "memory": plain.pop("server_state")})
-        tensors |= nest({"totals": plain.pop("totals")})
-        for key in ("extra_exchanges", "converged", "group_sums"):  # release 0.2 knows no such keys
-            if not plain[key]:
+        tensors |= nest({"totals": plain.pop("totals"), "votes": plain.pop("votes")})
+        plain["screening"] = self.screening.model_dump(exclude_defaults=True)
+        for key in ("extra_exchanges", "converged", "group_sums", "screening", "openly_out"):
+            if not plain[key]:  # release 0.2 knows no such keys
                 del plain[key]
         del plain["introductions"]
         return tensors, plain | {"facts": self.said}
@@ -70,6 +80,7 @@ class Progress:
     def restore(cls, tensors: Tensors, plain: dict[str, Any]) -> "Progress":
         plain = dict(plain)
         plain["introductions"] = {name: Introduction.model_validate(site) for name, site in plain.pop("facts").items()}
-        stored = {"buffers": "counters", "server_state": "memory", "totals": "totals"}
+        stored = {"buffers": "counters", "server_state": "memory", "totals": "totals", "votes": "votes"}
+        plain["screening"] = Screening.model_validate(plain.get("screening", {}))
         plain |= {name: group(tensors, key) for name, key in stored.items()}
         return cls(**plain)

@@ -8,6 +8,7 @@ from flwr.serverapp import Grid
 
 from fedekd_app.config.holdings import exposed_sites
 from fedekd_app.config.plan import Plan
+from fedekd_app.config.sections import FEWEST_IN_A_SUM
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FederationError
 from fedekd_app.federation import notices
@@ -21,6 +22,7 @@ from fedekd_app.privacy.release import WEIGHT, following
 from fedekd_app.site.updates import floats, integers
 from fedekd_app.storage.tensorfile import Tensors
 
+_HEAVIEST = 64  # times the mean site, for one that came too late to count in it
 _MOST_LOST_IN_A_ROW = 2  # as many as a rewind loses
 
 
@@ -39,7 +41,7 @@ class ProtectedStrategy(RoundStrategy):
     ) -> list[Message]:
         """With its cohort fixed ahead, a sum takes one exchange, but is lost if any site then fails in training."""
         ahead = self._ahead.pop(round, {})
-        needs_all = round > self.plan.rounds or len(names) <= self.quorum.to_aggregate
+        needs_all = not 0 < round <= self.plan.rounds or len(names) <= self.quorum.to_aggregate
         worth_it = needs_all or (self.plan.has_vectors and not self._lost_any)  # such rounds are short
         self._offers = ahead if worth_it and ahead.keys() == set(names) else {}
         return super()._with_analyses(names, round, kind, arrays, config)
@@ -51,7 +53,7 @@ class ProtectedStrategy(RoundStrategy):
     def _collect(self, round: int, replies: Iterable[Message]) -> Updates:
         if not protects_updates(self.plan):
             return super()._collect(round, replies)
-        if round > self.plan.rounds:
+        if not 0 < round <= self.plan.rounds:
             return self._summed(round, replies)
         try:
             updates = (self._summed if self.plan.privacy.secure_sum else super()._collect)(round, replies)
@@ -82,11 +84,7 @@ class ProtectedStrategy(RoundStrategy):
             raise FederationError(f"round {round}'s sum lacks a part: {self._causes()}")
         words = fixedpoint.total(masked for masked, _, _ in parts.values())
         total = fixedpoint.decode(words[: ends[0]], like, len(cohort))
-        weight: float = len(cohort)
-        if self.method.payload().mean == "weighted":
-            sizes = (self.progress.introductions[name].size for name in cohort)
-            weight = fixedpoint.relative(sum(sizes), self.progress.mean_samples)
-        if total.pop(WEIGHT) != weight:
+        if not self._adds_up(weight := float(total.pop(WEIGHT)), round, self._not_out(cohort)):
             raise FederationError(f"round {round}'s masks did not cancel")
         if len(cohort) == len(self.inquiry.analyses.sites):
             self.exchange.totals = fixedpoint.decode(words[ends[0] :], self.exchange.sums_like, len(cohort))
@@ -94,10 +92,20 @@ class ProtectedStrategy(RoundStrategy):
         mean = {key: (value / weight).to(like[key].dtype) for key, value in total.items()}
         return {name: (mean, counted.get(name, own)) for name, (_, _, own) in parts.items()}
 
+    def _adds_up(self, weight: float, round: int, names: Sequence[str]) -> bool:
+        """Where sites stay out unnamed, the weight is not known ahead. Masks that were left would make it huge."""
+        by_samples = round > 0 and self.method.payload().mean == "weighted"
+        if hidden := self.progress.screening.hidden:
+            self.exchange.members = len(names) - hidden if by_samples else int(weight)
+            return 0 < weight <= _HEAVIEST * len(names)
+        sizes = sum(map(self._size, names))
+        return weight == (fixedpoint.relative(sizes, self.progress.mean_samples) if by_samples else len(names))
+
     def _cohort(self, round: int, replies: Iterable[Message], buffers: Tensors) -> tuple[Offers, dict[str, Tensors]]:
         """From the first of two exchanges: the keys of the sites that finished, and their integer buffers."""
         offers = dict(self._accept(replies, lambda reply: read_offer(reply, buffers)))
-        while isinstance(self.plan, Settings) and (exposed := exposed_sites(self.plan.peers, offers)):
+        peers, hidden = self.plan.peers if isinstance(self.plan, Settings) else {}, self.progress.screening.hidden
+        while exposed := exposed_sites(peers, self._not_out(offers), hidden):
             for name, columns in exposed.items():
                 why = self.exchange.left_out[name] = f"is one of fewer than three present that hold {columns}"
                 notices.warn(f"site {name} {why}; it is left out of this round's sum")
@@ -105,4 +113,6 @@ class ProtectedStrategy(RoundStrategy):
         if len(offers) < self.quorum.to_aggregate:
             count = f"{len(offers)} of the {self.quorum.to_aggregate}"
             raise FederationError(f"round {round} has {count} replies that it needs: {self._causes()}")
+        if self.progress.stayed_out and len(self._not_out(offers)) - hidden < FEWEST_IN_A_SUM:
+            raise FederationError(f"round {round} is left with too few sites that take part: {self._causes()}")
         return {name: offer for name, (offer, _) in offers.items()}, {name: own for name, (_, own) in offers.items()}

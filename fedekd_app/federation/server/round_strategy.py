@@ -33,6 +33,7 @@ from fedekd_app.methods.statistics.analyses import Analyses, Inquiry, added, apa
 from fedekd_app.seeds import derive
 from fedekd_app.site.fold_packs import pack, unpack
 from fedekd_app.site.patience import stalled
+from fedekd_app.site.standing import STAYS_OUT
 from fedekd_app.site.updates import floats, integers, update_like
 from fedekd_app.storage.files import replacing
 from fedekd_app.storage.records import RoundRow
@@ -42,6 +43,8 @@ from fedekd_app.storage.tensorfile import Tensors
 Updates = dict[str, tuple[Tensors, Tensors]]
 #: By site: its signed key for one secure sum.
 Offers = dict[str, str]
+#: From an exchange's messages to their replies.
+Ask = Callable[[list[Message]], list[Message]]
 Read = TypeVar("Read")
 
 
@@ -73,6 +76,8 @@ class Exchange:
     bytes_down: int = 0
     #: Under [privacy], a round may end with no update, and the next one starts from the same weights.
     lost: bool = False
+    #: How many sites a secure sum has real parts from, where some stay out unnamed.
+    members: int | None = None
 
     def send(self, messages: dict[str, Message]) -> list[Message]:
         self.sent = messages
@@ -103,7 +108,8 @@ class RoundStrategy(Strategy):
     def __init__(self, plan: Plan, quorum: Quorum, simulation: Places | None = None) -> None:
         self.plan, self.quorum, self.simulation = plan, quorum, simulation
         self.progress = Progress()
-        self.roster = Roster(quorum.names, counted=not plan.privacy.epsilon)
+        sizes_wait = plan.screens and plan.privacy.secure_sum
+        self.roster = Roster(quorum.names, counted=not (plan.privacy.epsilon or sizes_wait))
         self.exchange = Exchange()
         #: The first broadcast. It goes with every greeting, since a site's alone arm starts from it.
         self.initial: Tensors = {}
@@ -116,7 +122,7 @@ class RoundStrategy(Strategy):
 
     @cached_property
     def inquiry(self) -> Inquiry:
-        return Inquiry(Analyses.of(self.plan), self.progress.totals)
+        return Inquiry(Analyses.of(self.plan, self.progress.screening.hidden), self.progress.totals)
 
     @property
     def stopped(self) -> bool:
@@ -162,6 +168,9 @@ class RoundStrategy(Strategy):
     def begin(self, grid: Grid) -> list[str]:
         return self.handshake(grid, wanted=self.wanted, needed=self.quorum.to_start)
 
+    def screen(self, grid: Grid, ask: Ask, checkpoint: Callable[[], None]) -> None:
+        """Any exchanges before round 1."""
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
@@ -189,15 +198,23 @@ class RoundStrategy(Strategy):
             progress.round, exchange.lost = server_round, True
             exchange.metrics.clear()
             return None, None
-        weights, buffers = zip(*updates.values(), strict=True)
-        sizes = [progress.introductions[name].size for name in updates]
+        members = self._not_out(updates)[: exchange.members]
+        weights, buffers = [updates[name][0] for name in members], [own for _, own in updates.values()]
         progress.note_scores(exchange.metrics)
         last = server_round == self.plan.rounds
-        combined = self._aggregate(weights, sizes, last=last) if exchange.like else {}
+        combined = exchange.weights if exchange.like else {}
+        if exchange.like and members:
+            combined = self._aggregate(weights, list(map(self._size, members)), last=last)
         progress.buffers |= {key: torch.stack([site[key] for site in buffers]).amax(0) for key in buffers[0]}
         progress.accepted |= dict.fromkeys(updates, server_round)
         progress.round = server_round
         return to_record(combined), weighted_means(exchange.metrics)
+
+    def _size(self, name: str) -> int:
+        return int(self.exchange.metrics[name].get("num-examples", 1))
+
+    def _not_out(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name not in self.progress.openly_out]
 
     def _collect(self, round: int, replies: Iterable[Message]) -> Updates:
         like = self.exchange.like | self.exchange.sums_like
@@ -239,7 +256,7 @@ class RoundStrategy(Strategy):
     def _aggregate(self, updates: Sequence[Tensors], sizes: list[int], *, last: bool) -> Tensors:
         """The method's rule, on each fold apart. A fit that has converged stays, however many rounds follow."""
         method, progress = self.method, self.progress
-        sites = len(self.quorum.names or progress.introductions)
+        sites = len(self.quorum.names or progress.introductions) - progress.stayed_out
         folds = zip(
             *(unpack(x, self.plan.cross_validation) for x in (progress.server_state, self.exchange.weights, *updates)),
             strict=True,
@@ -314,6 +331,7 @@ class RoundStrategy(Strategy):
             mean_samples=progress.mean_samples if round else 0.0,
             buffers={key: value.tolist() for key, value in buffers.items()},
             cohort=cohort or {},
+            screening=progress.screening,
         )
 
     def _send(
@@ -327,7 +345,7 @@ class RoundStrategy(Strategy):
         self, names: Sequence[str], round: int, kind: str, arrays: ArrayRecord, config: ConfigRecord
     ) -> list[Message]:
         analyses, request = self.inquiry.analyses, self.inquiry.request
-        if request and kind == MessageType.TRAIN and len(names) == len(analyses.sites):
+        if request and round > 0 and kind == MessageType.TRAIN and len(names) == len(analyses.sites):
             self.exchange.sums_like, arrays = analyses.like(request), ArrayRecord({**arrays, **to_record(request)})
         return self.exchange.send(self._messages(names, round, kind, arrays, config))
 
@@ -362,9 +380,10 @@ class RoundStrategy(Strategy):
             try:
                 if (reply := answers.get(message.metadata.message_id)) is None:
                     raise BadReplyError("did not answer in time")
-                metrics = read_metrics(reply, name, counted=self.roster.counted and name not in exchange.metrics)
-                declared = self.progress.introductions[name].size
-                if metrics.get("num-examples", declared) != declared:
+                counted = self.roster.counted and name not in exchange.metrics and int(message.metadata.group_id) > 0
+                metrics = read_metrics(reply, name, counted=counted)
+                declared = self.progress.introductions[name].num_examples
+                if declared and metrics.get("num-examples", declared) != declared:
                     raise BadReplyError(
                         f"reported {metrics['num-examples']} training samples after declaring {declared}"
                     )
@@ -374,6 +393,9 @@ class RoundStrategy(Strategy):
                 notices.warn(f"site {name} {error}; it is left out of this exchange")
                 continue
             exchange.metrics.setdefault(name, metrics)
+            if STAYS_OUT in metrics and name not in self.progress.openly_out:
+                self.progress.openly_out.append(name)
+                notices.warn(f"site {name} stays out: its data differ grossly from most sites', and its log says how")
             exchange.bytes_up += size_of(reply.content)
             yield name, content
 

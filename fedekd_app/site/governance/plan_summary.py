@@ -11,6 +11,7 @@ from fedekd_app.config.loading import validate
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import Settings
 from fedekd_app.methods.registry import method_for
+from fedekd_app.methods.screening.ballot import IN_WORDS
 from fedekd_app.methods.statistics.analyses import Analyses, why_withheld
 from fedekd_app.site.governance.consent import imports_of, terms_of
 
@@ -31,6 +32,8 @@ def describe(settings: Plan, site: DeployedSite) -> Iterator[tuple[str, str]]:
         )
     yield "Imports", _quoted(imports_of(settings, site)) or "the plan imports nothing"
     yield "Each round sends", _update(settings)
+    if settings.screens:
+        yield "Screening sends", f"{IN_WORDS}. This site stays out if it differs grossly from the others' sum of them"
     if isinstance(settings, Settings):
         yield from _analyses(settings)
     seen = "only the sum over three sites or more" if privacy.secure_sum else "this site's update on its own"
