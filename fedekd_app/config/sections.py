@@ -276,7 +276,8 @@ class Privacy(Section):
 
 
 class Runtime(Section):
-    #: Where a simulation's sites run: `direct` in this process or its forks, or on `ray`. See [Speed](speed.md#the-engine).
+    #: Where a simulation's sites run: `direct` in this process or its forks, or on `ray`. See
+    #: [Speed](speed.md#the-engine).
     engine: Literal["auto", "direct", "ray"] = "auto"
     #: `cpu`, `cuda`, `cuda:N` or `mps`. Asking for one that cannot be used is an error, and `auto` then warns.
     device: Device = "auto"
@@ -286,7 +287,7 @@ class Runtime(Section):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     #: Threads a site.
     threads: Count = 1
-    #: Simulated sites at once on Ray. Unless set, one a core.
+    #: Simulated sites, or cells of a study, at once. Unless set, one a core.
     workers: Count | None = None
     #: Simulated sites that share a GPU.
     sites_per_gpu: Count = 4

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN
 from fedekd_app.methods.interface import no_vectors
+from fedekd_app.methods.screening.ballot import Portrait
 from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.personalize.pupil import OwnFeatures
 from fedekd_app.site.arms import Arm
 from fedekd_app.site.outcome import Outcome, Previous
+from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.tasks.task import Task
 from fedekd_app.training.loop import Learner
 from fedekd_app.training.patient_sums import Patients
@@ -77,6 +79,10 @@ class SiteSetup:
     groups: Callable[[], Mapping[str, Sequence[str]]] = dict
     #: The fewest patients of a group whose sums may be read on their own.
     smallest_group: int = FEWEST_SHOWN
+    #: For the screening: its rows, the questions that it has answered, and the weights that it starts from alone.
+    portrait: Callable[[], Portrait] = no_vectors
+    confirmed: Sequence[str] = ()
+    own_start: Callable[[], Tensors] = no_vectors
     sends_noise: bool = False
     #: Whether `publish` wants the global proxy's test outputs too.
     compares_proxy: bool = False

@@ -28,6 +28,7 @@ from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN
 from fedekd_app.inference.local_encoder import LocalEncoder
 from fedekd_app.methods.registry import ignored_settings, method_for
+from fedekd_app.methods.screening.ballot import Portrait
 from fedekd_app.methods.statistics.analyses import Analyses
 from fedekd_app.models.build import Architecture, View
 from fedekd_app.personalize.pupil import OwnFeatures
@@ -36,6 +37,7 @@ from fedekd_app.seeds import derive
 from fedekd_app.site.configured.by_patient import by_patient, check_named
 from fedekd_app.site.configured.feed import Feed
 from fedekd_app.site.configured.lacks import check_filled, check_lacks
+from fedekd_app.site.configured.portraits import portrait_of_images, portrait_of_table
 from fedekd_app.site.configured.site_cohort import load_cohort, save_cohort
 from fedekd_app.site.fold_packs import unpack
 from fedekd_app.site.outcome import Outcome
@@ -261,8 +263,7 @@ class ConfiguredSite:
         self.read()
         # Under ε, weights that the server chose could probe for a patient, at no cost.
         if self.settings.privacy.epsilon or self.data.own:
-            exact = first_broadcast(self.alone, self.width, pretrained=True)
-            initial = unpack(exact, self.settings.cross_validation)[-1]
+            initial = self._own_start()
         if not accepted:
             from fedekd_app.site.configured.export_trial import try_export
 
@@ -270,8 +271,17 @@ class ConfiguredSite:
         self.participant(lambda _: None).join(accepted, initial)
         for fold, path in zip(self.folds, self._snapshots(self.home), strict=True):
             fold.save(path)
-        if Analyses.of(self.settings) and self._selections:
+        screens = self.settings.screens and self.settings.task.columns
+        if (screens or Analyses.of(self.settings)) and self._selections:
             save_cohort(self._cohort, self.settings, self.task, self._selections)
+
+    def _own_start(self) -> Tensors:
+        return unpack(first_broadcast(self.alone, self.width, pretrained=True), self.settings.cross_validation)[-1]
+
+    def portrait(self) -> Portrait:
+        if self.settings.task.columns:
+            return portrait_of_table(self.settings, load_cohort(self._cohort, self.settings, self.name, self.own))
+        return portrait_of_images(self.settings, self.data.splits, self.name, self.own.smallest_cell)
 
     def new_private(self, initial: bool, view: View | None = None) -> Learner:
         model = replace(self.private, view=view).build(
@@ -304,6 +314,9 @@ class ConfiguredSite:
             cohort=partial(load_cohort, self._cohort, settings, self.name, self.own),
             groups=lambda: self.splits["test"].groups,
             smallest_group=max(FEWEST_SHOWN, self.own.smallest_cell),
+            portrait=self.portrait,
+            confirmed=(settings.source or self.own).confirmed,
+            own_start=self._own_start,
             sends_noise=self.name in settings.stress.noise_proxy,
             compares_proxy=self.twins is None,
             discreet=self.deployed,
