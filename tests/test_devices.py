@@ -1,4 +1,4 @@
-"""What can be known of the GPU path with no GPU."""
+"""The GPU path: what can be known of it with no GPU, and whole runs where there is one."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from second_device import OTHER, SecondDevice
 from support import run, table_experiment, tiny
 from torch import nn
 
-from fedekd_app.config.loading import load_settings
+from fedekd_app.config.loading import expand, load_settings
 from fedekd_app.config.sections import Runtime
 from fedekd_app.deploy import launch
 from fedekd_app.errors import DeviceError
@@ -84,3 +84,18 @@ def test_no_tensor_is_left_on_the_wrong_device(case, tmp_path, monkeypatch, no_p
     with SecondDevice() as device:
         run(tmp_path / "out", settings)
     assert device.operations > 100 and not device.faults
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.parametrize("case", ["table", "fedekd", "fedekd-plus", "feddyn", "fedtype"])
+def test_a_gpu_gives_the_scores_of_the_cpu(case, tmp_path, no_pages):
+    def sites_on(device):
+        where = {"runtime.device": device, "runtime.precision": "float32"}
+        settings = load_settings(table, expand(where)) if case == "table" else tiny({"method": case} | where)
+        return run(tmp_path / device, settings)["sites"].values()
+
+    table = table_experiment(tmp_path, head="rounds = 3")
+    for cpu, gpu in zip(sites_on("cpu"), sites_on("cuda"), strict=True):
+        assert (cpu["device"], gpu["device"]) == ("cpu", "cuda")
+        assert gpu["score"] == pytest.approx(cpu["score"], abs=0.1)

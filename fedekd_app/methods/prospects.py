@@ -19,7 +19,8 @@ def reviewed(state: State, teacher: nn.Module | None, site: SiteRound) -> State:
     network = site.engine.frozen(state.private.model)
     proxy = network if teacher is None else site.engine.frozen(teacher)
     outputs, targets = outputs_on(site.validation, lambda inputs: torch.stack([proxy(inputs), network(inputs)], 1))
-    blends = torch.lerp(*outputs.float().cpu().unbind(1), _SHARES)
+    taught, own = outputs.float().cpu().unbind(1)
+    blends = torch.lerp(taught, own, _SHARES)
     evidence = site.task.evidence(site.task.summed_losses(blends, targets.cpu()), len(targets)).tolist()
     if teacher is not None and state.evidence is not None:
         to_come = (site.rounds + 1 - site.round) * max(evidence[-1] - state.evidence, 0)

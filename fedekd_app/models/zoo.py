@@ -104,7 +104,7 @@ class Convolutional(nn.Sequential):
                     break
                 weight = _standardised(first.weight) if isinstance(first, StandardisedConv) else first.weight
                 maps = functional.conv2d(images, weight, first.bias.detach(), padding=1)
-                images, layers = _PoolAndRectify.apply(maps, first.bias), layers[3:]  # type: ignore[no-untyped-call]
+                images, layers = _PoolAndRectify.apply(maps, first.bias), layers[3:]
         for layer in layers:
             images = layer(images)
         return images

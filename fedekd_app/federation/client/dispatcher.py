@@ -103,8 +103,8 @@ def dispatch(
             participant = participant.screened(request.screening, request.round, group(weights, VOTES))
         if plan.screens and request.round in (VOTE, POLL):
             answer = as_arrays(participant.ballot() if request.round == VOTE else participant.poll())
-            reply = partial(Reply, {}, answer, answer)
-            return protected.released(request, protected.admit(request, weights), reply) if protected else reply()
+            vote = partial(Reply, {}, answer, answer)
+            return protected.released(request, protected.admit(request, weights), vote) if protected else vote()
         if request.round < 0:
             raise SettingsError(f"the plan has no round {request.round}")
         weights = {key: value for key, value in weights.items() if not key.startswith(f"{VOTES}/")}
@@ -123,8 +123,8 @@ def dispatch(
 
 
 def _update(participant: Participant, request: Request, weights: Tensors) -> Reply:
-    plan, round, size = participant.plan, request.round, {"num-examples": participant.setup.size}
-    size |= participant.said_in(round)
+    plan, round = participant.plan, request.round
+    size = {"num-examples": participant.setup.size, **participant.said_in(round)}
     broadcast, asked = apart(weights)
     sums = participant.sums(round, asked)
     if round in extra_rounds(plan):

@@ -65,7 +65,8 @@ class ScreenedStrategy(ProtectedStrategy):
                     remedy = "--resume once the same sites are back, or else start again with --overwrite"
                     raise FederationError(f"the screening before round 1 failed: {error}. {remedy}") from error
             else:
-                return tuple(parts), {key: sum(own[key] for own, _ in parts.values()).round() for key in like}
+                votes = [own for own, _ in parts.values()]
+                return tuple(parts), {key: torch.stack([own[key] for own in votes]).sum(0).round() for key in like}
 
     def _messages(
         self,

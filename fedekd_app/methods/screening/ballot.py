@@ -196,4 +196,4 @@ class Portrait:
 def correlations(design: Tensor, high: Tensor) -> Tensor:
     """Of each input with the outcome, and 0 for an input that does not vary."""
     centred, outcome = design - design.mean(0), high.float() - high.float().mean()
-    return outcome @ centred / (outcome.norm() * centred.norm(dim=0).clamp(min=1e-2))
+    return torch.div(outcome @ centred, outcome.norm() * centred.norm(dim=0).clamp(min=1e-2))

@@ -148,8 +148,8 @@ class _Check:
                 worst[contrast.outcome] = min(worst.get(contrast.outcome, (auroc, contrast)), (auroc, contrast))
         for name, (auroc, contrast) in worst.items():
             levels = self.own.task.outcomes[name]
-            low, high = (repr(levels[contrast.low]), repr(levels[contrast.high])) if levels else ("low", "high")
-            seen = f"What points to {high} at the other sites points to {low} here, in {name!r} (AUROC {auroc:.2f})."
+            here, there = (repr(levels[contrast.low]), repr(levels[contrast.high])) if levels else ("low", "high")
+            seen = f"What points to {there} at the other sites points to {here} here, in {name!r} (AUROC {auroc:.2f})."
             asked = "Are its classes mixed up" if len(levels) > 2 else "Is it coded the other way round"
             yield Mistake(name, f"{seen} {asked}{', or are the images inverted' * bool(self.own.task.image)}?")
 

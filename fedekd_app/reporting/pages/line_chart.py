@@ -9,7 +9,7 @@ from jinja2 import Template
 
 _POINTS_IN_AN_INCH, _CHARACTER, _MARGIN, _MOST_STEPS = 72, 5.5, 0.05, 7
 
-_SVG = Template(
+_SVG: Template = Template(
     """<svg xmlns="http://www.w3.org/2000/svg" width="{{ width }}pt" height="{{ height }}pt"
 viewBox="0 0 {{ width }} {{ height }}" font-family="sans-serif" font-size="9" text-anchor="middle">
 <title>{{ caption }}</title><rect width="100%" height="100%" fill="#fff"/>

@@ -40,6 +40,6 @@ def portrait_of_images(settings: Settings, by_name: Mapping[str, Split], name: s
         if split.features is not None:
             features.append(functional.adaptive_avg_pool1d(torch.from_numpy(split.features[rows]), FEATURES))
     inputs = torch.cat(features or thumbnails).double()
-    rows = torch.arange(len(inputs))
-    cohort = Cohort(name, inputs, inputs.shape[1], torch.cat(targets), 0 * rows, rows, smallest_cell=smallest_cell)
+    each = torch.arange(len(inputs))
+    cohort = Cohort(name, inputs, inputs.shape[1], torch.cat(targets), 0 * each, each, smallest_cell=smallest_cell)
     return Portrait(settings.task, replace(cohort, exposed=settings.exposes_updates), torch.cat(thumbnails))
