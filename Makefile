@@ -25,9 +25,7 @@ lint: install
 	$(BIN)/lint-imports
 
 benchmark: install .venv/fluke
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/encoder.py
-	$(BIN)/python benchmarks/deployment.py
+	$(BIN)/python benchmarks/every_row.py
 
 # Hours of work. An interrupted study goes on where it stopped. Precision is fixed, since "auto" depends on the processor.
 # The last five studies need files that you download first: see docs/results.md.

@@ -12,6 +12,7 @@ from fedekd_app import FedeKDError, load_model, predict
 from fedekd_app.config.loading import load_settings
 from fedekd_app.inference.trust import outside_code
 from fedekd_app.storage import tensorfile
+from fedekd_app.storage.manifest import record
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 
@@ -49,6 +50,7 @@ def sent(finished, tmp_path, monkeypatch):
 def edit(folder, **changes):
     card = json.loads((folder / "model.json").read_text())
     (folder / "model.json").write_text(json.dumps(card | {"members": [card["members"][0] | changes]}))
+    record(folder / "model.json", folder / "model.json")  # as its sender could
 
 
 @pytest.mark.parametrize(

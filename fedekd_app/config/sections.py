@@ -279,7 +279,8 @@ class Runtime(Section):
     #: Where a simulation's sites run: `direct` in this process or its forks, or on `ray`. See
     #: [Speed](speed.md#the-engine).
     engine: Literal["auto", "direct", "ray"] = "auto"
-    #: `cpu`, `cuda`, `cuda:N` or `mps`. Asking for one that cannot be used is an error, and `auto` then warns.
+    #: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a GPU for images, and the CPU for a table. Asking for one that
+    #: cannot be used is an error, and `auto` then warns.
     device: Device = "auto"
     #: `auto` is `bfloat16` for images where the hardware has it, else `float32`. A resume keeps what it came to. Test
     #: scores and predictions are always float32, apart from an encoder's cached features. Forcing `bfloat16` on other
