@@ -61,16 +61,14 @@ def test_analyses_ride_under_the_secure_sum_and_change_no_model(tmp_path):
     flow = dict(pd.read_csv(out / "tables/flow.csv").to_numpy())
     assert [flow[step] for step in ("Rows read", "Left out: no outcome", "Rows analysed")] == [186, 6, 180]
     ledger = [json.loads(line) for line in (out / "sites/east/ledger.jsonl").read_text().splitlines()]
-    assert ledger[0]["terms"]["analyses"] == QUICK["analyses"] and {line["round"] for line in ledger} == set(
-        range(-2, 9)
-    )
+    assert ledger[0]["terms"]["analyses"] == QUICK["analyses"] and {line["round"] for line in ledger} == set(range(9))
     run(tmp_path / "bare", settings.model_copy(update={"analyses": ()}))
     assert weights_in(tmp_path / "bare") == weights_in(out) and not (tmp_path / "bare/paper.html").exists()
 
 
 @pytest.mark.slow
 def test_a_sum_that_lacks_a_site_holds_nothing_of_the_analyses(tmp_path):
-    settings, masked = settings_in(tmp_path, {"rounds": 3}, SITES), {1: [], 2: []}
+    settings, masked = settings_in(tmp_path, {"rounds": 3, "plus.screen": False}, SITES), {1: [], 2: []}
 
     def absent_once(message, context):
         if round_of(message) == 1 and site_of(context) == 3:

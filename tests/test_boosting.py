@@ -12,8 +12,10 @@ from fedekd_app import predict
 from fedekd_app.config.defaults import migrated
 from fedekd_app.config.identity import first_difference
 from fedekd_app.config.loading import expand, load_settings, written
+from fedekd_app.evaluation.results import SiteResult
 from fedekd_app.personalize.boosting import boost
 from fedekd_app.personalize.stacking import _simplex
+from fedekd_app.reporting.display import describe_predictor
 from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.tasks.classification import Classification
 from fedekd_app.tasks.multi_label import MultiLabel
@@ -121,3 +123,8 @@ def test_both_arms_gain_from_boosting_and_the_export_is_what_was_scored(tmp_path
 @pytest.mark.slow
 def test_a_lone_site_gains_exactly_nothing(tmp_path):
     assert run(tmp_path / "out", hospitals(tmp_path, sites=1))["sites"]["h0"]["delta"] == 0
+
+
+def test_a_report_names_every_member_of_the_blend():
+    site = SiteResult(predictor={"proxy": 0.18, "linear": 0.001, "boosting": 0.62, "boosted": 0.2})
+    assert describe_predictor(site) == "62% boosting, 20% boosted, 18% proxy"

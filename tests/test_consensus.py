@@ -177,7 +177,7 @@ def test_the_proxy_leads_and_the_export_is_the_model_that_was_scored(changes, tm
 
 @pytest.mark.slow
 def test_a_site_whose_labels_mean_the_opposite_keeps_its_own_model(tmp_path):
-    site = run(tmp_path / "out", hospitals(tmp_path, opposed=True))["sites"]["s0"]
+    site = run(tmp_path / "out", hospitals(tmp_path, {"plus.screen": False}, opposed=True))["sites"]["s0"]
     assert site["predictor"]["proxy"] < 0.05 and abs(site["delta"]) < 0.03
 
 

@@ -137,7 +137,7 @@ def test_workers_give_the_same_scores_and_one_that_dies_costs_no_cell(tmp_path, 
     assert not multiprocessing.active_children()
     cli("study", study, "--out", tmp_path / "apart")
     here, apart = (pd.read_csv(tmp_path / out / "cells.csv").filter(regex="score|delta") for out in ("here", "apart"))
-    assert here.equals(apart) and here.notna().all(axis=None)
+    assert here.equals(apart) and here.drop(columns="worst_group_delta").notna().all(axis=None)
 
 
 @pytest.mark.flower

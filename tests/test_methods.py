@@ -141,7 +141,8 @@ def test_such_a_setting_is_a_warning_and_changes_nothing(tmp_path):
 def test_each_addition_is_a_setting_and_with_none_plus_is_fedekd(tmp_path):
     small = {"proxy.batch-size": 8, "data.alpha": 0.5, "data.samples": 150, "twin": False}
     plain = tiny(small)
-    off = small | {"method": "fedekd-plus", "personalize.blend": False}
+    off = small | {"method": "fedekd-plus", "personalize.blend": False, "gate.trust": "published"}
+    off |= {"model.proxy": plain.model.proxy}
     off |= {key: value for key, value in flatten(plain.plus.model_dump(), "plus.") if key not in RETIRED}
     off |= {f"proxy.{key}": value for key, value in plain.proxy.model_dump().items()}
     run(tmp_path / "plain", plain)

@@ -80,7 +80,9 @@ def test_the_last_holders_of_a_column_stay_out_of_a_rounds_sum(heedless, tmp_pat
     def without_c(message, context):
         return None if (round_of(message), site_of(context)) == (1, 2) else app(message, context)
 
-    result = run(tmp_path / "out", load_settings(file, QUICK | {"rounds": 2, "sites": sites}), without_c)
+    # After a screening, the first round's cohort is fixed before anyone is known to be away.
+    settings = load_settings(file, QUICK | {"rounds": 2, "sites": sites, "plus": {"screen": False}})
+    result = run(tmp_path / "out", settings, without_c)
     first, second = result["rounds"]
     assert len(second["sites"]) == 6
     assert sorted(first["sites"]) == ([] if heedless else ["a", "b", "north"])

@@ -9,8 +9,10 @@ import torch
 from safetensors.torch import load_file
 from support import cli, result_in, round_of, run, site_of
 
+import fedekd_app
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
+from fedekd_app.data.questions import collected_warnings
 from fedekd_app.data.site_data import Split
 from fedekd_app.errors import FederationError
 from fedekd_app.federation.client import app
@@ -20,6 +22,7 @@ from fedekd_app.methods.screening.mistakes import mistakes_of
 from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.reporting.pages.run_report import write_run_report
+from fedekd_app.reporting.run_result import describe_result
 from fedekd_app.site.configured.portraits import portrait_of_images, portrait_of_table
 
 COLUMNS = {"numeric": ["age", "glucose"], "categorical": {"smokes": ["n", "y"], "walks": ["n", "y"]}}
@@ -173,6 +176,22 @@ def test_the_rest_get_the_proxy_and_the_paper_that_they_would_have_by_themselves
     for name in ("report.html", "verdict.json", "site.log"):
         assert [own.parent.name for own in out.glob(f"sites/*/{name}") if "other units" in own.read_text()] == ["b"]
     assert ("stays_out" in (out / "rounds.jsonl").read_text().replace("-", "_")) != secure
+
+
+@pytest.mark.slow
+def test_whoever_meets_the_site_or_its_model_is_told_that_it_stayed_out(tmp_path):
+    result = run(out := tmp_path / "out", federation(tmp_path, {"b": "reversed"}, "abcd", twin=True))
+    assert [name for name, site in result["sites"].items() if site["stayed_out"]] == ["b"]
+    assert [line[0] for line in describe_result(result).splitlines() if line.endswith("stayed out")] == ["b"]
+    write_run_report(out)
+    assert (out / "report.html").read_text().count(">stayed out<") == 1
+    assert "b stayed out: check its data" in (out / "sites/b/report.html").read_text()
+    for name, suspect in (("a", False), ("b", True)):
+        model, rows = out / "sites" / name / "model", tmp_path / f"{name}.csv"
+        with collected_warnings() as warned:
+            fedekd_app.predict(model, rows)
+        told = warned, fedekd_app.threshold(model, balance=True).warnings, fedekd_app.evaluate(model, rows).warnings
+        assert ["stayed out" in str(text) for text in (*told, (model / "card.md").read_text())] == [suspect] * 4
 
 
 @pytest.mark.slow

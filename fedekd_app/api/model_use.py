@@ -128,9 +128,9 @@ def threshold(
         (None, list[str]()) if data is None else _evaluated(model_dir, data, site_keys, code_dir, trust_code)
     )
     point, record = set_goal(Path(model_dir), goal, ("other labelled data", found.scored) if found else None)
-    task = Exported.open(Path(model_dir)).task
+    task = (model := Exported.open(Path(model_dir))).task
     with warnings_shown() as cautions:
-        cautions += point.cautions
+        cautions += [text for text in (*model.cautions, *point.cautions) if text not in warnings]
     stored = point.stored(task)
     assert stored
     probabilities = {name: entry["probability"] for name, entry in stored["thresholds"].items()}

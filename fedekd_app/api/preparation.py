@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedekd_app.api.engines import cells_at_once, choose_engine, seconds_of, sites_at_once
 from fedekd_app.api.preflight import find_data, going_on
-from fedekd_app.config.defaults import Tree, merge
+from fedekd_app.config.defaults import merge
 from fedekd_app.config.identity import first_difference
 from fedekd_app.config.loading import cache_dir, normalise, validate
 from fedekd_app.config.settings import DEFAULT_SITES, Settings
@@ -16,6 +16,7 @@ from fedekd_app.federation.job import Job
 from fedekd_app.reporting.earlier_run import settings_to_run
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage.manifest import refuse_obstacles
+from fedekd_app.storage.records import Tree
 
 
 def prepare_run(

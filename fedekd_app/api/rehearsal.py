@@ -14,9 +14,10 @@ import torch  # noqa: F401 (once it is here, a run leaves this process's allocat
 from fedekd_app.api.outcomes import RunResult
 from fedekd_app.api.preparation import prepare_run
 from fedekd_app.api.simulation import attend
-from fedekd_app.config.defaults import Tree, merge
+from fedekd_app.config.defaults import merge
 from fedekd_app.config.identity import digest
 from fedekd_app.config.loading import expand, validate, written
+from fedekd_app.config.retired import without_retired
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.data.tables.formats.frames import FRAME, csv_of
@@ -24,6 +25,7 @@ from fedekd_app.errors import DataError, FedeKDError, SettingsError
 from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.storage.files import remove, write_text
 from fedekd_app.storage.manifest import is_ours, recorded
+from fedekd_app.storage.records import Tree
 
 _FRAMES = "frames"
 #: A site's keys for how its file was saved, which say nothing of a DataFrame.
@@ -98,7 +100,7 @@ def _tree(given: Any) -> Tree:
         return str(value) if isinstance(value, Path) else value
 
     if isinstance(given, Settings):
-        return given.model_dump(mode="json", exclude_none=True)
+        return without_retired(given.model_dump(mode="json", exclude_none=True))
     if not isinstance(given, Mapping | None):
         raise SettingsError(f"settings are a file's path, a dict or Settings, not {type(given).__name__}")
     return expand(plain(given or {}))

@@ -120,5 +120,8 @@ def export(
     if out.suffix.lower() != ".onnx":
         raise SettingsError(f"--out: {out} should end in .onnx")
     with own_file(out, "an earlier export"):
-        difference = write_onnx(model_dir, out, code_dir, model_card(Exported.open(model_dir).card), trust_code)
+        model = Exported.open(model_dir)
+        difference = write_onnx(model_dir, out, code_dir, model_card(model.card), trust_code)
+    for caution in model.cautions:
+        typer.echo(f"warning: {caution}", err=True)
     typer.echo(f"{out} gives PyTorch's outputs to within {difference:.1e}")

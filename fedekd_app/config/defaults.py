@@ -7,8 +7,7 @@ from typing import Any
 from fedekd_app.config import catalogue
 from fedekd_app.config.retired import retired_in
 from fedekd_app.references import resolve
-
-Tree = dict[str, Any]
+from fedekd_app.storage.records import Tree
 
 ENCODER_VERSION = 3
 _PROXY: Tree = {"proxy": {"lr": 1e-3, "schedule": "constant"}}

@@ -11,7 +11,7 @@ import platformdirs
 from pydantic import BaseModel, ValidationError
 
 from fedekd_app.config.catalogue import kind_named
-from fedekd_app.config.defaults import Tree, merge
+from fedekd_app.config.defaults import merge
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.notation import printable
@@ -20,6 +20,7 @@ from fedekd_app.config.sections import suggest
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
 from fedekd_app.errors import OutsiderError, SettingsError
+from fedekd_app.storage.records import Tree
 
 if TYPE_CHECKING:
     from fedekd_app.tasks.task import Task

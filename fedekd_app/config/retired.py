@@ -26,6 +26,15 @@ def refuse_retired(written: Mapping[str, Any]) -> None:
             raise SettingsError(f"{key}: this setting has gone; {step}")
 
 
+def without_retired(tree: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: {key: value for key, value in own.items() if f"{name}.{key}" not in RETIRED}
+        if isinstance(own, Mapping)
+        else own
+        for name, own in tree.items()
+    }
+
+
 def retired_in(stored: Mapping[str, Any]) -> dict[str, Any]:
     """By table, the values that a stored run has for them."""
     tables: dict[str, Any] = {}

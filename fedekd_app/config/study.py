@@ -11,13 +11,14 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fedekd_app.config.catalogue import BEST_METHOD
-from fedekd_app.config.defaults import Tree, merge, migrated
+from fedekd_app.config.defaults import merge, migrated
 from fedekd_app.config.identity import digest, flatten
 from fedekd_app.config.loading import expand, locate, normalise, read_toml, read_tree, validate
 from fedekd_app.config.sections import Names, Positive, Section, Whole, suggest
 from fedekd_app.config.settings import DEFAULT_SITES, Settings
 from fedekd_app.errors import SettingsError
 from fedekd_app.storage.files import read_versioned, write_json
+from fedekd_app.storage.records import Tree
 
 FORMAT_VERSION = 1
 MANIFEST = "study.json"

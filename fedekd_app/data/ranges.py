@@ -109,7 +109,7 @@ class Ranges:
             flags += [*((name, f"{name} = {category}") for category in categories), (name, f"no {name}")]
         for place in self.unseen:
             name, what = flags[place - len(task.numeric)]
-            yield values[f"#{place}"] > 0, name, f"{what}, as no training sample had"
+            yield values[f"#{place}"] > 0, name, f"{what}, unlike every training sample"
 
     def _shifts(self, values: Mapping[str, np.ndarray]) -> Iterator[str]:
         for name, (least, low, high, most) in self.bounds.items():

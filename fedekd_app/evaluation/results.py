@@ -22,6 +22,10 @@ from fedekd_app.evaluation.intervals import (
 from fedekd_app.evaluation.metrics import Metric
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN
 
+SUSPECT_MODEL = (
+    "this model's site stayed out of the federation, since its data differ grossly from the other sites'. If that is "
+    "a mistake, such as a reversed outcome, the model has learned it. Read that site's report before you use it"
+)
 #: What Δ is against. Results of format version 1 have only the twin.
 Baseline = Literal["alone", "twin"]
 
@@ -93,6 +97,7 @@ class SiteResult(_Stored):
     negligible: bool = False
     patients_needed: int | None = None
     groups_harmed: int | None = None
+    stayed_out: bool = False
     epsilon: float | None = None
 
     accuracy: float | None = None

@@ -20,7 +20,7 @@ ALLOWED_METRICS = frozenset({
     "local-mae", "calibration-ratio", "calibration-slope", "local-calibration-ratio", "local-calibration-slope",
     "harrell-c", "uno-c", "brier", "local-harrell-c", "local-uno-c", "local-brier",
     "blend-private", "blend-proxy", "blend-twin", "blend-linear", "blend-boosting", "blend-boosted",
-    "fine-tuned-epochs", "fell-back", "stays-out", "epsilon",
+    "fine-tuned-epochs", "fell-back", "stays-out", "stayed-out", "epsilon",
     "previous-score", "kept-previous", "batch-size",
 })  # fmt: skip
 #: A plug-in site's own code may add metrics of its own, each for two arms and two splits.

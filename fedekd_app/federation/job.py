@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fedekd_app.config.defaults import Tree
+from fedekd_app.storage.records import Tree
 
 
 @dataclass(frozen=True)

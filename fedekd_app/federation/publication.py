@@ -135,7 +135,7 @@ def _present(
             for column, groups in about["groups"].items()
         }
         said = SiteResult.of(METRICS[task.metric], about["metrics"])
-        model["joining"] = said.model_dump(include={"verdict", "negligible", "groups_harmed"})
+        model["joining"] = said.model_dump(include={"verdict", "negligible", "groups_harmed", "stayed_out"})
     write_json(folder / export.CARD, model)
     write_text(folder / model_card.NAME, model_card.model_card(model))
     if test:

@@ -14,7 +14,6 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message
 from pydantic import ConfigDict, Field, JsonValue, field_validator
 
-from fedekd_app.config.defaults import Tree
 from fedekd_app.config.loading import validate
 from fedekd_app.config.sections import Section
 from fedekd_app.errors import SettingsError
@@ -35,7 +34,7 @@ from fedekd_app.federation.allowlist import (
 )
 from fedekd_app.federation.internals import APP_FAILED
 from fedekd_app.site.standing import Screening
-from fedekd_app.storage.records import Figures
+from fedekd_app.storage.records import Figures, Tree
 from fedekd_app.storage.tensorfile import Tensors
 
 #: A query with this key asks only how many nodes a simulation has.

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from fedekd_app import __version__
-from fedekd_app.config.defaults import Tree
 from fedekd_app.config.loading import read_task, validate
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.site import Site
@@ -22,6 +21,7 @@ from fedekd_app.data.scaling import Scaling, target_scale
 from fedekd_app.data.unused import Ignoring
 from fedekd_app.errors import ModelError
 from fedekd_app.evaluation.operating_point import OperatingPoint
+from fedekd_app.evaluation.results import SUSPECT_MODEL
 from fedekd_app.inference import local_encoder
 from fedekd_app.inference.local_encoder import LocalEncoder, read_encoder
 from fedekd_app.inference.trust import admit, outside_code, untrusted
@@ -34,7 +34,7 @@ from fedekd_app.models.wrappers import Blend, Member, adjustment_of
 from fedekd_app.seeds import derive
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import read_versioned, tensor_metadata, write_json
-from fedekd_app.storage.records import CodeEntry, EncoderEntry, MemberEntry, ModelRecord
+from fedekd_app.storage.records import CodeEntry, EncoderEntry, MemberEntry, ModelRecord, Tree
 from fedekd_app.storage.tensorfile import Tensors
 from fedekd_app.tasks.task import Task
 
@@ -197,6 +197,11 @@ class Exported:
         task, reading = read_task(card["task"]), validate(Site, card["reading"])
         version, encoder = card.get("reader_version", 1), card.get("encoder")
         return cls(folder, task, card["scaling"], reading, card["members"], version, encoder, card)
+
+    @property
+    def cautions(self) -> list[str]:
+        """For whoever uses the model."""
+        return [SUSPECT_MODEL] if self.card.get("joining", {}).get("stayed_out") else []
 
     @property
     def point(self) -> OperatingPoint:

@@ -21,7 +21,7 @@ from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.operating_point import with_adjusted
 from fedekd_app.evaluation.scored import Scored
 from fedekd_app.inference.export import Exported
-from fedekd_app.inference.prediction import Table, open_table, outputs_of, reading_of, stored_batches, warn_of_units
+from fedekd_app.inference.prediction import Table, open_table, outputs_of, reading_of, stored_batches, warn_of_origin
 
 log = logging.getLogger("fedekd.site")
 
@@ -63,7 +63,7 @@ def _name(source: Table) -> str:
 
 def _read(model: Exported, source: Table, given: Mapping[str, Any]) -> Pool:
     reading, pattern = _reading(model, source, given), model.reading.patient_pattern
-    warn_of_units(model, reading)
+    warn_of_origin(model, reading)
 
     def read(site: Site) -> Pool:
         return read_labelled(source, model.task, site, cache_dir())

@@ -11,7 +11,6 @@ from typing import Any, TypedDict, cast
 import numpy as np
 import torch
 
-from fedekd_app.config.defaults import Tree
 from fedekd_app.config.identity import digest
 from fedekd_app.config.settings import Settings
 from fedekd_app.config.site import Site
@@ -24,7 +23,7 @@ from fedekd_app.models.encoder_head import EncoderHead
 from fedekd_app.references import resolve
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import read_versioned, write_json
-from fedekd_app.storage.records import EncoderEntry
+from fedekd_app.storage.records import EncoderEntry, Tree
 from fedekd_app.training.engine import Engine
 from fedekd_app.training.images import to_inputs
 

@@ -144,7 +144,7 @@ def source_of(inputs: Inputs) -> "Table | np.ndarray":
 
 def predict_with(exported: Exported, network: torch.nn.Module, inputs: Inputs, keys: Mapping[str, Any]) -> Predictions:
     task, source, reading = exported.task, source_of(inputs), reading_of(exported, keys)
-    warn_of_units(exported, reading)
+    warn_of_origin(exported, reading)
     batches, patients = _read(exported, reading, source)
     ids, outputs, outside = outputs_of(exported, network, batches)
     if not ids:
@@ -160,8 +160,10 @@ def predict_with(exported: Exported, network: torch.nn.Module, inputs: Inputs, k
     )
 
 
-def warn_of_units(exported: Exported, reading: Site) -> None:
-    """Another hospital's file may well be in other units, and nothing in it would say so."""
+def warn_of_origin(exported: Exported, reading: Site) -> None:
+    for caution in exported.cautions:
+        log.warning(caution)
+    # Another hospital's file may well be in other units, and nothing in it would say so.
     if columns := [name for name, own in exported.reading.units.items() if reading.units.get(name) == own]:
         log.warning(
             "%s is taken to be in the units of the site %s, and is converted as that site's was. If it is not, "

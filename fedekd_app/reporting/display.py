@@ -13,7 +13,7 @@ from fedekd_app.evaluation.results import GroupResult, SiteResult, Summary
 from fedekd_app.storage.records import Diagnostics, PointRecord, figure
 
 Judged = SiteResult | Summary | GroupResult
-NEGLIGIBLE = "no difference that matters"
+NEGLIGIBLE, STAYED_OUT = "no difference that matters", "stayed out"
 _CLOSE_CALL = ", a close call"
 _BUT = ", but harmed "
 _NOISE_DECIMALS = 11  # beyond these there is only floating point's rounding
@@ -91,6 +91,8 @@ def word(verdict: str | None, negligible: bool, interval: Interval | None = None
 
 def answer(result: Judged) -> str:
     """Harm to a group is part of any verdict that would otherwise hide it."""
+    if isinstance(result, SiteResult) and result.stayed_out:
+        return STAYED_OUT
     if not isinstance(result, GroupResult) and (count := result.groups_harmed) and result.verdict != HARMED:
         return f"{word(result.verdict, result.negligible)}{_BUT}{count} group{'s' * (count > 1)}"
     return word(result.verdict, result.negligible, result.delta_interval)
@@ -98,6 +100,8 @@ def answer(result: Judged) -> str:
 
 def headline(said: str | None, whom: str) -> str:
     """A sentence, from an `answer`."""
+    if said == STAYED_OUT:
+        return f"{whom} stayed out: check its data"
     sentences = {
         HELPED: "Joining helped",
         HARMED: "Joining harmed",
@@ -128,7 +132,8 @@ def worst(
 ) -> list[tuple[str, str, SiteResult | GroupResult]]:
     """The worst site and the worst group, each with its name. It is empty unless there are both."""
     group = next((one for one in summary.groups if one.delta == summary.worst_group_delta is not None), None)
-    deltas = {name: show.metric.sign * own for name in summary.sites if (own := sites[name].delta) is not None}
+    joined = [name for name in summary.sites if not sites[name].stayed_out]
+    deltas = {name: show.metric.sign * own for name in joined if (own := sites[name].delta) is not None}
     if not (group and deltas):
         return []
     name = min(deltas, key=deltas.__getitem__)
@@ -183,7 +188,7 @@ def describe_point(point: PointRecord | None, exclusive: bool) -> str:
 def describe_predictor(site: SiteResult) -> str:
     if site.kept_previous:
         return "the previous run's model"
-    weights = {role: weight for role, weight in (site.predictor or {}).items() if weight >= 0.005}
-    parts = [f"{weights[role]:.0%} {role}" for role in ("private", "proxy", "linear", "twin") if role in weights]
+    weights = sorted((site.predictor or {}).items(), key=lambda one: -one[1])
+    parts = [f"{weight:.0%} {role}" for role, weight in weights if weight >= 0.005]
     parts += [f"fine-tuned for {site.fine_tuned_epochs} epoch(s)"] if site.fine_tuned_epochs else []
     return "; ".join(filter(None, ["fell back to the site alone" * site.fell_back, ", ".join(parts)]))

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from fedekd_app.config.defaults import Tree, as_begun, inherited, merge, migrated
+from fedekd_app.config.defaults import as_begun, inherited, merge, migrated
 from fedekd_app.config.identity import DICTIONARY, first_difference
 from fedekd_app.config.loading import validate
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import SettingsError
 from fedekd_app.reporting.folder import RunFolder
+from fedekd_app.storage.records import Tree
 
 #: What the earlier models and splits rest on.
 _LASTING = ("method", "twin", "task.", "data.", "model.encoder", "model.proxy", "plus.consensus", "plus.share")

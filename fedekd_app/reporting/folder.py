@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from fedekd_app.config.defaults import Tree, migrated
+from fedekd_app.config.defaults import migrated
 from fedekd_app.config.loading import validate
 from fedekd_app.config.plan import Plan
 from fedekd_app.config.settings import Settings
@@ -33,7 +33,7 @@ from fedekd_app.storage.files import (
     write_text,
 )
 from fedekd_app.storage.manifest import is_ours, is_spent, present, recorded, refuse_obstacles
-from fedekd_app.storage.records import RoundRow, RunRecord
+from fedekd_app.storage.records import RoundRow, RunRecord, Tree
 
 FORMAT_VERSION = 1  # of settings.json and rounds.jsonl
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from fedekd_app.config.catalogue import task_of
 from fedekd_app.evaluation.exhibits import SHARED_MODEL
 from fedekd_app.evaluation.metrics import METRICS
-from fedekd_app.evaluation.results import SiteResult
+from fedekd_app.evaluation.results import SUSPECT_MODEL, SiteResult
 from fedekd_app.evaluation.suppression import FEWEST_SHOWN, UNCOUNTED, made_public
 from fedekd_app.reporting.display import DIAGNOSTICS, Display, answer, describe_point, headline, with_interval
 from fedekd_app.storage.records import Diagnostics, ModelRecord, Scores, figure
@@ -22,6 +22,8 @@ def model_card(model: ModelRecord) -> str:
 
 def _paragraphs(model: ModelRecord, task: Task) -> Iterator[str]:
     yield f"# FedeKD model card: {_text(model['site'])}"
+    if model.get("joining", {}).get("stayed_out"):
+        yield f"**{_sentence(SUSPECT_MODEL)}**"
     size = task.image and f"images, which it takes at {task.image[2]}×{task.image[1]} pixels"
     unused = model.get("unused", ())
     used = [column for column in task.columns if column not in unused]
@@ -68,7 +70,7 @@ def _performance(model: ModelRecord, task: Task) -> Iterator[str]:
     if not (scores := model["scores"].get("final")):
         return
     yield "## On the site's test samples"
-    if (joining := SiteResult.model_validate(model.get("joining", {}))).verdict:
+    if (joining := SiteResult.model_validate(model.get("joining", {}))).verdict and not joining.stayed_out:
         yield f"{headline(answer(joining), _text(model['site']))}, going by {METRICS[task.metric].label}."
     yield _metrics(scores, [*UNCOUNTED, *["kappa"] * (not task.has_classes)])
     if len(classes := _described(scores)) < len(scores.get("per_class", {})):

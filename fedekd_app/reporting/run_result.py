@@ -111,8 +111,9 @@ def describe_round(row: RoundRow, settings: Plan) -> str:
 
 def describe_result(result: RunRecord) -> str:
     show, (sites, summary) = Display.of(result["metric"]), typed(result)
+    stayed_out = describe_stayed_out(result.get("stayed_out"), means=not withheld(sites))
     if withheld(sites):
-        return "\n".join(filter(None, [describe_stayed_out(result.get("stayed_out")), describe_privacy(result)]))
+        return "\n".join(filter(None, [stayed_out, describe_privacy(result)]))
     rows = [["site", "train", show.label, "alone", show.delta_label, "95% interval", "joining"]]
     for name, site in sites.items():
         scores = [show.score(site.score), show.score(site.local_score), show.delta(site.delta)]
@@ -141,12 +142,13 @@ def describe_result(result: RunRecord) -> str:
         lines += ["Against the earlier run, on the same test patients. Validation data chose:", aligned(rows)]
     if any(site.baseline == "twin" for site in sites.values()):
         lines.append("Sites that finished under release 0.1 are compared with their plain twin, not with an alone arm")
-    return "\n".join(filter(None, [*lines, describe_stayed_out(result.get("stayed_out")), describe_privacy(result)]))
+    return "\n".join(filter(None, [*lines, stayed_out, describe_privacy(result)]))
 
 
-def describe_stayed_out(count: int | None) -> str:
+def describe_stayed_out(count: int | None, *, means: bool = False) -> str:
     cause = "its data differ grossly from most sites', as by a mistake. Such a site's own log and report name the cause"
-    return f"{count} site(s) stayed out of every sum, each because {cause}." if count else ""
+    counted = " It counts in the sites' means, with a Δ of 0." * means
+    return f"{count} site(s) stayed out of every sum, each because {cause}.{counted}" if count else ""
 
 
 def withheld(sites: Mapping[str, SiteResult]) -> bool:

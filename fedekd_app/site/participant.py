@@ -145,6 +145,7 @@ class Participant:
         if round > self.plan.rounds:
             curve = [{"round": turn.round, **turn.metrics} for turn in past]
             announce(self.standing)
+            metrics |= {"stayed-out": 1} if self.stays_out else {}  # it leaves only with the scores, which show as much
             outcome = close(folds, metrics, [*curve, {"round": round, **metrics}])
             self.setup.publish(replace(outcome, stayed_out=self.standing.advice))
             reply = {} if outcome.group_sums is None else {BY_GROUP: torch.from_numpy(outcome.group_sums)}

@@ -315,5 +315,5 @@ class ModelRecord(TypedDict, total=False):
     operating_point: PointRecord | None
     scores: dict[str, Scores]
     groups: dict[str, dict[str, PublicGroup]]
-    #: The `verdict`, `negligible` and `groups_harmed` of the site's `SiteResult`.
+    #: The `verdict`, `negligible`, `groups_harmed` and `stayed_out` of the site's `SiteResult`.
     joining: dict[str, object]

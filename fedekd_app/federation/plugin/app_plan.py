@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedekd_app.config.catalogue import BEST_METHOD
-from fedekd_app.config.defaults import Tree, merge
+from fedekd_app.config.defaults import merge
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import expand, validate
 from fedekd_app.config.plan import Plan, PluginPlan
@@ -22,7 +22,7 @@ from fedekd_app.reporting.run_result import build_result
 from fedekd_app.site.setup import OWN
 from fedekd_app.storage import tensorfile
 from fedekd_app.storage.files import round_files
-from fedekd_app.storage.records import RoundRow, RunRecord
+from fedekd_app.storage.records import RoundRow, RunRecord, Tree
 from fedekd_app.storage.tensorfile import Tensors
 
 VERSION = "plugin-version"

@@ -14,7 +14,6 @@ import torch
 from flwr.app import Message, MessageType
 from torch import nn
 
-from fedekd_app.config.defaults import Tree
 from fedekd_app.config.identity import digest
 from fedekd_app.config.plan import PluginPlan
 from fedekd_app.config.policy import Policy, broken
@@ -38,6 +37,7 @@ from fedekd_app.site.outcome import Outcome
 from fedekd_app.site.participant import Participant
 from fedekd_app.site.setup import OWN, FoldData, SiteSetup
 from fedekd_app.site.store import Store
+from fedekd_app.storage.records import Tree
 from fedekd_app.storage.tensorfile import Tensors
 
 

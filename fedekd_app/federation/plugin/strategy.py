@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 from torch import nn
 
-from fedekd_app.config.defaults import Tree, merge
+from fedekd_app.config.defaults import merge
 from fedekd_app.config.identity import flatten
 from fedekd_app.config.loading import expand, normalise
 from fedekd_app.config.plan import PluginPlan
@@ -36,6 +36,7 @@ from fedekd_app.reporting.folder import RunFolder
 from fedekd_app.site.fold_packs import pack, unpack
 from fedekd_app.site.setup import OWN
 from fedekd_app.site.updates import floats, integers
+from fedekd_app.storage.records import Tree
 from fedekd_app.storage.tensorfile import Tensors
 
 Summarise = Callable[[list[RecordDict], str], MetricRecord]

@@ -72,7 +72,7 @@ class ProtectedStrategy(RoundStrategy):
         """Each site of the cohort is taken to have sent the mean, which is all that the method's rule needs."""
         like, buffers = floats(self.exchange.like) | {WEIGHT: torch.ones(())}, integers(self.exchange.like)
         ends = [fixedpoint.length(like), fixedpoint.length(like | self.exchange.sums_like)]
-        cohort, counted = self._offers, Tensors()
+        cohort, counted = self._offers, dict[str, Tensors]()
         if not cohort:
             cohort, counted = self._cohort(round, replies, buffers)
             asked = self._messages(cohort, round, MessageType.TRAIN, ArrayRecord(), ConfigRecord(), cohort)

@@ -15,7 +15,6 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from safetensors.torch import save_file
 
-from fedekd_app.config.defaults import Tree
 from fedekd_app.config.plan import Plan, sample_size
 from fedekd_app.config.settings import Settings
 from fedekd_app.errors import FederationError
@@ -36,7 +35,7 @@ from fedekd_app.site.patience import stalled
 from fedekd_app.site.standing import STAYS_OUT
 from fedekd_app.site.updates import floats, integers, update_like
 from fedekd_app.storage.files import replacing
-from fedekd_app.storage.records import RoundRow
+from fedekd_app.storage.records import RoundRow, Tree
 from fedekd_app.storage.tensorfile import Tensors
 
 #: By site: its floating-point weights, and its integer buffers.

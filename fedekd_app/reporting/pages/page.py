@@ -112,7 +112,8 @@ _PARTS = """
 {% set but = result.verdict != "harmed" and result.groups_harmed | default(0) %}
 <div class="answer {{ kind }}">
 <span class="name">{{ name }}<small>{{ size }}</small></span>
-<span class="word {{ tone }}">{{ word(result.verdict, result.negligible) }}
+<span class="word {{ tone }}">
+{{- "stayed out" if result.stayed_out | default(false) else word(result.verdict, result.negligible) }}
 {%- if but %}<span class="harmed">, but harmed {{ but }} group{{ "s" if but > 1 }}</span>{% endif -%}
 <small>{{ remark(result) if result.patients_needed is defined }}</small></span>
 <span>{{ show.delta(delta) }}<small>{{ show.interval(result.delta_interval) }}</small></span>

@@ -106,7 +106,7 @@ def write_run_report(path: Path) -> None:
         result=result,
         sites=sites,
         summary=summary,
-        stayed_out=describe_stayed_out(result.get("stayed_out")),
+        stayed_out=describe_stayed_out(result.get("stayed_out"), means=not withheld(sites)),
         privacy=describe_privacy(result),
         withheld=withheld(sites),
         spent=[["site", "ε"], *([name, f"{site.epsilon or 0:.3g}"] for name, site in sites.items())],
@@ -165,7 +165,8 @@ def _headline(sites: dict[str, SiteResult], summary: Summary) -> str:
 
 
 def _by_site(sites: dict[str, SiteResult], summary: Summary) -> str:
-    counts = Counter(word(sites[name].verdict, sites[name].negligible) for name in summary.sites)
+    joined = [sites[name] for name in summary.sites if not sites[name].stayed_out]
+    counts = Counter(word(site.verdict, site.negligible) for site in joined)
     if counts[UNCLEAR] == counts.total():
         return "No single site has the evidence to tell on its own."
     unclear = f", and can't be told at {counts[UNCLEAR]}" if counts[UNCLEAR] else ""

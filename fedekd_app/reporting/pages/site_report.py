@@ -41,7 +41,8 @@ _REST = """
 <h2>Learning</h2>
 {% if predictor %}<p>The final predictor, as chosen on validation samples: {{ predictor }}.
 “Private” is this site's own model, “proxy” the small one that the sites share, “linear” a linear model of this site's
-alone, and “twin” a copy of the private model that learned from this site's labels and nothing else.</p>{% endif %}
+alone, “boosting” its trees, “boosted” the proxy with trees that correct it, and “twin” a copy of the private model that
+learned from this site's labels and nothing else.</p>{% endif %}
 {{ parts.gallery([learning] + gate, "wide") }}
 {% if wrong_labels >= 0.05 %}<p>On validation samples, <b>about {{ "%.0f%%" % (100 * wrong_labels) }} of this site's
 labels look wrong,</b> or owe nothing to the inputs. So the private model learned less from those that it and the proxy
@@ -74,9 +75,7 @@ def write_site_report(home: Path) -> None:
         home / "report.html",
         _TOP + clinical_section.BODY + column_curves.BODY + _REST,
         title=f"{record['site']} · {record['method']}",
-        headline=f"{record['site']} stayed out: check its data"
-        if record.get("stayed_out")
-        else headline(answer(site), record["site"]),
+        headline=headline(answer(site), record["site"]),
         alerts=list(clinical_section.groups_left_behind(record, site.verdict)),
         who_gains=[
             GroupResult.model_validate({"column": column, "level": level, **group})

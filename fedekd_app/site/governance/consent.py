@@ -10,7 +10,6 @@ from typing import Self
 
 from pydantic import JsonValue
 
-from fedekd_app.config.defaults import Tree
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.loading import load_site, received, validate
 from fedekd_app.config.plan import Plan, PluginPlan
@@ -21,6 +20,7 @@ from fedekd_app.errors import RefusedError, SettingsError
 from fedekd_app.privacy.accountant import cost_of, epsilon_of
 from fedekd_app.site.governance.ledger import Ledger
 from fedekd_app.storage.files import read_versioned, replacing, write_json
+from fedekd_app.storage.records import Tree
 
 FORMAT_VERSION = 1
 _MOST_WAITING = 100

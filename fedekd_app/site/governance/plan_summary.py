@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Iterator
 
 from fedekd_app.config.catalogue import METHODS
-from fedekd_app.config.defaults import Tree
 from fedekd_app.config.deployment import DeployedSite
 from fedekd_app.config.groups import levels_of
 from fedekd_app.config.loading import validate
@@ -14,6 +13,7 @@ from fedekd_app.methods.registry import method_for
 from fedekd_app.methods.screening.ballot import IN_WORDS
 from fedekd_app.methods.statistics.analyses import Analyses, why_withheld
 from fedekd_app.site.governance.consent import imports_of, terms_of
+from fedekd_app.storage.records import Tree
 
 _TOLD = ("analyses", "method", "rounds", "folds", "task.", "model.", "sites", "privacy.", "data.name")
 
