@@ -2,7 +2,7 @@
 
 python benchmarks/learned_trust.py [REPEATS]
 
-A round's time is the CPU time of the sites' joined arms. Wrong labels are the dearer case, since each is then weighed.
+A round's time is the CPU time of the sites' joined arms.
 """
 
 import sys

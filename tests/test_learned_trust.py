@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import run, tiny
-from test_steps import LN3, REGRESSION, begin, close, samples, weights
+from test_steps import REGRESSION, begin, close, samples, weights
 
 from fedekd_app import distill
 from fedekd_app.distill.opinion_pool import Trust, learn_trust
@@ -61,14 +61,11 @@ def test_a_rare_outcome_that_both_models_miss_is_not_taken_for_noise():
     assert learn_trust(distill.CLASSIFICATION, sure, sure, (torch.arange(400) < 20).long()).noise == 0
 
 
-@pytest.mark.parametrize(("trust", "beliefs"), [("learned", (3 / 5, 1 / 3)), ("placebo", (1 / 3, 3 / 5))])
-def test_a_label_counts_as_far_as_it_is_believed(trust, beliefs):
-    # The pool says (¾, ¼), and half the labels are random: ½·¾ / (½·¾ + ¼) and ½·¼ / (½·¼ + ¼). The models agree.
-    outputs = [[LN3, 0.0]] * 2
-    method, state, site = begin({"gate.trust": trust}, outputs, [0, 1])
-    state, _ = method.client_update(state, weights(outputs), replace(site, trusts=[Trust(noise=0.5)]))
-    first, second = beliefs[0] * 0.25 / 2, beliefs[1] * 0.75 / 2
-    close(state, [[LN3 + first, -first], [LN3 - second, second]])
+def test_where_labels_are_noisy_they_count_for_less_and_the_gate_is_flat():
+    # Halving the mean of two squared errors gives each a pull of ½ its miss, and so does a weight of ½.
+    method, state, site = begin(REGRESSION | LEARNED, [[0.0], [0.0]], [1.0, 1.0])
+    state, _ = method.client_update(state, weights([[1.0], [5.0]]), replace(site, trusts=[Trust(noise=0.5)]))
+    close(state, [[0.5 + 0.5], [0.5 + 2.5]])
 
 
 @pytest.mark.parametrize(
@@ -96,9 +93,9 @@ def test_each_arms_last_fit_takes_the_mean_of_its_own_folds(tmp_path, monkeypatc
     found, learn = [], backward._trust
     monkeypatch.setattr(backward, "_trust", lambda *given: found.append(learn(*given)) or found[-1])
     run(tmp_path, tiny(LEARNED | {"folds": 2, "rounds": 1, "data.sites": 2, "data.samples": 100}))
-    shares = torch.tensor([trust.share for trust in found]).view(2, 3, 2)  # sites, fits, arms
-    assert len(shares.unique()) == 12
-    torch.testing.assert_close(shares[:, 2], shares[:, :2].mean(1))
+    levels = torch.tensor([trust.level for trust in found]).view(2, 3, 2)  # sites, fits, arms
+    assert len(levels.unique()) == 12
+    torch.testing.assert_close(levels[:, 2], levels[:, :2].mean(1))
 
 
 @pytest.mark.slow

@@ -181,9 +181,9 @@ class Training(Section):
 
 
 class Gate(Section):
-    #: `published` is the paper's gate. `learned`, the default of `fedekd-plus`, scales it and doubts labels
-    #: [as the validation rows say](methods.md#learned-trust). `placebo` gives those weights to the wrong samples.
-    trust: Literal["published", "learned", "placebo"] = "published"
+    #: `published` is the paper's gate. `learned`, the default of `fedekd-plus`, scales it and the labels
+    #: [as the validation rows say](methods.md#learned-trust).
+    trust: Literal["published", "learned"] = "published"
     #: The gate's sharpness.
     beta: NonNegative = 1.0
     #: The weight of distillation.

@@ -26,18 +26,12 @@ class Trust(NamedTuple):
 
     #: The factor on the gate's weights: 2 · √share, so from 0 to 2.
     level: float = 1.0
-    share: float = 1 / 3
-    sharpness: float = 1.0
+    #: The share of the labels that are random.
     noise: float = 0.0
-
-    def belief(self, task: Task, private: Tensor, proxy: Tensor, targets: Tensor) -> Tensor:
-        """Each label's chance of having come from the pool. It needs a noise above 0."""
-        losses = task.loss(self.sharpness * private.detach().lerp(proxy, self.share), targets)
-        return torch.sigmoid(math.log(private.shape[1] * (1 - self.noise) / self.noise) - losses)
 
 
 def learn_trust(task: Task, private: Tensor, proxy: Tensor, targets: Tensor) -> Trust:
-    """Posterior means, from outputs on rows that neither model learned. The noise is a median, so that it can be 0."""
+    """From outputs on rows that neither model learned: a posterior mean, and a median, so that the noise can be 0."""
     stride = math.ceil(len(targets) / _MOST_ROWS)
     private, proxy, targets = (part[::stride].cpu() for part in (private.float(), proxy.float(), targets))
     sharpnesses = _SHARPNESSES if task.has_classes else torch.ones(1)
@@ -54,8 +48,6 @@ def learn_trust(task: Task, private: Tensor, proxy: Tensor, targets: Tensor) -> 
     posterior = (evidence + odds.log()).flatten().softmax(0).view_as(evidence)
     return Trust(
         level=float(posterior.sum((1, 2)) @ (2 * _SHARES.sqrt())),
-        share=float(posterior.sum((1, 2)) @ _SHARES),
-        sharpness=float(posterior.sum((0, 2)) @ sharpnesses),
         noise=float(_NOISES[(posterior.sum((0, 1)).cumsum(0) < 0.5).sum()]),
     )
 

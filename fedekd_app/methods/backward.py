@@ -65,10 +65,7 @@ def _distil(config: GateConfig, private: Learner, proxy: nn.Module, offset: Tens
 
         def loss(batch: Batch) -> Tensor:
             p, q, weights = compare(batch)
-            judged = p
-            if trust.noise:  # this scales each label's gradient, which works for a user's own loss too
-                judged = p.detach().lerp(p, _placed(gate, trust.belief(site.task, p, q, batch.targets))[:, None])
-            total = site.label_loss(judged, batch.targets).mean()
+            total = (1 - trust.noise) * site.label_loss(p, batch.targets).mean()
             total = total + gate.lambda_kd * gated_distance(p, q, weights, site.task, gate.temperature)
             if extras:
                 total = total + gate.lambda_kd * gated_distance(*compare(next(extras)), site.task, gate.temperature)
@@ -81,7 +78,7 @@ def _distil(config: GateConfig, private: Learner, proxy: nn.Module, offset: Tens
 
 
 def _learns(gate: Gate) -> bool:
-    return gate.trust != "published" and gate.constant is None
+    return gate.trust == "learned" and gate.constant is None
 
 
 def _trust(private: Learner, proxy: nn.Module, offset: Tensor | float, site: SiteRound) -> Trust:
@@ -116,12 +113,8 @@ def _weights(gate: Gate, energy: Energy, trust: Trust, site: SiteRound, private:
     energies = energy(site.task, private, proxy)
     if energies.shape != shape:
         raise ModelError(f"{gate.energy} gives energies of shape {tuple(energies.shape)} where the batch needs {shape}")
-    return _placed(gate, trust.level * gate_weights(energies, gate.beta))
-
-
-def _placed(gate: Gate, weights: Tensor) -> Tensor:
-    """The placebo gives each sample its neighbour's weight."""
-    return weights.roll(1) if gate.trust == "placebo" else weights
+    # Where labels are wrong, a disagreement is no sign that the proxy is.
+    return trust.level * gate_weights(energies, 0 if trust.noise else gate.beta)
 
 
 @contextmanager

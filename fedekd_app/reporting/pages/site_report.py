@@ -45,8 +45,8 @@ alone, “boosting” its trees, “boosted” the proxy with trees that correct
 learned from this site's labels and nothing else.</p>{% endif %}
 {{ parts.gallery([learning] + gate, "wide") }}
 {% if wrong_labels >= 0.05 %}<p>On validation samples, <b>about {{ "%.0f%%" % (100 * wrong_labels) }} of this site's
-labels look wrong,</b> or owe nothing to the inputs. So the private model learned less from those that it and the proxy
-contradict. This figure was not sent to the coordinator.</p>{% endif %}
+labels look wrong,</b> or owe nothing to the inputs. So the private model learned less from the labels, and
+more from the proxy. This figure was not sent to the coordinator.</p>{% endif %}
 {% if record.disagreements %}<h2>Where the federation most disagrees with this site</h2>
 <p class="note">Test samples worth a second look: they may be unusual here, or labelled differently elsewhere.</p>
 <div class="cases">{% for case in record.disagreements %}<div>
