@@ -163,13 +163,13 @@ def same_proxy(first, second):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("secure", [True, False])
-def test_the_rest_get_the_proxy_and_the_paper_that_they_would_have_by_themselves(tmp_path, secure):
+def test_the_rest_get_the_proxy_that_they_would_have_by_themselves_and_no_table_lacks_a_site(tmp_path, secure):
     changes = {"privacy": {"secure-sum": secure}, "analyses": ["table1", "effects", "shared-model"]}
     result = run(out := tmp_path / "out", federation(tmp_path, {"b": "units"}, "abcd", **changes))
     run(rest := tmp_path / "rest", federation(tmp_path, None, "acd", **changes), twins=tmp_path / "twins")
     assert same_proxy(out, rest) and result["stayed_out"] == 1
-    for table in ("table1", "effects", "equation"):
-        pd.testing.assert_frame_equal(*(pd.read_csv(own / f"tables/{table}.csv") for own in (out, rest)))
+    assert (rest / "tables/table1.csv").exists() and not [*out.glob("tables/*"), *out.glob("shared-model")]
+    assert not any("totals/" in key for file in out.glob("checkpoints/*.safetensors") for key in load_file(file))
     write_run_report(out)
     for page in ("report.html", "paper.html"):
         assert "1 site(s) stayed out" in (out / page).read_text()
@@ -233,7 +233,7 @@ def test_no_update_goes_into_a_sum_with_two_real_parts(tmp_path):
     assert max(rounds) == 0
     assert (
         "glucose: unlike the others"
-        in json.loads((tmp_path / "out/sites/b/state/standing.json").read_text())["advice"][-1]
+        in json.loads((tmp_path / "out/sites/b/state/standing.json").read_text())["advice"][-2]
     )
 
 
@@ -246,12 +246,10 @@ def test_nobody_stays_out_who_has_confirmed_its_data_or_under_epsilon(tmp_path, 
 
 @pytest.mark.slow
 def test_a_column_stays_at_home_if_those_left_that_hold_it_may_be_too_few(tmp_path):
-    lacking = {"c": {"lacks": ["walks"]}, "analyses": ["table1-by-site", "effects"]}
+    lacking = {"c": {"lacks": ["walks"]}}
     run(out := tmp_path / "out", federation(tmp_path, {"b": "units"}, "abcd", **lacking), twins=tmp_path / "twins")
     weights = load_file(out / "proxy.safetensors")["1.weight"]
     assert weights[:, 4:6].all() and not weights[:, 7:].any()
-    effects = pd.read_csv(out / "tables/effects.csv").dropna(subset="coefficient")
-    assert set(effects.column) == {"age", "glucose", "smokes"}
 
 
 @pytest.mark.slow
@@ -271,6 +269,7 @@ def test_across_machines_nothing_that_the_coordinator_reads_tells_which_site_sta
     grid = DirectGrid(spy, {node: {"site": file} for node, file in enumerate(files)})
     result = Experiment(settings, RunFolder(tmp_path / "out"), say=len).run(grid)
     assert result["stayed_out"] == 1 and seen["a"] == seen["b"] and "num-examples" not in str(seen)
+    assert {site["stayed_out"] for site in result["sites"].values()} == {None}
     write_run_report(tmp_path / "out")
     assert "would show who stayed out" in (tmp_path / "out/report.html").read_text()
     assert ["other way round" in cli("status", file.parent) for file in files] == [False, True, False, False]

@@ -43,7 +43,7 @@ def init(
         str | None, typer.Option(help="For survival, the column with the time of follow-up; or none, for no survival.")
     ] = None,
     task: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Map one site's data onto the [task] in the coordinator's file.")
+        Path | None, typer.Option(metavar="FILE", help="Map one site's data onto the task in the coordinator's file.")
     ] = None,
     accept_guesses: Annotated[
         bool, typer.Option("--accept-guesses", help="Answer each open question with the likelier reading.")

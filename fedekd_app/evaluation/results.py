@@ -97,7 +97,8 @@ class SiteResult(_Stored):
     negligible: bool = False
     patients_needed: int | None = None
     groups_harmed: int | None = None
-    stayed_out: bool = False
+    #: None where its scores stay at the site, since this then does too.
+    stayed_out: bool | None = None
     epsilon: float | None = None
 
     accuracy: float | None = None
@@ -152,6 +153,7 @@ class SiteResult(_Stored):
         said = {key.replace("-", "_"): value for key, value in reported.items()}
         values = {key: said[key] for key in said.keys() & cls.model_fields.keys()}
         values |= {ours: said[theirs] for ours, theirs in _REPORTED_AS.items() if theirs in said}
+        values["stayed_out"] = "stayed_out" in said if said.keys() & {"num_examples", "score"} else None
         values["closing_validation"] = (said.get("val_score"), said.get("val_local_score"))
         values["predictor"] = {key[len("blend_") :]: said[key] for key in said if key.startswith("blend_")} or None
         values |= {metric.key: said.get("score"), f"local_{metric.key}": said.get("local_score")}

@@ -22,7 +22,7 @@ from fedekd_app.site import migration
 from fedekd_app.site.final_exchange import close
 from fedekd_app.site.fold import Fold, Metrics
 from fedekd_app.site.fold_packs import pack, unpack
-from fedekd_app.site.screened import announce, judged, within_sums
+from fedekd_app.site.screened import announce, judged
 from fedekd_app.site.setup import SiteSetup
 from fedekd_app.site.standing import STAYS_OUT, VOTE, Screening, Standing
 from fedekd_app.site.store import SiteState, Store, Turn
@@ -117,13 +117,10 @@ class Participant:
         extra = round in extra_rounds(self.plan)
         if not (request or extra):
             return {}
-        analyses = Analyses.of(self.plan, hidden := self.screening.hidden)
+        analyses = Analyses.of(self.plan, self.screening.hidden)
         if not (extra or round <= self.plan.rounds) or not analyses.like(request):
             raise SettingsError(f"the plan has no such analyses in round {round}")
-        if self.stays_out and self.name not in self.screening.polled:
-            return analyses.like(request)
-        cohort = within_sums(self.setup.cohort(), self.plan, hidden) if hidden else self.setup.cohort()
-        return analyses.answer(request, cohort, disguised=self.stays_out)
+        return analyses.like(request) if self.stays_out else analyses.answer(request, self.setup.cohort())
 
     def _to_send(self, metrics: Metrics) -> Metrics:
         task, metrics = self.plan.task, {name: value for name, value in metrics.items() if name != WRONG_LABELS}

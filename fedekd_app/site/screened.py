@@ -1,21 +1,13 @@
-"""A site's part in the screening: its ballot, what it makes of the others' votes, and its rows in the analyses."""
+"""A site's part in the screening: what it makes of the others' votes."""
 
 import json
 import logging
 from collections.abc import Collection
-from dataclasses import replace
-from itertools import compress
 
-import torch
-
-from fedekd_app.config.holdings import Holdings
-from fedekd_app.config.plan import Plan
-from fedekd_app.config.settings import Settings
 from fedekd_app.data.text import folded
 from fedekd_app.errors import SettingsError
 from fedekd_app.methods.screening.ballot import Portrait
 from fedekd_app.methods.screening.mistakes import mistakes_of
-from fedekd_app.methods.statistics.cohort import Cohort
 from fedekd_app.site.standing import Standing
 from fedekd_app.storage.tensorfile import Tensors
 
@@ -35,6 +27,8 @@ def judged(portrait: Portrait, votes: Tensors, *, voted: bool, confirmed: Collec
             f"Site {portrait.cohort.site} stays out of every sum in this run, and learns from its own data alone.",
             *(one.text for one in found),
             f"Mend that, and ask for a new run. If the data are right, first add {keys} to this site's `confirmed`.",
+            "A coordinator who compares the two runs' checkpoints can work out this site's own sums, as if there were "
+            "no secure sum. If that is not acceptable, withdraw this site's approval of the plan.",
         )
     )
 
@@ -46,12 +40,3 @@ def _key(where: str) -> str:
 def announce(standing: Standing) -> None:
     if standing.advice:
         log.error("%s", "\n".join(standing.advice))
-
-
-def within_sums(cohort: Cohort, settings: Plan, hidden: int) -> Cohort:
-    """Without the columns that too few sites may be left to hold."""
-    assert isinstance(settings, Settings)
-    holdings = Holdings(peers=tuple(settings.peers.values()), hidden=hidden)
-    unsafe = [not holdings.summable(name) for name in settings.task.columns]
-    lacks = dict.fromkeys([*cohort.lacks, *compress(settings.task.columns, unsafe)])
-    return replace(cohort, inputs=cohort.inputs.where(~torch.tensor(unsafe), torch.nan), lacks=tuple(lacks))

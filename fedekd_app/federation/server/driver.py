@@ -182,14 +182,16 @@ class Driver:
             why = f"every site must take part, and {', '.join(sorted(away))} did not"
         if unfinished := strategy.inquiry.unfinished:
             notices.warn(f"{', '.join(unfinished)} did not finish: {why}")
-        withheld = why_withheld(plan)
+        withheld = why_withheld(plan, strategy.progress.stayed_out)
         chapters = [Chapter("Withheld", [f"The analyses ({', '.join(plan.analyses)}) are withheld: {withheld}."])]
+        if strategy.progress.stayed_out:
+            notices.warn(f"the paper's analyses are withheld: {withheld}")
         chapters = chapters if withheld else strategy.inquiry.chapters(why)
         for equation in (chapter.model for chapter in chapters if chapter.model):
             write_shared_model(self.folder.path / SHARED_MODEL, plan, equation)
         for warning in (warning for chapter in chapters for warning in chapter.warnings):
             notices.warn(warning)
-        write_paper(self.folder.path, plan, chapters, strategy.progress.stayed_out)
+        write_paper(self.folder.path, plan, chapters)
 
     def _evaluate(self, result: Result, round: int) -> None:
         if (metrics := self.evaluate_fn(round, result.arrays)) is not None:

@@ -121,7 +121,7 @@ class RoundStrategy(Strategy):
 
     @cached_property
     def inquiry(self) -> Inquiry:
-        return Inquiry(Analyses.of(self.plan, self.progress.screening.hidden), self.progress.totals)
+        return Inquiry(Analyses.of(self.plan, self.progress.stayed_out), self.progress.totals)
 
     @property
     def stopped(self) -> bool:
@@ -394,6 +394,7 @@ class RoundStrategy(Strategy):
             exchange.metrics.setdefault(name, metrics)
             if STAYS_OUT in metrics and name not in self.progress.openly_out:
                 self.progress.openly_out.append(name)
+                vars(self).pop("inquiry", None)  # the analyses need every site
                 notices.warn(f"site {name} stays out: its data differ grossly from most sites', and its log says how")
             exchange.bytes_up += size_of(reply.content)
             yield name, content

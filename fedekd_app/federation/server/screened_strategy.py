@@ -42,7 +42,7 @@ class ScreenedStrategy(ProtectedStrategy):
                 voters=progress.screening.voters, polled=polled, hidden=len(polled) - int(members)
             )
             progress.mean_samples = samples / max(members, 1)
-            vars(self).pop("inquiry", None)  # the analyses go by that count
+            vars(self).pop("inquiry", None)  # the analyses need every site
             checkpoint()
         if hidden := progress.screening.hidden:
             notices.warn(describe_stayed_out(hidden))

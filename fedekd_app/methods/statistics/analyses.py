@@ -45,11 +45,16 @@ def extra_rounds(plan: Plan) -> range:
     return range(plan.rounds + 2, plan.rounds + 2 + MOST_EXTRA_EXCHANGES)
 
 
-def why_withheld(settings: Plan) -> str | None:
+def why_withheld(settings: Plan, stayed_out: int = 0) -> str | None:
     if settings.privacy.epsilon:
         return "under privacy.epsilon the whole budget goes to the proxy, and no exact count or sum may leave a site"
     if method_for(settings).payload().up == "nothing":
         return "with this method the sites share nothing"
+    if stayed_out:
+        return (
+            f"{stayed_out} site(s) stayed out, and tables without them would give theirs away beside a later run's. "
+            "Run again once they have mended or confirmed their data"
+        )
     return None
 
 
@@ -61,16 +66,16 @@ class Analyses:
     sites: Sequence[str]
 
     @classmethod
-    def of(cls, plan: Plan, hidden: int = 0) -> "Analyses":
-        found = cls.named_in(plan, hidden)
-        return found if found and not why_withheld(plan) else cls({}, ())
+    def of(cls, plan: Plan, stayed_out: int = 0) -> "Analyses":
+        found = cls.named_in(plan)
+        return found if found and not why_withheld(plan, stayed_out) else cls({}, ())
 
     @classmethod
-    def named_in(cls, plan: Plan, hidden: int = 0) -> "Analyses":
+    def named_in(cls, plan: Plan) -> "Analyses":
         """Withheld or not. Unlike `of`, this imports no method, so it is safe before a plan is approved."""
         if not isinstance(plan, Settings):
             return cls({}, ())
-        return cls({name: _analysis(name)(plan, hidden=hidden) for name in plan.analyses or ()}, plan.site_names)
+        return cls({name: _analysis(name)(plan) for name in plan.analyses or ()}, plan.site_names)
 
     def __bool__(self) -> bool:
         return bool(self.by_name)
@@ -86,12 +91,10 @@ class Analyses:
             for key, one, _ in self._asked(request)
         }
 
-    def answer(self, request: Tensors, cohort: Cohort, *, disguised: bool = False) -> Tensors:
+    def answer(self, request: Tensors, cohort: Cohort) -> Tensors:
         """A site fills only its own place in a statistic by site, so that a sum over sites lays them side by side."""
         parts = self.like(request)
         for key, one, given in self._asked(request):
-            if disguised and one.needs_approval:
-                continue
             place = self.sites.index(cohort.site) if one.by_site else ...
             try:
                 parts[key][place] = one.at(cohort, given, exposed=cohort.exposed)

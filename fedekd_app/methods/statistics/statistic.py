@@ -40,8 +40,7 @@ class Statistic(Generic[Data]):
     smallest_cell: int = SMALLEST_CELL
     #: Whether the server gets each site's part, along a first axis in the order of `site_names`, and not their sum.
     by_site: bool = False
-    #: Whether a site must approve that. It need not for what tells no more than its results do, and then it gives
-    #: its part even if it stays out unnamed, since zeros would name it.
+    #: Whether a site must approve that. It need not for what tells no more than its results do.
     needs_approval: bool = True
     dtype: torch.dtype = torch.float64
 
@@ -76,8 +75,6 @@ class Analysis(ABC):
     """Its stages ride in the rounds' messages, one a round. Every total is over all the sites of the plan."""
 
     settings: Settings
-    #: How many of the sites stay out, unnamed. Their parts are all zeros.
-    hidden: int = field(default=0, kw_only=True)
 
     @abstractmethod
     def statistics(self) -> Sequence[Statistic[Cohort]]:

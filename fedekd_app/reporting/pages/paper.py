@@ -9,15 +9,12 @@ from fedekd_app.config.settings import Settings
 from fedekd_app.evaluation.exhibits import Chapter, Plot, Table
 from fedekd_app.reporting.pages.figures import Charts
 from fedekd_app.reporting.pages.page import write_page
-from fedekd_app.reporting.run_result import describe_stayed_out
 from fedekd_app.storage.files import write_csv
 
 _BODY = """
 <p class="kicker">For the paper</p><h1>{{ title }}</h1>
 <p>Each figure comes from sums over the patients of {{ sites | join(", ") }}. No patient's row left a site.
 Whether joining helped each site is in report.html.</p>
-{% if stayed_out %}<p class="alert">{{ stayed_out }} No figure here has any of their patients, though a list of sites
-may name them. Say so in the paper.</p>{% endif %}
 {% for title, shown in chapters %}<h2>{{ title }}</h2>{% for part in shown %}
 {% if part is string %}<p>{{ part }}</p>
 {% elif part.rows is defined %}<p class="note">{{ part.caption }} The file is {{ part.file }}.</p>
@@ -28,7 +25,7 @@ may name them. Say so in the paper.</p>{% endif %}
 """
 
 
-def write_paper(folder: Path, settings: Settings, chapters: Sequence[Chapter], stayed_out: int = 0) -> None:
+def write_paper(folder: Path, settings: Settings, chapters: Sequence[Chapter]) -> None:
     charts = Charts(folder / "figures")
 
     def shown(part: str | Table | Plot) -> str | dict[str, object]:
@@ -49,7 +46,6 @@ def write_paper(folder: Path, settings: Settings, chapters: Sequence[Chapter], s
         broad=True,
         title=f"A study of {settings.task.target_name} at {len(sites)} site{'s' * (len(sites) > 1)}",
         sites=sites,
-        stayed_out=describe_stayed_out(stayed_out),
         chapters=[(chapter.title, list(map(shown, chapter.parts))) for chapter in chapters],
     )
 

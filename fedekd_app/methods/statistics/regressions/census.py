@@ -51,7 +51,7 @@ class RegressionAnalysis(Analysis, ABC):
 
     @property
     def fewest_sites(self) -> int:
-        return FEWEST_IN_A_SUM + self.hidden if self.settings.privacy.secure_sum else 1
+        return FEWEST_IN_A_SUM if self.settings.privacy.secure_sum else 1
 
     @property
     def obstacle(self) -> str | None:

@@ -128,7 +128,7 @@ class Effects(RegressionAnalysis):
         ]:
             return replace(fitted, refused=causes)
         askings = min(_MOST_ASKINGS, self.settings.rounds + MOST_EXTRA_EXCHANGES - 2)
-        steps = search(model, unpacked(total)[0], rows, int(scope.sites.sum()) - self.hidden, askings)
+        steps = search(model, unpacked(total)[0], rows, int(scope.sites.sum()), askings)
         try:
             points = next(steps)
             while True:

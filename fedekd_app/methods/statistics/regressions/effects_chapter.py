@@ -154,7 +154,7 @@ class EffectsChapter:
         fit = max(fits, key=lambda one: (bool(one.maximum), one.sites.sum()))
         if not (found := fit.maximum):
             return effect._replace(note="withheld: with no secure sum, it would give a few patients away")
-        effect = effect._replace(sites=int(fit.sites.sum()) - self.analysis.hidden)
+        effect = effect._replace(sites=int(fit.sites.sum()))
         if not term.code:
             return effect._replace(note=_REFERENCE)
         if any(rare == term or (rare.place, rare.code) == (term.place, 0) for rare in fit.rare):
@@ -165,7 +165,7 @@ class EffectsChapter:
         coefficient, error = float(found.coefficients[at]), float(found.errors[at])
         ends = coefficient + found.reach * error * np.array([0, -1, 1])
         ratio, low, high = [np.nan, *ends[1:]] if model.measured else np.exp(ends.clip(max=700))
-        note = f"from {self.analysis.sites_named(fit.sites)} only" * bool(fit.sites.sum() < held.any(1).sum())
+        note = f"from {self.analysis.sites_named(fit.sites)} only" * bool(effect.sites < held.any(1).sum())
         if (spared := self._spared(outcome)).any():
             note += f", since the secure sum allows no second fit with {self.analysis.sites_named(spared)}"
         return effect._replace(
@@ -194,7 +194,7 @@ class EffectsChapter:
         if not informing.all():
             yield (
                 f"{start}nothing can be learned from {analysis.sites_named(~informing)}: the complete rows there, if "
-                "any take part, do not differ in their outcome. Pooling the rows would leave them out too."
+                "any, do not differ in their outcome. Pooling the rows would leave them out too."
             )
         for fit in self.fits[outcome]:
             without = f", without {analysis.named(~fit.columns)}," * (not fit.columns.all())
