@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-STUDIES ?= gate encoders
+STUDIES ?= gate plus encoders
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test mutants lint benchmark results install
@@ -28,7 +28,7 @@ benchmark: install .venv/fluke
 	$(BIN)/python benchmarks/every_row.py
 
 # Hours of work. An interrupted study goes on where it stopped. Precision is fixed, since "auto" depends on the processor.
-# The last five studies need files that you download first: see docs/results.md.
+# The last study needs files that you download first: see docs/results.md.
 results: install
 	set -e; for name in $(STUDIES); do \
 	  $(BIN)/fedekd study $$name --set settings.runtime.precision=float32 $(OPTIONS) --cells results/cells --out results/$$name; \
