@@ -178,11 +178,13 @@ class _ADMMState:
     #: The key of its intercepts in the state.
     kept_as: str = "intercepts"
 
-    @cached_property
+    @property
     def shared(self) -> "_ADMMState":
-        """As far as the site lets its rows into its update."""
-        if not self.site.exposed:
-            return self
+        """As far as the site lets its rows into its update. Were `self` cached, the cycle would keep those rows."""
+        return self._exposed if self.site.exposed else self
+
+    @cached_property
+    def _exposed(self) -> "_ADMMState":
         site = replace(self.site, vectors=self.site.vectors().without_small_cells, exposed=False)
         return replace(self, site=site, kept_as="shared-intercepts")
 
