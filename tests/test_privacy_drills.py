@@ -12,7 +12,7 @@ from processes import federation, finished
 from safetensors.numpy import load_file
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
-from support import ROOT, cli, result_in, round_of, run, site_of, table_experiment, weights_in
+from support import ROOT, TABLE_TASK, cli, result_in, round_of, run, site_of, table_experiment, weights_in
 
 from fedekd_app.config.loading import load_settings, read_toml
 from fedekd_app.deploy.launch import stage
@@ -112,7 +112,8 @@ def test_only_an_approved_plan_runs_on_the_sites_own_code_and_with_the_credentia
 
 def test_a_site_killed_at_each_phase_of_a_masked_round(tmp_path):
     sites, out = ("east", "north", "south", "west"), tmp_path / "out"
-    file = table_experiment(tmp_path, sites, head="method = 'fedekd'\nrounds = 6\nfederation.round-timeout = 200")
+    head = "method = 'fedekd'\nrounds = 6\nfederation.round-timeout = 200"
+    file = table_experiment(tmp_path, sites, head, TABLE_TASK + "groups.age = [55]\n")
     with federation(tmp_path, sites) as fed:
         fed.configure("east", 'model = "doomed:build"\n')
         (fed.root / "sites/east/doomed.py").write_text(DOOMED)
@@ -128,7 +129,8 @@ def test_a_site_killed_at_each_phase_of_a_masked_round(tmp_path):
             gone = site_of(context) == 0 and round_of(message) in ((4, 5) if second else (2, 3))
             return None if gone else app(message, context)
 
-        run(tmp_path / "simulated", load_settings(file), same_losses)
+        groups = run(tmp_path / "simulated", load_settings(file), same_losses)["summary"]["groups"]
+        assert result_in(out)["summary"]["groups"] == groups and sum(group["patients"] for group in groups) == 48
         assert fed.final_weights(out, sites) == weights_in(tmp_path / "simulated")
     vectors = (fed.root / "sites/east/masked.txt").read_text().split()
     assert len(vectors) == len(set(vectors)) == 4

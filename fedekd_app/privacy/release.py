@@ -74,7 +74,9 @@ class _Account(BaseModel):
     ahead: _Key | None = None
     #: By each update's hash: the sites that it was summed with.
     sums: dict[str, list[str]] = {}
-    #: The unsent end of the newest mask over all the plan's sites, and the sums by group that it has since hidden.
+    #: All the sites: the plan's, or where any may join, those of this site's first sum.
+    everyone: list[str] | None = None
+    #: The unsent end of the newest mask over them all, and the sums by group that it has since hidden.
     pad: list[int] | None = None
     padded: list[int] | None = None
 
@@ -183,7 +185,9 @@ class Releases:
             whole = sorted(cohort) == Analyses.of(self.plan).sites
             words = np.concatenate([words, fixedpoint.encode(sums, len(cohort), int(whole))])
         # Nobody knows which round is the last, so each that has every site draws the closing's mask too.
-        grouped = self.plan.task.groups and sorted(cohort) == self.plan.site_names
+        if self.plan.task.groups:
+            note.everyone = note.everyone or self.plan.site_names or sorted(cohort)
+        grouped = sorted(cohort) == note.everyone
         spare = fixedpoint.length(checked(np.zeros(count_of_sums(self.plan.task)))) if grouped else 0
         words, pad = np.split(masking.masked(np.pad(words, (0, spare)), keys), [len(words)])
         if grouped:
@@ -200,9 +204,9 @@ class Releases:
     def masked_at_close(self, sums: np.ndarray) -> list[int] | None:
         """None where no round had every site, or the mask has hidden other sums: their difference would be bare."""
         update, note = self._load()
-        if not note.pad:
+        if not (note.pad and note.everyone):
             return None
-        plain = fixedpoint.encode(checked(sums), len(self.plan.site_names))
+        plain = fixedpoint.encode(checked(sums), len(note.everyone))
         words: list[int] = (plain.view(np.int64) + np.array(note.pad)).tolist()
         if note.padded is None:
             note.padded = words

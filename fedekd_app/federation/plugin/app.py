@@ -25,7 +25,7 @@ from fedekd_app.config.plan import PluginPlan
 from fedekd_app.errors import DataError, ModelError, SettingsError
 from fedekd_app.federation.allowlist import MOST_OWN_METRICS, OWN_NAME
 from fedekd_app.federation.plugin import linear_proxy
-from fedekd_app.federation.plugin.holdout import Dealer, Fit, IndivisibleError, with_patients
+from fedekd_app.federation.plugin.holdout import Dealer, Fit, IndivisibleError, row_by_row
 from fedekd_app.invocation import SIGMOID, SOFTMAX, Ending, Inputs
 from fedekd_app.methods.registry import method_for
 from fedekd_app.models.build import check_outputs
@@ -59,6 +59,8 @@ class Given:
     batch_keys: BatchKeys | None
     #: By loader: the patient of each sample in its data set.
     patients: Mapping[str, Sequence[Any]]
+    #: By column: a value for each sample in the data set that is tested.
+    groups: Mapping[str, Sequence[Any]]
     lacks: Collection[int]
 
 
@@ -127,7 +129,9 @@ class App:
                 unblended = personalize.model_copy(update={"blend": False})
                 self.plan = self.plan.model_copy(update={"personalize": unblended})
         for split, role in roles.items():
-            own |= with_patients(role, replace(samples[split], split=role), ids.get(split))
+            scored = replace(samples[split], split=role)
+            matched = split in ids or (role == "test" and self.given.groups)
+            own |= row_by_row(scored, ids.get(split)) if matched else Fit({role: scored})
         self.fits = [own]
 
     @property

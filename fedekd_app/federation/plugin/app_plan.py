@@ -15,6 +15,7 @@ from fedekd_app.config.site import Site
 from fedekd_app.errors import DamagedStateError, SettingsError
 from fedekd_app.federation.plugin.hyperparameters import training_in
 from fedekd_app.federation.plugin.linear_proxy import is_one_layer
+from fedekd_app.federation.server.group_totals import groups_of
 from fedekd_app.federation.server.progress import Progress
 from fedekd_app.federation.wire import Introduction
 from fedekd_app.methods.registry import method_for
@@ -94,7 +95,8 @@ def result_of(plan: Plan, progress: Progress, rounds: list[RoundRow], error: str
     sites, closed = progress.introductions, progress.closed
     # Unchecked, since the app and not the plan has the data and the models.
     settings = Settings.model_construct(**dict(plan), sites=dict.fromkeys(sites, Site()))
-    result = build_result(settings, progress.experiment, progress.said, closed, rounds, error)
+    groups = groups_of(plan, progress.group_sums)
+    result = build_result(settings, progress.experiment, progress.said, closed, rounds, error, groups=groups)
     for name, metrics in closed.items():
         if own := {key.removeprefix(OWN): value for key, value in metrics.items() if key.startswith(OWN)}:
             result["sites"][name]["own_metrics"] = own

@@ -20,9 +20,11 @@ from fedekd_app.config.policy import Policy, broken
 from fedekd_app.errors import SettingsError
 from fedekd_app.evaluation.metrics import Labels
 from fedekd_app.evaluation.scored import Scored
+from fedekd_app.evaluation.suppression import FEWEST_SHOWN
 from fedekd_app.federation.allowlist import CONFIG
 from fedekd_app.federation.client.egress import Reply, log
 from fedekd_app.federation.plugin.app import App, Given
+from fedekd_app.federation.plugin.group_columns import check_groups, levels_in_test
 from fedekd_app.federation.plugin.holdout import Dealer, Fit
 from fedekd_app.federation.plugin.hyperparameters import check_used
 from fedekd_app.federation.plugin.linear_proxy import vectors_of
@@ -51,6 +53,7 @@ class AppSite:
     request: Request
     #: None in a simulation.
     policy: Policy | None
+    smallest_cell: int
     #: How many nodes there will be, where that is sure.
     nodes: int = 0
     #: The user's modules, copied before they train: one that holds on to its activations cannot be copied afterwards.
@@ -93,6 +96,7 @@ class AppSite:
         app.check(encoder)
         if self.plan.plugin_version:
             check_test_ids(app)
+        check_groups(app)
         self.check_patients()
         if self.plan.goal and not find_spec("sklearn"):
             raise SettingsError("goal: a threshold needs scikit-learn, which this site lacks")
@@ -123,6 +127,8 @@ class AppSite:
             publish=publish,
             label_loss=app.label_loss if given.loss else None,
             own_metrics=app.own_metrics if given.metrics else None,
+            groups=partial(levels_in_test, app),
+            smallest_group=max(FEWEST_SHOWN, self.smallest_cell),
             discreet=bool(self.policy),
             exposed=bool(self.policy) and not self.plan.privacy.secure_sum,
         )

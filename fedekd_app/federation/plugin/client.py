@@ -46,6 +46,7 @@ def respond(
     metrics: OwnMetrics | None = None,
     batch_keys: BatchKeys | None = None,
     patients: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
+    groups: Mapping[str, Sequence[Any]] | None = None,
     lacks: Collection[int] = (),
     allow: Collection[str] = (),
     name: str | None = None,
@@ -80,6 +81,9 @@ def respond(
     patients : sequence, or dict of them by loader, optional
         The patient of each sample in a loader's data set: `{"train": ids, "test": ids}`, or the training set's alone.
         A patient's rows are held out together, and count as one in an interval. `privacy.epsilon` needs it.
+    groups : dict of sequences, optional
+        By column, a value for each sample in the data set that is tested, which under `folds` is the training set:
+        `{"sex": sexes, "age": ages}`. The site's report gives each group's Δ, and `task.groups` combines the sites'.
     lacks : collection of int, optional
         Under consensus, the places among the linear proxy's inputs of those that this site does not record.
         Fill them with any constant. They take no part in its sums, and its proxy gives them no weight.
@@ -105,6 +109,7 @@ def respond(
         metrics,
         batch_keys,
         ids,
+        dict({} if groups is None else groups),
         [*map(int, lacks)],
     )
     allowed = [allow] if isinstance(allow, str) else [*allow]
@@ -138,8 +143,9 @@ def _serve(
             _check_allowed(plan, allowed)
         # Only a simulation is sure to bring up as many nodes as its node config says.
         nodes = int(node["num-partitions"]) if under_ray(node) else 0
+        policy = None if simulated else consent.policy
         return AppSite(
-            outbox.name, home, plan, given, outbox.request, request, None if simulated else consent.policy, nodes
+            outbox.name, home, plan, given, outbox.request, request, policy, consent.site.smallest_cell, nodes
         )
 
     keys = Path(str(node["keys-dir"])) if "keys-dir" in node else file and file.parent

@@ -35,7 +35,7 @@ class Fit:
     """One division of a site's samples. Cross-validation has one for each fold, and a last one that is exported."""
 
     samples: dict[str, LoaderSamples]
-    #: For each split that came out of the training loader: its samples' places in that data set.
+    #: The samples' places in their data set: for each split out of the training loader, and a test read row by row.
     rows: dict[str, list[int]] = field(default_factory=dict)
     #: For each split whose patients are known: each sample's, in the order in which they are scored.
     patients: dict[str, np.ndarray] = field(default_factory=dict)
@@ -54,15 +54,17 @@ class Fit:
         return self | Fit({"train": replace(train, loader=_over(train.loader, rows))}, {}, patients)
 
 
-def with_patients(split: str, samples: LoaderSamples, ids: Sequence[Any] | None) -> Fit:
-    """A loader that is only scored. To be matched with its patients, it is read in the order of its rows."""
-    if ids is None:
-        return Fit({split: samples})
+def row_by_row(samples: LoaderSamples, ids: Sequence[Any] | None) -> Fit:
+    """A loader that is only scored. To be matched with its patients or groups, it is read in the order of its rows."""
+    split = samples.split
     try:
         rows = _rows_of(samples)
     except IndivisibleError as error:
-        raise DataError(f"patients= cannot be matched with the {samples.split} loader, since {error}") from None
-    return Fit({split: replace(samples, loader=_over(samples.loader, rows))}, {}, {split: np.asarray(ids)[rows]})
+        what = "groups" if ids is None else "patients"
+        raise DataError(f"{what}= cannot be matched with the {split} loader, since {error}") from None
+    ordered = replace(samples, loader=_over(samples.loader, rows))
+    patients = {} if ids is None else {split: np.asarray(ids)[rows]}
+    return Fit({split: ordered}, {split: rows} if split == "test" else {}, patients)
 
 
 @dataclass(frozen=True)

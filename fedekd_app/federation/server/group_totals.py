@@ -37,8 +37,8 @@ def groups_of(plan: Plan, parts: Mapping[str, Sequence[float]]) -> list[GroupRes
         return []
     if plan.privacy.secure_sum:
         words = fixedpoint.total(np.array(part, np.int64).view(np.uint64) for part in parts.values())
-        total = fixedpoint.decode(words, checked(np.zeros(subgroups.count_of_sums(plan.task))), len(plan.site_names))
-        if total[WEIGHT] != len(plan.site_names):
+        total = fixedpoint.decode(words, checked(np.zeros(subgroups.count_of_sums(plan.task))), len(parts))
+        if total[WEIGHT] != len(parts):
             return []
         totals = total[subgroups.BY_GROUP].numpy()
     else:

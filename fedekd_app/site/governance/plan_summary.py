@@ -48,7 +48,7 @@ def describe(settings: Plan, site: DeployedSite) -> Iterator[tuple[str, str]]:
     else:
         counts = "sample and class counts" if site.share_class_counts else "sample counts"
         yield "Also leaves", f"this site's name, {counts}, mean losses, and validation and test scores"
-        if settings.task.groups or site.groups:
+        if settings.task.groups or site.groups or not isinstance(settings, Settings):
             yield "By group", _by_group(settings)
         yield "Privacy", "no formal guarantee: what leaves may reveal something of a patient"
     yield "Other settings", _others(settings) or "the defaults"
