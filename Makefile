@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-STUDIES ?= gate plus encoders
+STUDIES ?= gate plus paper ablations encoders
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test mutants lint benchmark results install
@@ -28,12 +28,14 @@ benchmark: install .venv/fluke
 	$(BIN)/python benchmarks/every_row.py
 
 # Hours of work. An interrupted study goes on where it stopped. Precision is fixed, since "auto" depends on the processor.
-# The last study needs files that you download first: see docs/results.md.
-results: install
-	set -e; for name in $(STUDIES); do \
-	  $(BIN)/fedekd study $$name --set settings.runtime.precision=float32 $(OPTIONS) --cells results/cells --out results/$$name; \
-	  cp results/$$name/table.md docs/results/$$name.md; \
-	done
+# `encoders` and `paper` need files that you download first: see docs/results.md.
+results: $(STUDIES:%=results-%)
+
+results-paper: DATASETS = --only FashionMNIST --only CIFAR-10 --only RetinaMNIST --only 'Diabetic Retinopathy'
+
+results-%: install
+	$(BIN)/fedekd study $* $(DATASETS) --set settings.runtime.precision=float32 $(OPTIONS) --cells results/cells --out results/$*
+	cp results/$*/table.md docs/results/$*.md
 
 install: .venv/installed
 
