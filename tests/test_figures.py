@@ -14,7 +14,7 @@ from fedekd_app.distill import CLASSIFICATION
 from fedekd_app.evaluation.intervals import Difference
 from fedekd_app.evaluation.metrics import METRICS, Labels
 from fedekd_app.evaluation.reliability import calibration
-from fedekd_app.evaluation.results import SiteResult, Summary
+from fedekd_app.evaluation.results import GroupResult, Measurement, SiteResult, Summary
 from fedekd_app.reporting.display import Display, answer, headline, remark
 from fedekd_app.reporting.run_result import typed
 
@@ -40,6 +40,8 @@ def test_a_close_verdict_says_that_it_is_close():
     close, clear, missed = (site("log-loss", 0.5, delta, 0.0055) for delta in (-0.011, -0.02, -0.0105))
     assert headline(answer(close), "north") == "Joining helped north, though it is a close call"
     assert (close.verdict, remark(close), answer(clear), remark(clear)) == ("helped", "A close call", "helped", "")
+    group = GroupResult.of(METRICS["log-loss"], "sex", "M", Measurement(200, 0.489, 0.5, close.difference), 1)
+    assert remark(group) == "A close call"
     assert remark(missed).startswith("A close call. Too few patients to tell: about")
 
 

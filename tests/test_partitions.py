@@ -20,6 +20,7 @@ from fedekd_app.distill.energies import View, disagreement
 from fedekd_app.distill.placebo import misassigned
 from fedekd_app.errors import DataError, SettingsError
 from fedekd_app.reporting.comparison import compare
+from fedekd_app.reporting.pages.study_report import write_study_report
 
 HOSPITALS = ["North", "South", "West"]
 PARTITIONERS = """
@@ -274,6 +275,9 @@ def test_a_study_of_an_own_method_on_an_own_data_set_from_another_folder(study, 
     assert fedavg == whole != still
 
 
+PAPERS_DELTA = ("avg_private_delta", "worst_private_delta", "tail_private_delta")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("data", ["digits", "diabetes"])
 def test_without_twins_a_local_row_of_the_same_settings_gives_the_papers_delta(data, tmp_path, no_pages):
@@ -286,7 +290,13 @@ def test_without_twins_a_local_row_of_the_same_settings_gives_the_papers_delta(d
     for cell in manifest.cells:
         run(tmp_path / "cells" / cell.key, cell.settings)
     (panel,) = compare(tmp_path, manifest)
-    for key in ("avg_private_delta", "worst_private_delta", "tail_private_delta"):
+    for key in PAPERS_DELTA:
         borrowed, own_twin, other = (panel.contenders[name].metrics[0][key] for name in ("fedekd", "twinned", "faster"))
         assert borrowed == pytest.approx(own_twin) and other is None
     assert panel.contenders["fedekd"].metrics[0]["avg_private_delta"]
+
+    manifest.model_copy(update={"cells": manifest.cells[:2]}).write(tmp_path)
+    _, header, _, line = write_study_report(tmp_path).splitlines()
+    average, worst = (panel.show.delta(panel.contenders["fedekd"].metrics[0][key]) for key in PAPERS_DELTA[:2])
+    assert header.endswith("own model − twin, worst") and line.split()[-2:] == [average, worst]
+    assert f"<b>{average}</b><br><small>worst {worst}</small>" in (tmp_path / "report.html").read_text()

@@ -76,7 +76,7 @@ def test_a_deployed_site_holds_a_small_group_back(tmp_path):
     ("own", "said"),
     [
         ({"groups": {"sex": "FM"}}, "2 values of 'sex' for 16 samples of the test loader"),
-        ({"groups": {"sex": ["female"] * 16}}, "'female' in 'sex' is not one of F, M"),
+        ({"groups": {"sex": ["female"] * 16}}, "'female' in 'sex' is not one of F, M, which the server's task.groups"),
         ({"groups": {"age": ["old"] * 16}}, "'age' is cut into bands, so it needs numbers"),
         ({"groups": {"sex": "F" * 16}, "test": None, "validation": None}, "this site has none: pass test="),
     ],

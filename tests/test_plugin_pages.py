@@ -9,9 +9,10 @@ import torch
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from support import ROOT, python
-from test_plugin_apps import linear, results, rows
+from test_plugin_apps import linear, results, rows, sites
 from torch.utils.data import DataLoader
 
+from fedekd_app import FedeKD
 from fedekd_app.federation.direct import DirectGrid
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,11 @@ def test_a_site_gets_its_report(task, outputs, target, tmp_path):
     home = next(tmp_path.glob("*/site-0"))
     assert json.loads((home / "verdict.json").read_text())["metrics"]["score"] == site["score"]
     assert len((home / "test.csv").read_text().splitlines()) == 17 and "site-0" in (home / "report.html").read_text()
+
+
+def test_the_page_does_not_guess_how_many_classes_an_app_has(tmp_path):
+    FedeKD().start(sites(tmp_path), linear(), 1, out=tmp_path / "out")
+    assert "the second of two classes occurred" in (tmp_path / "out/report.html").read_text()
 
 
 @pytest.mark.parametrize("also", [[], ["scipy", "sklearn"]])

@@ -113,6 +113,9 @@ def study(
                     simulate(
                         replace(job, out=str(out), study=True), todo[0].runtime, out, manifest.cells_dir(out), show
                     )
+        except KeyboardInterrupt:
+            typer.echo("stopped: the same command goes on from here", err=True)
+            raise
         finally:
             typer.echo(write_study_report(out))
             typer.echo(f"tables and report.html are in {out}")

@@ -100,6 +100,14 @@ class Panel:
     def title(self) -> str:
         return self.dataset + (f", α = {self.alpha:g}" if self.alpha else "")
 
+    @property
+    def has_alone_arms(self) -> bool:
+        return any(cell.settings.twin for contender in self.contenders.values() for cell in contender.cells)
+
+    def delta(self, summary: str) -> str:
+        """The key of its `avg` or `worst` Δ. With no alone arms that is the paper's: the own model less the twin."""
+        return f"{summary}_delta" if self.has_alone_arms else f"{summary}_private_delta"
+
 
 def compare(study: Path, manifest: Manifest) -> list[Panel]:
     panels: dict[tuple[str, float | None], Panel] = {}

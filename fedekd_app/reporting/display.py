@@ -115,11 +115,13 @@ def headline(said: str | None, whom: str) -> str:
     return f"{sentence} {whom}" + ", though it is a close call" * bool(close) + harm
 
 
-def remark(result: SiteResult | Summary) -> str:
+def remark(result: Judged) -> str:
     """That a verdict is close, and what it would take to decide a "can't tell"."""
     if result.negligible or not result.verdict:
         return ""
     parts = ["A close call"] * is_close(result.delta_interval)
+    if isinstance(result, GroupResult):
+        return "".join(parts)
     if result.verdict == UNCLEAR:
         parts.append("Too few patients to tell")
     if result.patients_needed:

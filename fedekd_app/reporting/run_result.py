@@ -158,7 +158,8 @@ def withheld(sites: Mapping[str, SiteResult]) -> bool:
 def describe_privacy(result: RunRecord) -> str:
     privacy, sites = result["config"].get("privacy", {}), typed(result)[0]
     besides = "" if withheld(sites) else " It also saw each site's own counts, losses and scores."
-    sentences = [f"The coordinator saw the sites' updates only as sums.{besides}"] if privacy.get("secure-sum") else []
+    summed = privacy.get("secure-sum") and result["rounds"]
+    sentences = [f"The coordinator saw the sites' updates only as sums.{besides}"] if summed else []
     if spent := [site.epsilon for site in sites.values() if site.epsilon is not None]:
         sentences.append(f"No site spent more than ε = {max(spent):.3g}, at δ = {privacy['delta']:g}.")
         sentences.append(

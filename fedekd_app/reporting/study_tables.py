@@ -11,6 +11,7 @@ from fedekd_app.reporting.display import Display
 from fedekd_app.storage.files import write_csv, write_text
 
 Rows = list[list[str]]
+Columns = dict[str, Callable[[Contender], str]]
 
 _COLUMNS = (
     "mean_score", "avg_delta", "worst_delta", "tail_delta", "harmed", "avg_private_delta",
@@ -44,12 +45,14 @@ def rows(panel: Panel, reference: str | None) -> Rows:
     def with_range(key: str, contender: Contender) -> str:
         return ranged(contender.estimate(key))
 
-    columns: dict[str, Callable[[Contender], str]] = {
+    columns: Columns = {
         "seeds": lambda contender: (
             f"{len(contender.metrics)} of {len(contender.cells)}"
             + f", {len(contender.failures)} failed" * bool(contender.failures)
         ),
         show.label: lambda contender: ranged(contender.estimate("mean_score"), show.number),
+    }
+    against_alone: Columns = {
         "average Δ": partial(with_range, "avg_delta"),
         "± from test samples": lambda contender: show.number(contender.test_margin),
         "worst Δ": partial(with_range, "worst_delta"),
@@ -61,19 +64,21 @@ def rows(panel: Panel, reference: str | None) -> Rows:
             "–" if contender.luck is None else plain("site_margin", show.number)(contender)
         ),
         "a site's luck of training": lambda contender: show.number(contender.luck),
-        **{
-            other.label: plain(f"mean_{other.metric.key}", other.number)
-            for other in map(Display.of, ("balanced-accuracy", "auroc", "log-loss"))
-            if other.metric != show.metric
-        },
+    }
+    other_metrics = {
+        other.label: plain(f"mean_{other.metric.key}", other.number)
+        for other in map(Display.of, ("balanced-accuracy", "auroc", "log-loss"))
+        if other.metric != show.metric
     }
     personalised = any(
         one.estimate("avg_final_delta") != one.estimate("avg_private_delta") for one in panel.contenders.values()
     )
+    against_twin: Columns = {}
     for model, title in [("private", "own model"), ("final", "final predictor")][: 1 + personalised]:
         for key, name in (("avg", "average"), ("worst", "worst")):
-            columns[f"{title} − twin, {name}"] = partial(with_range, f"{key}_{model}_delta")
-        columns[f"{title} − twin, tail"] = plain(f"tail_{model}_delta", show.delta)
+            against_twin[f"{title} − twin, {name}"] = partial(with_range, f"{key}_{model}_delta")
+        against_twin[f"{title} − twin, tail"] = plain(f"tail_{model}_delta", show.delta)
+    columns |= against_alone | other_metrics | against_twin if panel.has_alone_arms else against_twin | other_metrics
     if reference in panel.contenders:
         base = panel.contenders[reference]
         # Each method has its own alone arm, so it is their scores that compare.

@@ -68,7 +68,9 @@ def _levels(column: str, texts: list[str], declared: Sequence[str | float]) -> n
             return known.names[index]
         if folded(text) in MISSING:
             return ""
-        raise DataError(f"groups=: {text!r} in {column!r} {known.objection(text)}")
+        raise DataError(
+            f"groups=: {text!r} in {column!r} {known.objection(text)}, which the server's task.groups names"
+        )
 
     levels = {text: level(text) for text in dict.fromkeys(texts)}
     return np.array([levels[text] for text in texts], object)

@@ -115,7 +115,7 @@ _PARTS = """
 <span class="word {{ tone }}">
 {{- "stayed out" if result.stayed_out | default(false) else word(result.verdict, result.negligible) }}
 {%- if but %}<span class="harmed">, but harmed {{ but }} group{{ "s" if but > 1 }}</span>{% endif -%}
-<small>{{ remark(result) if result.patients_needed is defined }}</small></span>
+<small>{{ remark(result) }}</small></span>
 <span>{{ show.delta(delta) }}<small>{{ show.interval(result.delta_interval) }}</small></span>
 <span class="track {{ tone }}" aria-hidden="true"><i class="zero"></i>
 {% if result.delta_interval %}{% set ends = [place(result.delta_interval[0]), place(result.delta_interval[1])] | sort %}
@@ -144,6 +144,7 @@ chance, however many groups there are.</p>
 <p class="note"><b>AUROC</b> says how well a model ranks patients: 0.5 is chance, and 1 is perfect.
 {% if sites.values() | rejectattr("calibration_ratio", "none") | list %}<b>Observed ÷ expected</b> is how often
 {% if not exclusive %}a label was present{% elif classes | length == 2 %}“{{ classes[1] }}” occurred
+{%- elif not classes %}the second of two classes occurred, or among more the likeliest was right
 {%- else %}the likeliest class was right{% endif %}, over how often the probabilities said so: under 1, they are
 too high. A <b>slope</b> under 1 means that they are too extreme. Both are ideally 1, and vary widely with few
 patients.{% endif %}

@@ -50,7 +50,8 @@ _BODY = """
 {% if worst[1:] %}{{ parts.table(worst, "words") }}{% endif %}
 {{ parts.groups(summary.groups, show) }}
 <p class="note">A group's figures are the mean of the sites' own, weighted by its test patients at each. A site adds
-nothing where it lacks the column, or its patients cannot give {{ show.label }}.
+nothing where it lacks the column, or its patients cannot give {{ show.label }}. Where under ten of a site's patients
+have no value, they count with its commonest group, so these counts can exceed those on the sites' own pages.
 {% if not result.config.privacy["secure-sum"] %}With no secure sum, a site with its own files also keeps its small
 groups back.{% endif %} A group of under ten patients is withheld, with enough others that no total gives it away.</p>
 {% elif sites.values() | rejectattr("groups_harmed", "none") | list and "groups" not in result.config.task %}

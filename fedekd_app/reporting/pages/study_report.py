@@ -15,15 +15,18 @@ from fedekd_app.reporting.run_result import aligned
 from fedekd_app.reporting.study_tables import rows, write_tables
 
 _SWEPT = re.compile(r"(?P<before>.* )(?P<key>[\w.-]+)=(?P<value>[\d.e+-]+)")
-_CHARTED = {"avg_delta": "average", "worst_delta": "worst"}
+_CHARTED = {"avg": "average", "worst": "worst"}
 
 _BODY = """
 <div class="kicker">{{ finished }} of {{ planned }} cells finished</div><h1>{{ title }}</h1>
 {% for label, error in failures %}<p class="alert"><b>{{ label }} failed:</b> {{ error }}</p>{% endfor %}
 {% if against_twin %}<p class="alert">These cells are from release 0.1, whose Δ was against the plain twin, so it may
 include gains that needed no federation. Running the study again compares like with like.</p>{% endif %}
+{% if panels | selectattr("has_alone_arms") | list %}
 <p>Did joining help? Each cell gives a method's average Δ over sites: a site's score, less that of the same method at
-that site alone. The verdict allows for both the luck of the seeds and the choice of test samples.</p>
+that site alone. The verdict allows for both the luck of the seeds and the choice of test samples.</p>{% endif %}
+{% if panels | rejectattr("has_alone_arms") | list %}<p>With twin = false there is no alone arm, and so no verdict. Δ is
+then a method's own model less that of the method “local”, as the mean over sites and at the worst site.</p>{% endif %}
 <div class="scroll"><table><tr><th>method</th>
 {% for panel in panels %}<th>{{ panel.title }}<br><small>{{ panel.show.delta_label }}</small></th>{% endfor %}</tr>
 {% for label, cells in overview.items() %}<tr><td>{{ label }}</td>{% for delta, word in cells %}
@@ -68,8 +71,8 @@ def write_study_report(out: Path) -> str:
         panels=panels,
         overview={
             label: [_answer(panel, label) for panel in panels]
-            for _, label, contender in contenders
-            if not _shares_nothing(contender)
+            for own, label, _ in contenders
+            if not _has_no_delta(own, label)
         },
         by_alpha=list(_by_alpha(charts, panels)),
         sweeps=list(_sweeps(charts, panels)),
@@ -78,15 +81,18 @@ def write_study_report(out: Path) -> str:
     return "\n\n".join(f"{title}\n{aligned([row[:5] for row in table])}" for title, table in tables)
 
 
-def _shares_nothing(contender: Contender) -> bool:
-    runs = contender.sites.values()
-    return bool(runs) and not any(site.delta for sites in runs for site in sites.values())
+def _has_no_delta(panel: Panel, label: str) -> bool:
+    runs = panel.contenders[label].metrics.values()
+    return bool(runs) and not any(run[panel.delta(summary)] for run in runs for summary in _CHARTED)
 
 
 def _answer(panel: Panel, label: str) -> tuple[str, str]:
     contender = panel.contenders.get(label, Contender())
-    estimate = contender.estimate("avg_delta")
-    return (panel.show.delta(estimate.mean), contender.verdict(panel.show)) if estimate else ("–", "")
+    show, (average, worst) = panel.show, (contender.estimate(panel.delta(summary)) for summary in _CHARTED)
+    if not (average and worst):
+        return "–", ""
+    remark = contender.verdict(show) if panel.has_alone_arms else f"worst {show.delta(worst.mean)}"
+    return show.delta(average.mean), remark
 
 
 def _line(show: Display, contenders: Mapping[Any, Contender], key: str) -> Line:
@@ -100,13 +106,11 @@ def _line(show: Display, contenders: Mapping[Any, Contender], key: str) -> Line:
 def _by_alpha(charts: Charts, panels: list[Panel]) -> Iterator[Chart]:
     for number, dataset in enumerate(dict.fromkeys(panel.dataset for panel in panels), 1):
         own = [panel for panel in panels if panel.dataset == dataset]
-        show, labels = (
-            own[0].show,
-            [label for label, contender in own[0].contenders.items() if not _shares_nothing(contender)],
-        )
+        show, labels = own[0].show, [label for label in own[0].contenders if not _has_no_delta(own[0], label)]
         for key, word in _CHARTED.items() if len(own) > 1 and labels else ():
             lines = {
-                label: _line(show, {panel.alpha: panel.contenders[label] for panel in own}, key) for label in labels
+                label: _line(show, {panel.alpha: panel.contenders[label] for panel in own}, own[0].delta(key))
+                for label in labels
             }
             yield charts.comparing(f"alpha-{number}-{word}", f"{dataset}: {word} Δ", ("α", show.delta_label), lines)
 
@@ -119,6 +123,6 @@ def _sweeps(charts: Charts, panels: list[Panel]) -> Iterator[Chart]:
             if (swept := _SWEPT.fullmatch(label)) and re.fullmatch(r"-?\d+(\.\d+)?(e[+-]?\d+)?", swept["value"]):
                 sweeps[swept["before"].strip(), swept["key"]][float(swept["value"])] = contender
         for (before, setting), contenders in sweeps.items():
-            lines = {word: _line(panel.show, contenders, key) for key, word in _CHARTED.items()}
+            lines = {word: _line(panel.show, contenders, panel.delta(key)) for key, word in _CHARTED.items()}
             labels = (setting, panel.show.delta_label)
             yield charts.comparing(f"sweep-{len(charts.drawn) + 1}", f"{panel.title}: {before}", labels, lines)
