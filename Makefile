@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-STUDIES ?= gate plus paper ablations encoders
+STUDIES ?= gate plus paper paper-controls ablations encoders
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test mutants lint benchmark results install
